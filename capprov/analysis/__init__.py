@@ -1,0 +1,1 @@
+"""Bin statistics, their noise and their contrasts."""

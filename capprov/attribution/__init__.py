@@ -1,0 +1,1 @@
+"""TrackStar gradients and scores."""

@@ -1,0 +1,1 @@
+"""Reading, deduplicating, labelling and sampling a corpus."""

@@ -1,0 +1,28 @@
+"""Errors that users can act on."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class CapprovError(Exception):
+    """A mistake in the input or the setup. The message names the cause and place, and prints with no traceback."""
+
+
+class NotBuilt(CapprovError):
+    """An output is needed that is not in the store yet."""
+
+    def __init__(self, stage: str, key: str | None = None) -> None:
+        self.stage, self.key = stage, key
+        what = stage if key is None else f"{stage}[{key}]"
+        super().__init__(f"{what} is not built for this study's current settings. Materialize it first.")
+
+    def __reduce__(self) -> tuple[type, tuple[str, str | None]]:
+        return type(self), (self.stage, self.key)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the closest known one, or else the first few."""
+    names = list(known)
+    if close := get_close_matches(word.lower(), names, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Known: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."

@@ -1,0 +1,1 @@
+"""Benchmarks, their evaluation and the queries made from them."""

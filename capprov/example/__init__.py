@@ -1,0 +1,1 @@
+"""The built-in example: a synthetic study with a known answer."""

@@ -1,0 +1,128 @@
+"""Pinning models to a revision, and loading each once per process. Importing this imports no torch."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from capprov.errors import CapprovError
+from capprov.progress import quiet_libraries
+from capprov.recipes import file_digest, fingerprint
+from capprov.study.attribution import Precision
+
+if TYPE_CHECKING:
+    import torch
+
+_MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".txt", ".jinja", ".py", ".tiktoken"}
+
+
+@dataclass(frozen=True)
+class ModelPin:
+    """A model that cannot change: a Hub id and commit, or a folder and the digest of its files."""
+
+    name: str
+    revision: str
+    trust_remote_code: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        return os.path.isabs(self.name)
+
+    @property
+    def fingerprint(self) -> str:
+        """What a recipe holds. A folder may move without changing it."""
+        return f"{'folder' if self.is_local else self.name}@{self.revision}"
+
+    def load(self, auto_class: Any, **options: Any) -> Any:
+        """Calls `from_pretrained` of a transformers class at this revision."""
+        quiet_libraries()
+        if not self.is_local:
+            options["revision"] = self.revision
+        try:
+            return auto_class.from_pretrained(self.name, trust_remote_code=self.trust_remote_code, **options)
+        except (OSError, ValueError) as error:
+            raise CapprovError(f"cannot load the model {self.name}: {str(error).splitlines()[0]}") from None
+
+
+def pin_model(name: str, trust_remote_code: bool = False) -> ModelPin:
+    """Resolves a folder, a Hub id or `id@revision`. Without a network, the Hub's local cache answers."""
+    if os.path.isabs(name):
+        if not (Path(name) / "config.json").is_file():
+            raise CapprovError(f"{name} is not a model folder: it has no config.json")
+        files = [path for path in Path(name).iterdir() if path.suffix in _MODEL_FILES and path.is_file()]
+        return ModelPin(name, fingerprint({path.name: file_digest(path) for path in files}), trust_remote_code)
+    quiet_libraries()
+    from huggingface_hub import hf_hub_download
+
+    repository, _, revision = name.partition("@")
+    try:
+        config = hf_hub_download(repository, "config.json", revision=revision or None)
+    except (OSError, ValueError) as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise CapprovError(
+            f"unknown model {name!r}: it is not a folder, and the Hugging Face Hub did not give it ({cause}). "
+            "Check the name, and set HF_TOKEN if it is private or gated."
+        ) from None
+    return ModelPin(repository, Path(config).parent.name, trust_remote_code)  # .../snapshots/<commit>/config.json
+
+
+def device() -> torch.device:
+    import torch
+
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@cache
+def load_tokenizer(pin: ModelPin) -> Any:
+    from transformers import AutoTokenizer
+
+    return pin.load(AutoTokenizer)
+
+
+def load_fresh_model(pin: ModelPin, precision: Precision = "fp32") -> Any:
+    """A frozen causal language model in evaluation mode, on CUDA if there is one, that the caller may change."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    model, report = pin.load(AutoModelForCausalLM, dtype=dtype, output_loading_info=True)
+    if missing := sorted(report["missing_keys"]):
+        raise CapprovError(f"{pin.name} is not a whole causal language model: it has no weights for {missing[0]}")
+    return model.to(device()).eval().requires_grad_(False)
+
+
+_resident: dict[tuple[str, bool], Any] = {}
+
+
+def load_model(pin: ModelPin, precision: Precision = "fp32") -> Any:
+    """The process's shared copy, which callers must leave as they found it. Only one is kept, to spare the GPU."""
+    key = (pin.fingerprint, precision == "bf16")
+    if key not in _resident:
+        release_model()
+        _resident[key] = load_fresh_model(pin, precision)
+    return _resident[key]
+
+
+def release_model() -> None:
+    if _resident:
+        _resident.clear()
+        gc.collect()
+
+
+@contextmanager
+def matmul_precision(precision: Precision) -> Iterator[None]:
+    """Allows TF32 products on CUDA inside the block if `precision` is `tf32`, and forbids them otherwise."""
+    import torch
+
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before

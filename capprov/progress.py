@@ -1,0 +1,77 @@
+"""Progress on stderr, and quiet from the libraries."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_LOG_EVERY_SECONDS = 15
+_bars = Progress(
+    TextColumn("{task.description}", markup=False),
+    BarColumn(),
+    TextColumn("{task.fields[status]}", markup=False),
+    console=console,
+    transient=True,
+    redirect_stdout=False,
+)
+
+
+def _status(done: float, total: float | None, unit: str, seconds: float) -> str:
+    rate = done / max(seconds, 1e-9)
+    speed = f"{rate:,.{0 if rate >= 100 else 2}f} {unit}/s"
+    if total is None:
+        return f"{done:,.0f} {unit}, {speed}"
+    left = timedelta(seconds=round(max(total - done, 0) / rate)) if rate else "?"
+    return f"{done:,.0f}/{total:,.0f} {unit}, {speed}, {left} left"
+
+
+@contextmanager
+def progress(title: str, total: float | None, unit: str) -> Iterator[Callable[[float], None]]:
+    """Gives `advance(amount)`. Draws a bar on a terminal, and prints a line now and then anywhere else."""
+    start = logged = time.monotonic()
+    done = 0.0
+    task = _bars.add_task(title, total=total, status="")
+    if console.is_terminal:
+        _bars.start()
+
+    def advance(amount: float) -> None:
+        nonlocal done, logged
+        done += amount
+        now = time.monotonic()
+        status = _status(done, total, unit, now - start)
+        _bars.update(task, completed=done, status=status)
+        if not console.is_terminal and now - logged >= _LOG_EVERY_SECONDS:
+            logged = now
+            console.print(f"{title}: {status}")
+
+    try:
+        yield advance
+    finally:
+        _bars.remove_task(task)
+        if console.is_terminal and not _bars.tasks:
+            _bars.stop()
+
+
+def quiet_libraries() -> None:
+    """Turns off library notices and telemetry, unless the user's environment asks for them."""
+    defaults = {
+        "TRANSFORMERS_VERBOSITY": "error",
+        "DATASETS_VERBOSITY": "error",
+        "HF_HUB_VERBOSITY": "error",
+        "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "DAGSTER_DISABLE_TELEMETRY": "1",
+    }
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+    for name in ("httpx", "httpx2", "bergson"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    if "transformers" in sys.modules:
+        sys.modules["transformers"].utils.logging.disable_progress_bar()

@@ -1,0 +1,5 @@
+"""The analysis stages."""
+
+from capprov.stage import Stage
+
+STAGES: list[Stage] = []

@@ -1,0 +1,5 @@
+"""The attribution stages."""
+
+from capprov.stage import Stage
+
+STAGES: list[Stage] = []

@@ -1,0 +1,5 @@
+"""The corpus stages."""
+
+from capprov.stage import Stage
+
+STAGES: list[Stage] = []

@@ -1,0 +1,5 @@
+"""The evaluation stages."""
+
+from capprov.stage import Stage
+
+STAGES: list[Stage] = []

@@ -1,0 +1,5 @@
+"""The report stages."""
+
+from capprov.stage import Stage
+
+STAGES: list[Stage] = []

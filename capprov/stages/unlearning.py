@@ -1,0 +1,5 @@
+"""The unlearning stages."""
+
+from capprov.stage import Stage
+
+STAGES: list[Stage] = []

@@ -1,0 +1,60 @@
+"""The `model` and `attribution` sections."""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic.fields import Field
+
+from capprov.study.base import ModelName, Settings
+
+Precision = Literal["fp32", "tf32", "bf16"]
+Role = Literal["documents", "queries"]
+
+
+class ModelSettings(Settings):
+    documents: ModelName
+    """The model that was trained on the corpus: a Hub id, `id@revision` or a folder."""
+    queries: ModelName | None = None
+    """The model that answers the benchmarks. Default: the document model."""
+    trust_remote_code: bool = False
+    """Lets these models run the Python code in their repositories."""
+
+
+class PreconditionerSettings(Settings):
+    docs: PositiveInt = 10_000
+    """Size of the uniform corpus sample. The paper uses 100,000."""
+    docs_per_partition: PositiveInt = 5_000
+    """How many of them one job takes."""
+    downweight_components: NonNegativeInt = 1_000
+    """Sets the query side's share of the mix. 0 uses the documents alone."""
+    damping: PositiveFloat = 0.1
+    """Added to each module's eigenvalues, as a multiple of their mean."""
+
+
+class AttributionSettings(Settings):
+    max_tokens: int = Field(1024, ge=2)
+    """Documents are cut to this many tokens."""
+    max_query_tokens: int | None = Field(None, ge=2)
+    """A longer query loses the start of its prompt. Default: `max_tokens`."""
+    projections: PositiveInt = 4
+    """Independent random projections, computed in the same pass and averaged."""
+    projection_dim: PositiveInt = 16
+    """Each module's gradient becomes a square of this side."""
+    preconditioner: PreconditionerSettings | None = PreconditionerSettings()
+    """`null` turns it off."""
+    normalization: Literal["global", "per_module"] = "global"
+    """Unit length over the whole vector, as published, or per module, as in the method draft."""
+    precision: Precision = "fp32"
+    """Of the model's matrix products. Projected gradients and sums are fp32 in every case."""
+    engine: Literal["capprov", "bergson"] = "capprov"
+    """`bergson` takes the gradients with stock Bergson."""
+    keep_index: bool = False
+    """Mode A: store every document's gradient, which gives probes document scores and each query its top documents."""
+    top_k: PositiveInt = 100
+    """Length of each benchmark's list of most supporting and most opposing documents."""
+    query_top_k: PositiveInt = 10
+    """The same for each query, with `keep_index`."""
+    batch_tokens: PositiveInt | None = None
+    """Tokens in one pass. It changes no result. Default: chosen for the device."""
+    checkpoint_seconds: float = Field(300, ge=0)
+    """How much work a killed job can lose."""

@@ -1,0 +1,7 @@
+"""The `example` section."""
+
+from capprov.study.base import Settings
+
+
+class ExampleSettings(Settings):
+    pass

@@ -1,0 +1,57 @@
+"""The top level of a study file."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, StringConstraints, model_validator
+
+from capprov.study.analysis import AnalysisSettings, ReportSettings
+from capprov.study.attribution import AttributionSettings, ModelSettings
+from capprov.study.base import Settings
+from capprov.study.benchmarks import BenchmarkSettings, EvaluationSettings, QuerySettings, expand_query_sets
+from capprov.study.corpus import CorpusSettings, LabelSettings, SampleSettings
+from capprov.study.example import ExampleSettings
+from capprov.study.operations import ComputeSettings, ScheduleSettings
+from capprov.study.unlearning import UnlearningSettings
+from capprov.taxonomy import Taxonomy
+
+Name = Annotated[str, StringConstraints(min_length=1, max_length=100)]
+
+
+class Study(Settings):
+    name: Name
+    corpus: CorpusSettings
+    labels: LabelSettings = LabelSettings()
+    model: ModelSettings
+    sample: SampleSettings = SampleSettings()
+    attribution: AttributionSettings = AttributionSettings()
+    benchmarks: dict[Name, BenchmarkSettings] = Field(min_length=1)
+    """Query sets that shape the preconditioner and get a score for every document."""
+    probes: dict[Name, BenchmarkSettings] = {}
+    """Query sets scored from the stored bin sums, with no pass over the corpus."""
+    evaluation: EvaluationSettings = EvaluationSettings()
+    queries: QuerySettings = QuerySettings()
+    analysis: AnalysisSettings = AnalysisSettings()
+    report: ReportSettings = ReportSettings()
+    unlearning: UnlearningSettings | None = None
+    compute: ComputeSettings = ComputeSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    example: ExampleSettings | None = None
+    """Generates the synthetic corpus, model and benchmarks, in the folder that `${EXAMPLE}` names."""
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        seen: set[str] = set()
+        for name in [*self.benchmarks, *self.probes]:
+            if name.casefold() in seen:
+                raise ValueError(f"{name!r} is used twice among benchmarks and probes (letter case does not count)")
+            seen.add(name.casefold())
+        return self
+
+    @property
+    def taxonomy(self) -> Taxonomy:
+        return self.labels.build_taxonomy()
+
+    @property
+    def query_sets(self) -> dict[str, BenchmarkSettings]:
+        """Benchmarks, then probes, then the extra variants of each benchmark. All but the first kind are probes."""
+        return expand_query_sets(self.benchmarks, self.probes, self.queries)

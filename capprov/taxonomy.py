@@ -1,0 +1,131 @@
+"""Topics, formats and the bins they make."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from capprov.errors import CapprovError, suggest
+
+
+@dataclass(frozen=True)
+class Label:
+    slug: str
+    name: str
+    aliases: tuple[str, ...] = ()
+
+
+def _spelling(text: str) -> str:
+    """What all spellings of a label share: no `__label__` prefix, letter case, spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", text.strip().casefold().removeprefix("__label__").replace("&", "and"))
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    labels: tuple[Label, ...]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def slugs(self) -> list[str]:
+        return [label.slug for label in self.labels]
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        spellings = [
+            (text, position)
+            for position, label in enumerate(self.labels)
+            for text in (*label.aliases, label.name, label.slug)
+        ]
+        # Exact spellings win, so that `C`, `C++` and `C#` stay three labels.
+        return {_spelling(text): position for text, position in spellings} | dict(spellings)
+
+    def find(self, text: str) -> int | None:
+        """The position of a label in any spelling."""
+        position = self._positions.get(text)
+        return self._positions.get(_spelling(text)) if position is None else position
+
+    def index(self, text: str) -> int:
+        position = self.find(text)
+        if position is None:
+            raise CapprovError(f"unknown {self.name} {text!r}. {suggest(text, self.slugs)}")
+        return position
+
+
+@dataclass(frozen=True)
+class Taxonomy:
+    """A taxonomy with a single axis has one label on the other."""
+
+    topics: Axis
+    formats: Axis
+
+    @property
+    def size(self) -> int:
+        return len(self.topics) * len(self.formats)
+
+    def bin_id(self, topic: str, format: str) -> int:
+        return len(self.formats) * self.topics.index(topic) + self.formats.index(format) + 1
+
+    @property
+    def bins(self) -> list[tuple[str, str]]:
+        """The topic and format slugs of each bin; bin_id is the position plus one."""
+        return [(topic, format) for topic in self.topics.slugs for format in self.formats.slugs]
+
+
+# WebOrganizer's labels (Wettig et al. 2025), in the order that gives the paper's bin ids.
+_TOPICS = (
+    Label("software", "Software"),
+    Label("software_development", "Software Dev.", ("Software Development",)),
+    Label(
+        "electronics_and_hardware", "Hardware", ("Electronics & Hardware", "electronics_and_hardare")
+    ),  # Dolma3's spelling
+    Label("science_math_and_technology", "Science & Tech.", ("Science, Math & Technology",)),
+    Label("entertainment", "Entertainment"),
+    Label("games", "Games"),
+    Label("literature", "Literature"),
+    Label("art_and_design", "Art & Design"),
+    Label("fashion_and_beauty", "Fashion & Beauty"),
+    Label("food_and_dining", "Food & Dining"),
+    Label("home_and_hobbies", "Home & Hobbies"),
+    Label("sports_and_fitness", "Sports & Fitness"),
+    Label("social_life", "Social Life"),
+    Label("education_and_jobs", "Education & Jobs"),
+    Label("religion", "Religion"),
+    Label("politics", "Politics"),
+    Label("finance_and_business", "Finance & Business"),
+    Label("industrial", "Industrial"),
+    Label("transportation", "Transportation"),
+    Label("health", "Health"),
+    Label("travel_and_tourism", "Travel", ("Travel & Tourism",)),
+    Label("history_and_geography", "History", ("History & Geography",)),
+    Label("crime_and_law", "Crime & Law"),
+    Label("adult_content", "Adult", ("Adult Content",)),
+)
+_FORMATS = (
+    Label("academic_writing", "Academic Writing"),
+    Label("nonfiction_writing", "Nonfiction Writing"),
+    Label("creative_writing", "Creative Writing"),
+    Label("personal_blog", "Personal Blog"),
+    Label("news_article", "News Article"),
+    Label("news_org", "News (Org.)", ("Organizational Announcement",)),
+    Label("audio_transcript", "Audio Transcript", ("Transcript / Interview",)),
+    Label("knowledge_article", "Knowledge Article"),
+    Label("faq", "FAQ", ("FAQs",)),
+    Label("q_a_forum", "Q&A Forum"),
+    Label("tutorial", "Tutorial", ("Tutorial / How-To Guide",)),
+    Label("documentation", "Documentation", ("Technical Writing",)),
+    Label("structured_data", "Structured Data"),
+    Label("content_listing", "Content Listing"),
+    Label("listicle", "Listicle"),
+    Label("product_page", "Product Page"),
+    Label("user_review", "User Review", ("User Reviews",)),
+    Label("customer_support", "Customer Support", ("Customer Support Page",)),
+    Label("spam_ads", "Spam / Ads"),
+    Label("about_org", "About (Org.)", ("Organizational About Page",)),
+    Label("about_pers", "About (Pers.)", ("Personal About Page",)),
+    Label("legal_notices", "Legal Notices"),
+    Label("comment_section", "Comment Section", ("Discussion Forum / Comment Section",)),
+    Label("truncated", "Truncated", ("Incomplete Content",)),
+)
+WEB_ORGANIZER = Taxonomy(Axis("topic", _TOPICS), Axis("format", _FORMATS))

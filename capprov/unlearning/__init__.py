@@ -1,0 +1,1 @@
+"""NGDiff unlearning experiments."""
