@@ -1,0 +1,31 @@
+"""The `capprov` program."""
+
+import sys
+
+import typer
+
+from capprov.errors import CapprovError
+from capprov.progress import console, quiet_libraries
+from capprov_assets.commands.export import export
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback()
+def _start() -> None:
+    """Capability provenance: which regions of a training corpus support a language model's capability?"""
+    quiet_libraries()
+
+
+app.command()(export)
+
+
+def main() -> None:
+    try:
+        app()
+    except CapprovError as error:
+        console.print(f"error: {error}")
+        sys.exit(1)
+    except OSError as error:
+        console.print(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""The commands of the `capprov` program. Each imports what is slow to load only when it runs."""
