@@ -1,11 +1,29 @@
 """The `analysis` and `report` sections."""
 
-from capprov.study.base import Settings
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from capprov.study.base import OneOrMany, Settings
 
 
 class AnalysisSettings(Settings):
-    pass
+    draws: int = Field(1000, ge=100)
+    """Bootstrap draws and permutations behind every interval and test."""
+    seed: NonNegativeInt = 0
+    """Seeds those draws."""
+    top_bins: PositiveInt = 20
+    """How many of a map's strongest bins are checked for rank consistency and profiled. At most a quarter of them."""
+    consensus: Annotated[list[str], OneOrMany] | None = None
+    """The benchmarks and probes that vote on consensus bins. Default: those that the gate does not flag."""
+    lexical_docs_per_bin: PositiveInt = 50
+    """Documents of each bin that lexical profiles read."""
 
 
 class ReportSettings(Settings):
-    pass
+    include_documents: bool = True
+    """`false` leaves all document text, ids, URLs and hosts out of the report and its figures, for publishing."""
+    documents_per_cell: int = Field(3, ge=1, le=20)
+    """Supporting documents, and as many opposing ones, that a click on a cell shows."""
+    excerpt_chars: int = Field(300, ge=20, le=10_000)
+    """How much of each is shown."""

@@ -1,0 +1,79 @@
+"""What a report is made of. Every string is plain text: the template and the charts escape it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from capprov.study import Study
+from capprov.taxonomy import Taxonomy
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    """Unique in the report, and the stem of the exported files: letters, digits, `_`, `-` and `.`."""
+    title: str
+    caption: str
+    chart: Any
+    """An Altair chart with no title and no config. `capprov.report.style.figure_spec` adds both."""
+    benchmarks: Sequence[str] = ()
+    """The query sets that it shows. Their warnings are printed under the title, so they survive export."""
+    cells_of: str | None = None
+    """The query set whose documents a click on a cell shows."""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+    folded: bool = False
+    """Shows only the title until the reader opens it."""
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+Block = str | Heading | Figure | Table
+"""A string is a paragraph."""
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str
+    title: str
+    findings: Sequence[str]
+    """Whole sentences for the opening of the report. Keep to the few that a reader must not miss."""
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True)
+class ReportInputs:
+    study: Study
+    taxonomy: Taxonomy
+    read: Callable[[str], list[Row]]
+    """All rows of a table of `capprov sql`; none if the study has no such table."""
+    warnings: Mapping[str, str] = field(default_factory=dict)
+    """By query set: why the gate flags it."""
+    notices: Sequence[str] = ()
+    """What holds for the whole study, such as that it is synthetic or partial. Printed on every figure."""
+
+    def rows(self, table: str, **equal: Any) -> list[Row]:
+        """The rows of a table that have the given values."""
+        return [row for row in self.read(table) if all(row[key] == value for key, value in equal.items())]
+
+    def label(self, axis: str, slug: str) -> str:
+        """The display name of a topic or format."""
+        labels = self.taxonomy.topics if axis == "topic" else self.taxonomy.formats
+        return labels.labels[labels.index(slug)].name
+
+    def bin_name(self, row: Mapping[str, Any]) -> str:
+        """The display name of a row's bin, less an axis that has only one label."""
+        sizes = {"topic": len(self.taxonomy.topics), "format": len(self.taxonomy.formats)}
+        axes = [axis for axis, size in sizes.items() if size > 1] or ["topic"]
+        return " × ".join(self.label(axis, row[axis]) for axis in axes)

@@ -1,0 +1,74 @@
+"""The look that all figures share, and their rendering. One Vega-Lite spec gives the HTML, PNG and PDF forms."""
+
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import altair as alt
+import vl_convert
+
+from capprov.report.sections import Figure
+
+Spec = dict[str, Any]
+
+# Okabe and Ito's palette, and ColorBrewer's RdBu: both hold under the common kinds of colour blindness.
+CATEGORIES = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999"]
+DIVERGING = ["#053061", "#2166ac", "#67a9cf", "#d1e5f0", "#f7f7f7", "#fddbc7", "#ef8a62", "#b2182b", "#67001f"]
+SUPPORT, OPPOSE, NEUTRAL, EMPTY = "#b2182b", "#2166ac", "#8c8c8c", "#c4c4c4"
+_SUBTITLE_WIDTH = 105
+
+_CONFIG = {
+    "font": "Helvetica, Arial, Liberation Sans, sans-serif",
+    "background": "white",
+    "padding": 10,
+    "view": {"stroke": None},
+    "range": {"category": CATEGORIES},
+    "mark": {"color": CATEGORIES[0]},
+    "title": {"anchor": "start", "fontSize": 14, "subtitleFontSize": 11, "subtitleColor": "#7a3e00", "offset": 10},
+    "axis": {
+        "labelFontSize": 11,
+        "titleFontSize": 11,
+        "titleFontWeight": "normal",
+        "labelLimit": 260,
+        "gridColor": "#ececec",
+        "domainColor": "#999999",
+        "tickColor": "#999999",
+    },
+    "legend": {"labelFontSize": 11, "titleFontSize": 11, "titleFontWeight": "normal", "labelLimit": 260},
+    "header": {"labelFontSize": 11, "labelFontWeight": "bold", "labelLimit": 220, "title": None},
+}
+
+
+def data(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Rows for `alt.Chart(...)`. Encodings must then name their types, as in `"score:Q"`."""
+    return {"values": [{key: _short(value) for key, value in row.items()} for row in rows]}
+
+
+def _short(value: Any) -> Any:
+    return float(f"{value:.4g}") if isinstance(value, float) else value
+
+
+def diverging_scale(limit: float) -> alt.Scale:
+    """Blue below zero and red above, the same depth at the same distance. Values past the limit take the end colour."""
+    steps = len(DIVERGING) // 2
+    domain = [(limit or 1) * step / steps for step in range(-steps, steps + 1)]
+    return alt.Scale(domain=domain, range=DIVERGING, clamp=True, interpolate="lab")
+
+
+def figure_spec(figure: Figure, notices: Sequence[str] = (), warnings: Mapping[str, str] | None = None) -> Spec:
+    """The figure with its title, and under that the study's notices and the warnings about what it shows."""
+    notes = [*notices, *(f"{name}: {warnings[name]}" for name in figure.benchmarks if warnings and name in warnings)]
+    subtitle = [line for note in notes for line in textwrap.wrap(note, _SUBTITLE_WIDTH)]
+    spec: Spec = figure.chart.to_dict(validate=False)
+    return spec | {"title": {"text": figure.title, "subtitle": subtitle}, "config": _CONFIG}
+
+
+def save_figure(spec: Spec, path: Path, scale: float = 1.5) -> Path:
+    """Writes a PNG or a PDF, by the path's suffix. `scale` is a PNG's pixels for each point of the layout."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".pdf":
+        path.write_bytes(vl_convert.vegalite_to_pdf(spec, allowed_base_urls=[]))
+    else:
+        path.write_bytes(vl_convert.vegalite_to_png(spec, scale=scale, allowed_base_urls=[]))
+    return path
