@@ -1,27 +1,234 @@
 """The `benchmarks`, `probes`, `evaluation` and `queries` sections."""
 
-from capprov.study.attribution import Role
-from capprov.study.base import Settings
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from capprov.errors import CapprovError, suggest
+from capprov.study.attribution import Precision, Role
+from capprov.study.base import ModelName, OneOrMany, Settings, StudyPath
+
+Form = Literal["multiple_choice", "cloze"]
+Metric = Literal["acc_raw", "acc_per_token", "acc_per_char", "acc_uncond"]
+Variant = Literal["base", "instruct_direct", "instruct_cot"]
+Tier = Literal["main", "secondary", "control"]
+Kind = Literal[
+    "jsonl", "csv", "parquet", "hub", "olmes", "lm_eval",
+    "socialiqa", "mmlu", "mmlu_social_sciences", "mmlu_stem", "mmlu_moral", "arc_challenge", "gsm8k",
+    "bbh", "bbq", "tombench", "simpletom", "pub", "ethics", "morables", "moralexceptqa", "negotiationtom", "stereoset",
+]  # fmt: skip
+Names = Annotated[list[str], OneOrMany]
+
+FILE_KINDS = ("jsonl", "csv", "parquet")
+IMPORT_KINDS = ("olmes", "lm_eval")
+_NOT_ON_THE_HUB = (*FILE_KINDS, *IMPORT_KINDS, "tombench", "negotiationtom")
+_DESIGN = {
+    "socialiqa": ("social", "reasoning"),
+    "mmlu_social_sciences": ("social", "knowledge"),
+    "mmlu_stem": ("stem", "knowledge"),
+    "arc_challenge": ("stem", "reasoning"),
+    "gsm8k": ("stem", "reasoning"),
+}
+
+
+class Overridable(Settings):
+    def over(self, defaults: Self) -> Self:
+        """`defaults`, with the keys that were written here."""
+        return defaults.model_copy(update={key: getattr(self, key) for key in self.model_fields_set})
+
+
+class EvaluationSettings(Overridable):
+    """How accuracy is measured. Nothing here changes a query, so nothing here redoes a gradient."""
+
+    enabled: bool = True
+    """`false` skips evaluation, and `correct` is null."""
+    form: Form | None = None
+    """Rank the letters of listed choices, or the choices' texts. Default: `multiple_choice` for built-in benchmarks,
+    `cloze` for your own."""
+    shots: NonNegativeInt | None = None
+    """Solved examples before each item. Default: 5 (GSM8K 8), or as many as the benchmark has."""
+    metric: Metric | None = None
+    """Decides `correct` for items with choices. Default: the one that OLMES uses for the benchmark and form."""
+    chat_template: bool = False
+    """Sends each item through the tokenizer's chat template."""
+    precision: Precision = "fp32"
+    """Of the model's matrix products during evaluation."""
+    max_tokens: int | None = Field(None, ge=2)
+    """A longer request loses the start of its prompt. Default: the model's context length."""
+    repeats: PositiveInt = 8
+    """Sampled solutions for each GSM8K item."""
+    temperature: float = Field(0.6, ge=0)
+    """Of that sampling. 0 is greedy."""
+    top_p: float = Field(0.6, gt=0, le=1)
+    """Samples come from the likeliest tokens that hold this much probability."""
+    max_new_tokens: PositiveInt = 512
+    """Longest sampled solution."""
+    seed: int = 1234
+    """Of that sampling."""
+    batch_tokens: PositiveInt | None = None
+    """Tokens in one pass. It changes no prediction among choices. Default: chosen for the device."""
+
+
+class QueryStyle(Overridable):
+    """How an item becomes the prompt and completion whose gradient is taken."""
+
+    variant: Variant = "instruct_direct"
+    """`base` asks the document model. `instruct_direct` asks `model.queries`, and `instruct_cot` has it reason first."""
+    form: Form = "cloze"
+    """The completion is the gold answer's text, or with `multiple_choice` its letter after the listed choices."""
+    shots: NonNegativeInt = 0
+    """Solved examples in the prompt. 0 is the bare question."""
+    chat_template: bool = False
+    """Sends instruct queries through the tokenizer's chat template. `base` queries never use it."""
+    reasoning_tokens: PositiveInt = 256
+    """Longest reasoning that the model may write in `instruct_cot`."""
+
+
+class QuerySettings(QueryStyle):
+    compare_variants: Annotated[list[Variant], OneOrMany] = []
+    """Adds each benchmark again in these variants, as probes named `<benchmark>.<variant>`."""
+
+
+class Columns(Settings):
+    """Where an item's parts are. Each is a column, a dotted path, or a template such as `"{story} {question}"`."""
+
+    id: str | None = None
+    """A unique id. Default: the column `id`, or else the row's position."""
+    question: str | None = None
+    """Goes into the OLMES template. Default: the column `question`."""
+    prompt: str | None = None
+    """In place of `question`: text that is taken as written. Default: the column `prompt`."""
+    choices: str | list[str] | None = None
+    """A column that holds a list, or one column for each choice. Default: `choices`, `options`, or `A`, `B`, ..."""
+    fixed_choices: list[str] | None = Field(None, min_length=2)
+    """In place of `choices`: texts that every item shares."""
+    answer: str | None = None
+    """Says which choice is right. Default: the column `answer`."""
+    answer_is: Literal["auto", "index", "one_based", "letter", "text", "share"] = "auto"
+    """`auto` takes a 0-based index, a letter or the choice's text. A `share` above 0.5 picks the second choice."""
+    completion: str | None = None
+    """In place of choices and an answer: the gold text. Default: the column `completion`."""
+    rationale: str | None = None
+    """A gold chain of thought, for `instruct_cot`. Default: the column `rationale`, if there is one."""
+    subset: str | None = None
+    """The subject or category. Default: the column `subset`, or else the file or Hub configuration among several."""
 
 
 class BenchmarkSettings(Settings):
-    kind: str
+    kind: Kind
+    """A built-in benchmark, your own file (`jsonl`, `csv`, `parquet`), `hub`, or an import (`olmes`, `lm_eval`)."""
+    path: StudyPath | None = None
+    """A file, folder or glob. A built-in benchmark without one comes from the Hub."""
+    dataset: ModelName | None = None
+    """A Hub data set, `id@revision`, or a folder in the Hub's layout. Built-in benchmarks know theirs."""
+    config: Names = []
+    """The data set's configurations. Several become subsets."""
+    split: Names = []
+    """One or more splits, in order. Default: `test`, or `validation` where the test answers are not public."""
+    subjects: Names = []
+    """For `mmlu`: subjects, or the groups `social_sciences`, `stem` and `moral`. Default: all."""
+    columns: Columns = Columns()
+    """Maps your own columns, or corrects the mapping of a built-in probe."""
+    include: Names = []
+    """Keeps only these subsets. `*` matches anything."""
+    exclude: Names = []
+    """Leaves out these subsets."""
+    limit: PositiveInt | None = None
+    """Keeps a seeded draw of this many items, spread over the subsets."""
+    seed: int = 1234
+    """Of that draw."""
+    shots_path: StudyPath | None = None
+    """A file of solved examples with the same columns, used in order."""
+    shots_split: str | None = None
+    """The split of a Hub data set that holds the solved examples."""
+    tier: Tier | None = None
+    """The highest tier that the gate may give."""
+    domain: str | None = None
+    """Its row in the 2 x 2 design, such as `social` or `stem`. Set for the paper's benchmarks."""
+    capability: str | None = None
+    """Its column in that design, such as `reasoning` or `knowledge`."""
+    evaluation: EvaluationSettings = EvaluationSettings()
+    """Overrides keys of the study's `evaluation`."""
+    queries: QueryStyle = QueryStyle()
+    """Overrides keys of the study's `queries`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _place_in_design(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for key in data.keys() - cls.model_fields.keys():
+            for section, keys in (("evaluation", EvaluationSettings.model_fields), ("queries", QueryStyle.model_fields)):
+                if key in keys:
+                    raise ValueError(f"unknown key {key!r}. Did you mean `{section}: {{{key}: ...}}`?")
+        kind, subjects = str(data.get("kind")), data.get("subjects")
+        if kind == "mmlu" and subjects:
+            kind += f"_{subjects[0] if isinstance(subjects, list) and len(subjects) == 1 else subjects}"
+        return dict(zip(("domain", "capability"), _DESIGN.get(kind, ()), strict=False)) | data
+
+    @field_validator("kind", mode="before")
+    @classmethod
+    def _known_kind(cls, kind: Any) -> Any:
+        if kind not in get_args(Kind):
+            raise ValueError(f"unknown kind {kind!r}. {suggest(str(kind), get_args(Kind))}")
+        return kind
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.kind == "hub" and not self.dataset:
+            raise ValueError("kind hub needs `dataset`, the data set's id on the Hub")
+        if self.path and self.dataset:
+            raise ValueError("give `path` or `dataset`, not both")
+        if self.kind in _NOT_ON_THE_HUB and not self.path:
+            raise ValueError(f"kind {self.kind} needs `path`")
+        if self.path and (self.config or self.shots_split):
+            raise ValueError("`config` and `shots_split` are for Hub data sets. With `path`, use `include`, `shots_path`")
+        if self.subjects and self.kind != "mmlu":
+            raise ValueError("`subjects` is for kind mmlu. Use `include` to choose the subsets of another kind")
+        if self.shots_path and self.shots_split:
+            raise ValueError("give `shots_path` or `shots_split`, not both")
+        return self
 
     @property
     def model_role(self) -> Role:
         """Which of the study's two models answers this query set and gives its gradients."""
-        return "queries"
+        return "documents" if self.queries.variant == "base" else "queries"
+
+    @property
+    def variant(self) -> Variant:
+        return self.queries.variant
+
+    @property
+    def variant_of(self) -> str | None:
+        """The benchmark that this query set repeats, if `queries.compare_variants` added it."""
+        return None
 
 
-class EvaluationSettings(Settings):
-    pass
+class _Repeat(BenchmarkSettings):
+    original: str
 
-
-class QuerySettings(Settings):
-    pass
+    @property
+    def variant_of(self) -> str:
+        return self.original
 
 
 def expand_query_sets(
     benchmarks: dict[str, BenchmarkSettings], probes: dict[str, BenchmarkSettings], queries: QuerySettings
 ) -> dict[str, BenchmarkSettings]:
-    return {**benchmarks, **probes}
+    """Every query set, with the study's `queries` filled in. A benchmark is not repeated in its own variant."""
+    defaults = QueryStyle(**queries.model_dump(exclude={"compare_variants"}))
+    sets = {
+        name: settings.model_copy(update={"queries": settings.queries.over(defaults)})
+        for name, settings in {**benchmarks, **probes}.items()
+    }
+    taken = {name.casefold() for name in sets}
+    for name in benchmarks:
+        for variant in queries.compare_variants:
+            if variant == sets[name].variant:
+                continue
+            repeat = f"{name}.{variant}"
+            if repeat.casefold() in taken:
+                raise CapprovError(f"queries.compare_variants needs the name {repeat!r}, which the study already uses")
+            style = sets[name].queries.model_copy(update={"variant": variant})
+            sets[repeat] = _Repeat.model_construct(**{**dict(sets[name]), "queries": style, "original": name})
+    return sets
