@@ -53,6 +53,11 @@ class Axis:
         return position
 
 
+def single_label_axis(name: str) -> Axis:
+    """Stands in for the axis that a study does without."""
+    return Axis(name, (Label("all", "All"),))
+
+
 @dataclass(frozen=True)
 class Taxonomy:
     """A taxonomy with a single axis has one label on the other."""
@@ -77,9 +82,8 @@ class Taxonomy:
 _TOPICS = (
     Label("software", "Software"),
     Label("software_development", "Software Dev.", ("Software Development",)),
-    Label(
-        "electronics_and_hardware", "Hardware", ("Electronics & Hardware", "electronics_and_hardare")
-    ),  # Dolma3's spelling
+    # The last alias is Dolma3's misspelling.
+    Label("electronics_and_hardware", "Hardware", ("Electronics & Hardware", "electronics_and_hardare")),
     Label("science_math_and_technology", "Science & Tech.", ("Science, Math & Technology",)),
     Label("entertainment", "Entertainment"),
     Label("games", "Games"),

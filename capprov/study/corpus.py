@@ -1,22 +1,230 @@
 """The `corpus`, `labels` and `sample` sections."""
 
-from typing import Annotated
+import re
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from capprov.study.base import OneOrMany, Settings, StudyPath
-from capprov.taxonomy import WEB_ORGANIZER, Taxonomy
+from capprov.study.base import ModelName, OneOrMany, Settings, StudyPath
+from capprov.taxonomy import WEB_ORGANIZER, Axis, Label, Taxonomy, single_label_axis
+
+LabelSource = Literal["fields", "classifier", "zero_shot"]
+AxisName = Literal["topic", "format"]
+FieldPaths = Annotated[list[str], OneOrMany]
+
+_DOLMA3_URLS = ["metadata.warc_url", "metadata.url", "metadata.source_url", "metadata.WARC-Target-URI"]
+_DOLMA3_LABELS = {"topic": "metadata.weborganizer_max", "format": "metadata.weborganizer_format_max"}
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+class FieldSettings(Settings):
+    id: str = "id"
+    """The dotted path of a record's id."""
+    text: str = "text"
+    """The dotted path of its text."""
+    url: FieldPaths | None = None
+    """The dotted path of its URL, or several to try in turn. Default: `url`. A record need not have one."""
 
 
 class CorpusSettings(Settings):
-    paths: Annotated[list[StudyPath], OneOrMany]
+    paths: Annotated[list[StudyPath], OneOrMany, Field(min_length=1)]
+    """Files, folders and globs, local or through fsspec (`hf://`, `s3://`)."""
+    preset: Literal["dolma3"] | None = None
+    """`dolma3` takes URLs and topics from `metadata`, and a missing topic from the folder's name."""
+    fields: FieldSettings = FieldSettings()
+    """Where a record keeps its id, text and URL."""
+    missing_ids: Literal["error", "hash"] = "error"
+    """`hash` gives a record without an id the hash of its text."""
+    skip_bad_rows: bool = False
+    """Lists unreadable rows in the table `skipped_rows` and goes on. A cut-off compressed file still fails."""
+    max_line_mb: int = Field(64, ge=1, le=1024)
+    """A longer line or text file is a bad row. In MiB."""
+    dedup: Literal["exact", "bloom"] = "exact"
+    """`bloom` is the paper's filter, which loses up to 0.1% of unique documents."""
+    token_count: Literal["tokenizer", "estimate"] = "tokenizer"
+    """The document model's tokenizer, or 1.35 times the number of words."""
+    files_per_batch: PositiveInt = 256
+    """About how many files one job reads. Large files make smaller batches. It changes no result."""
+
+    @property
+    def url_fields(self) -> list[str]:
+        if self.fields.url is not None:
+            return self.fields.url
+        return _DOLMA3_URLS if self.preset == "dolma3" else ["url"]
+
+
+class KnownAnswer(Settings):
+    text: str
+    """A text whose label is beyond doubt."""
+    label: str
+    """The label that the classifier must give it."""
+
+
+class AxisSettings(Settings):
+    source: LabelSource | None = None
+    """Where this axis's labels come from. Default: `labels.source`."""
+    field: str | None = None
+    """For `fields`: the dotted path of the label. Default: the axis's name."""
+    confidence: str | None = None
+    """For `fields`: the path of the label's confidence. Default: `<field>_confidence`, where records have it."""
+    probabilities: str | None = None
+    """For `fields`: the path of a mapping from labels to their probabilities."""
+    model: ModelName | None = None
+    """The classifier or the sentence-embedding model. Default: WebOrganizer's, or all-MiniLM-L6-v2."""
+    url_model: ModelName | None = None
+    """For `classifier`: the model for documents that have a URL. It reads the URL, a blank line and the text."""
+    max_tokens: PositiveInt | None = None
+    """How much of a document a model reads. Default: all it can, up to 8,192; 256 for `zero_shot`."""
+    known_answer: KnownAnswer | None = None
+    """For `classifier`: checked before any labelling. WebOrganizer's models have one built in."""
+
+
+def _field_by_name(value: Any) -> Any:
+    return {"source": "fields", "field": value} if isinstance(value, str) else value
+
+
+class CustomLabel(Settings):
+    name: str = Field(min_length=1)
+    """The label as tables and figures show it. Records may spell it in any letter case."""
+    aliases: FieldPaths = []
+    """Other names that records or a classifier use for it."""
+    description: str = ""
+    """For `zero_shot`: what such a document is like. Default: the name."""
+
+
+def _label_by_name(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
+
+
+def _axis_labels(value: Any) -> Any:
+    return [] if value == "weborganizer" else value or None
+
+
+CustomAxis = Annotated[
+    list[Annotated[CustomLabel, BeforeValidator(_label_by_name)]] | None, BeforeValidator(_axis_labels)
+]
+"""Empty for WebOrganizer's labels."""
+
+
+class TaxonomySettings(Settings):
+    topics: CustomAxis = None
+    """The labels in order, or `weborganizer`. Left out, the study has formats alone."""
+    formats: CustomAxis = None
+    """The same for formats."""
+
+
+def _custom_axis(name: str, labels: list[CustomLabel]) -> Axis:
+    """A slug is the name in lower case with `_` for spaces and punctuation, unless that would merge two labels."""
+    slugs = [re.sub(r"\W+", "_", label.name.lower()).strip("_") for label in labels]
+    axis = Axis(
+        name,
+        tuple(
+            Label(slug if slug and slugs.count(slug) == 1 else label.name, label.name, tuple(label.aliases))
+            for slug, label in zip(slugs, labels, strict=True)
+        ),
+    )
+    for position, label in enumerate(axis.labels):
+        for text in (label.name, *label.aliases):
+            if axis.find(text) != position:
+                raise ValueError(f"two {name}s are called {text!r}")
+    return axis
+
+
+_KEYS_OF_SOURCE = {
+    "fields": {"field", "confidence", "probabilities"},
+    "classifier": {"model", "url_model", "max_tokens", "known_answer"},
+    "zero_shot": {"model", "max_tokens"},
+}
 
 
 class LabelSettings(Settings):
+    source: LabelSource = "fields"
+    """Record fields, sequence classifiers, or similarity to each label's description."""
+    topic: Annotated[AxisSettings | None, BeforeValidator(_field_by_name)] = AxisSettings()
+    """The field that holds the topic, or this axis's own settings. `null` drops the axis."""
+    format: Annotated[AxisSettings | None, BeforeValidator(_field_by_name)] = AxisSettings()
+    """The same for the format."""
+    taxonomy: TaxonomySettings | None = None
+    """Labels of your own. Default: WebOrganizer's 24 topics and 24 formats."""
+    trust_remote_code: bool = False
+    """Lets the labelling models run the Python code in their repositories, as WebOrganizer's must."""
+
+    @model_validator(mode="after")
+    def _axes_are_usable(self) -> Self:
+        if not self.axes():
+            raise ValueError("a study needs topics or formats")
+        self.build_taxonomy()
+        for name, axis in self.axes().items():
+            given = (getattr(self, name)).model_dump(exclude_none=True)
+            if extra := sorted(set(given) - _KEYS_OF_SOURCE[axis.source or self.source] - {"source"}):
+                raise ValueError(f"{name}.{extra[0]} does not apply to the source {axis.source}")
+            if axis.source == "classifier" and given.get("model") is None:
+                if self.custom_labels(name):
+                    raise ValueError(f"{name}.model is required to classify into labels of your own")
+                if not self.trust_remote_code:
+                    raise ValueError(
+                        "WebOrganizer's classifiers run Python code from their repositories. "
+                        "Allow it with `trust_remote_code: true` in this section, or use `source: zero_shot`"
+                    )
+        return self
+
+    def custom_labels(self, name: AxisName) -> list[CustomLabel] | None:
+        """Empty for WebOrganizer's labels, and None if the taxonomy lacks this axis."""
+        if self.taxonomy is None:
+            return []
+        return self.taxonomy.topics if name == "topic" else self.taxonomy.formats
+
+    def axes(self, preset: str | None = None) -> dict[AxisName, AxisSettings]:
+        """The axes in use, with their defaults filled in."""
+        axes = {}
+        given: dict[AxisName, AxisSettings | None] = {"topic": self.topic, "format": self.format}
+        for name, axis in given.items():
+            if axis is None or self.custom_labels(name) is None:
+                continue
+            defaults: dict[str, str] = {"source": axis.source or self.source}
+            if defaults["source"] == "fields":
+                path = axis.field or (_DOLMA3_LABELS[name] if preset == "dolma3" else name)
+                defaults |= {"field": path, "confidence": axis.confidence or f"{path}_confidence"}
+            elif axis.model is None and defaults["source"] == "zero_shot":
+                defaults["model"] = EMBEDDING_MODEL
+            elif axis.model is None:
+                classifier = f"WebOrganizer/{name.title()}Classifier"
+                defaults |= {"model": f"{classifier}-NoURL", "url_model": axis.url_model or classifier}
+            axes[name] = axis.model_copy(update=defaults)
+        return axes
+
+    @cached_property
+    def _taxonomy(self) -> Taxonomy:
+        def axis(name: AxisName, standard: Axis) -> Axis:
+            if name not in self.axes():
+                return single_label_axis(name)
+            labels = self.custom_labels(name)
+            return _custom_axis(name, labels) if labels else standard
+
+        return Taxonomy(axis("topic", WEB_ORGANIZER.topics), axis("format", WEB_ORGANIZER.formats))
+
     def build_taxonomy(self) -> Taxonomy:
-        return WEB_ORGANIZER
+        return self._taxonomy
 
 
 class SampleSettings(Settings):
     docs_per_bin: PositiveInt = 500
-    seed: int = 42
+    """Documents drawn from each bin. The paper's final study has 10,000."""
+    tokens_per_bin: PositiveInt | None = None
+    """Instead, draws from each bin until it holds this many tokens."""
+    proportional_docs: PositiveInt | None = None
+    """Instead, draws this many documents in all, each bin in proportion to its size."""
+    min_tokens: NonNegativeInt = 512
+    """Shorter documents are not drawn."""
+    seed: int = Field(42, ge=-(2**63), lt=2**64)
+    """Keys the hash that orders the documents."""
+    wave_size: PositiveInt = 500
+    """Documents of each bin in one shard. It changes no score."""
+
+    @model_validator(mode="after")
+    def _one_draw(self) -> Self:
+        draws = [key for key in ("docs_per_bin", "tokens_per_bin", "proportional_docs") if getattr(self, key)]
+        if len(given := [key for key in draws if key in self.model_fields_set]) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} are two ways to draw: give only one")
+        return self

@@ -1,0 +1,75 @@
+"""Reads records from files as users have them: JSONL, JSON arrays, Parquet, CSV and TSV, local or through fsspec."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, Literal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from capprov.errors import CapprovError
+from capprov.records.delimited import read_delimited, read_rows
+from capprov.records.fields import field
+from capprov.records.json_lines import parse_array, parse_lines, starts_an_array
+from capprov.records.streams import STRICT, BadRow, ReadPolicy, open_binary, read_blocks
+
+__all__ = ["BadRow", "ReadPolicy", "field", "file_kind", "read_records", "read_rows"]
+
+Kind = Literal["json", "parquet", "csv", "text"]
+_KINDS: dict[str, Kind] = {
+    "jsonl": "json",
+    "ndjson": "json",
+    "json": "json",
+    "parquet": "parquet",
+    "pq": "parquet",
+    "csv": "csv",
+    "tsv": "csv",
+    "txt": "text",
+    "text": "text",
+    "md": "text",
+    "rst": "text",
+}
+
+
+def file_kind(path: str) -> Kind | None:
+    """By the file's name, less any suffix of compression."""
+    name = re.sub(r"\.(gz|gzip|zst|zstd|bz2)$", "", path.lower())
+    return _KINDS.get(name.rpartition(".")[2])
+
+
+@contextmanager
+def open_parquet(path: str) -> Iterator[pq.ParquetFile]:
+    with open_binary(path) as file:
+        try:
+            yield pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise CapprovError(f"{path}: the Parquet file is cut off or corrupt ({error})") from None
+
+
+def read_records(
+    path: str, policy: ReadPolicy = STRICT, wanted: str | None = None
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each record after its line number, which in Parquet is its row from 1. CSV cells stay text.
+
+    `wanted` names a column that a CSV header must have, which helps to tell the header from titles above it.
+    """
+    path = str(path)
+    kind = file_kind(path)
+    if kind == "parquet":
+        with open_parquet(path) as file:
+            yield from enumerate((row for batch in file.iter_batches(1024) for row in batch.to_pylist()), 1)
+        return
+    if kind == "csv":
+        yield from read_delimited(path, policy, wanted)
+        return
+    blocks = read_blocks(path, policy)
+    for line, _, block in blocks:
+        if line == 1 and starts_an_array(block):
+            yield from parse_array(path, chain([block], (later for _, _, later in blocks)), policy)
+        elif line == 1 and kind != "json" and not block.lstrip().startswith(b"{"):
+            yield from read_delimited(path, policy, wanted)  # Excel saves tab-separated text as .txt
+            return
+        else:
+            yield from parse_lines(path, line, block, policy)

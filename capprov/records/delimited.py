@@ -1,0 +1,121 @@
+"""CSV and TSV as spreadsheets save them. Every cell stays text."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any
+
+from capprov.errors import CapprovError
+from capprov.progress import console
+from capprov.records.fields import spelling
+from capprov.records.streams import STRICT, BadRow, ReadPolicy, read_blocks
+
+_SNIFFED_LINES = 500
+_Row = tuple[int, list[str]]
+
+
+def _lines(path: str, policy: ReadPolicy) -> Iterator[str]:
+    """The first line that is not ASCII decides between UTF-8 and Windows-1252, which Excel writes."""
+    encoding, line = None, 0
+    # A long line may be part of a quoted cell, so it cannot be skipped.
+    for _, _, block in read_blocks(path, ReadPolicy(policy.max_line_bytes)):
+        for raw in block.splitlines(keepends=True):
+            line += 1
+            if encoding is None and not raw.isascii():
+                encoding = _guess_encoding(raw)
+                if encoding == "cp1252":
+                    console.print(f"{path}:{line}: not UTF-8, so the file is read as Windows-1252")
+            try:
+                text = raw.decode(encoding or "ascii")
+            except UnicodeDecodeError:
+                raise CapprovError(f"{path}:{line}: not UTF-8 text: cut off, or in another encoding") from None
+            if text != "\x1a":
+                yield text.replace("\r\n", "\n")
+
+
+def _guess_encoding(raw: bytes) -> str:
+    try:
+        raw.decode()
+    except UnicodeDecodeError as error:
+        if error.reason != "unexpected end of data" and raw[: error.start].isascii():
+            return "cp1252"
+    return "utf-8"
+
+
+def _reader(lines: Iterable[str], delimiter: str) -> Any:
+    return csv.reader(lines, delimiter=delimiter, strict=True)
+
+
+def _reach(cells: list[str]) -> int:
+    """The number of cells up to the last one that is filled."""
+    return max((i + 1 for i, cell in enumerate(cells) if cell.strip()), default=0)
+
+
+def _header_position(rows: list[list[str]], wanted: str | None) -> int:
+    """The first row that names the wanted column, or else the first as wide as most, which a title is not."""
+    for position, cells in enumerate(rows):
+        if wanted and spelling(wanted) in map(spelling, cells):
+            return position
+    counts = Counter(map(_reach, rows))
+    usual = max(counts, key=lambda reach: (counts[reach], reach))
+    return next(position for position, cells in enumerate(rows) if _reach(cells) >= usual)
+
+
+def _fit(head: list[str], delimiter: str, wanted: str | None) -> tuple[bool, int, int]:
+    """How well a delimiter explains the first lines; greater is better."""
+    rows: list[list[str]] = []
+    with suppress(csv.Error):
+        rows.extend(cells for cells in _reader(head, delimiter) if _reach(cells))
+    if not rows:
+        return False, 0, 0
+    rows = rows[_header_position(rows, wanted) :]
+    width = len(rows[0])
+    named = bool(wanted) and spelling(wanted or "") in map(spelling, rows[0])
+    return named, sum(len(cells) == width for cells in rows) if width > 1 else 0, width
+
+
+def read_rows(path: str, policy: ReadPolicy = STRICT, wanted: str | None = None) -> Iterator[_Row]:
+    """The first line and the cells of each row that is not blank, for files with or without a header."""
+    csv.field_size_limit(max(csv.field_size_limit(), policy.max_line_bytes))
+    lines = _lines(path, policy)
+    head = list(islice(lines, _SNIFFED_LINES))
+    if head and (declared := re.fullmatch(r'"?sep=(.)"?\s*', head[0])):
+        delimiter, head[0] = declared[1], "\n"
+    else:
+        candidates = "\t,;|" if ".tsv" in path.lower() else ",\t;|"
+        delimiter = max(candidates, key=lambda candidate: _fit(head, candidate, wanted))
+    reader, line = _reader(chain(head, lines), delimiter), 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise CapprovError(
+            f"{path}:{line}: this row is cut off or badly quoted ({error}). "
+            'Put a cell that holds " in quotes, and double each " inside it.'
+        ) from None
+
+
+def read_delimited(path: str, policy: ReadPolicy, wanted: str | None) -> Iterator[tuple[int, dict[str, str]]]:
+    rows = read_rows(path, policy, wanted)
+    head = list(islice(rows, 50))
+    if not head:
+        return
+    position = _header_position([cells for _, cells in head], wanted)
+    header_line, header = head[position]
+    names = [cell.strip() for cell in header]
+    width = _reach(names)
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise CapprovError(f"{path}:{header_line}: the column {repeated[0]!r} appears twice")
+    for line, cells in chain(head[position + 1 :], rows):
+        if cells == header:  # joined exports repeat it
+            continue
+        if len(cells) < width or any(cell.strip() for cell in cells[len(names) :]):
+            reason = f"this row has {len(cells)} cells, and the header on line {header_line} has {len(names)}"
+            policy.on_bad_row(BadRow(path, line, reason))
+        else:
+            yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}

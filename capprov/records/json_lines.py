@@ -1,0 +1,83 @@
+"""JSON Lines, and files that hold one JSON array of objects."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import orjson
+
+from capprov.errors import CapprovError
+from capprov.records.streams import BadRow, ReadPolicy
+
+_ARRAY_START = re.compile(rb"\s*\[\s*[{\]]")
+_SPACE = re.compile(r"\s*")
+_LONG_INTEGER = re.compile(rb"[:\[,]\s*-?\d{19}")
+
+
+def starts_an_array(block: bytes) -> bool:
+    return _ARRAY_START.match(block) is not None
+
+
+def _loads(raw: bytes) -> Any:
+    # orjson refuses a bare NaN, and rounds an integer beyond 64 bits, which would merge two ids.
+    try:
+        value = orjson.loads(raw)
+        if not _LONG_INTEGER.search(raw):
+            return value
+    except orjson.JSONDecodeError:
+        pass
+    return json.loads(raw.decode())
+
+
+def parse_lines(path: str, first_line: int, block: bytes, policy: ReadPolicy) -> Iterator[tuple[int, dict[str, Any]]]:
+    for line, raw in enumerate(block.split(b"\n"), first_line):
+        raw = raw.removeprefix(codecs.BOM_UTF8)  # joining files leaves one in the middle
+        if not raw or raw.isspace() or raw == b"\x1a":
+            continue
+        try:
+            record = _loads(raw)
+        except UnicodeDecodeError:
+            reason = "not UTF-8 text: the line is cut off, or the file has another encoding"
+        except json.JSONDecodeError as error:
+            reason = f"not one whole JSON object ({error.msg.removesuffix(' at')} at column {error.colno})"
+        except (RecursionError, ValueError):
+            reason = "not readable JSON: it is nested too deeply or holds an endless number"
+        else:
+            if isinstance(record, dict):
+                yield line, record
+                continue
+            reason = "not a JSON object"
+        policy.on_bad_row(BadRow(path, line, reason))
+
+
+def parse_array(path: str, blocks: Iterable[bytes], policy: ReadPolicy) -> Iterator[tuple[int, dict[str, Any]]]:
+    """An array is held in memory, so the limit for a line applies to the whole file."""
+    raw = bytearray()
+    for block in blocks:
+        raw += block
+        if len(raw) > policy.max_line_bytes:
+            raise CapprovError(f"{path}:1: this JSON array is {policy.too_long}. Write one object per line.")
+    try:
+        text = raw.decode()
+        records = json.loads(text)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise CapprovError(f"{path}:{line}: not UTF-8 text") from None
+    except json.JSONDecodeError as error:
+        raise CapprovError(f"{path}:{error.lineno}: not a whole JSON array ({error.msg})") from None
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, text.index("[")
+    for record in records:
+        previous, start = start, _after_space(text, end + 1)
+        line += text.count("\n", previous, start)
+        end = _after_space(text, decoder.raw_decode(text, start)[1])
+        if isinstance(record, dict):
+            yield line, record
+        else:
+            policy.on_bad_row(BadRow(path, line, "not a JSON object"))
+
+
+def _after_space(text: str, position: int) -> int:
+    match = _SPACE.match(text, position)
+    return match.end() if match else position
