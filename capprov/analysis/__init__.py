@@ -1,1 +1,1 @@
-"""Bin statistics, their noise and their contrasts."""
+"""From scores to maps, with how far to trust them. Arrays of bins hold NaN for an empty bin, and tables hold null."""

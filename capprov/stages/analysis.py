@@ -1,5 +1,0 @@
-"""The analysis stages."""
-
-from capprov.stage import Stage
-
-STAGES: list[Stage] = []

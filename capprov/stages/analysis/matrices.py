@@ -1,0 +1,63 @@
+"""The stage that turns scores into maps."""
+
+from pathlib import Path
+
+import numpy as np
+
+from capprov.pipeline import Pipeline
+from capprov.recipes import Recipe
+from capprov.schemas.analysis import BIN_MATRICES
+from capprov.stage import Facts, Stage
+from capprov.stages.analysis import inputs
+
+_MOST_PREVIEWS = 8
+
+
+class BinMatrices(Stage):
+    """One row for each benchmark or probe and each bin of the taxonomy: the bin's mean score, z and mass."""
+
+    name = "bin_matrices"
+    deps = ("document_scores", "query_bin_scores", "index_scores", "corpus_statistics", "benchmark_gate")
+    tables = {"bin_matrices": BIN_MATRICES}
+
+    def recipe(self, run: Pipeline, key: str) -> Recipe:
+        return {
+            "scores": inputs.score_outputs(run),
+            "query_sets": list(inputs.query_set_outputs(run, "query_bin_scores").items()),
+            "corpus": run.output("corpus_statistics"),
+            **inputs.labelling(run),
+        }
+
+    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+        from capprov.analysis.maps import Bins, BinTotals, aggregate_scores, bin_matrix_rows
+
+        taxonomy = run.study.taxonomy
+        from_documents = aggregate_scores(inputs.score_files(run), taxonomy.size)
+        totals = {}
+        for name, output in inputs.query_set_outputs(run, "query_bin_scores").items():
+            if name in from_documents:
+                totals[name] = from_documents[name]
+            else:
+                sums = output.table("bin_sum_scores").to_pylist()
+                counts = np.nan_to_num(inputs.per_bin(run, sums, "doc_count")).astype(int)
+                totals[name] = BinTotals(counts, counts * inputs.per_bin(run, sums, "mean_score"))
+        rows = bin_matrix_rows(totals, Bins.of(taxonomy), inputs.corpus_counts(run))
+        inputs.write_tables(self, out, {"bin_matrices": rows})
+        _draw_previews(run, rows, out)
+        counts = next(iter(totals.values())).counts
+        partial = {"partial": True} if run.output("document_scores").facts.get("partial") else {}
+        return {"maps": len(totals), "filled_bins": int((counts > 0).sum()), "documents": int(counts.sum()), **partial}
+
+
+def _draw_previews(run: Pipeline, rows: list[dict], out: Path) -> None:
+    from capprov.report.heatmaps import bin_heatmap
+    from capprov.report.sections import Figure
+    from capprov.report.style import figure_spec, save_figure
+    from capprov.stages.evaluation import query_set_key
+
+    report = inputs.report_inputs(run, {"bin_matrices": rows})
+    notes = [*report.notices, "Any map can be noise: the asset `stability` says how far to trust this one."]
+    for name in list(run.study.query_sets)[:_MOST_PREVIEWS]:
+        chart = bin_heatmap(report.taxonomy, report.rows("bin_matrices", benchmark=name))
+        figure = Figure(query_set_key(name), f"Influence on {name}", "", chart, [name])
+        save_figure(figure_spec(figure, notes, report.warnings), out / "previews" / f"{figure.name}.png", scale=1)
