@@ -1,1 +1,1 @@
-"""The built-in example: a synthetic study with a known answer."""
+"""The built-in example: a synthetic corpus, a small model trained on it, and benchmarks with a known source."""

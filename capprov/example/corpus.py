@@ -1,0 +1,97 @@
+"""Generates the synthetic corpus and benchmarks, and writes the corpus as Dolma3 lays it out."""
+
+import json
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import zstandard
+
+from capprov.example.lessons import LESSONS, Lesson, Question
+from capprov.example.prose import write_page
+from capprov.taxonomy import WEB_ORGANIZER
+
+_DOCUMENTS_PER_BIN = (4, 4, 4, 5, 6)
+_COPIES = (1, 1, 1, 1, 1, 1, 1, 2)
+_PLANTED_DOCUMENTS = 12
+_PLANTED_COPIES = 7  # Dolma3 repeats its best documents up to 7 times
+_EXAMPLES_PER_DOCUMENT = 3
+_DOLMA_SPELLINGS = {"electronics_and_hardware": "electronics_and_hardare"}
+
+
+@dataclass(frozen=True)
+class Document:
+    id: str
+    text: str
+    topic: str
+    format: str
+    copies: int
+
+
+@dataclass(frozen=True)
+class World:
+    documents: list[Document]
+    benchmarks: dict[str, list[dict[str, Any]]]
+
+
+def generate(seed: int, topics: int) -> World:
+    rng = Random(seed)
+    planted = {(lesson.topic, lesson.format): lesson for lesson in LESSONS}
+    kept = list(dict.fromkeys([*(lesson.topic for lesson in LESSONS), *WEB_ORGANIZER.topics.slugs]))[:topics]
+    world = World([], {})
+    for topic, format in WEB_ORGANIZER.bins:
+        if topic not in kept:
+            continue
+        if lesson := planted.get((topic, format)):
+            tested, taught = lesson.split(rng)
+            world.benchmarks[lesson.benchmark] = [lesson.item(question, rng) for question in tested]
+            pages = [(text, _PLANTED_COPIES) for text in _teaching_pages(lesson, taught, rng)]
+        else:
+            count = rng.choice(_DOCUMENTS_PER_BIN)
+            pages = [(write_page(topic, format, rng), rng.choice(_COPIES)) for _ in range(count)]
+        for text, copies in pages:
+            doc_id = str(uuid.UUID(int=rng.getrandbits(128), version=4))
+            world.documents.append(Document(doc_id, text, topic, format, copies))
+    return world
+
+
+def _teaching_pages(lesson: Lesson, questions: Sequence[Question], rng: Random) -> list[str]:
+    """Worked examples that cover every cue in every wording equally, then a page like any other of the bin."""
+    one_each = list({(q.cue, q.wording): None for q in questions})
+    slots = one_each * (_PLANTED_DOCUMENTS * _EXAMPLES_PER_DOCUMENT // len(one_each))
+    rng.shuffle(slots)
+    examples = [
+        lesson.worked_example(rng.choice([q for q in questions if (q.cue, q.wording) == slot])) for slot in slots
+    ]
+    return [
+        "\n".join([*examples[page::_PLANTED_DOCUMENTS], write_page(lesson.topic, lesson.format, rng)])
+        for page in range(_PLANTED_DOCUMENTS)
+    ]
+
+
+def write_corpus(documents: Iterable[Document], folder: Path) -> int:
+    """Writes every copy and returns how many. As in Dolma3, some copies are adjacent and some in another file."""
+    shards: dict[Path, list[str]] = defaultdict(list)
+    for position, document in enumerate(documents):
+        for copy in range(document.copies):
+            shard = (position + copy // 2) % 2
+            path = folder / "data" / f"common_crawl-{document.topic}-0019" / f"shard_{shard:08d}.jsonl.zst"
+            shards[path].append(json.dumps(_record(document)) + "\n")
+    for path, lines in shards.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(zstandard.compress("".join(lines).encode()))
+    return sum(map(len, shards.values()))
+
+
+def _record(document: Document) -> dict[str, Any]:
+    metadata = {
+        "warc_url": f"https://synthetic.example/{document.topic}/{document.format}/{document.id[:8]}",
+        "original_word_count": len(document.text.split()),
+        "weborganizer_max": f"__label__{_DOLMA_SPELLINGS.get(document.topic, document.topic)}",
+        "weborganizer_format_max": f"__label__{document.format}",
+    }
+    return {"id": document.id, "text": document.text, "metadata": metadata}

@@ -1,0 +1,31 @@
+# The built-in example. Its corpus, model and benchmarks are all synthetic: they are generated on the first run, and
+# each benchmark tests something that only one bin teaches. The results say nothing about any real model.
+name: synthetic-example
+
+example: {seed: 0}                     # generates the inputs into the folder that ${EXAMPLE} names
+
+corpus:
+  paths: ["${EXAMPLE}/corpus/data/*/*.jsonl.zst"]
+  preset: dolma3                       # URLs and labels are in each record's metadata
+
+model:
+  documents: "${EXAMPLE}/model"        # a small OLMo 3, trained on this corpus and nothing else
+
+sample:
+  docs_per_bin: 4
+  min_tokens: 8
+
+attribution:
+  max_tokens: 128
+  projections: 4
+  preconditioner: {docs: 1000}
+
+benchmarks:                            # the paper's 2 x 2 design
+  social_reasoning:                    # how an event makes someone feel
+    {kind: jsonl, path: "${EXAMPLE}/benchmarks/social_reasoning.jsonl", domain: social, capability: reasoning}
+  social_knowledge:                    # what invented peoples offer their guests
+    {kind: jsonl, path: "${EXAMPLE}/benchmarks/social_knowledge.jsonl", domain: social, capability: knowledge}
+  stem_reasoning:                      # what a treatment does to metal
+    {kind: jsonl, path: "${EXAMPLE}/benchmarks/stem_reasoning.jsonl", domain: stem, capability: reasoning}
+  stem_knowledge:                      # the colors of invented minerals
+    {kind: jsonl, path: "${EXAMPLE}/benchmarks/stem_knowledge.jsonl", domain: stem, capability: knowledge}
