@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from capprov.errors import CapprovError
 from capprov.progress import quiet_libraries
@@ -19,6 +19,7 @@ from capprov.study.attribution import Precision
 if TYPE_CHECKING:
     import torch
 
+_Value = TypeVar("_Value")
 _MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".txt", ".jinja", ".py", ".tiktoken"}
 
 
@@ -98,6 +99,7 @@ def load_fresh_model(pin: ModelPin, precision: Precision = "fp32") -> Any:
 
 
 _resident: dict[tuple[str, bool], Any] = {}
+_companions: dict[str, Any] = {}
 
 
 def load_model(pin: ModelPin, precision: Precision = "fp32") -> Any:
@@ -109,9 +111,17 @@ def load_model(pin: ModelPin, precision: Precision = "fp32") -> Any:
     return _resident[key]
 
 
+def beside_model(key: str, make: Callable[[], _Value]) -> _Value:
+    """Keeps something made from the shared model for as long as that model stays loaded."""
+    if key not in _companions:
+        _companions[key] = make()
+    return _companions[key]
+
+
 def release_model() -> None:
     if _resident:
         _resident.clear()
+        _companions.clear()
         gc.collect()
 
 

@@ -24,6 +24,43 @@ GRADIENT_QUERIES = pa.schema(
         column("labelled_tokens", pa.int32(), "Tokens that carry loss."),
     ]
 )
+PROJECTION = column("projection", pa.int32(), "The projection's index. 0 is Bergson's default.")
+CURVATURE_MODULES = pa.schema(
+    [
+        column("part", pa.string(), "The part of the preconditioner sample."),
+        column("module", pa.string(), "The linear layer."),
+        column("mean_squared_norm", pa.float64(), "Of its projected gradient, over documents and projections."),
+    ]
+)
+PRECONDITIONER = pa.schema(
+    [
+        PROJECTION,
+        column("query_share", pa.float64(), "Lambda: the weight of the queries' second moments in the mix."),
+        column("components", pa.int32(), "The eigenvalue that lambda is read at, capped at either side's rank."),
+        column("documents", pa.int64(), "Documents behind the value side."),
+        column("queries", pa.int64(), "Queries behind the query side."),
+    ]
+)
+QUERY_VECTORS = pa.schema(
+    [
+        BENCHMARK,
+        PROJECTION,
+        column("queries", pa.int64(), "Queries in the mean."),
+        column("length", pa.float64(), "Of the mean vector. It is longer the more the queries agree."),
+    ]
+)
+SHARD_DOCUMENTS = pa.schema(
+    [
+        DOC_ID,
+        TOPIC,
+        FORMAT,
+        BIN_ID,
+        column("scored_tokens", pa.int32(), "Tokens that the model read; 0 for a document with fewer than two."),
+    ]
+)
+QUERY_BIN_SCORES = pa.schema(
+    [BENCHMARK, QUERY_ID, TOPIC, FORMAT, BIN_ID, column("score", pa.float32(), "The mean over the bin's documents.")]
+)
 QUERY_BIN_ROWS = pa.schema([BENCHMARK, QUERY_ID])
 """The queries of `query_bin_scores`, in the order of its arrays."""
 BIN_SUM_SCORES = pa.schema(
@@ -44,4 +81,5 @@ queries      [queries, bins]  each query's mean score over each bin's documents,
 projections  [P, bins]        the query set's mean score under each projection
 halves       [2, bins]        its mean score over the documents of even and of odd priority rank
 counts       [2, bins]        documents in each half
+cells        [G, P, 2, bins]  the mean score of query group g (row % G, G = min(queries, 8)), by projection and half
 """

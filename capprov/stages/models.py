@@ -1,4 +1,4 @@
-"""The stage that pins the study's models."""
+"""The stages that pin and check the study's models before any long work."""
 
 import json
 from dataclasses import asdict
@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from capprov.models import ModelPin, pin_model
 from capprov.pipeline import Pipeline
+from capprov.progress import console
 from capprov.recipes import Recipe
 from capprov.schemas import column, write_table
 from capprov.stage import Facts, Stage
@@ -18,6 +19,13 @@ MODEL_PINS = pa.schema(
         column("role", pa.string(), "`documents` or `queries`."),
         column("name", pa.string(), "The Hub id or folder."),
         column("revision", pa.string(), "The Hub commit, or the digest of the folder's files."),
+    ]
+)
+MODEL_MODULES = pa.schema(
+    [
+        column("module", pa.string(), "The layer's name within the model's body."),
+        column("outputs", pa.int64(), "Rows of its weight matrix."),
+        column("inputs", pa.int64(), "Columns of its weight matrix."),
     ]
 )
 
@@ -48,4 +56,35 @@ def pinned_model(run: Pipeline, role: Role) -> ModelPin:
     return ModelPin(**pins[role])
 
 
-STAGES: list[Stage] = [ModelPins()]
+class Preflight(Stage):
+    """One row for each linear layer that gets a gradient. Fails if the two models' layers differ, or if a layer
+    cannot be covered. It reads no weights."""
+
+    name = "preflight"
+    deps = ("model_pins",)
+    tables = {"model_modules": MODEL_MODULES}
+
+    def recipe(self, run: Pipeline, key: str) -> Recipe:
+        settings = run.study.attribution.model_dump(include={"engine", "max_tokens", "max_query_tokens"})
+        return {"documents": pinned_model(run, "documents"), "queries": pinned_model(run, "queries"), **settings}
+
+    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+        from capprov.attribution.preflight import inspect_model, require_same_modules
+
+        model = inspect_model(pinned_model(run, "documents"), run.study.attribution)
+        if run.study.model.queries:
+            require_same_modules(model, inspect_model(pinned_model(run, "queries"), run.study.attribution))
+        if model.uncovered:
+            console.print(f"warning: these weights get no gradient: {', '.join(model.uncovered)}")
+        rows = [{"module": module.name, **asdict(module)} for module in model.modules]
+        write_table(out / "model_modules.parquet", rows, MODEL_MODULES)
+        return {
+            "loop": model.loop,
+            "body_weights": model.body_weights,
+            "head_weights": model.head_weights,
+            "attention_width": model.attention_width,
+            "uncovered": model.uncovered,
+        }
+
+
+STAGES: list[Stage] = [ModelPins(), Preflight()]

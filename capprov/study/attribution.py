@@ -2,8 +2,7 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
-from pydantic.fields import Field
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from capprov.study.base import ModelName, Settings
 
@@ -25,8 +24,8 @@ class PreconditionerSettings(Settings):
     """Size of the uniform corpus sample. The paper uses 100,000."""
     docs_per_partition: PositiveInt = 5_000
     """How many of them one job takes."""
-    downweight_components: NonNegativeInt = 1_000
-    """Sets the query side's share of the mix. 0 uses the documents alone."""
+    downweight_components: PositiveInt = 1_000
+    """The mix is chosen so that this many of the queries' strongest directions are damped."""
     damping: PositiveFloat = 0.1
     """Added to each module's eigenvalues, as a multiple of their mean."""
 
@@ -54,6 +53,8 @@ class AttributionSettings(Settings):
     """Length of each benchmark's list of most supporting and most opposing documents."""
     query_top_k: PositiveInt = 10
     """The same for each query, with `keep_index`."""
+    allow_partial: bool = False
+    """Aggregates the complete waves when some shards are missing, and labels every map as partial."""
     batch_tokens: PositiveInt | None = None
     """Tokens in one pass. It changes no result. Default: chosen for the device."""
     checkpoint_seconds: float = Field(300, ge=0)

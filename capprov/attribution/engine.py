@@ -1,0 +1,124 @@
+"""Projected gradients of examples: picks the loop, makes the batches, and survives running out of memory."""
+
+import ctypes
+import gc
+import platform
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from capprov.attribution.decoder import DecoderLoop
+from capprov.attribution.hooked import HookedLoop
+from capprov.attribution.modules import linear_modules
+from capprov.attribution.projections import Projections
+from capprov.attribution.stock import BergsonLoop, split_experts
+from capprov.errors import CapprovError
+from capprov.models import matmul_precision
+from capprov.progress import console
+from capprov.study.attribution import AttributionSettings
+from capprov.tokens import Example
+
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+
+
+class Loop(Protocol):
+    pads: bool
+    """Whether every example of a batch costs as much as the longest."""
+
+    def __call__(self, batch: Sequence[Example]) -> Tensor:
+        """[examples, projections, modules, dim * dim], in fp32."""
+
+
+class Engine:
+    def __init__(self, model: Any, settings: AttributionSettings) -> None:
+        self.device: torch.device = model.device
+        self.precision, self.checkpoint_seconds = settings.precision, settings.checkpoint_seconds
+        self.batch_tokens = settings.batch_tokens or _BATCH_TOKENS[self.device.type]
+        if self.device.type == "cpu":
+            _keep_freed_memory()
+        self.loop = _choose_loop(model, settings)
+        self.modules = linear_modules(model)
+        self.context: int | None = getattr(model.config, "max_position_embeddings", None)
+        self.shape = (settings.projections, len(self.modules), settings.projection_dim**2)
+
+    def gradients(self, examples: Sequence[Example], names: Sequence[str]) -> Iterator[tuple[list[int], Tensor]]:
+        """Batches of (positions in `examples`, gradients). An example with no labelled token is in none."""
+        pending = sorted((i for i, e in enumerate(examples) if e.labelled), key=lambda i: -len(examples[i].ids))
+        if pending and self.context and (longest := len(examples[pending[0]].ids)) > self.context:
+            raise CapprovError(f"{names[pending[0]]} needs {longest} tokens, and the model reads {self.context}")
+        while pending:
+            batch = self._fill(pending, examples)
+            gradients = self._try([examples[i] for i in batch])
+            if gradients is None:
+                self._shrink([len(examples[i].ids) for i in batch], names[batch[0]])
+                continue
+            finite = torch.linalg.vector_norm(gradients, dim=(1, 2, 3)).isfinite()
+            if not finite.all():
+                raise CapprovError(
+                    f"the gradient of {names[batch[int(finite.int().argmin())]]} is not finite. "
+                    "Check the model's weights, or use attribution.precision: fp32."
+                )
+            taken = set(batch)
+            pending = [i for i in pending if i not in taken]
+            yield batch, gradients
+
+    def _fill(self, longest_first: list[int], examples: Sequence[Example]) -> list[int]:
+        """The longest example, and as many more as the token budget holds."""
+        longest = len(examples[longest_first[0]].ids)
+        batch, used = longest_first[:1], longest
+        for position in longest_first[1:]:
+            length = len(examples[position].ids)
+            cost = longest if self.loop.pads else length
+            if used + cost <= self.batch_tokens and cost <= 1.25 * length:  # more padding costs more than a new batch
+                batch.append(position)
+                used += cost
+        return batch
+
+    def _try(self, batch: list[Example]) -> Tensor | None:
+        try:
+            with matmul_precision(self.precision):
+                return self.loop(batch)
+        except torch.OutOfMemoryError:
+            return None  # the traceback holds the activations, so they can be freed only outside this handler
+
+    def _shrink(self, lengths: list[int], name: str) -> None:
+        if len(lengths) == 1:
+            raise CapprovError(
+                f"out of GPU memory on {name} alone ({lengths[0]} tokens). "
+                "Lower attribution.max_tokens, or use attribution.precision: bf16."
+            )
+        gc.collect()
+        torch.cuda.empty_cache()
+        self.batch_tokens = sum(lengths) // 2
+        console.print(f"Out of GPU memory; going on with {self.batch_tokens:,} tokens a batch.")
+
+
+def _choose_loop(model: Any, settings: AttributionSettings) -> Loop:
+    if settings.engine == "bergson":
+        split_experts(model)
+        return BergsonLoop(model, settings.projections, settings.projection_dim)
+    projections = Projections.make(
+        linear_modules(model), settings.projections, settings.projection_dim, model.dtype, model.device
+    )
+    general = HookedLoop(model, projections)
+    if not DecoderLoop.supports(model):
+        return general
+    # The fast loop restates the architecture, so it must first agree with the model's own code.
+    fast, trial = DecoderLoop(model, projections), [Example(list(range(1, 9)))]
+    agreement = F.cosine_similarity(fast(trial).flatten(), general(trial).flatten(), dim=0)
+    if agreement >= (0.999 if model.dtype == torch.float32 else 0.9):
+        return fast
+    console.print(f"The fast loop does not reproduce this model (cosine {agreement:.3f}); using the general one.")
+    return general
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands a batch's activations back to the kernel, and faulting them in again slows every batch."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_threshold, 2**25)

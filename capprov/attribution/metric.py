@@ -1,0 +1,60 @@
+"""The preconditioner and the normalisation: what turns raw gradients into vectors whose dot product is a score.
+
+Gradients are [examples, projections, modules, size], and second moments [projections, modules, size, size].
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from capprov.attribution.library import compute_lambda, invert_psd_matrix
+
+_TINY = 1e-30
+_ROUNDING = 1e-6
+"""An eigenvalue below this share of its module's largest is fp32 rounding."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    normalization: str
+    whitening: Tensor | None = None  # H^(-1/2)
+
+    def vectors(self, gradients: Tensor) -> Tensor:
+        """[examples, projections, modules * size]. A zero gradient gives a zero vector."""
+        if self.normalization == "per_module":
+            gradients = F.normalize(gradients, dim=-1, eps=_TINY)
+        if self.whitening is not None:
+            gradients = (gradients.permute(1, 2, 0, 3) @ self.whitening).permute(2, 0, 1, 3)
+        vectors = gradients.flatten(2)
+        return F.normalize(vectors, dim=-1, eps=_TINY) if self.normalization == "global" else vectors
+
+
+def add_second_moments(total: Tensor, gradients: Tensor) -> None:
+    by_module = gradients.flatten(1, 2).transpose(0, 1)
+    total.flatten(0, 1).baddbmm_(by_module.mT, by_module)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    whitening: Tensor  # [modules, size, size]
+    query_share: float
+    components: int
+
+
+def mix(value: Tensor, query: Tensor, components: int, damping: float, advance: Callable[[float], None]) -> Mixture:
+    """H^(-1/2) for one projection, where H mixes the documents' and the queries' mean second moments."""
+    spectra = [torch.linalg.eigvalsh(moments.double()) for moments in (query, value)]
+    # Bergson reads the mix off the eigenvalue at `components`. Past either side's rank that is rounding noise.
+    ranks = [int((values > _ROUNDING * values[:, -1:]).sum()) for values in spectra]
+    components = max(min(components, *ranks), 1)
+    query_eigen, value_eigen = ({"all": (values.flatten(), None)} for values in spectra)
+    share = compute_lambda(query_eigen, value_eigen, components)
+    whitening = torch.zeros_like(value)  # a module that never has a gradient stays out
+    for module, moments in enumerate(share * query + (1 - share) * value):
+        if moments.trace() > 0:
+            whitening[module] = invert_psd_matrix(moments, damping_factor=damping, power=-0.5)
+        advance(1)
+    return Mixture(whitening, share, components)

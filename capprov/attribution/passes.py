@@ -1,0 +1,166 @@
+"""One resumable pass of a model over documents or queries."""
+
+import json
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from capprov.attribution.engine import Engine
+from capprov.progress import progress
+from capprov.store import Checkpoints
+from capprov.tokens import Example, encode_documents
+
+WINDOW = 256
+"""Examples that are read, tokenised and sorted together."""
+_PART_BYTES = 2**26
+_STATE = "state.safetensors"
+
+
+class Window(NamedTuple):
+    names: list[str]
+    examples: list[Example]
+
+
+def document_windows(path: Path, tokenizer: Any, max_tokens: int) -> Iterator[Window]:
+    """Reads `{id, text}` lines."""
+    with path.open("rb") as lines:
+        while records := [json.loads(line) for line in islice(lines, WINDOW)]:
+            examples = encode_documents(tokenizer, [record["text"] for record in records], max_tokens)
+            yield Window([f"document {record['id']!r}" for record in records], examples)
+
+
+def example_windows(names: list[str], examples: list[Example]) -> Iterator[Window]:
+    for start in range(0, len(names), WINDOW):
+        yield Window(names[start : start + WINDOW], examples[start : start + WINDOW])
+
+
+def read_parts(folder: Path) -> Iterator[tuple[Tensor, Tensor]]:
+    """What a pass kept, a part at a time: the examples' rows, and one value for each."""
+    for path in sorted(folder.glob("*.safetensors")):
+        part = load_file(path)
+        yield part["rows"], part["values"]
+
+
+def _read_ahead(windows: Iterable[Window]) -> Iterator[Window]:
+    """Prepares the next window while the caller works on this one. File reads and tokenizers release the GIL."""
+    source = iter(windows)
+    with ThreadPoolExecutor(1) as thread:
+        upcoming = thread.submit(next, source, None)
+        while (window := upcoming.result()) is not None:
+            upcoming = thread.submit(next, source, None)
+            yield window
+
+
+class Pass:
+    """Feeds each batch's rows and gradients to `update`, which adds them to `totals`."""
+
+    def __init__(
+        self,
+        title: str,
+        unit: str,
+        count: int,
+        totals: dict[str, Tensor],
+        update: Callable[[Tensor, Tensor], Tensor | None],
+    ) -> None:
+        self.title, self.unit, self.count, self.totals, self.update = title, unit, count, totals, update
+        # Both are 0 until an example has been through the model, and stay 0 for one too short to have a loss.
+        self.tokens = np.zeros(count, np.int32)
+        self.labelled = np.zeros(count, np.int32)
+        self._unwritten: list[tuple[Tensor, Tensor]] = []
+        self._saved_parts: dict[str, str] = {}
+
+    def run(
+        self,
+        engine: Engine,
+        windows: Iterable[Window],
+        parts: Path | None = None,
+        checkpoints: Checkpoints | None = None,
+    ) -> dict[str, Any]:
+        """Keeps what `update` returns, a value per example, in the folder `parts`. Gives counts and the rate."""
+        self.parts, self.checkpoints = parts, checkpoints
+        if self.parts:
+            self.parts.mkdir(parents=True, exist_ok=True)
+        self._restore()
+        resumed, resumed_tokens = int(np.count_nonzero(self.tokens)), int(self.tokens.sum())
+        start = saved = time.monotonic()
+        offset = 0
+        with progress(self.title, self.count - resumed, self.unit) as advance:
+            for names, examples in _read_ahead(windows):
+                todo = [i for i in range(len(examples)) if not self.tokens[offset + i]]
+                for batch, gradients in engine.gradients([examples[i] for i in todo], [names[i] for i in todo]):
+                    self._add([offset + todo[i] for i in batch], [examples[todo[i]] for i in batch], gradients)
+                    advance(len(batch))
+                    if self.checkpoints and time.monotonic() - saved >= engine.checkpoint_seconds:
+                        self._save(self.checkpoints)
+                        saved = time.monotonic()
+                offset += len(examples)
+        if offset != self.count:
+            raise RuntimeError(f"{self.title}: read {offset} {self.unit} where {self.count} are listed")
+        self._write_part()
+        done, tokens = int(np.count_nonzero(self.tokens)), int(self.tokens.sum())
+        return {
+            self.unit: done,
+            "excluded": self.count - done,
+            "resumed": resumed,
+            "tokens": tokens,
+            "tokens_per_second": round((tokens - resumed_tokens) / max(time.monotonic() - start, 1e-9), 1),
+        }
+
+    def _add(self, rows: list[int], examples: list[Example], gradients: Tensor) -> None:
+        kept = self.update(torch.tensor(rows, device=gradients.device), gradients)
+        self.tokens[rows] = [len(example.ids) for example in examples]
+        self.labelled[rows] = [example.labelled for example in examples]
+        if kept is not None:
+            self._unwritten.append((torch.tensor(rows), kept.cpu()))
+            if sum(values.nbytes for _, values in self._unwritten) >= _PART_BYTES:
+                self._write_part()
+
+    def _write_part(self) -> None:
+        if self.parts and self._unwritten:
+            rows, values = (torch.cat(side).contiguous() for side in zip(*self._unwritten, strict=True))
+            save_file({"rows": rows, "values": values}, self.parts / f"{int(rows.min()):09d}.safetensors")
+            self._unwritten.clear()
+
+    def _save(self, checkpoints: Checkpoints) -> None:
+        self._write_part()
+        for part in sorted(self.parts.iterdir()) if self.parts else ():
+            if part.name not in self._saved_parts:
+                # A racing job shares the checkpoints but may cut its parts elsewhere, so names must not collide.
+                self._saved_parts[part.name] = f"{uuid.uuid4().hex}.safetensors"
+                with checkpoints.saving(self._saved_parts[part.name]) as path:
+                    shutil.copyfile(part, path)
+        counts = {"tokens": torch.from_numpy(self.tokens), "labelled": torch.from_numpy(self.labelled)}
+        with checkpoints.saving(_STATE) as path:
+            save_file(self.totals | counts, path, {"parts": json.dumps(self._saved_parts)})
+
+    def _restore(self) -> None:
+        """Takes the checkpoint if all of it is there. Otherwise the pass starts over."""
+        if not self.checkpoints or not (path := self.checkpoints.load(_STATE)):
+            return
+        try:
+            with safe_open(path, "pt") as file:
+                saved_parts = json.loads(file.metadata()["parts"])
+                state = {name: file.get_tensor(name) for name in [*self.totals, "tokens", "labelled"]}
+        except (OSError, SafetensorError):
+            return
+        sources = {name: source for name, saved in saved_parts.items() if (source := self.checkpoints.load(saved))}
+        if len(sources) < len(saved_parts):
+            return
+        for name, source in sources.items():
+            assert self.parts
+            shutil.copyfile(source, self.parts / name)
+        for name, total in self.totals.items():
+            total.copy_(state[name])
+        self.tokens[:], self.labelled[:] = state["tokens"].numpy(), state["labelled"].numpy()
+        self._saved_parts = saved_parts

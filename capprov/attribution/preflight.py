@@ -1,0 +1,84 @@
+"""Checks on a study's models that need their configuration but not their weights."""
+
+from dataclasses import dataclass
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from capprov.attribution.decoder import DecoderLoop
+from capprov.attribution.modules import Module, fused_experts, linear_modules, uncovered_weights
+from capprov.attribution.stock import split_experts
+from capprov.errors import CapprovError
+from capprov.models import ModelPin, load_tokenizer
+from capprov.study.attribution import AttributionSettings
+
+
+@dataclass(frozen=True)
+class Architecture:
+    modules: list[Module]
+    uncovered: list[str]
+    head_weights: int
+    attention_width: int
+    """Query width summed over the layers."""
+    loop: str
+
+    @property
+    def body_weights(self) -> int:
+        return sum(module.inputs * module.outputs for module in self.modules)
+
+
+def describe(model: torch.nn.Module, engine: str) -> Architecture:
+    config = model.config.get_text_config()  # type: ignore[operator, union-attr]
+    head_dim = getattr(config, "head_dim", None)
+    width = head_dim * config.num_attention_heads if head_dim else config.hidden_size
+    return Architecture(
+        modules=linear_modules(model),
+        uncovered=uncovered_weights(model),
+        head_weights=model.get_output_embeddings().weight.numel(),  # type: ignore[operator]
+        attention_width=width * config.num_hidden_layers,
+        loop="bergson" if engine == "bergson" else "fast" if DecoderLoop.supports(model) else "general",
+    )
+
+
+def inspect_model(pin: ModelPin, settings: AttributionSettings) -> Architecture:
+    """Refuses a model that cannot be scored as the settings say."""
+    config = pin.load(AutoConfig)
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=pin.trust_remote_code)
+    except ValueError:
+        raise CapprovError(f"{pin.name} is not a causal language model (its type is {config.model_type})") from None
+    if any(name.endswith(("MaskedLM", "Classification")) for name in config.architectures or ()):
+        raise CapprovError(f"{pin.name} is not a causal language model (it is a {config.architectures[0]})")
+    if not load_tokenizer(pin)("A test.", add_special_tokens=False)["input_ids"]:
+        raise CapprovError(f"{pin.name} has no tokenizer files")
+    context = getattr(config.get_text_config(), "max_position_embeddings", None)
+    for key in ("max_tokens", "max_query_tokens"):
+        if context and (getattr(settings, key) or 0) > context:
+            raise CapprovError(
+                f"attribution.{key} is {getattr(settings, key)}, but {pin.name} reads at most {context} tokens"
+            )
+    experts = tuple(f"{name}." for name in fused_experts(model))
+    uncovered = uncovered_weights(model)
+    if settings.engine == "bergson":
+        split_experts(model)
+        uncovered = [name for name in uncovered if not name.startswith(experts)]
+    elif uncovered:
+        raise CapprovError(
+            f"{pin.name} has {len(uncovered)} weight matrices outside linear layers, which would get no gradient: "
+            f"{', '.join(uncovered[:6])}{', ...' if len(uncovered) > 6 else ''}. "
+            "attribution.engine: bergson covers fused experts, and lists whatever else it leaves out."
+        )
+    return Architecture(**vars(describe(model, settings.engine)) | {"uncovered": uncovered})
+
+
+def require_same_modules(documents: Architecture, queries: Architecture) -> None:
+    ours, theirs = (
+        {module.name: f"{module.outputs} x {module.inputs}" for module in side.modules} for side in (documents, queries)
+    )
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            raise CapprovError(
+                f"model.documents and model.queries need equal module shapes, but {name} is "
+                f"{ours.get(name, 'absent')} in the first and {theirs.get(name, 'absent')} in the second"
+            )

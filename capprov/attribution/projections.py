@@ -1,0 +1,47 @@
+"""Bergson's random projections, several side by side."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from capprov.attribution.library import create_module_projection_matrix
+from capprov.attribution.modules import Module
+
+
+def projection_seed(index: int) -> int | None:
+    """Projection 0 is Bergson's default, which has no seed."""
+    return index or None
+
+
+@dataclass(frozen=True)
+class Projections:
+    """A module's gradient G becomes L G R^T. As G = sum over tokens of g a^T, that is the sum of (L g)(R a)^T."""
+
+    modules: list[Module]
+    count: int
+    dim: int
+    left: list[Tensor]  # per module: [outputs, count * dim]
+    right: list[Tensor]  # per module: [inputs, count * dim]
+
+    @classmethod
+    def make(
+        cls, modules: list[Module], count: int, dim: int, dtype: torch.dtype, device: torch.device
+    ) -> "Projections":
+        def stack(name: str, side: str, size: int) -> Tensor:
+            matrices = [
+                create_module_projection_matrix(
+                    name, side, dim, size, dtype, torch.device("cpu"), "rademacher", "jl", projection_seed(index)
+                )
+                for index in range(count)
+            ]
+            return torch.cat(matrices).T.contiguous().to(device)
+
+        left = [stack(module.name, "left", module.outputs) for module in modules]
+        right = [stack(module.name, "right", module.inputs) for module in modules]
+        return cls(modules, count, dim, left, right)
+
+    def contract(self, left: Tensor, right: Tensor) -> Tensor:
+        """Sums over tokens, in fp32: two [..., tokens, count * dim] factors give [..., count, dim * dim]."""
+        left, right = (side.float().unflatten(-1, (self.count, self.dim)).transpose(-3, -2) for side in (left, right))
+        return (left.mT @ right).flatten(-2)

@@ -1,0 +1,113 @@
+"""What is done with gradients: scores, bin sums, and the products that need no pass over the corpus.
+
+P is the number of projections, and D the length of a vector.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from capprov.attribution.metric import Metric
+
+Parts = Iterable[tuple[Tensor, Tensor]]
+"""(rows, raw gradients) in any order, as `passes.read_parts` gives them."""
+QUERY_GROUPS = 8
+
+
+def dots(left: Tensor, right: Tensor) -> Tensor:
+    """[m, P, D] and [n, P, D] give the scores [m, n, P]."""
+    return (left.transpose(0, 1) @ right.permute(1, 2, 0)).permute(1, 2, 0)
+
+
+def query_groups(parts: Parts, metric: Metric, count: int) -> tuple[Tensor, Tensor]:
+    """The query set's mean vector [P, D], and that of each group of queries [groups, P, D].
+
+    A query's group is its row modulo the number of groups. Groups let the analysis tell its noise sources apart.
+    """
+    groups = min(count, QUERY_GROUPS)
+    sums = None
+    for rows, gradients in parts:
+        vectors = metric.vectors(gradients)
+        sums = vectors.new_zeros(groups, *vectors.shape[1:]) if sums is None else sums
+        sums.index_add_(0, rows % groups, vectors)
+    assert sums is not None
+    return sums.sum(0) / count, sums / torch.bincount(torch.arange(count) % groups)[:, None, None]
+
+
+class ShardScorer:
+    """Scores documents against every benchmark at once, and sums their vectors by bin and half."""
+
+    def __init__(self, metric: Metric, benchmarks: Tensor, bins: Sequence[int], ranks: Sequence[int], keep: bool):
+        """`benchmarks` is [benchmarks, P, D]; `bins` and `ranks` have an entry for each document."""
+        self.metric, self.benchmarks, self.keep = metric, benchmarks, keep
+        self.bin_ids, slots = torch.tensor(bins, dtype=torch.int64).unique(return_inverse=True)
+        self.cells = (2 * slots + torch.tensor(ranks, dtype=torch.int64) % 2).to(benchmarks.device)
+        self.totals = {
+            "scores": benchmarks.new_zeros(len(bins), *benchmarks.shape[:2]),
+            "sums": benchmarks.new_zeros(len(self.bin_ids), 2, *benchmarks.shape[1:]),
+            "counts": torch.zeros(len(self.bin_ids), 2, dtype=torch.int64, device=benchmarks.device),
+        }
+
+    def update(self, rows: Tensor, gradients: Tensor) -> Tensor | None:
+        vectors, cells = self.metric.vectors(gradients), self.cells[rows]
+        self.totals["scores"][rows] = dots(vectors, self.benchmarks)
+        self.totals["sums"].flatten(0, 1).index_add_(0, cells, vectors)
+        self.totals["counts"].view(-1).index_add_(0, cells, torch.ones_like(cells))
+        return vectors if self.keep else None
+
+    def bin_sums(self) -> dict[str, Tensor]:
+        return {"bin_ids": self.bin_ids, "sums": self.totals["sums"], "counts": self.totals["counts"]}
+
+
+def bin_scores(
+    shards: Iterable[dict[str, Tensor]],
+    bins: int,
+    mean: Tensor,
+    groups: Tensor,
+    queries: Iterable[tuple[Tensor, Tensor]],
+) -> dict[str, Tensor]:
+    """The arrays of `schemas.attribution.QUERY_BIN_ARRAYS`, from each shard's `bin_sums` and the queries' vectors."""
+    probes = torch.cat([mean[None], groups])
+    sums = mean.new_zeros(bins, *mean.shape)
+    counts = torch.zeros(bins, 2, dtype=torch.int64)
+    totals = torch.zeros(bins, 2, len(probes), len(mean), dtype=torch.float64)
+    for shard in shards:
+        slots = shard["bin_ids"] - 1
+        sums[slots] += shard["sums"].sum(1)
+        counts[slots] += shard["counts"]
+        totals[slots] += dots(shard["sums"].flatten(0, 1), probes).unflatten(0, (-1, 2))
+    whole = counts.sum(1).clamp_min(1)
+    cells = (totals / counts.clamp_min(1)[:, :, None, None]).permute(2, 3, 1, 0)  # [1 + groups, P, 2, bins]
+    scored = [(rows, dots(vectors, sums).mean(-1) / whole) for rows, vectors in queries]
+    rows, scores = (torch.cat(side) for side in zip(*scored, strict=True))
+    arrays = {
+        "queries": scores[rows.argsort()],
+        "projections": totals[:, :, 0].sum(1).T / whole,
+        "halves": cells[0].mean(0),
+        "cells": cells[1:],
+    }
+    return {name: array.float().contiguous() for name, array in arrays.items()} | {"counts": counts.T.contiguous()}
+
+
+@dataclass
+class Extremes:
+    """The k largest scores of each query over a stream of documents, times `sign`."""
+
+    k: int
+    sign: int
+    scores: Tensor  # [queries, up to k]
+    documents: Tensor
+
+    @classmethod
+    def start(cls, queries: int, k: int, sign: int, device: torch.device) -> "Extremes":
+        empty = torch.zeros(queries, 0, device=device)
+        return cls(k, sign, empty, empty.long())
+
+    def add(self, scores: Tensor, documents: Tensor) -> None:
+        """`scores` is [queries, documents], and `documents` numbers its columns."""
+        scores = torch.cat([self.scores, scores], dim=1)
+        best = (self.sign * scores).topk(min(self.k, scores.shape[1])).indices
+        self.documents = torch.cat([self.documents, documents.expand(len(scores), -1)], dim=1).gather(1, best)
+        self.scores = scores.gather(1, best)

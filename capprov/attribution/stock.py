@@ -1,0 +1,67 @@
+"""Stock Bergson as the engine: the reference, and the way to fused experts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+
+from capprov.attribution.library import (
+    GradientCollector,
+    GradientProcessor,
+    IndexConfig,
+    expand_moe,
+    fwd_bwd_factory,
+    pad_and_tensor,
+)
+from capprov.attribution.modules import fused_experts, linear_modules
+from capprov.attribution.projections import projection_seed
+from capprov.tokens import Example
+
+_UNLABELLED = -100
+
+
+def split_experts(model: Any) -> None:
+    """Gives each fused expert linear modules of its own. The model computes what it did before."""
+    if names := fused_experts(model):
+        expand_moe(model.base_model, ",".join(names))
+
+
+class BergsonLoop:
+    """Bergson's collector and its own forward and backward step, once for each projection."""
+
+    pads = True
+
+    def __init__(self, model: Any, projections: int, dim: int) -> None:
+        self.model, self.names = model, [module.name for module in linear_modules(model)]
+        config = IndexConfig(run_path="", projection_dim=dim, loss_reduction="mean")
+        self.step = fwd_bwd_factory(config)
+        self.collectors = [
+            GradientCollector(
+                model=model.base_model,
+                processor=GradientProcessor(projection_dim=dim, projection_seed=projection_seed(index)),
+                target_modules=set(self.names),
+                cfg=config,
+                data=Dataset.from_dict({}),
+                skip_index=True,
+            )
+            for index in range(projections)
+        ]
+
+    @torch.enable_grad()
+    def __call__(self, batch: Sequence[Example]) -> Tensor:
+        labels = [[_UNLABELLED] * example.first_label + example.ids[example.first_label :] for example in batch]
+        ids, targets, _, mask = pad_and_tensor(
+            [example.ids for example in batch], labels=labels, device=self.model.device, sync_max_len=False
+        )
+        embeddings = self.model.get_input_embeddings().requires_grad_(True)  # how Bergson starts the graph
+        gradients = []
+        try:
+            for collector in self.collectors:
+                with collector.with_batch(mask):
+                    self.step(self.model, ids, targets, {})
+                gradients.append(torch.stack([collector.mod_grads.pop(name) for name in self.names], dim=1))
+        finally:
+            embeddings.requires_grad_(False)
+        return torch.stack(gradients, dim=1).float()
