@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,13 +12,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from capprov.errors import CapprovError, NotBuilt, suggest
-from capprov.progress import quiet_libraries
+from capprov.ledger import Ledger
+from capprov.progress import console, quiet_libraries
 from capprov.recipes import fingerprint, plain
 from capprov.stage import Check, Stage, Verdict
-from capprov.store import Output, Store, describe_files, table_files
+from capprov.storage import explaining_full_disk
+from capprov.store import DamagedOutput, Output, Store, describe_files, table_files
 from capprov.study import Study
 
 _Value = TypeVar("_Value")
+_EXAMPLE_INPUTS = "example_inputs"
+
+
+def describe_error(error: BaseException) -> str:
+    return str(error) if isinstance(error, CapprovError) else f"{type(error).__name__}: {error}"
 
 
 @dataclass(frozen=True)
@@ -28,10 +37,14 @@ class Built:
 class Pipeline:
     """Make one with `capprov.open_study`."""
 
-    def __init__(self, study: Study, store: Store, stages: Iterable[Stage]) -> None:
-        self.study, self.store = study, store
+    def __init__(self, study: Study, store: Store, stages: Iterable[Stage], file: Path | None = None) -> None:
+        self.study, self.store, self.file = study, store, file
         self.stages = {stage.name: stage for stage in stages if stage.enabled(study)}
         self._memo: dict[Any, Any] = {}
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(self.store, self.study.name, str(self.file) if self.file else None)
 
     def stage(self, name: str) -> Stage:
         if name not in self.stages:
@@ -58,6 +71,14 @@ class Pipeline:
         everything, ordered = list(ordered), {}
         visit(until)
         return [name for name in everything if name in ordered]
+
+    def may_be_incomplete(self, name: str) -> bool:
+        """Whether the stages after this one go on when some of its partitions are missing."""
+        return name == "shard_scores" and getattr(self.study.attribution, "allow_partial", False)
+
+    def refresh(self) -> None:
+        """Forgets all that `cached` remembers, for when other processes may have built something."""
+        self._memo.clear()
 
     def cached(self, key: Any, compute: Callable[[], _Value]) -> _Value:
         """Remembers a value derived from the study and the store, until a stage observes something new."""
@@ -92,21 +113,57 @@ class Pipeline:
         empty = next(stage.tables[table] for stage in self.stages.values() if table in stage.tables).empty_table()
         return empty.select(columns) if columns else empty
 
+    def reuse(self, name: str, key: str = "") -> Output | None:
+        """The output, if the store has it whole. From then on `capprov clean` keeps it for this study."""
+        output = self.output(name, key)
+        try:
+            if not output.inspect():
+                return None
+        except DamagedOutput as error:
+            console.print(f"warning: {error}")
+            return None
+        self._note_built(output)
+        return output
+
     def build(self, name: str, key: str = "") -> Built:
         """Builds one partition unless the store has it. Its dependencies must be there."""
         stage = self.stage(name)
-        if stage.observes:
-            return self._observe(stage, key)
-        output = self.output(name, key)
-        reused = output.exists
-        if not reused:
-            with self.store.scratch() as folder:
-                self.store.publish(output, folder, self._make(stage, key, folder))
-        return Built(output, reused)
+        try:
+            with explaining_full_disk(self.store.root):
+                return self._observe(stage, key) if stage.observes else self._build(stage, key)
+        except NotBuilt:
+            raise
+        except Exception as error:
+            self.note_failure(name, key, describe_error(error))
+            raise
+
+    def note_failure(self, name: str, key: str, cause: str) -> None:
+        """Keeps the cause for `capprov status`, if the store can take it."""
+        with suppress(OSError, CapprovError):
+            self.ledger.update(name, key, wanted=self.attempt(name, key), failure=cause)
+
+    def attempt(self, name: str, key: str) -> str:
+        """What a failure is a failure of. Once this changes, the failure no longer counts."""
+        stage = self.stage(name)
+        return self._observation_ref(stage, key) if stage.observes else self.output(name, key).fingerprint
+
+    def look(self, name: str, key: str, folder: Path) -> tuple[Output, dict[str, Any]]:
+        """Runs an observing stage into `folder`, and gives the address of what it saw and its receipt's notes."""
+        stage = self.stage(name)
+        notes = self._make(stage, key, folder)
+        return self._output(stage, key, {"content": fingerprint(describe_files(folder))}), notes
+
+    def believe(self, seen: Output) -> None:
+        """Makes what `look` saw the observing stage's current output."""
+        ref, content = self._observation_ref(self.stage(seen.stage), seen.key or ""), seen.recipe["inputs"]["content"]
+        if self.store.read_ref(ref) != content:
+            self.store.write_ref(ref, content)
+        self.refresh()
 
     def check(self, name: str, check: Check) -> Verdict:
-        """Runs a check, or recalls that this very output passed it."""
-        ref = f"checks/{name}-{self.output(name).fingerprint}-{check.name}"
+        """Runs a check, or recalls that this very output passed it under these very settings."""
+        settings = self.study.model_dump(mode="json", exclude={"compute", "schedule"})
+        ref = f"checks/{name}-{check.name}-{fingerprint([self.output(name), settings])}"
         if message := self.store.read_ref(ref):
             return Verdict(True, message)
         verdict = check.test(self)
@@ -118,12 +175,22 @@ class Pipeline:
         """Builds everything that is missing, in this process and without Dagster."""
         built = []
         for name in self.order(until):
-            built += [self.build(name, key) for key in self.keys(name)]
-            for check in self.stage(name).checks:
-                verdict = self.check(name, check)
-                if check.blocking and not verdict.passed:
-                    raise CapprovError(f"{name} failed the check {check.name}: {verdict.message}")
+            for key in self.keys(name):
+                try:
+                    built.append(self.build(name, key))
+                except Exception as error:
+                    if not self.may_be_incomplete(name):
+                        raise
+                    console.print(f"warning: going on without {name}[{key}]: {describe_error(error)}")
+            self.require_checks(name)
+            self.refresh()
         return built
+
+    def require_checks(self, name: str) -> None:
+        for check in self.stage(name).checks:
+            verdict = self.check(name, check)
+            if check.blocking and not verdict.passed:
+                raise CapprovError(f"{name} failed the check {check.name}: {verdict.message}")
 
     def _address(self, stage: Stage, key: str) -> Output:
         if not stage.observes:
@@ -140,19 +207,37 @@ class Pipeline:
     def _observation_ref(self, stage: Stage, key: str) -> str:
         return f"observed/{stage.name}-{fingerprint([stage.version, stage.recipe(self, key)])}"
 
-    def _observe(self, stage: Stage, key: str) -> Built:
-        with self.store.scratch() as folder:
-            notes = self._make(stage, key, folder)
-            content = fingerprint(describe_files(folder))
-            output = self._output(stage, key, {"content": content})
+    def _note_built(self, output: Output) -> None:
+        self.ledger.update(output.stage, output.key or "", built=output.fingerprint, wanted=None, failure=None)
+
+    def _build(self, stage: Stage, key: str) -> Built:
+        if found := self.reuse(stage.name, key):
+            return Built(found, reused=True)
+        output = self.output(stage.name, key)
+        self.ledger.update(stage.name, key, wanted=output.fingerprint, failure=None)
+        with self.store.building(output):
             reused = output.exists
             if not reused:
+                with self.store.scratch() as folder:
+                    self.store.publish(output, folder, self._make(stage, key, folder))
+        self._note_built(output)
+        return Built(output, reused)
+
+    def _observe(self, stage: Stage, key: str) -> Built:
+        with self.store.scratch() as folder:
+            output, notes = self.look(stage.name, key, folder)
+            reused = False
+            with suppress(DamagedOutput):
+                reused = output.inspect()
+            if not reused:
                 self.store.publish(output, folder, notes)
-        self.store.write_ref(self._observation_ref(stage, key), content)
-        self._memo.clear()
+        self._note_built(output)
+        self.believe(output)
         return Built(output, reused)
 
     def _make(self, stage: Stage, key: str, folder: Path) -> dict[str, Any]:
+        if stage.name != _EXAMPLE_INPUTS and _EXAMPLE_INPUTS in self.stages:
+            self.output(_EXAMPLE_INPUTS).folder()  # the study names these files by path, so fetch and check them
         quiet_libraries()
         start = time.perf_counter()
         facts = stage.build(self, key, folder)

@@ -1,54 +1,47 @@
-"""The recipe-addressed store.
+"""The recipe-addressed store, in a folder or an S3 bucket.
 
 store.json                        the format version
 outputs/<stage>/<fingerprint>/    an output's files and its receipt.json; never changed once there
-refs/                             small notes that may change, such as the latest listing of a corpus
+refs/                             small notes that may change, such as what each study last built
 work/<stage>-<fingerprint>/       checkpoints of an unfinished output
-tmp/                              outputs being written
+damaged/                          outputs that no longer match their receipts
+reports/<study>/                  a copy of each study's latest report
+tmp/, locks/, dagster/            outputs being written, who writes them, and the local Dagster instance
+
+A bucket has no atomic rename. There each writer uploads to a subfolder of its own, and the receipt, written last,
+names that subfolder. Stages see local copies under `Store.root`, which also holds the last line's folders.
 """
 
 import json
 import os
 import shutil
+import socket
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
 
+from capprov.checkpoints import Checkpoints
 from capprov.errors import CapprovError, NotBuilt
-from capprov.recipes import file_digest
+from capprov.progress import console
+from capprov.recipes import file_digest, fingerprint
+from capprov.storage import Bucket, Folder, atomic_file, sync
+
+__all__ = ["Checkpoints", "DamagedOutput", "Output", "Store", "atomic_file", "describe_files", "table_files"]
 
 FORMAT_VERSION = 1
 RECEIPT = "receipt.json"
+_SMALL_FILE_BYTES = 16 * 2**20
 
 
 class DamagedOutput(CapprovError):
     """A stored file differs from its receipt."""
-
-
-@contextmanager
-def atomic_file(path: Path) -> Iterator[Path]:
-    """Gives a temporary name that replaces `path` only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        yield temporary
-        _sync(temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
 
 
 def describe_files(folder: Path) -> dict[str, dict[str, Any]]:
@@ -64,83 +57,175 @@ def table_files(names: list[str], table: str) -> list[str]:
     return [n for n in names if n == f"{table}.parquet" or (n.startswith(f"{table}/") and n.endswith(".parquet"))]
 
 
+def _parse(data: bytes | None) -> Any:
+    try:
+        return json.loads(data or b"null")
+    except ValueError:
+        return None
+
+
+def _require_known_format(where: str, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise CapprovError(
+            f"{where}: the store has format {version}, and this capprov reads up to {FORMAT_VERSION}. "
+            "Upgrade capprov, or use another --root."
+        )
+
+
 class Store:
-    def __init__(self, root: str | Path) -> None:
-        self.root = Path(root).expanduser().absolute()
-        marker = self.root / "store.json"
-        if marker.exists():
-            _require_known_format(marker, json.loads(marker.read_text())["format"])
+    def __init__(self, root: str | Path, read_only: bool = False) -> None:
+        """A read-only store keeps new refs in memory, and leaves damaged outputs where they are."""
+        self.read_only = read_only
+        self.bucket: Bucket | None = None
+        if str(root).startswith("s3://"):
+            self.bucket = Bucket(str(root))
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "capprov"
+            root = cache / fingerprint([os.environ.get("AWS_ENDPOINT_URL"), self.bucket.url])[:16]
+        elif "://" in str(root):
+            raise CapprovError(f"{root}: the root must be a folder or an s3:// URL")
+        self.root = Path(os.path.abspath(os.path.expanduser(root)))
+        if self.root.exists() and not self.root.is_dir():
+            raise CapprovError(f"{self.root}: the root must be a folder, and this is a file")
+        self.files: Folder | Bucket = self.bucket or Folder(self.root)
+        self._unsaved_refs: dict[str, Any] = {}
+        self._digests: dict[Path, tuple[tuple[int, ...], str]] = {}
+        self._marked = self._read_marker()
+
+    def _read_marker(self) -> bool:
+        data, where = self.files.read("store.json"), f"{self.files.url}/store.json"
+        if data is not None:
+            marker = _parse(data)
+            if not isinstance(marker, dict) or not isinstance(marker.get("format"), int):
+                raise CapprovError(f"{where} does not give the store's format. If it is damaged, delete it.")
+            _require_known_format(where, marker["format"])
+        return data is not None
+
+    def _mark(self) -> None:
+        if not self._marked:
+            self.files.write("store.json", json.dumps({"format": FORMAT_VERSION}).encode())
+            self._marked = True
 
     def read_ref(self, name: str) -> Any:
-        path = self.root / "refs" / f"{name}.json"
-        return json.loads(path.read_text()) if path.exists() else None
+        """None if there is no such note. One that is damaged counts as absent, since all can be made again."""
+        if name in self._unsaved_refs:
+            return self._unsaved_refs[name]
+        return _parse(self.files.read(f"refs/{name}.json"))
 
     def write_ref(self, name: str, value: Any) -> None:
-        with atomic_file(self.root / "refs" / f"{name}.json") as temporary:
-            temporary.write_text(json.dumps(value))
+        if self.read_only:
+            self._unsaved_refs[name] = value
+        else:
+            self._mark()
+            self.files.write(f"refs/{name}.json", json.dumps(value).encode())
+
+    def read_receipt(self, stage: str, address: str) -> dict[str, Any] | None:
+        """None if it is absent or damaged."""
+        name = f"outputs/{stage}/{address}/{RECEIPT}"
+        receipt = _parse(self.files.read(name))
+        if not isinstance(receipt, dict) or not isinstance(receipt.get("format"), int):
+            return None
+        _require_known_format(f"{self.files.url}/{name}", receipt["format"])
+        return receipt if receipt.pop("checksum", None) == fingerprint(receipt) else None
+
+    def digest(self, path: Path) -> str | None:
+        """Of a local file, which is read once for as long as it stays untouched."""
+        try:
+            stat = path.stat()
+            state = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            if path not in self._digests or self._digests[path][0] != state:
+                self._digests[path] = (state, file_digest(path))
+        except (FileNotFoundError, IsADirectoryError):
+            return None
+        return self._digests[path][1]
+
+    def lock(self, name: str) -> FileLock:
+        """A lock that the system frees when its holder dies."""
+        (self.root / "locks").mkdir(parents=True, exist_ok=True)
+        return FileLock(self.root / "locks" / name)
+
+    def is_locked(self, name: str) -> bool:
+        try:
+            with self.lock(name).acquire(timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    @contextmanager
+    def building(self, output: "Output") -> Iterator[None]:
+        """Lets one run at a time work on an output, so that two neither pay twice nor share checkpoints."""
+        name = f"{output.stage}-{output.fingerprint}"
+        if self.is_locked(name):
+            console.print(f"Waiting for another run that is building {output}.")
+        with self.lock(name):
+            yield
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """An empty local folder that is gone after the block."""
-        if not (self.root / "store.json").exists():
-            with atomic_file(self.root / "store.json") as temporary:
-                temporary.write_text(json.dumps({"format": FORMAT_VERSION}))
-        folder = self.root / "tmp" / uuid.uuid4().hex
-        folder.mkdir(parents=True)
+        self._mark()
+        self._sweep_scratch()
+        name = f"{uuid.uuid4().hex}@{socket.gethostname()}"
+        folder = self.root / "tmp" / name
         try:
-            yield folder
+            with self.lock(name):
+                folder.mkdir(parents=True)
+                yield folder
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            self._remove_scratch(folder)
+
+    def _sweep_scratch(self) -> None:
+        """Removes what killed jobs left. Only on this host, since not every network volume shares its locks."""
+        for folder in (self.root / "tmp").glob(f"*@{socket.gethostname()}"):
+            if not self.is_locked(folder.name):
+                self._remove_scratch(folder)
+
+    def _remove_scratch(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        (self.root / "locks" / folder.name).unlink(missing_ok=True)
 
     def publish(self, output: "Output", folder: Path, notes: dict[str, Any]) -> None:
         """Moves a finished scratch folder to its address. Of two racing writers the first wins."""
-        files = describe_files(folder)
         receipt = {
             "format": FORMAT_VERSION,
             "stage": output.stage,
             "recipe": output.recipe,
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
-            "files": files,
+            "files": describe_files(folder),
+            **({"folder": uuid.uuid4().hex} if self.bucket else {}),
             **notes,
         }
-        (folder / RECEIPT).write_text(json.dumps(receipt, indent=1))
-        for name in [*files, RECEIPT]:
-            _sync(folder / name)
-        output.location.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            folder.rename(output.location)
-        except OSError:
-            if not output.exists:
-                raise
+        data = json.dumps({**receipt, "checksum": fingerprint(receipt)}, indent=1).encode()
+        if self.bucket:
+            self._upload(self.bucket, output, folder, receipt, data)
+        else:
+            (folder / RECEIPT).write_bytes(data)
+            for name in [*receipt["files"], RECEIPT]:
+                sync(folder / name)
+            if output.location.exists() and not output.exists:
+                self.set_aside(output)
+            output.location.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                folder.rename(output.location)
+            except OSError:
+                if not output.exists:
+                    raise
         output.checkpoints.clear()
 
+    def _upload(self, bucket: Bucket, output: "Output", folder: Path, receipt: dict[str, Any], data: bytes) -> None:
+        if bucket.read(f"{output.prefix}/{RECEIPT}") is not None and not output.exists:
+            self.set_aside(output)
+        for name in receipt["files"]:
+            bucket.upload(folder / name, f"{output.prefix}/{receipt['folder']}/{name}")
+        bucket.create(f"{output.prefix}/{RECEIPT}", data)
+        if output.exists and output.receipt.get("folder") != receipt["folder"]:
+            bucket.remove(f"{output.prefix}/{receipt['folder']}")
+            return
+        output.location.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # only spares a download
+            folder.rename(output.location)
 
-def _require_known_format(path: Path, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise CapprovError(
-            f"{path}: the store has format {version}, and this capprov reads up to {FORMAT_VERSION}. "
-            "Upgrade capprov, or use another --root."
-        )
-
-
-@dataclass(frozen=True)
-class Checkpoints:
-    """Named files that outlive a killed job and go when its output is published."""
-
-    folder: Path
-
-    @contextmanager
-    def saving(self, name: str) -> Iterator[Path]:
-        """Gives a local path to write; the checkpoint is replaced atomically when the block ends."""
-        with atomic_file(self.folder / name) as temporary:
-            yield temporary
-
-    def load(self, name: str) -> Path | None:
-        path = self.folder / name
-        return path if path.exists() else None
-
-    def clear(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+    def set_aside(self, output: "Output") -> None:
+        self.files.move(output.prefix, f"damaged/{output.stage}-{output.fingerprint}-{uuid.uuid4().hex[:8]}")
 
 
 class Output:
@@ -148,21 +233,33 @@ class Output:
 
     def __init__(self, store: Store, stage: str, key: str | None, recipe: Any, fingerprint: str) -> None:
         self.store, self.stage, self.key, self.recipe, self.fingerprint = store, stage, key, recipe, fingerprint
-        self.location = store.root / "outputs" / stage / fingerprint
-        self.checkpoints = Checkpoints(store.root / "work" / f"{stage}-{fingerprint}")
-        self._verified: set[str] = set()
+        self.prefix = f"outputs/{stage}/{fingerprint}"
+        self.location = store.root / self.prefix
+        work = f"work/{stage}-{fingerprint}"
+        self.checkpoints = Checkpoints(store.root / work, store.bucket, work if store.bucket else ".")
+        self._receipt: dict[str, Any] | None = None
+
+    def __str__(self) -> str:
+        return self.stage if self.key is None else f"{self.stage}[{self.key}]"
 
     @property
     def exists(self) -> bool:
-        return (self.location / RECEIPT).exists()
+        self._receipt = self.store.read_receipt(self.stage, self.fingerprint)
+        return self._receipt is not None
 
-    @cached_property
+    @property
     def receipt(self) -> dict[str, Any]:
-        if not self.exists:
-            raise NotBuilt(self.stage, self.key)
-        receipt: dict[str, Any] = json.loads((self.location / RECEIPT).read_text())
-        _require_known_format(self.location, receipt["format"])
-        return receipt
+        if self._receipt is None and not self.exists:
+            if self._lost_receipt():
+                raise self._damaged(RECEIPT)
+            if not self.exists:
+                raise NotBuilt(self.stage, self.key)
+        assert self._receipt is not None
+        return self._receipt
+
+    def _lost_receipt(self) -> bool:
+        # `exists` is asked last, in case another run has published this very moment.
+        return self.store.files.read(f"{self.prefix}/{RECEIPT}") is not None and not self.exists
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -173,15 +270,20 @@ class Output:
     def names(self) -> list[str]:
         return list(self.receipt["files"])
 
+    def _stored_name(self, name: str) -> str:
+        return f"{self.receipt['folder']}/{name}" if self.store.bucket and "folder" in self.receipt else name
+
     def file(self, name: str) -> Path:
         """A local path to one file, checked against its digest."""
-        path = self.location / name
-        if name not in self._verified:
-            expected = self.receipt["files"][name]["sha256"]
-            if not path.is_file() or file_digest(path) != expected:
-                raise DamagedOutput(f"{path} is damaged: it differs from the file that was published.")
-            self._verified.add(name)
-        return path
+        path, receipt = self.location / name, self.receipt
+        expected = receipt["files"][name]["sha256"]
+        if self.store.bucket and self.store.digest(path) != expected:
+            self.store.bucket.download(f"{self.prefix}/{self._stored_name(name)}", path)
+        if self.store.digest(path) == expected:
+            return path
+        if not self.exists or self._receipt != receipt:  # another run has set it aside, and may have rebuilt it
+            return self.file(name)
+        raise self._damaged(self._stored_name(name))
 
     def folder(self, name: str = "") -> Path:
         """A local path to a folder of the output, with all its files checked."""
@@ -195,3 +297,27 @@ class Output:
 
     def table(self, table: str, columns: list[str] | None = None) -> pa.Table:
         return pa.concat_tables(pq.ParquetFile(path).read(columns) for path in self.table_files(table))
+
+    def inspect(self) -> bool:
+        """Whether the output is there. Raises DamagedOutput if a file is missing or of the wrong size, or if a
+        small local one has the wrong digest. Other damage shows when the file is read."""
+        if not self.exists:
+            if self._lost_receipt():
+                raise self._damaged(RECEIPT)
+            return False
+        sizes = self.store.files.sizes(self.prefix)
+        for name, file in self.receipt["files"].items():
+            if sizes.get(self._stored_name(name)) != file["bytes"]:
+                raise self._damaged(self._stored_name(name))
+            if not self.store.bucket and file["bytes"] <= _SMALL_FILE_BYTES:
+                self.file(name)
+        return True
+
+    def _damaged(self, name: str) -> DamagedOutput:
+        self._receipt = None
+        if not self.store.read_only:
+            self.store.set_aside(self)
+        return DamagedOutput(
+            f"{self.store.files.url}/{self.prefix}/{name} is damaged: it differs from the file that was published. "
+            f"{'' if self.store.read_only else 'The output is set aside. '}`capprov run` builds {self} again."
+        )

@@ -23,4 +23,4 @@ def open_study(study: str | Path | None = None, root: str | Path | None = None) 
     """Opens a study file, or the built-in example, on the store at `root` (default: CAPPROV_ROOT or ./.capprov)."""
     store = Store(root or os.environ.get("CAPPROV_ROOT") or DEFAULT_ROOT)
     settings = load_study(study or example.STUDY_FILE, lambda section: example.folder(store, section))
-    return Pipeline(settings, store, all_stages())
+    return Pipeline(settings, store, all_stages(), Path(os.path.abspath(study)) if study else None)

@@ -1,11 +1,123 @@
-"""The `compute` and `schedule` sections."""
+"""The `compute` and `schedule` sections. Neither changes any result."""
+
+import re
+from typing import Annotated, Literal
+from zoneinfo import ZoneInfo
+
+from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
 from capprov.study.base import Settings
 
+_CRON_FIELDS = (
+    ("minute", 0, 59, ""),
+    ("hour", 0, 23, ""),
+    ("day", 1, 31, ""),
+    ("month", 1, 12, "jan feb mar apr may jun jul aug sep oct nov dec"),
+    ("weekday", 0, 7, "sun mon tue wed thu fri sat"),
+)
+
+
+def _check_cron(cron: str) -> str:
+    if cron in ("@hourly", "@daily", "@weekly", "@monthly"):
+        return cron
+    if len(cron.split()) != len(_CRON_FIELDS):
+        raise ValueError("expected five fields (minute, hour, day, month, weekday), such as '0 * * * *'")
+    for text, (field, low, high, names) in zip(cron.lower().split(), _CRON_FIELDS, strict=True):
+        value = "|".join([*(f"0?{number}" for number in range(low, high + 1)), *names.split()])
+        if not all(re.fullmatch(rf"(\*|({value})(-({value}))?)(/[1-9]\d*)?", part) for part in text.split(",")):
+            raise ValueError(f"the {field} must be from {low} to {high}, or a list, range or step of those")
+    return cron
+
+
+def _check_timezone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise ValueError("expected a time zone such as UTC or Europe/Paris") from None
+    return name
+
+
+def _check_memory(quantity: str) -> str:
+    if not re.fullmatch(r"\d+(\.\d+)?[MGT]i?", quantity):
+        raise ValueError("expected an amount such as 512Mi or 64Gi")
+    return quantity
+
+
+def _check_pool(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_]+", name):
+        raise ValueError("expected letters, digits and underscores")
+    return name
+
+
+Memory = Annotated[str, AfterValidator(_check_memory)]
+
+
+class Toleration(Settings):
+    key: str
+    """The taint's key."""
+    operator: Literal["Exists", "Equal"] | None = None
+    """Default: `Equal` with a value, `Exists` without."""
+    value: str | None = None
+    """The taint's value."""
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    """Default: any effect."""
+
+
+class PodSettings(Settings):
+    """The pod of an asset that needs no GPU."""
+
+    node_selector: dict[str, str] = {}
+    """Labels that the node must have."""
+    tolerations: list[Toleration] = []
+    """Taints that the node may have."""
+    cpus: PositiveFloat = 2
+    """Cores requested."""
+    memory: Memory = "8Gi"
+    """Both the request and the limit."""
+    deadline_seconds: PositiveInt = 6 * 3600
+    """A pod is stopped after this long, counting the time it waits for a node."""
+    retries: NonNegativeInt = 3
+    """How often a pod is started again after an eviction or a crash. A mistake in the input is not retried."""
+    partitions_per_pod: PositiveInt = 8
+    """How many partitions one pod builds in turn when the whole study runs."""
+
+
+class GpuPodSettings(PodSettings):
+    """The pod of a GPU asset. It holds one GPU."""
+
+    resource: str = "nvidia.com/gpu"
+    """The name under which nodes advertise their GPUs."""
+    node_selector: dict[str, str] = {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}
+    """Labels that the node must have."""
+    tolerations: list[Toleration] = [Toleration(key="nvidia.com/gpu", effect="NoSchedule")]
+    """Taints that the node may have."""
+    cpus: PositiveFloat = 8
+    """Cores requested."""
+    memory: Memory = "64Gi"
+    """Both the request and the limit."""
+    shared_memory: Memory = "8Gi"
+    """The size of /dev/shm."""
+    partitions_per_pod: PositiveInt = 1
+    """How many partitions one pod builds in turn when the whole study runs. It loads the model once."""
+    pool: Annotated[str, AfterValidator(_check_pool)] = "gpu"
+    """The Dagster pool that GPU steps wait in."""
+    max_pods: PositiveInt = 8
+    """The size of that pool: how many GPUs are in use at once."""
+    allow_cpu: bool = False
+    """Lets a GPU pod that finds no GPU go on with the CPU."""
+
 
 class ComputeSettings(Settings):
-    pass
+    """Pods on Kubernetes. Local runs ignore this section."""
+
+    gpu: GpuPodSettings = GpuPodSettings()
+    """The pods of GPU assets."""
+    cpu: PodSettings = PodSettings()
+    """The pods of all other assets."""
 
 
 class ScheduleSettings(Settings):
-    pass
+    cron: Annotated[str, AfterValidator(_check_cron)] | None = None
+    """When to rebuild the matrices and the report from the scores that exist. Default: the schedule is off."""
+    timezone: Annotated[str, AfterValidator(_check_timezone)] = "UTC"
+    """The time zone of `cron`."""
