@@ -6,6 +6,7 @@ import typer
 
 from capprov.errors import CapprovError
 from capprov.progress import console, quiet_libraries
+from capprov_assets.commands.compare import compare
 from capprov_assets.commands.export import export
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,6 +18,7 @@ def _start() -> None:
     quiet_libraries()
 
 
+app.command()(compare)
 app.command()(export)
 
 

@@ -1,0 +1,43 @@
+"""Contrast statistics over bin-score files, which may come from different studies, models or corpora."""
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from capprov.analysis import contrasts
+from capprov.analysis.bin_files import read_bin_files
+from capprov.analysis.correlation import FEWEST_BINS
+from capprov.errors import CapprovError
+
+
+def compare_files(paths: Sequence[str], draws: int = 10_000, seed: int = 0) -> dict[str, Any]:
+    """What `capprov compare --json` prints. Neither the order of the files nor that of their rows changes a number."""
+    files = read_bin_files([str(path) for path in paths])
+    maps, bins = files.maps, files.bins
+    for a, b in combinations(maps, 2):
+        if (shared := int(np.isfinite(maps[a] + maps[b]).sum())) < FEWEST_BINS:
+            raise CapprovError(
+                f"{a} and {b} have {shared} bins in common, too few to compare. Is the taxonomy the same?"
+            )
+    result: dict[str, Any] = {
+        "pearson": {name: {} for name in maps},
+        "spearman": {name: {} for name in maps},
+        "delta": {"grid": {}, "topic": {}, "format": {}},
+        "register_loading": {name: contrasts.register_loading(z, bins) for name, z in maps.items()},
+        "leverage": {row.pop("benchmark"): row for row in contrasts.leverage(maps, bins)},
+        "gap": {"topic": {}, "format": {}},
+        "bins": {name: int(np.isfinite(z).sum()) for name, z in maps.items()},
+        "notes": files.notes,
+    }
+    for row in contrasts.correlations(maps, draws=0):
+        for kind in ("pearson", "spearman"):
+            result[kind][row["benchmark"]][row["other"]] = row[kind]
+    for row in contrasts.deltas(maps, bins, draws, seed):
+        found = {"value": row["delta"], "low": row["low"], "high": row["high"], "p_value": row["p_value"]}
+        result["delta"][row["level"]][row["benchmark"]] = found
+    for row in contrasts.gaps(maps, bins, draws, seed):
+        found = {"value": row["gap"], "low": row["low"], "high": row["high"]}
+        result["gap"][row["axis"]].setdefault(row["benchmark"], {})[row["label"]] = found
+    return result

@@ -1,0 +1,196 @@
+"""How maps differ: correlations, Delta, gaps, register loading and leverage.
+
+Their intervals resample bins, as the paper's do. They say how much a figure rests on a few bins, and not how much
+of it is noise: for that, see `capprov.analysis.reliability`.
+"""
+
+from collections.abc import Iterator, Mapping
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from capprov.analysis.correlation import FEWEST_BINS, correlation_matrices, pearson, spearman
+from capprov.analysis.maps import Array, Bins, Row, nullable
+from capprov.analysis.resampling import chunks
+
+Maps = Mapping[str, Array]
+"""z by name, over the same bins."""
+
+PRESCRIPTIVE = (
+    "documentation",
+    "knowledge_article",
+    "academic_writing",
+    "legal_notices",
+    "news_org",
+    "structured_data",
+)
+INTERPERSONAL = (
+    "personal_blog",
+    "about_pers",
+    "comment_section",
+    "q_a_forum",
+    "customer_support",
+    "user_review",
+    "creative_writing",
+    "audio_transcript",
+)
+
+
+def _bin_weights(bins: int, draws: int, seed: int, maps: int = 1) -> Iterator[Array]:
+    """Chunks [draws, bins] of how often each bin is drawn."""
+    rng = np.random.default_rng([seed, 4])
+    return (rng.multinomial(bins, np.full(bins, 1 / bins), size) for size in chunks(draws, bins * maps))
+
+
+def _percentiles(draws: Array) -> Row:
+    defined = draws[np.isfinite(draws)]
+    low, high = np.quantile(defined, [0.025, 0.975]) if len(defined) else (None, None)
+    return {"low": nullable(low), "high": nullable(high)}
+
+
+def _complete(maps: Maps) -> tuple[list[str], Array, Array]:
+    """The maps that vary, in an order that is not the caller's, as [maps, bins], and the bins that all of them fill."""
+    names = sorted(name for name, z in maps.items() if np.isfinite(z).any())
+    stacked = np.array([maps[name] for name in names]).reshape(len(names), _size(maps))
+    return names, stacked, np.isfinite(stacked).all(0)
+
+
+def correlations(maps: Maps, draws: int = 1000, seed: int = 0, halves: Maps | None = None) -> list[Row]:
+    """Every ordered pair; with no draws, no intervals. `halves` holds each map [2, bins] from disjoint documents."""
+    weights = [chunk.astype(np.uint8) for chunk in _bin_weights(_size(maps), draws, seed)]
+    found = {}
+    for a, b in combinations_with_replacement(sorted(maps), 2):
+        row = {"pearson": nullable(pearson(maps[a], maps[b])), "spearman": nullable(spearman(maps[a], maps[b]))}
+        if weights and a != b:
+            row |= _percentiles(np.concatenate([_resampled_pearson(maps[a], maps[b], chunk) for chunk in weights]))
+        if halves:
+            row["cross_half"] = nullable(pearson(halves[a], halves[b][::-1]).mean())
+        found[a, b] = found[b, a] = row
+    return [{"benchmark": a, "other": b, **found[a, b]} for a in maps for b in maps]
+
+
+def _size(maps: Maps) -> int:
+    return len(next(iter(maps.values())))
+
+
+def _resampled_pearson(first: Array, second: Array, weights: Array) -> Array:
+    """From weighted moments, which takes one matrix product. z is centred already, so nothing cancels."""
+    both = np.isfinite(first) & np.isfinite(second)
+    x, y = np.where(both, first, 0), np.where(both, second, 0)
+    count, sx, sy, sxx, syy, sxy = (weights @ np.array([both, x, y, x * x, y * y, x * y]).T).T
+    with np.errstate(invalid="ignore", divide="ignore"):
+        r = (count * sxy - sx * sy) / np.sqrt((count * sxx - sx**2) * (count * syy - sy**2))
+    return np.where(np.count_nonzero(weights[:, both], axis=1) >= FEWEST_BINS, np.clip(r, -1, 1), np.nan)
+
+
+def _delta(z: Array, weights: Array, members: Array | None = None) -> Array:
+    """Delta [draws, maps] of `z` [(draws,) maps, bins] under bin weights, on the grid or on the members' marginal."""
+    if members is not None:
+        sizes = weights @ members
+        z, weights = (z * weights[:, None]) @ members / np.maximum(sizes, 1)[:, None], sizes > 0
+    count = z.shape[-2]
+    own = correlation_matrices(z, weights).sum(-1) - 1
+    among_others = (own.sum(-1, keepdims=True) - 2 * own) / ((count - 1) * (count - 2))
+    return among_others - own / (count - 1)
+
+
+def deltas(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row]:
+    """On the grid and each marginal, over the bins that all maps fill. It takes three maps."""
+    names, z, common = _complete(maps)
+    if len(names) < 3 or common.sum() < FEWEST_BINS:
+        return []
+    z, bins = z[:, common], bins[common]
+    levels = {"grid": None} | {axis: bins.members(axis)[1] for axis in ("topic", "format")}
+    levels = {level: members for level, members in levels.items() if members is None or members.shape[1] >= FEWEST_BINS}
+    resampled: dict[str, list[Array]] = {level: [] for level in levels}
+    permuted: dict[str, list[Array]] = {level: [] for level in levels}
+    rng = np.random.default_rng([seed, 5])
+    for weights in _bin_weights(len(bins), draws, seed, len(names)):
+        shuffled = rng.permuted(np.broadcast_to(z, (len(weights), *z.shape)), axis=1)
+        for level, members in levels.items():
+            resampled[level].append(_delta(z, weights, members))
+            permuted[level].append(_delta(shuffled, np.ones_like(weights), members))
+    rows = []
+    for level, members in levels.items():
+        observed = _delta(z, np.ones((1, len(bins))), members)[0]
+        spread, as_high = np.concatenate(resampled[level]), (np.concatenate(permuted[level]) >= observed - 1e-12).sum(0)
+        for name in filter(names.__contains__, maps):
+            at = names.index(name)
+            if np.isfinite(observed[at]):
+                test = {"delta": float(observed[at]), "p_value": float(1 + as_high[at]) / (1 + draws)}
+                rows.append({"benchmark": name, "level": level, **test, **_percentiles(spread[:, at])})
+    return rows
+
+
+def _resampled_mean(values: Array, draws: int, rng: np.random.Generator) -> Array:
+    """Draws [draws, ...] of the mean over the first axis; NaN for a single value, which has no spread to show."""
+    count = len(values)
+    if count == 1:
+        return np.full((draws, *values.shape[1:]), np.nan)
+    return rng.multinomial(count, np.full(count, 1 / count), draws) @ values / count
+
+
+def gaps(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row]:
+    """For each map, topic and format: the mean over its bins of z minus the other maps' mean z."""
+    names, z, common = _complete(maps)
+    if len(names) < 2 or not common.any():
+        return []
+    z, bins = z[:, common], bins[common]
+    differences = (z - (z.sum(0) - z) / (len(names) - 1)).T
+    rng = np.random.default_rng([seed, 6])
+    rows: dict[str, list[Row]] = {name: [] for name in maps}
+    for axis in ("topic", "format"):
+        labels, members = bins.members(axis)
+        for label, inside in zip(labels, members.T > 0, strict=True):
+            if len(labels) > 1:
+                spread = _resampled_mean(differences[inside], draws, rng)
+                for at, name in enumerate(names):
+                    gap = {"gap": float(differences[inside, at].mean()), **_percentiles(spread[:, at])}
+                    rows[name].append({"benchmark": name, "axis": axis, "label": label, **gap})
+    return [row for own in rows.values() for row in own]
+
+
+def _registers(z: Array, bins: Bins) -> list[Array]:
+    return [z[np.isin(bins.formats, formats) & np.isfinite(z)] for formats in (PRESCRIPTIVE, INTERPERSONAL)]
+
+
+def register_loading(z: Array, bins: Bins) -> float | None:
+    """Mean z of the prescriptive formats' bins minus the interpersonal formats'; None if either has no filled bin."""
+    formal, personal = _registers(z, bins)
+    return float(formal.mean() - personal.mean()) if len(formal) and len(personal) else None
+
+
+def register_loadings(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row]:
+    rows = []
+    for name, z in maps.items():
+        if (loading := register_loading(z, bins)) is not None:
+            rng = np.random.default_rng([seed, 7])
+            formal, personal = (_resampled_mean(side, draws, rng) for side in _registers(z, bins))
+            rows.append({"benchmark": name, "loading": loading, **_percentiles(formal - personal)})
+    return rows
+
+
+def leverage(maps: Maps, bins: Bins) -> list[Row]:
+    """Each map's heaviest bin, and its statistics when that bin is left out of all maps. z keeps its unit."""
+    names, z, common = _complete(maps)
+    rows = []
+    for name in filter(names.__contains__, maps):
+        squares = np.nan_to_num((maps[name] - np.nanmean(maps[name])) ** 2)
+        heaviest = int(squares.argmax())
+        kept = np.arange(len(bins)) != heaviest
+        row = {
+            "benchmark": name,
+            "topic": bins.topics[heaviest],
+            "format": bins.formats[heaviest],
+            "variance_share": float(squares[heaviest] / squares.sum()),
+            "delta_without": None,
+            "mean_r_without": None,
+            "register_loading_without": register_loading(maps[name][kept], bins[kept]),
+        }
+        at, rest = names.index(name), z[:, common & kept]
+        if len(names) > 1:
+            row["mean_r_without"] = nullable(pearson(z[at, kept], np.delete(z, at, axis=0)[:, kept]).mean())
+        if len(names) > 2 and rest.shape[1] >= FEWEST_BINS:
+            row["delta_without"] = nullable(_delta(rest, np.ones((1, rest.shape[1])))[0, at])
+        rows.append(row)
+    return rows

@@ -1,0 +1,40 @@
+"""Whether the queries that the model gets right lean on other bins than those that it gets wrong."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from capprov.analysis.correlation import pearson
+from capprov.analysis.intervals import intervals
+from capprov.analysis.maps import Array, Bins, Row, standardize, values_at
+from capprov.analysis.noise import NoisyMap, combine, shared_source
+from capprov.analysis.resampling import chunks
+
+
+def correctness_tables(
+    name: str, queries: Array, correct: Sequence[bool | None], bins: Bins, draws: int = 1000, seed: int = 0
+) -> dict[str, list[Row]]:
+    """`queries` [queries, bins] holds filled bins only. Each side needs two queries; unevaluated ones are left out."""
+    evaluated = np.array([value is not None for value in correct])
+    queries, right = queries[evaluated].astype(float), np.array(correct)[evaluated].astype(bool)
+    test: Row = {"benchmark": name, "correct": int(right.sum()), "incorrect": int((~right).sum())}
+    tables: dict[str, list[Row]] = {"correctness_tests": [test], "correctness_differentials": []}
+    sides = [queries[right], queries[~right]]
+    if any(len(side) < 2 or not np.isfinite(standardize(side.mean(0))).all() for side in sides):
+        return tables
+    rng = np.random.default_rng([seed, 3])
+    maps = [NoisyMap(side.mean(0), {"queries": shared_source(side, draws, rng)}, {}).standardized() for side in sides]
+    difference = combine([(1, maps[0]), (-1, maps[1])])
+    found = intervals(difference)
+    columns = {"difference": difference.values, "low": found.low, "high": found.high}
+    tables["correctness_differentials"] = [
+        {"benchmark": name, **bins.row(at), **values_at(columns, at)} for at in range(len(bins))
+    ]
+    observed = pearson(maps[0].values, maps[1].values)
+    if np.isfinite(observed):
+        as_low = 0
+        for size in chunks(draws, max(queries.shape)):
+            sums = rng.permuted(np.tile(right, (size, 1)), axis=1) @ queries
+            as_low += (pearson(sums, queries.sum(0) - sums) <= observed + 1e-12).sum()
+        test |= {"pearson": float(observed), "p_value": (1 + as_low) / (1 + draws)}
+    return tables

@@ -1,0 +1,100 @@
+"""The design that crosses domain with capability: its differences, and which bins are specific or general."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from itertools import combinations
+
+import numpy as np
+
+from capprov.analysis.intervals import intervals
+from capprov.analysis.maps import Array, Bins, Row, values_at
+from capprov.analysis.noise import NoisyMap, combine
+from capprov.analysis.reliability import assess
+
+STRONG = 1.0
+"""The z from which a bin counts as high, as in the paper's consensus."""
+
+Design = Mapping[str, tuple[str | None, str | None]]
+"""Each benchmark's domain and capability."""
+
+
+@dataclass(frozen=True)
+class Contrast:
+    name: str
+    kind: str
+    weights: Mapping[str, float]
+
+
+def design_contrasts(design: Design) -> list[Contrast]:
+    """Each two levels of a factor, the interaction of a full 2 x 2, and each two benchmarks that differ in one way."""
+    found = []
+    for factor, kind in enumerate(("domain", "capability")):
+        levels = dict.fromkeys(place[factor] for place in design.values() if place[factor])
+        for first, second in combinations(levels, 2):
+            weights = _mean_of(design, factor, first, 1) | _mean_of(design, factor, second, -1)
+            found.append(Contrast(f"{kind}: {first} − {second}", kind, weights))
+    placed = {name: place for name, place in design.items() if all(place)}
+    domains, capabilities = (list(dict.fromkeys(place[factor] for place in placed.values())) for factor in (0, 1))
+    if len(domains) == len(capabilities) == 2 and len(set(placed.values())) == 4:
+        weights = {
+            name: (1 if (place[0] == domains[0]) == (place[1] == capabilities[0]) else -1)
+            / list(placed.values()).count(place)
+            for name, place in placed.items()
+        }
+        title = f"interaction: ({domains[0]} − {domains[1]}) in {capabilities[0]} − the same in {capabilities[1]}"
+        found.append(Contrast(title, "interaction", weights))
+    for a, b in combinations(placed, 2):
+        if (placed[a][0] == placed[b][0]) != (placed[a][1] == placed[b][1]):
+            found.append(Contrast(f"{a} − {b}", "pair", {a: 1, b: -1}))
+    return found
+
+
+def _mean_of(design: Design, factor: int, level: str | None, sign: int) -> dict[str, float]:
+    names = [name for name, place in design.items() if place[factor] == level]
+    return dict.fromkeys(names, sign / len(names))
+
+
+def design_tables(design: Design, maps: Mapping[str, NoisyMap], bins: Bins) -> dict[str, list[Row]]:
+    """The rows of `design_contrasts` and `design_differences`, from maps of z over the filled bins."""
+    summaries, differences = [], []
+    for contrast in design_contrasts(design):
+        difference = combine([(weight, maps[name]) for name, weight in contrast.weights.items()])
+        trust = assess(difference)
+        summaries.append(
+            {
+                "contrast": contrast.name,
+                "kind": contrast.kind,
+                "benchmarks": list(contrast.weights),
+                "verdict": trust.verdict,
+                "reliability": trust.reliability,
+            }
+        )
+        columns = {"difference": difference.values, **asdict(intervals(difference))}
+        differences += [
+            {"contrast": contrast.name, **bins.row(at), **values_at(columns, at)} for at in range(len(bins))
+        ]
+    return {"design_contrasts": summaries, "design_differences": differences}
+
+
+def bin_patterns(maps: Mapping[str, Array], domains: Mapping[str, str | None], bins: Bins) -> list[Row]:
+    """Bins that are high for all benchmarks, low for all, or high for just one domain or benchmark. Strongest first."""
+    names, z = list(maps), np.array(list(maps.values()))
+    if len(names) < 2:
+        return []
+    groups: dict[frozenset[str], tuple[str, str | None]] = {
+        frozenset(name for name in names if domains.get(name) == domain): ("domain_specific", domain)
+        for domain in filter(None, domains.values())
+    }
+    groups |= {frozenset([name]): ("benchmark_specific", name) for name in names}
+    rows: list[Row] = []
+    for at in np.flatnonzero(np.isfinite(z).all(0)):
+        high = z[:, at] >= STRONG
+        if high.all() or (z[:, at] <= -STRONG).all():
+            pattern, owner = "general_support" if high.all() else "general_opposition", None
+            margin = np.abs(z[:, at]).min()
+        elif group := groups.get(frozenset(np.array(names)[high])):
+            (pattern, owner), margin = group, z[high, at].min() - z[~high, at].max()
+        else:
+            continue
+        rows.append({**bins.row(at), "pattern": pattern, "specific_to": owner, "margin": float(margin)})
+    return sorted(rows, key=lambda row: -row["margin"])

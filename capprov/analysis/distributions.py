@@ -1,0 +1,85 @@
+"""Document scores before aggregation: their distribution, their relation to length, and each bin's extremes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from capprov.analysis.maps import Row, nullable
+from capprov.database import connect
+
+BAR_WIDTH, HISTOGRAM_REACH = 0.25, 8.0  # in standard deviations
+
+_SUMMARIES = """
+WITH documents AS (SELECT benchmark, bin_id, score::DOUBLE AS score, ln(greatest(token_count, 1)) AS length FROM scores),
+bins AS (SELECT benchmark, bin_id, avg(score) AS score, avg(length) AS length FROM documents GROUP BY ALL),
+whole AS (
+    SELECT benchmark, count(*) AS doc_count, avg(score) AS mean_score, stddev_samp(score) AS sd,
+        avg((score > 0)::INT) AS positive_share, corr(score, length) AS length_r,
+        corr(abs(score), length) AS absolute_length_r
+    FROM documents GROUP BY ALL
+)
+SELECT * FROM whole JOIN (SELECT benchmark, corr(score, length) AS bin_length_r FROM bins GROUP BY ALL) USING (benchmark)
+"""
+# Standardised first, because DuckDB takes the tiny moments of raw scores for zero.
+_SHAPES = """
+SELECT benchmark, skewness((score - mean_score) / nullif(sd, 0)) AS skewness,
+    kurtosis((score - mean_score) / nullif(sd, 0)) AS kurtosis
+FROM scores JOIN summaries USING (benchmark) GROUP BY ALL
+"""
+_HISTOGRAMS = f"""
+SELECT benchmark,
+    (floor(least(greatest(score / sd, {-HISTOGRAM_REACH}), {HISTOGRAM_REACH - BAR_WIDTH}) / {BAR_WIDTH}) + 0.5)
+        * {BAR_WIDTH} AS score_in_sd,
+    count(*) AS doc_count
+FROM scores JOIN summaries USING (benchmark) WHERE sd > 0 GROUP BY ALL ORDER BY ALL
+"""
+_BY_LENGTH = """
+SELECT benchmark, exp(avg(ln(greatest(token_count, 1)))) AS tokens, count(*) AS doc_count, avg(score) AS mean_score,
+    stddev_samp(score) / sqrt(count(*)) AS error
+FROM scores GROUP BY benchmark, floor(2 * log2(greatest(token_count, 1))) ORDER BY ALL
+"""
+# `max(x, n)` keeps n rows a group, where a window function would sort every document.
+_EXTREMES = """
+WITH kept AS (
+    SELECT benchmark, topic, format, bin_id,
+        max({'size': score, 'doc_id': doc_id, 'token_count': token_count}, $count) FILTER (score > 0) AS top,
+        max({'size': -score, 'doc_id': doc_id, 'token_count': token_count}, $count) FILTER (score < 0) AS bottom
+    FROM scores GROUP BY ALL
+)
+SELECT * FROM kept ORDER BY benchmark, bin_id
+"""
+
+
+def distribution_tables(files: Sequence[Path]) -> dict[str, list[Row]]:
+    """The rows of `score_summaries`, `score_histograms` and `score_by_length`, from files of document scores."""
+    from scipy import stats
+
+    with connect({"scores": files}) as db:
+        db.execute(f"CREATE TABLE summaries AS {_SUMMARIES}")
+        queries = f"SELECT * FROM summaries JOIN ({_SHAPES}) USING (benchmark) ORDER BY 1", _HISTOGRAMS, _BY_LENGTH
+        summaries, histograms, bands = (db.sql(query).to_arrow_table().to_pylist() for query in queries)
+    for row in summaries:
+        row |= {key: nullable(value) for key, value in row.items() if isinstance(value, float)}
+    for band in bands:
+        if (error := band.pop("error")) is not None:
+            margin = stats.t.ppf(0.975, band["doc_count"] - 1) * error
+            band |= {"low": band["mean_score"] - margin, "high": band["mean_score"] + margin}
+    return {"score_summaries": summaries, "score_histograms": histograms, "score_by_length": bands}
+
+
+def extreme_documents(files: Sequence[Path], count: int) -> list[Row]:
+    """Each bin's most supporting and most opposing documents. One with a negative score never counts as support."""
+    with connect({"scores": files}) as db:
+        groups = db.execute(_EXTREMES, {"count": count}).to_arrow_table().to_pylist()
+    return [
+        {
+            **{key: group[key] for key in ("benchmark", "topic", "format", "bin_id")},
+            "side": side,
+            "place": place,
+            "doc_id": document["doc_id"],
+            "score": sign * document["size"],
+            "token_count": document["token_count"],
+        }
+        for group in groups
+        for side, sign in (("top", 1), ("bottom", -1))
+        for place, document in enumerate(group[side] or [], 1)
+    ]

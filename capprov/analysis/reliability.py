@@ -1,0 +1,114 @@
+"""How much of a map is noise, from which source, and how well its top bins hold."""
+
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Literal
+
+import numpy as np
+from scipy import stats
+
+from capprov.analysis.correlation import pearson
+from capprov.analysis.maps import Array, Row, nullable
+from capprov.analysis.noise import SOURCES, Evidence, NoisyMap
+
+RELIABLE, MOSTLY_NOISE = 0.8, 0.5
+_TOO_LOW_TO_EXTRAPOLATE = 0.1
+
+Verdict = Literal["reliable", "partly_noise", "mostly_noise", "unknown"]
+
+
+@dataclass(frozen=True)
+class Reliability:
+    """A reliability is 1 - noise variance / observed variance: the r to expect between the map and a repeat of it."""
+
+    verdict: Verdict = "unknown"
+    reliability: float | None = None
+    documents: float | None = None
+    queries: float | None = None
+    projections: float | None = None
+    limited_by: str | None = None
+    growth: float | None = None
+
+
+def assess(noisy: NoisyMap) -> Reliability:
+    """With a source unmeasured, the figure is only a ceiling, so it can condemn a map but not clear it."""
+    unmeasured = [name for name in SOURCES if name not in noisy.sources]
+    observed = noisy.values.var(ddof=1) if len(noisy.values) > 1 else 0
+    if not noisy.sources or not observed > 0:
+        return Reliability(limited_by=next(iter(unmeasured), None))
+    centred = noisy.rescaled(np.sqrt(observed))
+    noise = {name: float(source.draws.var(1, ddof=1).mean()) for name, source in centred.sources.items()}
+    unique = {name: centred.unique_shares[name] * share for name, share in noise.items()}
+    figures = {name: max(1 - share, 0.0) for name, share in noise.items()}
+    overall = min(max(1 - sum(unique.values()), 0.0), *figures.values())
+    weakest = max(noise, key=lambda name: noise[name])
+
+    verdict: Verdict
+    limited_by: str | None = weakest
+    if overall < MOSTLY_NOISE or not _exceeds_noise(centred, unique):
+        verdict = "mostly_noise"
+    elif unmeasured:
+        verdict, limited_by = "unknown", unmeasured[0]
+    elif overall < RELIABLE:
+        verdict = "partly_noise"
+    else:
+        verdict, limited_by = "reliable", None
+    own = figures.get(limited_by or "", 0)
+    # Spearman and Brown's formula.
+    growth = RELIABLE / (1 - RELIABLE) * (1 - own) / own if _TOO_LOW_TO_EXTRAPOLATE <= own < RELIABLE else None
+    documents, queries, projections = (figures.get(name) for name in SOURCES)
+    return Reliability(verdict, overall, documents, queries, projections, limited_by, growth)
+
+
+def _exceeds_noise(centred: NoisyMap, noise: dict[str, float]) -> bool:
+    """An F test. With few labels, or noise that moves bins together, pure noise can reach a high figure by luck."""
+    total = sum(noise.values())
+    if total == 0:
+        return True
+    most = len(centred.values) - 1
+    spread = sum(noise[name] ** 2 / min(source.independent_bins, most) for name, source in centred.sources.items())
+    doubt = sum(noise[name] ** 2 / source.total_freedom for name, source in centred.sources.items())
+    return bool(stats.f.sf(1 / total, min(total**2 / spread, most), total**2 / doubt) < 0.05)
+
+
+def top_count(wanted: int, filled: int) -> int:
+    """On a small map, nearly every bin would be a top bin."""
+    return max(1, min(wanted, filled // 4))
+
+
+def is_top(values: Array, count: int) -> Array:
+    """Marks the `count` highest along the last axis; of equals, the first."""
+    marks = np.zeros(values.shape, bool)
+    np.put_along_axis(marks, np.argsort(-values, kind="stable")[..., :count], True, axis=-1)
+    return marks
+
+
+def top_shares(noisy: NoisyMap, count: int) -> dict[str, Array]:
+    """For each source, the share of draws in which each bin is among the top."""
+    return {name: is_top(noisy.values + source.draws, count).mean(0) for name, source in noisy.sources.items()}
+
+
+def agreement(evidence: Evidence, noisy: NoisyMap, shares: dict[str, Array], count: int) -> list[Row]:
+    """For each source: how alike maps from disjoint parts are, and how alike the map and its bootstrap draws are."""
+    rows = []
+    for name, source in noisy.sources.items():
+        if name == "documents":
+            parts = evidence.blocks.halves()
+        elif name == "queries":
+            parts = np.array([evidence.queries[half::2].mean(0) for half in (0, 1)])
+        else:
+            parts = evidence.projections
+        parts = parts[:, evidence.filled & np.isfinite(parts).all(0)]
+        pairs = list(combinations(parts, 2))
+        overlaps = [(is_top(a, count) & is_top(b, count)).sum() / count for a, b in pairs]
+        rows.append(
+            {
+                "source": name,
+                "top_bins": count,
+                "split_r": nullable(np.mean([pearson(a, b) for a, b in pairs])),
+                "split_overlap": float(np.mean(overlaps)) if parts.shape[1] > count else None,
+                "bootstrap_r": nullable(pearson(noisy.values, noisy.values + source.draws).mean()),
+                "bootstrap_overlap": float(shares[name][is_top(noisy.values, count)].mean()),
+            }
+        )
+    return rows

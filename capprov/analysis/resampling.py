@@ -1,0 +1,83 @@
+"""Bootstrap draws of a map, for each source of noise.
+
+A draw picks n - 1 of n units (Rao and Wu 1988). The usual n of n gives half the true variance at two documents a bin.
+Draws are stored as differences from the estimate, so their memory depends on the bins and not on the sample.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from capprov.analysis.maps import Array
+from capprov.database import connect
+
+BLOCKS = 100
+"""A larger bin is resampled as this many blocks. Priority ranks are a hash order, so the blocks are random."""
+_CHUNK_CELLS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A map's documents, in disjoint random blocks. Block g holds the ranks that leave remainder g."""
+
+    counts: Array  # [blocks, bins]
+    sums: Array  # [blocks, bins]
+
+    @classmethod
+    def of_halves(cls, means: Array, counts: Array) -> "Blocks":
+        return cls(counts, means * counts)
+
+    def halves(self) -> Array:
+        """The maps [2, bins] of the even and of the odd ranks."""
+        with np.errstate(invalid="ignore"):
+            return np.array([self.sums[half::2].sum(0) / self.counts[half::2].sum(0) for half in (0, 1)])
+
+
+def read_blocks(files: Sequence[Path], bins: int) -> dict[str, Blocks]:
+    """Each benchmark's blocks, from Parquet files with benchmark, bin_id, rank and score."""
+    with connect({"scores": files}) as db:
+        found = db.sql(
+            f"SELECT benchmark, rank % {BLOCKS} AS block, bin_id, count(*) AS count, sum(score) AS total "
+            "FROM scores GROUP BY ALL"
+        ).fetchnumpy()
+    blocks = {}
+    for name in sorted(set(found["benchmark"])):
+        own = {column: values[found["benchmark"] == name] for column, values in found.items()}
+        counts, sums = np.zeros((2, BLOCKS, bins))
+        counts[own["block"], own["bin_id"] - 1] = own["count"]
+        sums[own["block"], own["bin_id"] - 1] = own["total"]
+        blocks[name] = Blocks(counts, sums)
+    return blocks
+
+
+def chunks(draws: int, width: int) -> Iterator[int]:
+    """Sizes that add up to `draws`, each small enough for an array of [size, width]."""
+    size = max(1, _CHUNK_CELLS // width)
+    return (min(size, draws - start) for start in range(0, draws, size))
+
+
+def resample_rows(rows: Array, draws: int, rng: np.random.Generator) -> Array:
+    """Draws [draws, bins] of the mean of `rows` [queries or projections, bins]. All bins share each draw's picks."""
+    count = len(rows)
+    residuals = (rows - rows.mean(0, dtype=np.float64)) / (count - 1)
+    chances = np.full(count, 1 / count)
+    return np.concatenate([rng.multinomial(count - 1, chances, size) @ residuals for size in chunks(draws, count)])
+
+
+def resample_documents(blocks: Blocks, draws: int, rng: np.random.Generator) -> Array:
+    """Draws [draws, bins] of the means of filled bins, each resampled alone. One bin must have two blocks."""
+    sizes, measured = blocks.counts.sum(0), (blocks.counts > 0).sum(0) > 1
+    result = np.empty((len(sizes), draws))
+    for at in np.flatnonzero(measured):
+        used = blocks.counts[:, at] > 0
+        shares, sums = blocks.counts[used, at] / sizes[at], blocks.sums[used, at]
+        residuals, count = (sums - shares * sums.sum()) / sizes[at], len(shares)
+        # Makes the variance unbiased for blocks of unequal size too.
+        rescale = np.sqrt(count / (count - 1) / (1 - (shares**2).sum()))
+        result[at] = rescale * residuals[rng.integers(count, size=(draws, count - 1))].sum(1)
+    # A lone document shows no spread, but is as noisy as any other.
+    typical = np.mean((result[measured] ** 2).mean(1) * sizes[measured])
+    result[~measured] = rng.normal(size=((~measured).sum(), draws)) * np.sqrt(typical / sizes[~measured, None])
+    return result.T

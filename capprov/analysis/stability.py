@@ -1,0 +1,56 @@
+"""The stability tables of one map."""
+
+from dataclasses import asdict
+
+import numpy as np
+from scipy import stats
+
+from capprov.analysis.intervals import intervals
+from capprov.analysis.maps import Bins, Row, standardize, values_at
+from capprov.analysis.noise import Evidence, NoisyMap, noisy_map
+from capprov.analysis.reliability import Reliability, agreement, assess, top_count, top_shares
+
+
+def stability_tables(
+    name: str, evidence: Evidence, bins: Bins, draws: int = 1000, seed: int = 0, top_bins: int = 20
+) -> dict[str, list[Row]]:
+    """The rows of `map_reliability`, `map_agreement`, `bin_intervals` and `marginals` for one query set."""
+    noisy, bins = noisy_map(evidence, draws, seed, name), bins[evidence.filled]
+    whole, documents, queries = intervals(noisy), intervals(noisy.only("documents")), intervals(noisy.only("queries"))
+    columns = {
+        "mean_score": noisy.values,
+        **asdict(whole),
+        "documents_low": documents.low,
+        "documents_high": documents.high,
+        "queries_low": queries.low,
+        "queries_high": queries.high,
+    }
+    tables: dict[str, list[Row]] = {"map_reliability": [], "map_agreement": [], "marginals": []}
+    if np.isfinite(standardize(noisy.values)).all():
+        z, count = noisy.standardized(), top_count(top_bins, len(bins))
+        found, shares = intervals(z), top_shares(noisy, count)
+        columns |= {"zscore": z.values, "z_low": found.low, "z_high": found.high, "z_q_value": found.q_value}
+        if shares:
+            columns["top_share"] = np.min(list(shares.values()), axis=0)
+        tables["map_agreement"] = agreement(evidence, noisy, shares, count)
+        tables["map_reliability"].append({"level": "grid", **asdict(assess(z))})
+        for axis in ("topic", "format"):
+            _add_marginal(tables, z, bins, axis)
+    else:
+        tables["map_reliability"].append({"level": "grid", **asdict(Reliability())})
+    ranks = stats.rankdata(-noisy.values, "ordinal")
+    tables["bin_intervals"] = [
+        {**bins.row(at), **values_at(columns, at), "rank": int(ranks[at])} for at in range(len(bins))
+    ]
+    return {table: [{"benchmark": name, **row} for row in rows] for table, rows in tables.items()}
+
+
+def _add_marginal(tables: dict[str, list[Row]], z: NoisyMap, bins: Bins, axis: str) -> None:
+    labels, members = bins.members(axis)
+    if len(labels) > 1:
+        marginal = z.averaged(members)
+        columns = {"mean_z": marginal.values, **asdict(intervals(marginal))}
+        tables["marginals"] += [
+            {"axis": axis, "label": label, **values_at(columns, at)} for at, label in enumerate(labels)
+        ]
+        tables["map_reliability"].append({"level": axis, **asdict(assess(marginal))})
