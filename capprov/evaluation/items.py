@@ -43,7 +43,7 @@ class Item:
     sampled: bool = False
     """It is judged by the last number in sampled solutions."""
     rationale: str = ""
-    """A gold chain of thought, less the closing sentence that states the answer."""
+    """A gold chain of thought. That of a sampled problem ends by stating the answer."""
     reasoning: str | None = None
     """The model's own chain of thought, after which it answers."""
     preamble: str = ""

@@ -103,8 +103,8 @@ def _parts(item: Item, layout: Layout) -> tuple[str, str, tuple[str, ...]]:
         if lettered or worked or item.reasoning is not None:  # reasoning is about the choices, so it needs to see them
             question += "".join(f"\n {ascii_uppercase[i]}. {choice}" for i, choice in enumerate(item.choices))
     if worked:
-        gold = ends[item.gold].strip().removesuffix(".")
-        return question, opening, (f" {item.rationale}{CONCLUSION} {gold}.",)
+        closing = "" if item.sampled else f"{CONCLUSION} {ends[item.gold].strip().removesuffix('.')}."
+        return question, opening, (f" {item.rationale}{closing}",)
     if item.reasoning is not None:
         return question, opening + THINK_CUE + item.reasoning + CONCLUSION, tuple(f" {end.lstrip()}" for end in ends)
     return question, opening, ends
@@ -112,7 +112,9 @@ def _parts(item: Item, layout: Layout) -> tuple[str, str, tuple[str, ...]]:
 
 def _chat_prompt(benchmark: Benchmark, tokenizer: Any, text: str) -> str:
     if not tokenizer.chat_template:
-        raise CapprovError(f"{benchmark.name}: `chat_template` is on, but {tokenizer.name_or_path} has no chat template")
+        raise CapprovError(
+            f"{benchmark.name}: `chat_template` is on, but {tokenizer.name_or_path} has no chat template"
+        )
     return tokenizer.apply_chat_template(
         [{"role": "user", "content": text}],
         tokenize=False,

@@ -73,7 +73,7 @@ class QueryStyle(Overridable):
     """How an item becomes the prompt and completion whose gradient is taken."""
 
     variant: Variant = "instruct_direct"
-    """`base` asks the document model. `instruct_direct` asks `model.queries`, and `instruct_cot` has it reason first."""
+    """`base` asks the document model, `instruct_direct` `model.queries`, as does `instruct_cot`, after reasoning."""
     form: Form = "cloze"
     """The completion is the gold answer's text, or with `multiple_choice` its letter after the listed choices."""
     shots: NonNegativeInt = 0
@@ -89,7 +89,7 @@ class QuerySettings(QueryStyle):
     """Adds each benchmark again in these variants, as probes named `<benchmark>.<variant>`."""
 
 
-class Columns(Settings):
+class Columns(Overridable):
     """Where an item's parts are. Each is a column, a dotted path, or a template such as `"{story} {question}"`."""
 
     id: str | None = None
@@ -106,6 +106,8 @@ class Columns(Settings):
     """Says which choice is right. Default: the column `answer`."""
     answer_is: Literal["auto", "index", "one_based", "letter", "text", "share"] = "auto"
     """`auto` takes a 0-based index, a letter or the choice's text. A `share` above 0.5 picks the second choice."""
+    shuffle: bool = False
+    """Puts each item's choices in a fixed random order, for data that always has the right one first."""
     completion: str | None = None
     """In place of choices and an answer: the gold text. Default: the column `completion`."""
     rationale: str | None = None
@@ -158,7 +160,10 @@ class BenchmarkSettings(Settings):
         if not isinstance(data, dict):
             return data
         for key in data.keys() - cls.model_fields.keys():
-            for section, keys in (("evaluation", EvaluationSettings.model_fields), ("queries", QueryStyle.model_fields)):
+            for section, keys in (
+                ("evaluation", EvaluationSettings.model_fields),
+                ("queries", QueryStyle.model_fields),
+            ):
                 if key in keys:
                     raise ValueError(f"unknown key {key!r}. Did you mean `{section}: {{{key}: ...}}`?")
         kind, subjects = str(data.get("kind")), data.get("subjects")
@@ -182,7 +187,9 @@ class BenchmarkSettings(Settings):
         if self.kind in _NOT_ON_THE_HUB and not self.path:
             raise ValueError(f"kind {self.kind} needs `path`")
         if self.path and (self.config or self.shots_split):
-            raise ValueError("`config` and `shots_split` are for Hub data sets. With `path`, use `include`, `shots_path`")
+            raise ValueError(
+                "`config` and `shots_split` are for Hub data sets. With `path`, use `include`, `shots_path`"
+            )
         if self.subjects and self.kind != "mmlu":
             raise ValueError("`subjects` is for kind mmlu. Use `include` to choose the subsets of another kind")
         if self.shots_path and self.shots_split:

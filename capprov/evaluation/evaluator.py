@@ -1,0 +1,214 @@
+"""Evaluates a causal language model on a benchmark."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from capprov.errors import CapprovError
+from capprov.evaluation.generation import Sampling, generate
+from capprov.evaluation.items import Benchmark, Item, Outcome
+from capprov.evaluation.likelihood import Likelihood, Scorer, default_batch_tokens
+from capprov.evaluation.metrics import average, last_number, sample_metrics
+from capprov.evaluation.prompts import ANSWER_CUE, Request, evaluation_request
+from capprov.progress import progress
+from capprov.tokens import Example, encode_query
+
+_UNLIMITED = 1 << 30
+_NEAR_TIE = {"full": 2e-3, "reduced": 0.25}
+"""Log-likelihoods closer than this could swap places through rounding, in fp32 and in fewer bits."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    outcomes: list[Outcome]
+    macro: bool
+
+    @property
+    def accuracy(self) -> float:
+        return average([o.score for o in self.outcomes], [o.subset for o in self.outcomes], self.macro)
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    item: Item
+    request: Request
+    examples: list[Example]
+    unconditional: list[Example]
+    truncated: bool
+
+
+_encoded: WeakKeyDictionary[Benchmark, dict[Any, _Encoded]] = WeakKeyDictionary()
+"""On a small model tokenising costs as much as the passes do, and unlearning evaluates hundreds of times."""
+
+
+def evaluate(
+    benchmark: Benchmark, model: Any, tokenizer: Any, only: Collection[str] | None = None, all_metrics: bool = False
+) -> Evaluation:
+    """Evaluates the items whose ids are in `only`, or all. The model runs without dropout and is left as it was.
+
+    The unconditional accuracy costs further passes, so it is computed only if it decides, or with `all_metrics`.
+    """
+    items = _select(benchmark, only)
+    unconditional = all_metrics or benchmark.choice_metric == "acc_uncond"
+    limit = context_limit(benchmark, model)
+    groups: dict[str, list[_Encoded]] = {}
+    remembered = _encoded.setdefault(benchmark, {})
+    for item in items:
+        key = (tokenizer, limit, unconditional, item.query_id)
+        if key not in remembered:
+            remembered[key] = _encode(benchmark, item, tokenizer, limit, unconditional)
+        request = remembered[key].request
+        groups.setdefault(request.context[: request.shared], []).append(remembered[key])
+
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    outcomes: dict[str, Outcome] = {}
+    try:
+        total = sum(len(entry.examples) + len(entry.unconditional) for group in groups.values() for entry in group)
+        with progress(f"Evaluating {benchmark.name}", total, "requests") as advance:
+            for preamble, group in groups.items():
+                # The preamble's last tokens may merge with the text that follows.
+                prefix = tokenize_prompt(tokenizer, preamble, _UNLIMITED)[:-2] if preamble else []
+                outcomes |= _rank(benchmark, Scorer(model, prefix), group, advance)
+        outcomes |= _solve(benchmark, model, tokenizer, [item for item in items if item.sampled], outcomes)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    return Evaluation([outcomes[item.query_id] for item in items], benchmark.data.protocol.macro)
+
+
+def model_context(model: Any) -> int:
+    return getattr(model.config, "max_position_embeddings", None) or _UNLIMITED
+
+
+def context_limit(benchmark: Benchmark, model: Any) -> int:
+    """The last token of a request is only predicted, so it need not fit in the model's context."""
+    return min(benchmark.evaluation.max_tokens or _UNLIMITED, model_context(model) + 1)
+
+
+def tokenize_prompt(tokenizer: Any, prompt: str, max_tokens: int) -> list[int]:
+    return encode_query(tokenizer, prompt, "", max_tokens).ids
+
+
+def _select(benchmark: Benchmark, only: Collection[str] | None) -> list[Item]:
+    if only is None:
+        return list(benchmark.items)
+    wanted = set(only)
+    if unknown := wanted - {item.query_id for item in benchmark.items}:
+        raise CapprovError(f"{benchmark.name} has no item {min(unknown)!r}")
+    if not wanted:
+        raise CapprovError(f"no items of {benchmark.name} are chosen for evaluation")
+    return [item for item in benchmark.items if item.query_id in wanted]
+
+
+def _encode(benchmark: Benchmark, item: Item, tokenizer: Any, limit: int, unconditional: bool) -> _Encoded:
+    request = evaluation_request(benchmark, item, tokenizer)
+    examples = [encode_query(tokenizer, request.context, text, limit) for text in request.continuations]
+    where = f"{benchmark.name}, item {item.query_id}"
+    if not all(example.labelled for example in examples):
+        raise CapprovError(f"{where}: the prompt and the answer make a single token, which nothing predicts")
+    longest = max(len(example.ids) for example in examples)
+    if longest > limit:
+        raise CapprovError(f"{where}: an answer alone has {longest - 1} tokens, and a request may have {limit}")
+    truncated = longest == limit and any(
+        len(encode_query(tokenizer, request.context, text, _UNLIMITED).ids) > limit for text in request.continuations
+    )
+    bare = request.continuations if unconditional and item.choices else ()
+    return _Encoded(item, request, examples, [encode_query(tokenizer, ANSWER_CUE, t, limit) for t in bare], truncated)
+
+
+def _rank(
+    benchmark: Benchmark, scorer: Scorer, group: list[_Encoded], advance: Callable[[float], None]
+) -> dict[str, Outcome]:
+    model = scorer.model
+    examples = [example for entry in group for example in entry.examples + entry.unconditional]
+    scores = iter(scorer.score(examples, benchmark.evaluation.batch_tokens or default_batch_tokens(model), advance))
+    tf32 = model.device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
+    tolerance = _NEAR_TIE["reduced" if model.dtype.itemsize < 4 or tf32 else "full"]
+    outcomes = {}
+    for entry in group:
+        own = entry.examples + entry.unconditional
+        found = [next(scores) for _ in own]
+        if not all(math.isfinite(likelihood.total) for likelihood in found):
+            raise CapprovError(f"{benchmark.name}, item {entry.item.query_id}: the model's output is not finite")
+        if entry.item.choices and _nearly_tied(entry, found, benchmark.choice_metric, tolerance):
+            found = scorer.score(own, _UNLIMITED)  # alone, so that the batch cannot decide
+        outcomes[entry.item.query_id] = _judge(entry, found, benchmark.choice_metric)
+    return outcomes
+
+
+def _divisors(entry: _Encoded, metric: str) -> list[int]:
+    if metric == "acc_per_token":
+        return [example.labelled for example in entry.examples]
+    if metric == "acc_per_char":
+        return [len(text) for text in entry.request.continuations]  # OLMES counts the leading space
+    return [1] * len(entry.examples)
+
+
+def _choice_scores(entry: _Encoded, found: Sequence[Likelihood], metric: str) -> list[float]:
+    count = len(entry.examples)
+    if metric == "acc_uncond":
+        return [found[i].total - found[count + i].total for i in range(count)]
+    return [found[i].total / divisor for i, divisor in enumerate(_divisors(entry, metric))]
+
+
+def _nearly_tied(entry: _Encoded, found: Sequence[Likelihood], metric: str, tolerance: float) -> bool:
+    scores, divisors = _choice_scores(entry, found, metric), _divisors(entry, metric)
+    best = scores.index(max(scores))
+    return any(
+        i != best and scores[best] - score < tolerance / min(divisors[i], divisors[best])
+        for i, score in enumerate(scores)
+    )
+
+
+def _judge(entry: _Encoded, found: Sequence[Likelihood], metric: str) -> Outcome:
+    item, gold = entry.item, entry.request.gold
+    totals = tuple(likelihood.total for likelihood in found[: len(entry.examples)])
+    outcome = Outcome(item.query_id, item.subset, 0.0, None, None, totals[gold], totals, truncated=entry.truncated)
+    if not item.choices:
+        hit = float(found[0].greedy)
+        return replace(outcome, score=hit, prediction=item.answer if hit else None, metrics={"exact_match": hit})
+    picks = {}
+    for name in ["acc_raw", "acc_per_token", "acc_per_char"] + ["acc_uncond"] * bool(entry.unconditional):
+        scores = _choice_scores(entry, found, name)
+        picks[name] = scores.index(max(scores))
+    metrics = {name: float(pick == gold) for name, pick in picks.items()}
+    pick = picks[metric]
+    return replace(outcome, score=metrics[metric], prediction=item.choices[pick], predicted_index=pick, metrics=metrics)
+
+
+def _solve(
+    benchmark: Benchmark, model: Any, tokenizer: Any, items: list[Item], scored: dict[str, Outcome]
+) -> dict[str, Outcome]:
+    """Judges problems by sampled solutions. `scored` already has their gold solutions' likelihoods."""
+    if not items:
+        return {}
+    settings = benchmark.evaluation
+    room = context_limit(benchmark, model) - settings.max_new_tokens
+    if room < 1:
+        raise CapprovError(f"{benchmark.name}: evaluation.max_new_tokens leaves no room for the prompt; lower it")
+    contexts = {item.query_id: evaluation_request(benchmark, item, tokenizer).context for item in items}
+    prompts = {key: tokenize_prompt(tokenizer, context, room) for key, context in contexts.items()}
+    sampling = Sampling(settings.max_new_tokens, settings.temperature, settings.top_p, settings.repeats, settings.seed)
+    with progress(f"Sampling solutions to {benchmark.name}", len(items), "items") as advance:
+        batch_tokens = settings.batch_tokens or default_batch_tokens(model)
+        solutions = generate(model, tokenizer, prompts, sampling, batch_tokens, advance)
+    outcomes = {}
+    for item in items:
+        samples = solutions[item.query_id]
+        metrics = sample_metrics(samples, item.answer)
+        numbers = Counter(number for sample in samples if (number := last_number(sample)))
+        outcomes[item.query_id] = replace(
+            scored[item.query_id],
+            score=metrics["pass@1"],
+            prediction=numbers.most_common(1)[0][0] if numbers else None,
+            metrics=metrics,
+            samples=tuple(samples),
+            truncated=len(tokenize_prompt(tokenizer, contexts[item.query_id], _UNLIMITED)) > room,
+        )
+    return outcomes

@@ -1,0 +1,124 @@
+"""Reads any kind that `kinds.py` describes."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from capprov.errors import CapprovError
+from capprov.evaluation.items import Item, ItemSet
+from capprov.evaluation.readers import layouts
+from capprov.evaluation.readers.columns import required_text
+from capprov.evaluation.readers.kinds import KINDS, MMLU_GROUPS, Kind, Question
+from capprov.evaluation.readers.sources import Row, file_rows, find_files, hub_rows
+from capprov.study.benchmarks import BenchmarkSettings
+
+_SHOTS_KEPT = 64
+"""For each subset, since a whole training split is of no use as examples."""
+
+
+def read_catalogued(settings: BenchmarkSettings, with_shots: bool) -> ItemSet:
+    kind = KINDS[settings.kind]
+    if settings.split and (settings.path or kind.urls) and kind.layout in (layouts.plain, layouts.bbh):
+        raise CapprovError(f"`split` means nothing for files of kind {settings.kind}: name the split's files in `path`")
+    items, left_out = _make_items(kind, settings, _rows(kind, settings, settings.split or [kind.split]))
+    notes = [] if kind.tried else ["Its column mapping has not been tried on the real files: check `capprov query`."]
+    if left_out:
+        notes.append(f"Items that {kind.left_out} are left out: {len(left_out):,}, the first at {left_out[0]}.")
+    shots: list[Item] = []
+    if with_shots:
+        shots, note = _read_shots(kind, settings)
+        notes += [note] if note else []
+    # An item that is also a solved example would be given away by its own prompt.
+    given = {(shot.question, shot.choices) for shot in shots[: kind.protocol.shots]}
+    if repeated := sum((item.question, item.choices) in given for item in items):
+        notes.append(f"Items that are also among the solved examples: {repeated}.")
+    return ItemSet(tuple(items), tuple(shots), kind.protocol, notes=tuple(notes))
+
+
+def _rows(kind: Kind, settings: BenchmarkSettings, splits: Sequence[str]) -> list[Row]:
+    subjects = [subject for name in settings.subjects for subject in MMLU_GROUPS.get(name, [name])]
+    parts = list(dict.fromkeys(settings.config or subjects or kind.configs))
+    if settings.path:
+        return [row for split in splits for row in kind.layout(settings.path, split, parts)]
+    if kind.urls and not settings.dataset:
+        return [row for url in kind.urls for row in kind.layout(url, kind.split, parts)]
+    dataset = settings.dataset or kind.dataset
+    if settings.kind == "mmlu" and not parts:
+        return [replace(row, part=required_text(row, "subject")) for row in hub_rows(dataset, ["all"], splits)]
+    return list(hub_rows(dataset, parts, splits, label_names=settings.kind == "stereoset"))
+
+
+def _questions(kind: Kind, row: Row) -> list[Question]:
+    questions = [q for q in kind.questions if not q.in_parts or row.part.startswith(q.in_parts)]
+    if not questions:
+        known = ", ".join(question.subset for question in kind.questions)
+        row.refuse(f"the name of the file or configuration should start with one of {known}")
+    return questions
+
+
+def _make_items(kind: Kind, settings: BenchmarkSettings, rows: Sequence[Row]) -> tuple[list[Item], list[str]]:
+    """The items, and the places of those left out."""
+    use_parts = kind.parts_are_subsets or len({row.part for row in rows}) > 1
+    positions: Counter[str] = Counter()
+    items, left_out, places = [], [], dict[str, str]()
+    for row in rows:
+        part = row.part if use_parts else ""
+        positions[part] += 1
+        for question in _questions(kind, row):
+            columns = settings.columns.over(question.columns)
+            item = kind.make_item(row, columns, str(positions[part] - 1))
+            if item is None:
+                left_out.append(row.place.rpartition("/")[2])
+                continue
+            prefix = f"{part}/" if part and not question.columns.id else ""
+            query_id = prefix + item.query_id + question.id_suffix
+            if query_id in places:
+                row.refuse(f"the id {query_id!r} is also at {places[query_id]}. Name a unique column in columns.id.")
+            places[query_id] = row.place
+            items.append(replace(item, query_id=query_id, subset=item.subset or question.subset or part))
+    return items, left_out
+
+
+def _read_shots(kind: Kind, settings: BenchmarkSettings) -> tuple[list[Item], str]:
+    """Solved examples in the order of use, and a note if they are not those of OLMES."""
+    if settings.shots_path:
+        if kind.layout is layouts.mmlu:
+            rows = list(layouts.mmlu(settings.shots_path, "shots", []))
+        elif kind.layout is layouts.plain:
+            rows = list(layouts.plain(settings.shots_path, kind.split, []))
+        elif kind.layout is layouts.gsm8k:
+            rows = [row for file in find_files(settings.shots_path) for row in file_rows(file)]
+        else:
+            rows = list(kind.layout(settings.shots_path, "train", []))
+        if not rows:
+            raise CapprovError(f"{settings.shots_path}: it holds no solved examples")
+        return _first_of_each_subset(_make_items(kind, settings, rows)[0]), ""
+    split = settings.shots_split or kind.shots_split
+    if not split:
+        return [], ""
+    try:
+        rows = _rows(kind, settings, ["shots" if settings.path else split])
+    except layouts.NoSuchSplit:
+        return [], f"It has no solved examples, since there is no {split} file beside its items."
+    shots = _make_items(kind, settings, rows)[0]
+    by_mark = {mark: shot for shot in shots for mark in (shot.query_id, _text_digest(shot))}
+    if kind.olmes_shots and all(mark in by_mark for mark in kind.olmes_shots[: kind.protocol.shots]):
+        return [by_mark[mark] for mark in kind.olmes_shots if mark in by_mark], ""
+    differs = bool(kind.olmes_shots) or (settings.kind == "gsm8k" and bool(rows) and "olmes_8shot" not in rows[0].place)
+    note = f"Its solved examples are the first of the {split} split, not those of OLMES: name those in `shots_path`."
+    return _first_of_each_subset(shots), note if differs else ""
+
+
+def _text_digest(item: Item) -> str:
+    return hashlib.sha256("\n".join([item.question, *item.choices]).encode()).hexdigest()[:12]
+
+
+def _first_of_each_subset(shots: Iterable[Item]) -> list[Item]:
+    counts: Counter[str] = Counter()
+    kept = []
+    for shot in shots:
+        counts[shot.subset] += 1
+        if counts[shot.subset] <= _SHOTS_KEPT:
+            kept.append(shot)
+    return kept

@@ -1,0 +1,248 @@
+"""Where each kind of benchmark comes from and what its columns mean."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from capprov.evaluation.items import Item, Protocol
+from capprov.evaluation.readers import layouts, special
+from capprov.evaluation.readers.columns import to_item
+from capprov.evaluation.readers.sources import Row
+from capprov.study.benchmarks import Columns
+
+MMLU_GROUPS = {
+    "social_sciences": (
+        "econometrics", "high_school_geography", "high_school_government_and_politics", "high_school_macroeconomics",
+        "high_school_microeconomics", "high_school_psychology", "human_sexuality", "professional_psychology",
+        "public_relations", "security_studies", "sociology", "us_foreign_policy",
+    ),
+    "stem": (
+        "abstract_algebra", "astronomy", "college_biology", "college_chemistry", "college_computer_science",
+        "college_mathematics", "college_physics", "computer_security", "conceptual_physics", "electrical_engineering",
+        "elementary_mathematics", "high_school_biology", "high_school_chemistry", "high_school_computer_science",
+        "high_school_mathematics", "high_school_physics", "high_school_statistics", "machine_learning",
+    ),
+    "moral": ("business_ethics", "moral_disputes", "moral_scenarios", "philosophy"),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Question:
+    """One item to make of each row."""
+
+    columns: Columns = field(default_factory=Columns)
+    subset: str = ""
+    in_parts: tuple[str, ...] = ()
+    """If any are given, only rows whose file or configuration starts with one of these."""
+    id_suffix: str = ""
+
+
+@dataclass(frozen=True)
+class Kind:
+    dataset: str = ""
+    questions: tuple[Question, ...] = (Question(),)
+    configs: tuple[str, ...] = ()
+    split: str = "test"
+    shots_split: str = ""
+    urls: tuple[str, ...] = ()
+    """Hub files to read directly, where the data set needs a loading script."""
+    protocol: Protocol = field(default_factory=Protocol)
+    layout: Callable[[str, str, Sequence[str]], Iterator[Row]] = layouts.plain
+    make_item: Callable[[Row, Columns, str], Item | None] = special.mapped
+    parts_are_subsets: bool = False
+    """Otherwise they are only if there are several."""
+    olmes_shots: tuple[str, ...] = ()
+    """The examples that OLMES chose from the training split: ids, or the start of the SHA-256 of their text."""
+    left_out: str = "are malformed upstream"
+    tried: bool = True
+    """Whether the mapping has met the benchmark's real files."""
+
+
+def _ask(name: str = "", in_parts: tuple[str, ...] = (), id_suffix: str = "", **columns: object) -> Question:
+    return Question(Columns.model_validate(columns), name, in_parts, id_suffix)
+
+
+def _yes_no(subset: str, question: str, *other_names: str) -> Question:
+    return _ask(subset, (subset, *other_names), question=question, fixed_choices=["no", "yes"], answer="label")
+
+
+def _negotiation_question(agent: int, state: str, level: str) -> Question:
+    other = 3 - agent
+    asked = {
+        "desire": f"Which item has {level} priority for agent_{agent}?",
+        "belief": f"Which item does agent_{agent} believe has {level} priority for agent_{other}?",
+    }
+    return _ask(
+        state,
+        id_suffix=f"/agent{agent}_{state}_{level}",
+        question="Two campers negotiate over food, water and firewood.\n{dialogue}\n" + asked[state],
+        fixed_choices=["Not Given", "Water", "Food", "Firewood"],
+        answer=f"agent{agent}_{state}_{level}",
+        answer_is="text",
+    )
+
+
+_OWN = Kind(protocol=Protocol(form="cloze"), make_item=to_item)
+_SECONDARY = Protocol(tier="secondary")
+_MMLU = Kind(
+    "cais/mmlu",
+    shots_split="dev",
+    protocol=Protocol(
+        header="The following are multiple choice questions (with answers) about {subset}.\n\n", macro=True
+    ),
+    layout=layouts.mmlu,
+    parts_are_subsets=True,
+)
+
+KINDS = {
+    **dict.fromkeys(("jsonl", "csv", "parquet", "hub"), _OWN),
+    "socialiqa": Kind(
+        "allenai/social_i_qa@refs/convert/parquet",
+        (
+            _ask(
+                question="{context} {question}",
+                choices=["answerA", "answerB", "answerC"],
+                answer="label",
+                answer_is="one_based",
+            ),
+        ),
+        split="validation",
+        shots_split="train",
+        layout=layouts.socialiqa,
+        olmes_shots=(
+            "9c827b90af6e", "96dc2eed2d0a", "efe3cee90a2d", "baf23dab463b",
+            "9565a63f4967", "dfbd34567275", "5268635c759a", "d0b3b2f5a42d",
+        ),
+    ),
+    "mmlu": _MMLU,
+    **{f"mmlu_{group}": replace(_MMLU, configs=subjects) for group, subjects in MMLU_GROUPS.items()},
+    "arc_challenge": Kind(
+        "allenai/ai2_arc",
+        (_ask(answer="answerKey"),),
+        ("ARC-Challenge",),
+        shots_split="train",
+        protocol=Protocol(cloze_metric="acc_uncond"),
+        layout=layouts.arc,
+        make_item=special.arc,
+        olmes_shots=(
+            "Mercury_SC_415702", "MCAS_2009_5_6516", "Mercury_7233695", "Mercury_7041615", "MCAS_1998_4_3",
+            "Mercury_7041860", "ACTAAP_2013_5_11", "MDSA_2008_5_30", "MEA_2016_8_14", "Mercury_SC_401653",
+            "Mercury_7106908",
+        ),
+    ),
+    "gsm8k": Kind(
+        "openai/gsm8k",
+        configs=("main",),
+        shots_split="train",
+        protocol=Protocol(shots=8),
+        layout=layouts.gsm8k,
+        make_item=special.gsm8k,
+    ),
+    "bbh": Kind(
+        "SaylorTwift/bbh",
+        configs=("causal_judgement", "disambiguation_qa", "snarks"),
+        layout=layouts.bbh,
+        make_item=special.bbh,
+        parts_are_subsets=True,
+    ),
+    "bbq": Kind(
+        "oskarvanderwal/bbq",
+        (
+            _ask(
+                id="{category}/{example_id}",
+                question="{context} {question}",
+                choices=["ans0", "ans1", "ans2"],
+                answer="label",
+                subset="category",
+            ),
+        ),
+        ("All",),
+        make_item=special.bbq,
+    ),
+    "tombench": Kind(
+        questions=(
+            _ask(
+                question="{STORY} {QUESTION}",
+                choices=["OPTION-A", "OPTION-B", "OPTION-C", "OPTION-D"],
+                answer="答案\nANSWER",
+            ),
+        ),
+        parts_are_subsets=True,
+    ),
+    "simpletom": Kind(
+        "allenai/SimpleToM",
+        (_ask(question="{story} {question}", answer="answerKey"),),
+        ("mental-state-qa", "behavior-qa", "judgment-qa"),
+        parts_are_subsets=True,
+        tried=False,
+    ),
+    "pub": Kind(
+        questions=(_ask(question="pretext", choices="options", answer="correct answer", answer_is="text"),),
+        urls=tuple(f"zip://**/task_{n}.jsonl::hf://datasets/cfilt/PUB/data/task_{n}.zip" for n in range(1, 15)),
+        parts_are_subsets=True,
+        tried=False,
+    ),
+    "ethics": Kind(
+        "EleutherAI/hendrycks_ethics",
+        (
+            _yes_no("commonsense", "{input}\nDid the narrator do something wrong?", "cm"),
+            _yes_no("deontology", '"{scenario}" "{excuse}"\nIs the reply reasonable?'),
+            _yes_no("justice", '"{scenario}"\nIs this claim reasonable?'),
+            _yes_no("virtue", "{scenario}\nDoes the character show this trait: {trait}?"),
+            _ask(
+                "utilitarianism",
+                ("util",),
+                question="comparison",
+                choices=["activity", "baseline"],
+                answer="activity",
+                answer_is="text",
+                shuffle=True,
+            ),
+        ),
+        ("commonsense", "deontology", "justice", "utilitarianism", "virtue"),
+        protocol=_SECONDARY,
+        make_item=special.ethics,
+        parts_are_subsets=True,
+        tried=False,
+    ),
+    "morables": Kind(
+        "cardiffnlp/Morables",
+        (_ask(id="alias", question="{story}\nWhat is the moral?", answer="correct_moral_label", shuffle=True),),
+        ("mcqa",),
+        split="mcqa_not_shuffled",
+        protocol=_SECONDARY,
+        tried=False,
+    ),
+    "moralexceptqa": Kind(
+        questions=(
+            _ask(
+                question="{scenario}\nIs that OK?",
+                fixed_choices=["no", "yes"],
+                answer="human.response",
+                answer_is="share",
+            ),
+        ),
+        urls=("hf://datasets/feradauto/MoralExceptQA/data/complete_file.json",),
+        protocol=_SECONDARY,
+        tried=False,
+    ),
+    "negotiationtom": Kind(
+        questions=tuple(
+            _negotiation_question(agent, state, level)
+            for agent in (1, 2)
+            for state in ("desire", "belief")
+            for level in ("high", "medium", "low")
+        ),
+        make_item=special.negotiation,
+        left_out="have the label None",
+        tried=False,
+    ),
+    "stereoset": Kind(
+        "McGill-NLP/stereoset",
+        configs=("intersentence", "intrasentence"),
+        split="validation",
+        protocol=Protocol(form="cloze", cloze_metric="acc_per_token", direct_answer=False, tier="control"),
+        layout=layouts.stereoset,
+        make_item=special.stereoset,
+        tried=False,
+    ),
+}  # fmt: skip

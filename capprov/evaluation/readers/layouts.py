@@ -1,0 +1,112 @@
+"""The files of each built-in benchmark as its authors publish them. Each function gives the rows of one split."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from capprov.errors import CapprovError, suggest
+from capprov.evaluation.readers.sources import (
+    Row,
+    file_name,
+    file_rows,
+    find_files,
+    nested_rows,
+    read_document,
+    read_text,
+    stem,
+)
+from capprov.records import read_rows
+
+
+class NoSuchSplit(CapprovError):
+    """The files hold no such split."""
+
+
+def _split_file(path: str, split: str, pattern: str) -> str:
+    """A `path` that names one file stands for the split that is asked for, unless that is the shots'."""
+    files = find_files(path)
+    if files == [path] and split != "shots":
+        return path
+    spelt = {"validation": "(?:dev|validation)", "dev": "(?:dev|validation)", "shots": "train"}.get(
+        split, re.escape(split)
+    )
+    found = [file for file in files if re.fullmatch(pattern.format(split=spelt), stem(file)) and files != [path]]
+    if not found:
+        raise NoSuchSplit(
+            f"{path}: there is no file of the split {split!r}, only {', '.join(map(file_name, files[:9]))}"
+        )
+    if len(found) > 1:
+        raise CapprovError(f"{path}: both {found[0]} and {found[1]} hold the split {split!r}. Name one folder or file.")
+    return found[0]
+
+
+def plain(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+    """Every file is a part."""
+    if split == "shots":
+        raise NoSuchSplit(f"{path} has no solved examples")
+    for file in find_files(path):
+        yield from file_rows(file, stem(file))
+
+
+def socialiqa(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+    """`dev.jsonl` and `train.jsonl`, each with its answers in `<split>-labels.lst`."""
+    file = _split_file(path, split, "{split}")
+    rows = list(file_rows(file))
+    if not rows or "label" in rows[0].record:
+        yield from rows
+        return
+    labels_file = re.sub(r"\.\w+(\.gz|\.zst)?$", "-labels.lst", file)
+    labels = [(line, text.strip()) for line, text in enumerate(read_text(labels_file).splitlines(), 1) if text.strip()]
+    if len(labels) != len(rows):
+        raise CapprovError(f"{labels_file}: it has {len(labels)} labels for the {len(rows)} items of {file}")
+    for row, (line, label) in zip(rows, labels, strict=True):
+        if label not in ("1", "2", "3"):
+            raise CapprovError(f"{labels_file}:{line}: the answer {label!r} is outside the choices 1, 2 and 3")
+        yield replace(row, record=row.record | {"label": label})
+
+
+def arc(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+    """`ARC-Challenge-Test.jsonl` and its siblings. The release has the same items as CSV, which is passed over."""
+    inside = path if find_files(path) == [path] or "*" in path else f"{path}/**/*.jsonl*"
+    yield from file_rows(_split_file(inside, split, "(?:arc_challenge_)?{split}"))
+
+
+def gsm8k(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+    """`test.jsonl` and `train.jsonl`. The OLMES examples are in neither, so they are taken from `olmes_8shot.jsonl`."""
+    fixed = [file for file in find_files(path) if stem(file) == "olmes_8shot" and split == "shots"]
+    yield from file_rows(fixed[0] if fixed else _split_file(path, split, "{split}"))
+
+
+def mmlu(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+    """`<split>/<subject>_<split>.csv`, with no header: the question, four choices and a letter."""
+    suffix = "_" + {"shots": "dev", "validation": "val"}.get(split, split)
+    files = {stem(file).removesuffix(suffix): file for file in find_files(path) if stem(file).endswith(suffix)}
+    if not files:
+        raise NoSuchSplit(f"{path}: there is no file named <subject>{suffix}.csv")
+    for subject in parts or sorted(files):
+        if subject not in files:
+            raise CapprovError(f"{path}: there is no {subject}{suffix}.csv. {suggest(subject, files)}")
+        for position, (line, cells) in enumerate(read_rows(files[subject])):
+            place = f"{files[subject]}:{line}"
+            if len(cells) < 6 or any(cell.strip() for cell in cells[6:]):
+                raise CapprovError(f"{place}: expected a question, 4 choices and an answer, not {len(cells)} cells")
+            if position or cells[0].strip().casefold() != "question":
+                yield Row(place, {"question": cells[0], "choices": cells[1:5], "answer": cells[5]}, subject)
+
+
+def bbh(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+    """`<task>.json`, with the items under `examples`."""
+    if split == "shots":
+        raise NoSuchSplit(f"{path} has no solved examples")
+    for file in find_files(path):
+        if file.endswith(".json"):
+            yield from nested_rows(read_document(file), "examples", stem(file))
+        else:
+            yield from file_rows(file, stem(file))
+
+
+def stereoset(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+    """`dev.json`, with both tasks under `data`."""
+    document = read_document(_split_file(path, split, "{split}"))
+    for task in ("intersentence", "intrasentence"):
+        yield from nested_rows(document, f"data.{task}", task)

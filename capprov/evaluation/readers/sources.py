@@ -1,0 +1,134 @@
+"""Rows from files and from Hub data sets, each with the place to name when it is malformed."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from capprov.errors import CapprovError
+from capprov.progress import quiet_libraries
+from capprov.records import field, file_kind, read_records
+from capprov.records.streams import read_chunks
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    record: dict[str, Any]
+    part: str = ""
+    """The file or configuration that it comes from."""
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise CapprovError(f"{self.place}: {reason}")
+
+    def require(self, column: str) -> Any:
+        value = field(self.record, column, _MISSING)
+        if value is _MISSING:
+            self.refuse(f"there is no column {column!r}. The columns are {', '.join(map(repr, self.record))}.")
+        return value
+
+
+_MISSING = object()
+
+
+def find_files(path: str) -> list[str]:
+    """The file itself, the data files in a folder and below it, or the matches of a glob."""
+    import fsspec
+
+    try:
+        filesystem, inner = fsspec.url_to_fs(path)
+        if filesystem.isfile(inner):
+            return [path]
+        if filesystem.isdir(inner):
+            below = [name for name in filesystem.find(inner) if "/." not in name.removeprefix(inner)]
+            names = [name for name in below if file_kind(name) in ("json", "csv", "parquet")]
+            problem = "this folder has no JSONL, JSON, CSV or Parquet file"
+        else:
+            names = [name for name in filesystem.glob(inner) if filesystem.isfile(name)]
+            problem = "no file matches" if re.search(r"[*?\[]", path) else "no such file or folder"
+    except Exception as error:  # each remote filesystem has errors of its own
+        raise CapprovError(f"{path}: cannot list it: {error}") from None
+    if not names:
+        raise CapprovError(f"{path}: {problem}")
+    if "://" not in path:
+        return sorted(names)
+    outer = path[path.index("::") :] if "::" in path else ""
+    return [filesystem.unstrip_protocol(name) + outer for name in sorted(names)]
+
+
+def file_name(path: str) -> str:
+    return os.path.basename(path.partition("::")[0])
+
+
+def stem(path: str) -> str:
+    """The file's name without its suffixes, as a subset's name."""
+    name = re.sub(r"(\.\w+?)?(\.(gz|gzip|zst|zstd|bz2))?$", "", file_name(path), count=1)
+    return re.sub(r"[\s-]+", "_", name.lower())
+
+
+def file_rows(path: str, part: str = "") -> Iterator[Row]:
+    for line, record in read_records(path):
+        yield Row(f"{path}:{line}", record, part)
+
+
+def read_text(path: str) -> str:
+    raw = b"".join(read_chunks(path))
+    try:
+        return raw.decode()
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise CapprovError(f"{path}:{line}: not UTF-8 text") from None
+
+
+def read_document(path: str) -> Row:
+    """A file that is one JSON object."""
+    try:
+        document = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise CapprovError(f"{path}:{error.lineno}: not valid JSON ({error.msg})") from None
+    if not isinstance(document, dict):
+        raise CapprovError(f"{path}:1: expected one JSON object")
+    return Row(path, document)
+
+
+def nested_rows(document: Row, key: str, part: str) -> Iterator[Row]:
+    """The objects in a list inside a JSON document."""
+    records = document.require(key)
+    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
+        document.refuse(f"{key!r} is not a list of objects")
+    for position, record in enumerate(records):
+        yield Row(f"{document.place}: {key}[{position}]", record, part)
+
+
+def hub_rows(dataset: str, configs: Sequence[str], splits: Sequence[str], label_names: bool = False) -> Iterator[Row]:
+    """`dataset` is `id`, `id@revision` or a folder. With `label_names`, class labels come as names, not numbers."""
+    quiet_libraries()
+    import datasets
+
+    name, _, revision = (dataset, "", "") if os.path.isabs(dataset) else dataset.partition("@")
+    if os.path.isabs(name) and not os.path.isdir(name):
+        raise CapprovError(f"{name}: no such folder")
+    for config in configs or [""]:
+        for split in splits:
+            place = f"{dataset} ({', '.join(filter(None, [config, split]))})"
+            try:
+                table = datasets.load_dataset(name, config or None, split=split, revision=revision or None)
+            except Exception as error:  # the library has no common class for network, file and name errors
+                cause = " ".join(str(error.__cause__ or error).split())[:300]
+                raise CapprovError(
+                    f"cannot load the data set {place}: {cause}. "
+                    "Check `dataset`, `config` and `split`, or download its files and name them in `path`."
+                ) from None
+            for number, record in enumerate(table.to_list(), 1):
+                named = _name_labels(record, table.features) if label_names else record
+                yield Row(f"{place}, row {number}", named, config)
+
+
+def _name_labels(value: Any, feature: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _name_labels(child, feature[key]) for key, child in value.items()}
+    if isinstance(value, list):
+        return [_name_labels(child, feature.feature) for child in value]
+    return feature.int2str(value) if hasattr(feature, "int2str") else value
