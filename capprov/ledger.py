@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 
 from capprov.recipes import fingerprint
 from capprov.store import Store
@@ -54,13 +53,17 @@ class Ledger:
                 self._registered = True
             self.store.write_ref(self._ref(stage, key), asdict(after))
 
-    def places(self) -> list[tuple[str, str]]:
-        """The stage and key of every entry."""
-        files = [Path(name) for name in self.store.files.sizes(f"refs/{self.folder}") if name.endswith(".json")]
-        return [(file.parent.name, "" if file.stem == _UNPARTITIONED else file.stem) for file in files]
+    def keys(self, stage: str) -> list[str]:
+        names = [name for name in self.store.files.sizes(f"refs/{self.folder}/{stage}") if name.endswith(".json")]
+        return [name.removesuffix(".json").removeprefix(_UNPARTITIONED) for name in names]
 
-    def drop(self, stage: str, key: str) -> None:
-        self.store.files.remove(f"refs/{self._ref(stage, key)}.json")
+    def stages(self) -> set[str]:
+        return {name.split("/")[0] for name in self.store.files.sizes(f"refs/{self.folder}")}
+
+    def keep_only(self, stage: str, keys: list[str]) -> None:
+        """Drops the entries of partitions that the study no longer has."""
+        for key in set(self.keys(stage)) - set(keys):
+            self.store.files.remove(f"refs/{self._ref(stage, key)}.json")
 
     def forget(self) -> None:
         self.store.files.remove(f"refs/{self.folder}")

@@ -122,8 +122,16 @@ class Pipeline:
         except DamagedOutput as error:
             console.print(f"warning: {error}")
             return None
-        self._note_built(output)
+        if not self.stage(name).observes:  # having an old listing does not undo a failure to make a new one
+            self._note_built(output)
         return output
+
+    def find(self, name: str, key: str = "") -> Output | None:
+        """Like `reuse`, but None also when the address cannot be known yet."""
+        try:
+            return self.reuse(name, key)
+        except CapprovError:
+            return None
 
     def build(self, name: str, key: str = "") -> Built:
         """Builds one partition unless the store has it. Its dependencies must be there."""
@@ -140,12 +148,19 @@ class Pipeline:
     def note_failure(self, name: str, key: str, cause: str) -> None:
         """Keeps the cause for `capprov status`, if the store can take it."""
         with suppress(OSError, CapprovError):
-            self.ledger.update(name, key, wanted=self.attempt(name, key), failure=cause)
+            self.ledger.update(name, key, wanted=self._attempt(name, key), failure=cause)
 
-    def attempt(self, name: str, key: str) -> str:
-        """What a failure is a failure of. Once this changes, the failure no longer counts."""
+    def failure(self, name: str, key: str) -> str | None:
+        """Why the last try at this partition failed, unless its settings or inputs have changed since."""
+        entry = self.ledger.entry(name, key)
+        return entry.failure if entry.failure and entry.wanted == self._attempt(name, key) else None
+
+    def _attempt(self, name: str, key: str) -> str:
         stage = self.stage(name)
-        return self._observation_ref(stage, key) if stage.observes else self.output(name, key).fingerprint
+        try:
+            return self._observation_ref(stage, key) if stage.observes else self.output(name, key).fingerprint
+        except CapprovError as error:
+            return fingerprint(str(error))
 
     def look(self, name: str, key: str, folder: Path) -> tuple[Output, dict[str, Any]]:
         """Runs an observing stage into `folder`, and gives the address of what it saw and its receipt's notes."""

@@ -6,8 +6,13 @@ import typer
 
 from capprov.errors import CapprovError
 from capprov.progress import console, quiet_libraries
+from capprov_assets.commands.clean import clean
 from capprov_assets.commands.compare import compare
 from capprov_assets.commands.export import export
+from capprov_assets.commands.run import run
+from capprov_assets.commands.sql import sql
+from capprov_assets.commands.status import status
+from capprov_assets.commands.ui import ui
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -19,7 +24,12 @@ def _start() -> None:
 
 
 app.command()(compare)
+app.command()(run)
+app.command()(status)
+app.command()(sql)
+app.command()(ui)
 app.command()(export)
+app.command()(clean)
 
 
 def main() -> None:

@@ -1,0 +1,62 @@
+"""SQL over a study's tables."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+
+from capprov.database import connect
+from capprov.errors import CapprovError, NotBuilt, suggest
+from capprov.pipeline import Pipeline
+from capprov.store import DamagedOutput
+
+_CATALOG_WORDS = {"show", "describe", "information_schema", "duckdb_views", "duckdb_columns", "sqlite_master"}
+
+
+def table_names(run: Pipeline) -> list[str]:
+    return [table for name in run.order() for table in run.stage(name).tables]
+
+
+def complete_tables(run: Pipeline, names: list[str]) -> tuple[dict[str, list[Path]], dict[str, CapprovError]]:
+    """The checked files of each table that has all its partitions, and why each of the others has not."""
+    files, problems = {}, {}
+    for name in names:
+        try:
+            files[name] = run.table_files(name)
+        except DamagedOutput:
+            raise
+        except CapprovError as error:
+            problems[name] = error
+    return files, problems
+
+
+@contextmanager
+def query(run: Pipeline, sql: str) -> Iterator[duckdb.DuckDBPyRelation | None]:
+    """The result of `sql`, or None if it gives no rows. Only the tables that it may use are fetched and checked."""
+    names, words = table_names(run), set(re.findall(r"\w+", sql.lower()))
+    named = [name for name in names if name in words]
+    lists_tables = "tables" in words or (words & _CATALOG_WORDS and not named)
+    files, problems = complete_tables(run, names if lists_tables else named)
+    with connect({name: paths for name, paths in files.items() if paths}) as db:
+        for name in [name for name, paths in files.items() if not paths]:
+            db.register(name, run.table(name))
+        try:
+            yield db.sql(sql)
+        except duckdb.Error as error:
+            unknown = re.search(r'Table with name "?(\w+)"? does not exist', str(error))
+            raise CapprovError(_explain(unknown[1].lower(), names, problems) if unknown else str(error)) from None
+
+
+def _explain(table: str, names: list[str], problems: dict[str, CapprovError]) -> str:
+    problem = problems.get(table)
+    if problem is None:
+        return f"this study has no table {table!r}. {suggest(table, names)}"
+    if not isinstance(problem, NotBuilt):
+        return f"the table {table} is not built: {problem}"
+    lacking = problem.stage if problem.key is None else f"{problem.stage}[{problem.key}]"
+    return (
+        f"the table {table} is not built for this study's current settings: {lacking} is missing. "
+        "`capprov status` says why, and `capprov run` builds it."
+    )

@@ -1,0 +1,98 @@
+"""What a run says: a line for each stage it builds, and at the end its failures and where the report is."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from capprov.ledger import slug
+from capprov.pipeline import Pipeline
+from capprov.store import Output
+
+_MOST_FACTS = 6
+_MOST_PARTITIONS = 6
+_REPORT = "report"
+_VERDICT = "planted_ranks"
+
+
+@dataclass(frozen=True)
+class Failure:
+    stage: str
+    key: str
+    cause: str
+
+
+@dataclass
+class Outcome:
+    built: int = 0
+    reused: int = 0
+    failures: list[Failure] = field(default_factory=list)
+    complete: set[str] = field(default_factory=set)
+    """Stages that are whole and passed their blocking checks."""
+    blocked: list[str] = field(default_factory=list)
+    """Stages that were not reached."""
+
+    def tally(self) -> str:
+        if self.built or self.failures:
+            return f"Built {self.built:,} outputs and reused {self.reused:,}."
+        return f"Recomputed nothing: all {self.reused:,} outputs were reused."
+
+    def problems(self) -> str:
+        """Each cause once, with the partitions that it struck."""
+        struck = defaultdict(list)
+        for failure in self.failures:
+            struck[failure.stage, failure.cause].append(failure.key)
+        lines = [f"{stage}{f'[{some(keys)}]' if any(keys) else ''}: {cause}" for (stage, cause), keys in struck.items()]
+        if self.blocked:
+            lines.append(f"Not reached: {some(self.blocked)}.")
+        return "\n".join([*lines, "Run again to build only what failed or is missing."])
+
+
+def some(names: list[str], most: int = _MOST_PARTITIONS) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def stage_lines(name: str, built: list[Output], reused: int, seconds: float) -> list[str]:
+    if built[0].key is None:
+        return [_line(f"{name}: built in {seconds:.1f} s", {**_rows(built), **built[0].facts})]
+    head = f"{name}: {len(built):,} built{f', {reused:,} reused' if reused else ''} in {seconds:.1f} s"
+    lines = [_line(head, {**_rows(built), **_rates(built)})]
+    if len(built) <= _MOST_PARTITIONS:
+        lines += [_line(f"  {output.key}", output.facts) for output in built if output.facts]
+    return lines
+
+
+def _rows(outputs: list[Output]) -> dict[str, int]:
+    """Of the stage's first table."""
+    counts = [next(iter(output.receipt["rows"].values())) for output in outputs if output.receipt["rows"]]
+    return {"rows": sum(counts)} if counts else {}
+
+
+def _rates(outputs: list[Output]) -> dict[str, float]:
+    """Each `..._per_second` fact, averaged over the partitions by the time that they took."""
+    timed = defaultdict(list)
+    for output in outputs:
+        for name, rate in output.facts.items():
+            if name.endswith("_per_second") and rate:
+                timed[name].append((rate, max(output.receipt["seconds"], 1e-3)))
+    return {name: sum(r * s for r, s in pairs) / sum(s for _, s in pairs) for name, pairs in timed.items()}
+
+
+def _line(head: str, facts: dict[str, Any]) -> str:
+    numbers = [(name, value) for name, value in facts.items() if type(value) in (int, float) and value]
+    shown = [pair for place, pair in enumerate(numbers) if place < _MOST_FACTS or pair[0].endswith("_per_second")]
+    parts = [f"{name.replace('_', ' ')} {value:{',.0f' if abs(value) >= 100 else '.3g'}}" for name, value in shown]
+    return f"{head} ({', '.join(parts)})" if parts else head
+
+
+def closing_words(run: Pipeline, outcome: Outcome) -> str:
+    """The tally, the example's verdict, and the path of the report, which is copied to a place that stays the same."""
+    lines = [outcome.tally()]
+    if _VERDICT in outcome.complete:
+        lines.append(run.output(_VERDICT).file("summary.md").read_text(encoding="utf-8").strip())
+    if _REPORT in outcome.complete:
+        report, folder = run.output(_REPORT), f"reports/{slug(run.study.name)}"
+        for name in report.names:
+            if name.endswith(".html"):
+                run.store.files.write(f"{folder}/{name}", report.file(name).read_bytes())
+                lines.append(f"Report: {run.store.files.url}/{folder}/{name}")
+    return "\n".join(lines)

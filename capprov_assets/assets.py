@@ -1,0 +1,128 @@
+"""One Dagster asset for each stage."""
+
+import inspect
+import traceback
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import dagster as dg
+
+from capprov import CapprovError, Pipeline
+from capprov.pipeline import describe_error
+from capprov.progress import console, progress
+from capprov.stage import Stage
+from capprov.storage import DiskFull
+from capprov.store import Output
+from capprov.study.operations import PodSettings
+from capprov_assets.metadata import check_fields, materialization, output_metadata, table_schema
+from capprov_assets.partitions import partitions_definition, register_keys_found_by
+from capprov_resources.pods import pod_config
+
+CAUSES = "causes"
+"""The metadata of a failed step that maps each failed partition to its cause."""
+
+
+def pod_settings(run: Pipeline, name: str) -> PodSettings:
+    compute = run.study.compute
+    return compute.gpu if run.stage(name).uses_gpu(run.study) else compute.cpu
+
+
+def build_asset(run: Pipeline, name: str, retries: bool = True) -> dg.AssetsDefinition:
+    stage, pod = run.stage(name), pod_settings(run, name)
+    on_gpu = stage.uses_gpu(run.study)
+    schema = next(iter(stage.tables.values()), None)
+
+    @dg.asset(
+        name=name,
+        description=inspect.getdoc(stage),
+        group_name=_group(stage),
+        deps=run.deps(name),
+        partitions_def=partitions_definition(run, name),
+        check_specs=[
+            dg.AssetCheckSpec(check.name, asset=name, description=check.description, blocking=check.blocking)
+            for check in stage.checks
+        ],
+        metadata={"dagster/column_schema": table_schema(schema)} if schema else None,
+        kinds={"gpu"} if on_gpu else None,
+        code_version=str(stage.version),
+        pool=run.study.compute.gpu.pool if on_gpu else None,
+        op_tags={"dagster-k8s/config": pod_config(pod)},
+        retry_policy=dg.RetryPolicy(pod.retries, delay=5, backoff=dg.Backoff.EXPONENTIAL) if retries else None,
+        required_resource_keys={"study", "models", "compute"},
+        output_required=stage.partitions is None,
+    )
+    def materialize(context: dg.AssetExecutionContext) -> Iterator[Any]:
+        yield from _materialize(context, context.resources.study.open(), name)
+
+    return materialize
+
+
+def _group(stage: Stage) -> str:
+    return type(stage).__module__.removeprefix("capprov.stages.").split(".")[0]
+
+
+def _materialize(context: dg.AssetExecutionContext, run: Pipeline, name: str) -> Iterator[Any]:
+    """Builds the run's partitions in turn. One that fails does not stop the rest."""
+    keys = list(context.partition_keys) if name in run.stages and run.stage(name).partitions else [""]
+    errors: dict[str, Exception] = {}
+    with progress(name, len(keys), "partitions") if len(keys) > 1 else nullcontext(lambda _: None) as advance:
+        for key in keys:
+            try:
+                events = _events(run, _build(context, run, name, key), alone=len(keys) == 1)
+            except Exception as error:
+                _raise_if_interrupted(error)
+                if not isinstance(error, CapprovError):
+                    context.log.error(traceback.format_exc())
+                    if not errors:
+                        console.print(traceback.format_exc())
+                errors[key] = error
+                if isinstance(error, DiskFull):
+                    break
+            else:
+                yield from events
+            advance(1)
+    if errors:
+        causes = {key: describe_error(error) for key, error in errors.items()}
+        raise dg.Failure(
+            "\n".join(f"{name}[{key}]: {cause}" if key else cause for key, cause in causes.items()),
+            metadata={CAUSES: dg.MetadataValue.json(causes)},
+            allow_retries=not all(isinstance(error, CapprovError) for error in errors.values()),
+        )
+
+
+def _build(context: dg.AssetExecutionContext, run: Pipeline, name: str, key: str) -> Output:
+    if key not in run.keys(name):
+        raise CapprovError(f"the study no longer has the partition {key!r}. Launch run_study to renew the list.")
+    needs_gpu = run.stage(name).uses_gpu(run.study) and not run.study.compute.gpu.allow_cpu
+    try:
+        # Dagster's blocking checks only stop steps of the same run.
+        for dep in run.deps(name):
+            run.require_checks(dep)
+        if needs_gpu and context.resources.compute.is_cluster(context.instance):
+            context.resources.models.require_gpu()
+    except CapprovError as error:
+        run.note_failure(name, key, str(error))
+        raise
+    output = run.build(name, key).output
+    register_keys_found_by(run, context.instance, name)
+    return output
+
+
+def _events(run: Pipeline, output: Output, alone: bool) -> list[Any]:
+    if not alone:  # a result would mark the whole range as done, with one data version
+        return [materialization(run, output)]
+    version = dg.DataVersion(output.fingerprint)
+    checks = run.stage(output.stage).checks
+    return [
+        dg.MaterializeResult(metadata=output_metadata(run, output), data_version=version),
+        *(dg.AssetCheckResult(**check_fields(run, output.stage, check)) for check in checks),
+    ]
+
+
+def _raise_if_interrupted(error: BaseException | None) -> None:
+    """Some libraries wrap Ctrl-C in an ordinary exception."""
+    while error is not None:
+        if isinstance(error, KeyboardInterrupt | dg.DagsterExecutionInterruptedError):
+            raise error
+        error = error.__cause__ or error.__context__

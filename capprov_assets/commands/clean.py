@@ -1,0 +1,36 @@
+"""`capprov clean`."""
+
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from capprov.cleaning import find_leftovers, ledgers_named, remove_leftovers
+from capprov.ledger import all_ledgers
+from capprov.progress import console
+from capprov.stages import DEFAULT_ROOT
+from capprov.store import Store
+from capprov_assets.commands.options import RootOption
+
+
+def clean(
+    root: RootOption = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Delete what is listed.")] = False,
+    forget: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Count the study of this name as gone. May be repeated.")
+    ] = None,
+) -> None:
+    """List what no study on the store uses any more, and remove it on request."""
+    store = Store(root or DEFAULT_ROOT)
+    forgetting = ledgers_named(store, forget or [])
+    kept = sorted({ledger.name for ledger in all_ledgers(store)} - set(forget or []))
+    console.print(f"Keeping what these studies use: {', '.join(kept) or 'none'}.")
+    leftovers = find_leftovers(store, forgetting)
+    for leftover in leftovers:
+        print(f"{decimal(leftover.bytes):>10}  {leftover.name}", flush=True)
+    total = f"{len(leftovers):,} folders, {decimal(sum(leftover.bytes for leftover in leftovers))}"
+    if remove:
+        remove_leftovers(store, leftovers, forgetting)
+        print(f"Removed {total}.")
+    else:
+        print(f"{total}. Add --remove to delete them." if leftovers else "Nothing to remove.")

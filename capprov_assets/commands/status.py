@@ -1,0 +1,22 @@
+"""`capprov status`."""
+
+from capprov import open_study
+from capprov.status import StageStatus, study_status
+from capprov.summary import some
+from capprov_assets.commands.options import RootOption, StudyArgument
+
+
+def status(study: StudyArgument = None, root: RootOption = None) -> None:
+    """Show each asset's done, failed and missing partitions, and what is out of date and why."""
+    stages = study_status(open_study(study, root))
+    width = max(len(stage.name) for stage in stages)
+    print(f"{'asset':{width}}  {'done':>6}  {'failed':>6}  {'missing':>7}")
+    for stage in stages:
+        missing = len(stage.missing) if stage.keys_known else "?"
+        print(f"{stage.name:{width}}  {len(stage.done):6}  {len(stage.failed):6}  {missing:>7}")
+    if notes := [line for stage in stages for line in _notes(stage)]:
+        print("", *notes, sep="\n")
+
+
+def _notes(stage: StageStatus) -> list[str]:
+    return [f"{stage.name}{f'[{some(keys)}]' if any(keys) else ''}: {note}" for note, keys in stage.notes.items()]

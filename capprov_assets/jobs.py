@@ -1,0 +1,64 @@
+"""The jobs that walk the graph: the whole study, and re-aggregation."""
+
+import dagster as dg
+
+from capprov import CapprovError, Pipeline
+from capprov.reaggregation import left_alone
+from capprov.summary import closing_words
+from capprov_assets.launchers import InProcess, Queued
+from capprov_assets.walk import Walk
+from capprov_resources.compute import process_executor
+from capprov_resources.instance import without_capture
+
+RESULT = "result"
+"""The metadata that holds what `capprov run` prints on stdout."""
+
+
+class Extent(dg.Config):
+    until: str | None = None
+    """Builds only this asset and what it needs."""
+
+
+def _walk(context: dg.OpExecutionContext, run: Pipeline, names: list[str], leave: set[str]) -> None:
+    compute = context.resources.compute
+    if compute.is_cluster(context.instance):
+        compute.size_gpu_pool(context.instance, run.study.compute.gpu)
+        outcome = Walk(run, context.instance, Queued(run, context), context.log.info).go(names, leave)
+    else:
+        with without_capture(context.instance) as instance:
+            outcome = Walk(run, instance, InProcess(run, instance), context.log.info).go(names, leave)
+    result = closing_words(run, outcome)
+    if outcome.failures:
+        context.log.info(result)
+        raise dg.Failure(outcome.problems())
+    context.add_output_metadata({RESULT: dg.MetadataValue.text(result)})
+
+
+@dg.op(required_resource_keys={"study", "compute"}, out=dg.Out(dg.Nothing))
+def walk_study(context: dg.OpExecutionContext, config: Extent) -> None:
+    try:
+        run = context.resources.study.open()
+        _walk(context, run, run.order(config.until), leave=set())
+    except CapprovError as error:
+        raise dg.Failure(str(error)) from None
+
+
+@dg.op(required_resource_keys={"study", "compute"}, out=dg.Out(dg.Nothing))
+def walk_without_gpu(context: dg.OpExecutionContext) -> None:
+    try:
+        run = context.resources.study.open()
+        _walk(context, run, run.order(), leave=left_alone(run))
+    except CapprovError as error:
+        raise dg.Failure(str(error)) from None
+
+
+@dg.job(executor_def=process_executor)
+def run_study() -> None:
+    """Runs the whole study, finding its partitions as it goes. It builds only what failed or is missing."""
+    walk_study()
+
+
+@dg.job(executor_def=process_executor)
+def reaggregate() -> None:
+    """Rebuilds the matrices and the report from the scores that exist. It starts no GPU step."""
+    walk_without_gpu()

@@ -1,0 +1,95 @@
+"""What the UI shows of an output: its counts, schema, first rows and pictures."""
+
+import base64
+import math
+import re
+from pathlib import PurePosixPath
+from typing import Any
+
+import dagster as dg
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from capprov import Pipeline
+from capprov.stage import Check
+from capprov.store import Output, table_files
+
+DATA_VERSION_TAG = "dagster/data_version"
+_PREVIEW_ROWS = 5
+_CELL_CHARACTERS = 80
+
+
+def table_schema(schema: pa.Schema) -> dg.TableSchema:
+    return dg.TableSchema(
+        [
+            dg.TableColumn(field.name, str(field.type), (field.metadata or {}).get(b"description", b"").decode())
+            for field in schema
+        ]
+    )
+
+
+def output_metadata(run: Pipeline, output: Output) -> dict[str, Any]:
+    tables, receipt = run.stage(output.stage).tables, output.receipt
+    metadata: dict[str, Any] = {}
+    for name in output.names:
+        if name.startswith("previews/") and name.endswith(".png"):
+            picture = base64.b64encode(output.file(name).read_bytes()).decode()
+            title = PurePosixPath(name).stem
+            metadata[title] = dg.MetadataValue.md(f"![{_escaped(title)}](data:image/png;base64,{picture})")
+    if "summary.md" in output.names:
+        metadata["summary"] = dg.MetadataValue.md(output.file("summary.md").read_text(encoding="utf-8"))
+    if first := next(iter(tables), None):
+        metadata["dagster/row_count"] = receipt["rows"][first]
+        metadata["dagster/column_schema"] = table_schema(tables[first])
+        metadata["preview"] = dg.MetadataValue.md(_preview(output, first))
+        metadata |= {f"{table} rows": rows for table, rows in receipt["rows"].items() if table != first}
+    return {
+        "study": run.study.name + (" (synthetic)" if run.study.example else ""),
+        **metadata,
+        **{name: _fact(value) for name, value in output.facts.items() if name not in metadata},
+        "build seconds": receipt["seconds"],
+        "path": dg.MetadataValue.path(f"{run.store.files.url}/{output.prefix}"),
+    }
+
+
+def materialization(run: Pipeline, output: Output) -> dg.AssetMaterialization:
+    return dg.AssetMaterialization(
+        output.stage,
+        partition=output.key,
+        metadata=output_metadata(run, output),
+        tags={DATA_VERSION_TAG: output.fingerprint},
+    )
+
+
+def check_fields(run: Pipeline, name: str, check: Check) -> dict[str, Any]:
+    verdict = run.check(name, check)
+    return {
+        "check_name": check.name,
+        "passed": bool(verdict.passed),
+        "description": verdict.message,
+        "severity": dg.AssetCheckSeverity.ERROR if check.blocking else dg.AssetCheckSeverity.WARN,
+    }
+
+
+def _fact(value: Any) -> Any:
+    """GraphQL has no NaN or infinity."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _preview(output: Output, table: str) -> str:
+    with pq.ParquetFile(output.file(table_files(output.names, table)[0])) as file:
+        columns = file.schema_arrow.names
+        batch = next(file.iter_batches(batch_size=_PREVIEW_ROWS), None)
+    rows = [[_cell(value) for value in row.values()] for row in batch.to_pylist()] if batch else []
+    lines = [[_escaped(name) for name in columns], ["---"] * len(columns), *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _cell(value: Any) -> str:
+    text = "" if value is None else f"{value:.5g}" if isinstance(value, float) else " ".join(str(value).split())
+    return _escaped(text if len(text) <= _CELL_CHARACTERS else text[:_CELL_CHARACTERS] + "…")
+
+
+def _escaped(text: str) -> str:
+    """Corpus text must not become Markdown: an image in it would make the browser call another host."""
+    return re.sub(r"([\\`*_\[\]<>|!~&:@#])", r"\\\1", text)

@@ -1,0 +1,64 @@
+"""Dagster's partitions, kept equal to the study's."""
+
+from itertools import groupby
+
+import dagster as dg
+
+from capprov import Pipeline
+from capprov.ledger import slug
+from capprov.stage import Partitions
+
+
+def _dynamic_name(run: Pipeline, partitions: Partitions) -> str:
+    """Studies that share an instance have their own keys."""
+    return f"{slug(run.study.name)}-{partitions.name}"
+
+
+def partitions_definition(run: Pipeline, name: str) -> dg.PartitionsDefinition | None:
+    partitions = run.stage(name).partitions
+    if partitions is None:
+        return None
+    if partitions.found_by is None:
+        return dg.StaticPartitionsDefinition(run.keys(name))
+    return dg.DynamicPartitionsDefinition(name=_dynamic_name(run, partitions))
+
+
+def register_keys(run: Pipeline, instance: dg.DagsterInstance, name: str) -> list[str]:
+    """Gives the instance a stage's keys, drops those that are gone, and returns them in the instance's order."""
+    partitions, keys = run.stage(name).partitions, run.keys(name)
+    if partitions is None or partitions.found_by is None:
+        return keys
+    dynamic = _dynamic_name(run, partitions)
+    known = set(instance.get_dynamic_partitions(dynamic))
+    if new := [key for key in keys if key not in known]:
+        try:
+            instance.add_dynamic_partitions(dynamic, new)
+        except Exception:  # another run may have added them at the same moment
+            instance.add_dynamic_partitions(dynamic, new)
+    for key in known - set(keys):
+        instance.delete_dynamic_partition(dynamic, key)
+    return list(instance.get_dynamic_partitions(dynamic))
+
+
+def register_keys_found_by(run: Pipeline, instance: dg.DagsterInstance, finder: str) -> None:
+    found = {
+        stage.partitions.name: name
+        for name, stage in run.stages.items()
+        if stage.partitions and stage.partitions.found_by == finder
+    }
+    for name in found.values():
+        register_keys(run, instance, name)
+
+
+def ranges(order: list[str], wanted: list[str], most: int) -> list[list[str]]:
+    """Splits the wanted keys into unbroken stretches of `order`, since that is all that one run can name."""
+    stretches = [list(keys) for is_wanted, keys in groupby(order, set(wanted).__contains__) if is_wanted]
+    return [keys[start : start + most] for keys in stretches for start in range(0, len(keys), most)]
+
+
+def range_tags(keys: list[str]) -> dict[str, str]:
+    if keys == [""]:
+        return {}
+    if len(keys) == 1:
+        return {"dagster/partition": keys[0]}
+    return {"dagster/asset_partition_range_start": keys[0], "dagster/asset_partition_range_end": keys[-1]}

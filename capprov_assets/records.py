@@ -1,0 +1,70 @@
+"""Keeps what the UI shows equal to what the store holds for the study."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+import dagster as dg
+
+from capprov import CapprovError, Pipeline
+from capprov.progress import console
+from capprov.store import DamagedOutput, Output
+from capprov_assets.metadata import DATA_VERSION_TAG, check_fields, materialization
+from capprov_assets.partitions import register_keys
+
+
+def _recorded_versions(instance: dg.DagsterInstance, name: str, partitioned: bool) -> dict[str, str | None]:
+    asset = dg.AssetKey(name)
+    if partitioned:
+        tags = instance.event_log_storage.get_latest_tags_by_partition(
+            asset, dg.DagsterEventType.ASSET_MATERIALIZATION, [DATA_VERSION_TAG]
+        )
+        return {key: found.get(DATA_VERSION_TAG) for key, found in tags.items()}
+    event = instance.get_latest_materialization_event(asset)
+    if event is None or event.asset_materialization is None:
+        return {}
+    return {"": (event.asset_materialization.tags or {}).get(DATA_VERSION_TAG)}
+
+
+def record(
+    run: Pipeline,
+    instance: dg.DagsterInstance,
+    name: str,
+    outputs: Mapping[str, Output],
+    missing: Collection[str],
+    again: Collection[str] = (),
+) -> list[str]:
+    """Records the outputs that the instance has not heard of, such as those built by another study or a notebook.
+
+    Dagster would go on showing an older result for a `missing` key as done, and leave it out of backfills. It cannot
+    forget one partition, so the asset's record is then started afresh. Its runs and their logs stay.
+    Returns the keys that turned out to be damaged.
+    """
+    recorded = _recorded_versions(instance, name, run.stage(name).partitions is not None)
+    if any(key in recorded for key in missing):
+        instance.wipe_assets([dg.AssetKey(name)])
+        recorded = {}
+    damaged = []
+    for key, output in outputs.items():
+        if recorded.get(key) != output.fingerprint or key in again:
+            try:
+                instance.report_runless_asset_event(materialization(run, output))
+            except DamagedOutput as error:
+                console.print(f"warning: {error}")
+                damaged.append(key)
+                continue
+            with suppress(CapprovError):  # a check may read another stage, which is not built
+                for check in run.stage(name).checks:
+                    evaluation = dg.AssetCheckEvaluation(dg.AssetKey(name), **check_fields(run, name, check))
+                    instance.report_runless_asset_event(evaluation)
+    return damaged
+
+
+def record_as_found(run: Pipeline, instance: dg.DagsterInstance, name: str) -> None:
+    """The same for a stage that is not about to be built, and whose keys or addresses may be unknown."""
+    try:
+        keys = register_keys(run, instance, name)
+    except CapprovError:
+        keys = list(_recorded_versions(instance, name, partitioned=True))
+    outputs = {key: output for key in keys if (output := run.find(name, key))}
+    missing = [key for key in keys if key not in outputs and not run.failure(name, key)]
+    record(run, instance, name, outputs, missing)

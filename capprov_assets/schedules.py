@@ -1,0 +1,31 @@
+"""Scheduled re-aggregation."""
+
+import dagster as dg
+
+from capprov import CapprovError
+from capprov.reaggregation import reason_to_skip
+from capprov.study.operations import ScheduleSettings
+from capprov_assets.jobs import reaggregate
+
+_UNDER_WAY = [dg.DagsterRunStatus[name] for name in ("QUEUED", "STARTING", "STARTED")]
+
+
+def build_schedule(settings: ScheduleSettings) -> dg.ScheduleDefinition:
+    @dg.schedule(
+        job=reaggregate,
+        cron_schedule=settings.cron or "@hourly",
+        execution_timezone=settings.timezone,
+        default_status=dg.DefaultScheduleStatus.RUNNING if settings.cron else dg.DefaultScheduleStatus.STOPPED,
+        required_resource_keys={"study"},
+    )
+    def reaggregation(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+        """Rebuilds the matrices and the report when scores or analysis settings have changed."""
+        if context.instance.get_runs(dg.RunsFilter(job_name=reaggregate.name, statuses=_UNDER_WAY), limit=1):
+            return dg.SkipReason("The last re-aggregation is still under way.")
+        try:
+            reason = reason_to_skip(context.resources.study.open())
+        except CapprovError as error:
+            reason = str(error)
+        return dg.SkipReason(reason) if reason else dg.RunRequest()
+
+    return reaggregation

@@ -1,0 +1,69 @@
+"""The local Dagster instance, which lives beside the store."""
+
+import shutil
+import socket
+from pathlib import Path
+
+import dagster as dg
+import psutil
+
+from capprov.store import Store
+
+SETTINGS = Path(__file__).with_name("dagster.yaml")
+_PROCESS_TAG = "capprov/process"
+_UNFINISHED = [dg.DagsterRunStatus[name] for name in ("NOT_STARTED", "STARTING", "STARTED", "CANCELING")]
+# Capturing a step's output would take the terminal away from its progress bars.
+_NO_CAPTURE = {
+    "compute_logs": {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
+}
+
+
+def instance_home(store: Store) -> Path:
+    """Makes the instance if need be. It appears whole or not at all, since Dagster cannot open half of one."""
+    home = store.root / "dagster"
+    if not home.exists():
+        with store.lock("dagster"), store.scratch() as folder:
+            if not home.exists():
+                shutil.copyfile(SETTINGS, folder / "dagster.yaml")
+                with dg.DagsterInstance.from_config(str(folder)) as instance:
+                    instance.all_asset_keys()
+                folder.rename(home)
+    return home
+
+
+def open_instance(store: Store) -> dg.DagsterInstance:
+    return dg.DagsterInstance.local_temp(str(instance_home(store)), overrides=_NO_CAPTURE)
+
+
+def without_capture(instance: dg.DagsterInstance) -> dg.DagsterInstance:
+    """The same instance, for runs inside a step whose output is already captured."""
+    from dagster._serdes import ConfigurableClassData
+
+    manager = _NO_CAPTURE["compute_logs"]
+    data = ConfigurableClassData(manager["module"], manager["class"], "{}")
+    return dg.DagsterInstance.from_ref(instance.get_ref()._replace(compute_logs_data=data))
+
+
+def process_tags() -> dict[str, str]:
+    process = psutil.Process()
+    return {_PROCESS_TAG: f"{socket.gethostname()} {process.pid} {process.create_time():.0f}"}
+
+
+def _has_died(tag: str) -> bool:
+    host, pid, created = tag.rsplit(" ", 2)
+    if host != socket.gethostname():
+        return False
+    try:
+        process = psutil.Process(int(pid))
+        return process.status() == psutil.STATUS_ZOMBIE or abs(process.create_time() - int(created)) > 60
+    except psutil.NoSuchProcess:
+        return True
+
+
+def fail_dead_runs(instance: dg.DagsterInstance) -> list[str]:
+    """Fails the local runs whose process was killed, which would otherwise hold up the queue, and names them."""
+    runs = instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED))
+    dead = [run for run in runs if _PROCESS_TAG in run.tags and _has_died(run.tags[_PROCESS_TAG])]
+    for run in dead:
+        instance.report_run_failed(run, "The process that ran this was killed.")
+    return [run.run_id for run in dead]

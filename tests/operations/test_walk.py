@@ -1,0 +1,135 @@
+import dagster as dg
+import pytest
+from operations_support import ShardScores, builds, flip_a_bit, total, toy
+
+from capprov.reaggregation import left_alone, reason_to_skip
+from capprov.summary import closing_words
+from capprov_assets.graph import build_definitions
+from capprov_assets.local import run_locally
+from capprov_assets.partitions import partitions_definition, ranges
+from capprov_resources import OpenStudy
+from capprov_resources.instance import open_instance
+
+PARTIAL = {"attribution": {"allow_partial": True}}
+
+
+def shown(run):
+    """What the UI shows of each shard."""
+    with open_instance(run.store) as instance:
+        definition = partitions_definition(run, "shard_scores")
+        keys = instance.get_dynamic_partitions(definition.name)
+        states = instance.get_status_by_partition(dg.AssetKey("shard_scores"), keys, definition)
+    return {key: state and state.name for key, state in states.items()}
+
+
+def latest(run, name):
+    with open_instance(run.store) as instance:
+        event = instance.get_latest_materialization_event(dg.AssetKey(name))
+    return event and event.asset_materialization
+
+
+def test_a_run_records_every_partition_and_a_second_builds_nothing(tmp_path, capfd):
+    run = toy(tmp_path, words={"a": "x", "b": "![x](y)|"})
+    words = closing_words(run, run_locally(run))
+    assert total(run) == 9
+    assert shown(run) == {"a": "MATERIALIZED", "b": "MATERIALIZED"}
+    assert words.endswith(f"Report: {tmp_path}/root/reports/tiny/report.html")
+    assert (tmp_path / "root/reports/tiny/report.html").read_text() == "<p>9</p>"
+    assert "tokens per second 1,234" in capfd.readouterr().err
+    metadata = latest(run, "words").metadata
+    assert metadata["dagster/row_count"].value == 2
+    assert [column.description for column in metadata["dagster/column_schema"].value.columns][1] == "Its text."
+    assert r"| b | \!\[x\](y)\| |" in metadata["preview"].value
+    for name, key in (("total", ""), ("shard_scores", "b")):
+        assert latest(run, name).tags["dagster/data_version"] == run.output(name, key).fingerprint
+    builds(tmp_path)
+    assert run_locally(toy(tmp_path)).tally() == "Recomputed nothing: all 5 outputs were reused."
+    assert builds(tmp_path) == []
+
+
+def test_a_failed_partition_spares_the_others_and_is_all_that_a_rerun_builds(tmp_path):
+    run = toy(tmp_path)
+    (tmp_path / "fail-b").touch()
+    outcome = run_locally(run)
+    assert outcome.problems().startswith("shard_scores[b]: shard b is cursed\nNot reached: total, report.")
+    assert shown(run) == {"a": "MATERIALIZED", "b": "FAILED", "c": "MATERIALIZED"}
+    assert builds(tmp_path) == ["a", "b", "c"]
+    (tmp_path / "fail-b").unlink()
+    assert not run_locally(toy(tmp_path)).failures
+    assert builds(tmp_path) == ["b"]
+    assert set(shown(run).values()) == {"MATERIALIZED"}
+
+
+def test_allow_partial_goes_on_past_a_failed_shard(tmp_path):
+    run = toy(tmp_path, **PARTIAL)
+    (tmp_path / "fail-b").touch()
+    outcome = run_locally(run)
+    assert [failure.key for failure in outcome.failures] == ["b"]
+    assert "report" in outcome.complete
+    assert total(run) == 4
+
+
+def test_a_blocking_check_stops_what_follows_on_every_run(tmp_path):
+    for _ in range(2):
+        outcome = run_locally(toy(tmp_path, words={"a": ""}))
+        assert outcome.problems().startswith("total: failed the check positive: It is 0.\nNot reached: report.")
+
+
+def test_a_broken_input_stops_the_run_though_an_old_listing_exists(tmp_path):
+    toy(tmp_path).run()
+    (tmp_path / "words.json").unlink()
+    run = toy(tmp_path)
+    outcome = run_locally(run)
+    assert outcome.problems().startswith(f"words: {tmp_path}/words.json: no such file")
+    assert "Report" not in closing_words(run, outcome)
+
+
+def test_after_a_change_the_ui_shows_no_old_result_as_done(tmp_path):
+    toy(tmp_path).run()
+    run_locally(toy(tmp_path), until="words")
+    assert latest(toy(tmp_path), "total")
+    run = toy(tmp_path, words={"a": "x", "b": "longer", "d": "new"})
+    run_locally(run, until="words")
+    assert shown(run) == {"a": "MATERIALIZED", "b": None, "d": None}
+    assert latest(run, "total") is None
+
+
+def test_a_rerun_rebuilds_a_damaged_output(tmp_path, monkeypatch):
+    run = toy(tmp_path)
+    run.run(until="shard_scores")
+    flip_a_bit(run.output("shard_scores", "b").location / "scores.parquet")
+    monkeypatch.setattr("capprov.store._SMALL_FILE_BYTES", 0)  # as for a large file, only a reader finds it
+    builds(tmp_path)
+    assert not run_locally(run).failures
+    assert (total(run), builds(tmp_path)) == (6, ["b"])
+
+
+def test_an_interrupt_ends_the_run(tmp_path, monkeypatch):
+    def interrupted(*_):
+        raise RuntimeError("Query interrupted") from KeyboardInterrupt()
+
+    monkeypatch.setattr(ShardScores, "build", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run_locally(toy(tmp_path))
+
+
+def test_reaggregation_uses_new_scores_and_never_makes_any(tmp_path):
+    run = toy(tmp_path, **PARTIAL)
+    assert "words is not complete" in reason_to_skip(run)
+    run.run(until="words")
+    run.build("shard_scores", "a")
+    builds(tmp_path)
+    assert left_alone(run) == {"words", "shard_scores"}
+    assert reason_to_skip(run) is None
+    with open_instance(run.store) as instance:
+        job = build_definitions(OpenStudy(run)).resolve_job_def("reaggregate")
+        assert job.execute_in_process(instance=instance).success
+    assert (total(run), builds(tmp_path)) == (1, [])
+    assert reason_to_skip(toy(tmp_path, **PARTIAL)).startswith("No input changed since")
+    run.build("shard_scores", "c")
+    assert reason_to_skip(toy(tmp_path, **PARTIAL)) is None
+    assert "shard_scores is not complete" in reason_to_skip(toy(tmp_path))
+
+
+def test_ranges_are_unbroken_and_bounded():
+    assert ranges(list("abcdefg"), list("gabcef"), 2) == [["a", "b"], ["c"], ["e", "f"], ["g"]]

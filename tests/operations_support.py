@@ -1,0 +1,143 @@
+"""A toy graph with the shape of the real one, for testing the machinery without a model."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+from support import write_study
+
+from capprov import CapprovError, Pipeline
+from capprov.schemas import column, write_table
+from capprov.stage import Check, Partitions, Stage, Verdict
+from capprov.store import Store
+from capprov.study import load_study
+
+WORDS = pa.schema([column("shard", pa.string(), "The shard."), column("text", pa.string(), "Its text.")])
+SCORES = pa.schema([column("shard", pa.string(), "The shard."), column("score", pa.int64(), "Length times seed.")])
+TOTAL = pa.schema([column("total", pa.int64(), "The sum of the scores.")])
+SHARDS = Partitions("shards", lambda run: run.table("words")["shard"].to_pylist(), found_by="words")
+
+
+def _folder(run):
+    return Path(run.study.corpus.paths[0]).parent
+
+
+class Words(Stage):
+    """One row for each shard."""
+
+    name = "words"
+    tables = {"words": WORDS}
+    observes = True
+
+    def recipe(self, run, key):
+        return {"folder": str(_folder(run))}
+
+    def build(self, run, key, out):
+        path = _folder(run) / "words.json"
+        if not path.exists():
+            raise CapprovError(f"{path}: no such file")
+        rows = [{"shard": shard, "text": text} for shard, text in json.loads(path.read_text()).items()]
+        write_table(out / "words.parquet", rows, WORDS)
+        return {}
+
+
+class ShardScores(Stage):
+    """One row for each shard. A file `fail-<shard>` beside the study makes that shard fail."""
+
+    name = "shard_scores"
+    deps = ("words",)
+    partitions = SHARDS
+    tables = {"scores": SCORES}
+
+    def uses_gpu(self, study):
+        return True
+
+    def recipe(self, run, key):
+        texts = {row["shard"]: row["text"] for row in run.table("words").to_pylist()}
+        return {"shard": key, "text": texts[key], "seed": run.study.sample.seed}
+
+    def build(self, run, key, out):
+        with (_folder(run) / "builds.log").open("a") as log:
+            log.write(f"{key}\n")
+        if (_folder(run) / f"fail-{key}").exists():
+            raise CapprovError(f"shard {key} is cursed")
+        score = len(self.recipe(run, key)["text"]) * run.study.sample.seed
+        write_table(out / "scores.parquet", [{"shard": key, "score": score}], SCORES)
+        return {"tokens_per_second": 1234.0}
+
+
+class Total(Stage):
+    """One row: the sum."""
+
+    name = "total"
+    deps = ("shard_scores",)
+    tables = {"total": TOTAL}
+    checks = (Check("positive", "The sum is above 0.", lambda run: Verdict(total(run) > 0, f"It is {total(run)}.")),)
+
+    def recipe(self, run, key):
+        return {"scores": self._scores(run)}
+
+    def _scores(self, run):
+        return [out for out in run.outputs("shard_scores") if out.exists or not run.may_be_incomplete("shard_scores")]
+
+    def build(self, run, key, out):
+        scores = [output.table("scores")["score"][0].as_py() for output in self._scores(run)]
+        write_table(out / "total.parquet", [{"total": sum(scores)}], TOTAL)
+        return {}
+
+
+class Report(Stage):
+    """A page."""
+
+    name = "report"
+    deps = ("total",)
+
+    def recipe(self, run, key):
+        return {"total": run.output("total")}
+
+    def build(self, run, key, out):
+        (out / "report.html").write_text(f"<p>{total(run)}</p>")
+        return {}
+
+
+def total(run):
+    return run.table("total")["total"][0].as_py()
+
+
+def toy(folder, root=None, words=None, seed=1, **sections):
+    """Writes the toy study and opens it. Its total is the seed times the length of all texts: 6 by default."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if words is not None or not (folder / "study.yaml").exists():
+        (folder / "words.json").write_text(json.dumps({"a": "x", "b": "xx", "c": "xxx"} if words is None else words))
+    path = write_study(folder, "no/model", sample={"seed": seed}, **sections)
+    stages = [Words(), ShardScores(), Total(), Report()]
+    return Pipeline(load_study(path), Store(root or folder / "root"), stages, path)
+
+
+def builds(folder):
+    """The shards that were tried since the last call."""
+    log = folder / "builds.log"
+    keys = log.read_text().split() if log.exists() else []
+    log.unlink(missing_ok=True)
+    return keys
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+CAPPROV = [sys.executable, "-c", "from capprov_assets.cli import main; main()"]
+
+
+def capprov(*arguments, ok=True, program=CAPPROV, **options):
+    """Runs the command line in a process of its own."""
+    options.setdefault("env", {k: v for k, v in os.environ.items() if k not in ("CAPPROV_ROOT", "CAPPROV_STUDY")})
+    done = subprocess.run([*program, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert ok is None or (done.returncode == 0) == ok, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
