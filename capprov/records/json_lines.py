@@ -13,7 +13,6 @@ from capprov.records.streams import BadRow, ReadPolicy
 
 _ARRAY_START = re.compile(rb"\s*\[\s*[{\]]")
 _SPACE = re.compile(r"\s*")
-_LONG_INTEGER = re.compile(rb"[:\[,]\s*-?\d{19}")
 
 
 def starts_an_array(block: bytes) -> bool:
@@ -24,7 +23,7 @@ def _loads(raw: bytes) -> Any:
     # orjson refuses a bare NaN, and rounds an integer beyond 64 bits, which would merge two ids.
     try:
         value = orjson.loads(raw)
-        if not _LONG_INTEGER.search(raw):
+        if not isinstance(value, dict) or not any(type(v) is float and abs(v) >= 2**63 for v in value.values()):
             return value
     except orjson.JSONDecodeError:
         pass

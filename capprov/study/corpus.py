@@ -147,6 +147,8 @@ class LabelSettings(Settings):
     """The same for the format."""
     taxonomy: TaxonomySettings | None = None
     """Labels of your own. Default: WebOrganizer's 24 topics and 24 formats."""
+    skip_unknown: bool = False
+    """Leaves a document unlabelled, and counts it, when its field holds a label that the taxonomy lacks."""
     trust_remote_code: bool = False
     """Lets the labelling models run the Python code in their repositories, as WebOrganizer's must."""
 

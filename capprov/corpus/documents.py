@@ -1,0 +1,251 @@
+"""Turns the records of a source file into documents.
+
+Arrow reads a block whose rows all have the plain shape of its first. Any other block goes to the strict reader,
+which allows every spelling and names the line of a mistake.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from itertools import chain
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from capprov.corpus.regular_blocks import Columns, read_json_block, table_columns
+from capprov.corpus.sources import SourceFile
+from capprov.records import BadRow, ReadPolicy, field, file_kind, open_parquet, read_records
+from capprov.records.fields import spelling
+from capprov.records.json_lines import parse_lines, starts_an_array
+from capprov.records.streams import read_blocks, read_chunks
+
+_CHUNK_ROWS = 4096
+_CHUNK_BYTES = 2**24
+_Record = tuple[int, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Dotted paths of what to read from each record."""
+
+    id: str = "id"
+    text: str = "text"
+    hash_missing_ids: bool = False
+    values: tuple[str, ...] = ()
+    optional_values: tuple[str, ...] = ()
+    """Values that most corpora lack, so that their absence alone does not send a block to the strict reader."""
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Columns of equal length."""
+
+    files: list[SourceFile]
+    rows: np.ndarray
+    ids: pa.Array
+    texts: pa.Array
+    values: dict[str, list[Any]]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def text_hashes(self) -> np.ndarray:
+        raw = self.texts.cast(pa.large_binary()).to_pylist()
+        return np.fromiter(map(xxhash.xxh3_64_intdigest, raw), np.uint64, len(raw))
+
+    def urls(self, paths: Sequence[str]) -> list[str | None]:
+        """Each document's first value under `paths` that is a text."""
+        candidates = zip(*(self.values[path] for path in paths), [None] * len(self), strict=True)
+        return [next((url.strip() for url in row if isinstance(url, str) and url.strip()), None) for row in candidates]
+
+    def take(self, positions: np.ndarray) -> Documents:
+        values = {path: [column[i] for i in positions] for path, column in self.values.items()}
+        files = [self.files[i] for i in positions]
+        return Documents(files, self.rows[positions], self.ids.take(positions), self.texts.take(positions), values)
+
+    @staticmethod
+    def join(parts: Sequence[Documents]) -> Documents:
+        return Documents(
+            [file for part in parts for file in part.files],
+            np.concatenate([part.rows for part in parts]),
+            pa.concat_arrays([part.ids for part in parts]),
+            pa.concat_arrays([part.texts for part in parts]),
+            {path: [value for part in parts for value in part.values[path]] for path in parts[0].values},
+        )
+
+
+def read_documents(file: SourceFile, layout: Layout, policy: ReadPolicy) -> Iterator[Documents]:
+    return _Reader(file, layout, policy, None).read()
+
+
+def reread_documents(file: SourceFile, layout: Layout, max_line_bytes: int, rows: np.ndarray) -> Iterator[Documents]:
+    """The given sorted rows of a file that was scanned before, which is when its bad rows were dealt with."""
+    if len(rows) == 0:
+        return
+    for documents in _Reader(file, layout, ReadPolicy(max_line_bytes, lambda problem: None), rows).read():
+        wanted = rows[np.searchsorted(rows, documents.rows[0]) : np.searchsorted(rows, documents.rows[-1], "right")]
+        if len(wanted) == len(documents):
+            yield documents
+        elif len(wanted):
+            yield documents.take(np.flatnonzero(np.isin(documents.rows, wanted)))
+        if documents.rows[-1] >= rows[-1]:
+            return
+
+
+@dataclass(frozen=True)
+class _Reader:
+    file: SourceFile
+    layout: Layout
+    policy: ReadPolicy
+    wanted_rows: np.ndarray | None
+    """A hint: other rows may be left out."""
+
+    def read(self) -> Iterator[Documents]:
+        kind = file_kind(self.file.path)
+        if kind == "json":
+            return self._json()
+        if kind == "parquet":
+            return self._parquet()
+        if kind == "text":
+            return replace(self, layout=replace(self.layout, id="id", text="text"))._text()
+        return self._strict(read_records(self.file.path, self.policy, wanted=self.layout.text))
+
+    def _json(self) -> Iterator[Documents]:
+        for line, count, block in read_blocks(self.file.path, self.policy):
+            if line == 1 and starts_an_array(block):
+                yield from self._strict(read_records(self.file.path, self.policy))
+                return
+            rows, lines = np.arange(line, line + count), block
+            if self.wanted_rows is not None:
+                start, end = np.searchsorted(self.wanted_rows, [line, line + count])
+                if start == end:
+                    continue
+                if end - start < count:
+                    rows, every_line = self.wanted_rows[start:end], block.split(b"\n")
+                    lines = b"\n".join([every_line[i] for i in (rows - line).tolist()])
+            columns = read_json_block(lines, len(rows), self._paths(), self.layout.optional_values)
+            if regular := self._regular(rows, columns):
+                yield regular
+            elif lines is block:
+                yield from self._strict(parse_lines(self.file.path, line, block, self.policy))
+            else:
+                records = parse_lines(self.file.path, 0, lines, self.policy)
+                yield from self._strict((int(rows[i]), record) for i, record in records)
+
+    def _parquet(self) -> Iterator[Documents]:
+        paths = [*self._paths(), *self.layout.optional_values]
+        roots = {spelling(name) for path in paths for name in (path, path.partition(".")[0])}
+        with open_parquet(self.file.path) as file:
+            names = file.schema_arrow.names
+            has_text = any(spelling(name) == spelling(self.layout.text.partition(".")[0]) for name in names)
+            needed = [name for name in names if spelling(name) in roots] if has_text else None
+            row = 1
+            for batch in file.iter_batches(1024, columns=needed):
+                columns = table_columns(batch, self._paths(), self.layout.optional_values)
+                if regular := self._regular(np.arange(row, row + len(batch)), columns):
+                    yield regular
+                else:
+                    yield from self._strict(enumerate(batch.to_pylist(), row))
+                row += len(batch)
+
+    def _text(self) -> Iterator[Documents]:
+        """A text file is one document, whose id is its name."""
+        raw = bytearray()
+        for chunk in read_chunks(self.file.path):
+            raw += chunk
+            if len(raw) > self.policy.max_line_bytes:
+                self.policy.on_bad_row(BadRow(self.file.path, 1, f"this text file is {self.policy.too_long}"))
+                return
+        try:
+            text = raw.decode().replace("\r\n", "\n")
+        except UnicodeDecodeError as error:
+            line = raw.count(b"\n", 0, error.start) + 1
+            self.policy.on_bad_row(BadRow(self.file.path, line, "not UTF-8 text: cut off, or in another encoding"))
+            return
+        yield from self._strict([(1, {"id": self.file.name, "text": text, "folders": self.file.name.split("/")[:-1]})])
+
+    def _paths(self) -> tuple[str, ...]:
+        return (self.layout.id, self.layout.text, *self.layout.values)
+
+    def _regular(self, rows: np.ndarray, columns: Columns | None) -> Documents | None:
+        if columns is None:
+            return None
+        ids, texts = columns[self.layout.id], columns[self.layout.text]
+        if not _holds_text(texts) or not (_holds_text(ids) or pa.types.is_integer(ids.type)):
+            return None
+        ids = ids.cast(pa.string())
+        if not pc.min(pc.binary_length(ids)).as_py():
+            return None
+        values = {path: columns[path].to_pylist() for path in chain(self.layout.values, self.layout.optional_values)}
+        return Documents([self.file] * len(rows), rows, ids, texts.cast(pa.large_string()), values)
+
+    def _strict(self, records: Iterable[_Record]) -> Iterator[Documents]:
+        found: list[tuple[int, str, bytes, dict[str, Any]]] = []
+        size = 0
+        for row, record in records:
+            try:
+                text = _text_of(record, self.layout.text)
+                found.append((row, _id_of(record, self.layout, text), text, record))
+                size += len(text)
+            except ValueError as error:
+                self.policy.on_bad_row(BadRow(self.file.path, row, str(error)))
+            if len(found) >= _CHUNK_ROWS or size >= _CHUNK_BYTES:
+                yield self._columns(found)
+                found, size = [], 0
+        if found:
+            yield self._columns(found)
+
+    def _columns(self, found: list[tuple[int, str, bytes, dict[str, Any]]]) -> Documents:
+        rows, ids, texts, records = zip(*found, strict=True)
+        paths = chain(self.layout.values, self.layout.optional_values)
+        values = {path: [field(record, path) for record in records] for path in paths}
+        arrays = pa.array(ids, pa.string()), pa.array(texts, pa.large_string())
+        return Documents([self.file] * len(rows), np.array(rows), *arrays, values)
+
+
+def _holds_text(array: pa.Array) -> bool:
+    return array.type in (pa.string(), pa.large_string())
+
+
+def _absent(record: dict[str, Any], path: str) -> str:
+    return f"no value for {path!r} among this record's fields ({', '.join(list(record)[:20])})"
+
+
+def _utf8(value: str | bytes, what: str) -> bytes:
+    try:
+        return (value.decode() if isinstance(value, bytes) else value).encode()
+    except UnicodeError:
+        raise ValueError(f"the {what} is not valid Unicode: it holds half of a character") from None
+
+
+def _text_of(record: dict[str, Any], path: str) -> bytes:
+    text = field(record, path)
+    if text is None:
+        raise ValueError(f"{_absent(record, path)}. Name the text's field in corpus.fields.text")
+    if not isinstance(text, str | bytes):
+        raise ValueError(f"the field {path!r} holds a {type(text).__name__}, and a text must be a string")
+    return _utf8(text, "text")
+
+
+def _id_of(record: dict[str, Any], layout: Layout, text: bytes) -> str:
+    value = field(record, layout.id)
+    if value is None or value == "" or value != value:  # the last is NaN
+        if layout.hash_missing_ids:
+            return hashlib.blake2b(text, digest_size=16).hexdigest()
+        raise ValueError(
+            f"{_absent(record, layout.id)}. Name the id's field in corpus.fields.id, or set corpus.missing_ids: hash"
+        )
+    if isinstance(value, str | bytes):
+        return _utf8(value, "id").decode()
+    if isinstance(value, int | UUID | Decimal) and not isinstance(value, bool):
+        return str(value)
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:  # as pandas saves integers
+        return str(int(value))
+    raise ValueError(f"the id {str(value)[:60]} is neither a string nor an exact integer")

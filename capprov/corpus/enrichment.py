@@ -1,0 +1,146 @@
+"""Sidecars: the labels and token count of each first copy."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from capprov.corpus.documents import Documents, Layout, reread_documents
+from capprov.corpus.labels import NO_LABEL, Labeller
+from capprov.corpus.sources import Digests, SourceFile
+from capprov.corpus.writing import TableWriter
+from capprov.schemas.corpus import ENRICHED_SIDECARS
+from capprov.taxonomy import Taxonomy
+
+TOKENS_PER_WORD = 1.35
+SMALL_FILE_BYTES = 2**16
+_CHUNK_DOCUMENTS = 8192
+_CHUNK_BYTES = 2**26
+_TOKENIZED_CHARS = 2**21
+
+CountTokens = Callable[[list[str]], Sequence[int]]
+
+
+def estimate_tokens(texts: list[str]) -> list[int]:
+    return [round(TOKENS_PER_WORD * len(text.split())) for text in texts]
+
+
+def count_tokens(tokenizer: Any, texts: list[str]) -> list[int]:
+    """With the default special tokens, as scoring reads them. Encodings are large, so few are held at once."""
+    counts: list[int] = []
+    start = chars = 0
+    for end, text in enumerate(texts, 1):
+        chars += len(text)
+        if chars >= _TOKENIZED_CHARS or end == len(texts):
+            counts += map(len, tokenizer(texts[start:end], return_attention_mask=False, verbose=False)["input_ids"])
+            start, chars = end, 0
+    return counts
+
+
+def rows_by_file(pieces: Iterable[pa.RecordBatch]) -> dict[str, np.ndarray]:
+    """The sorted, distinct `source_row`s of each `source_file`."""
+    found: dict[str, list[np.ndarray]] = {}
+    for piece in pieces:
+        files = piece["source_file"].dictionary_encode()
+        codes, rows = files.indices.to_numpy(), piece["source_row"].to_numpy()
+        order = np.argsort(codes, kind="stable")
+        present, starts = np.unique(codes[order], return_index=True)
+        for code, group in zip(present.tolist(), np.split(rows[order], starts[1:]), strict=False):
+            found.setdefault(files.dictionary[code].as_py(), []).append(group)
+    return {name: _distinct(np.sort(np.concatenate(groups))) for name, groups in found.items()}
+
+
+def _distinct(ordered: np.ndarray) -> np.ndarray:
+    return ordered[np.diff(ordered, prepend=-1) > 0]
+
+
+@dataclass(frozen=True)
+class Rereader:
+    """Reads chosen rows of files that were scanned before."""
+
+    layout: Layout
+    digests: Digests
+    max_line_bytes: int
+
+    def read(self, files: Sequence[SourceFile], rows: Mapping[str, np.ndarray]) -> Iterator[Documents]:
+        """In chunks that are large enough to keep a model busy, even if each file holds one document."""
+        held: list[Documents] = []
+        count = size = 0
+        for file in files:
+            if file.name not in rows:
+                continue
+            with self.digests.unchanged(file):
+                for documents in reread_documents(file, self.layout, self.max_line_bytes, rows[file.name]):
+                    held.append(documents)
+                    count, size = count + len(documents), size + documents.texts.nbytes
+                    if count >= _CHUNK_DOCUMENTS or size >= _CHUNK_BYTES:
+                        yield Documents.join(held)
+                        held, count, size = [], 0, 0
+        if held:
+            yield Documents.join(held)
+
+
+def sidecar_groups(files: Sequence[SourceFile]) -> list[list[SourceFile]]:
+    """Each file has its own sidecar, except that neighbours too small to be worth a Parquet file share one."""
+    groups: list[list[SourceFile]] = []
+    for file in files:
+        if groups and max(file.size, groups[-1][-1].size) < SMALL_FILE_BYTES:
+            groups[-1].append(file)
+        else:
+            groups.append([file])
+    return groups
+
+
+@dataclass(frozen=True)
+class Enricher:
+    taxonomy: Taxonomy
+    topics: Labeller
+    formats: Labeller
+    count_tokens: CountTokens
+
+    def enrich(self, documents: Documents) -> dict[str, Any]:
+        """The columns of a sidecar."""
+        topics, formats = self.topics.label(documents), self.formats.label(documents)
+        no_topic, no_format = topics.positions == NO_LABEL, formats.positions == NO_LABEL
+        bins = len(self.taxonomy.formats) * topics.positions + formats.positions + 1
+        return {
+            "doc_id": documents.ids,
+            "topic": pa.array(self.taxonomy.topics.slugs).take(pa.array(topics.positions, mask=no_topic)),
+            "format": pa.array(self.taxonomy.formats.slugs).take(pa.array(formats.positions, mask=no_format)),
+            "bin_id": pa.array(bins, pa.int32(), mask=no_topic | no_format),
+            "token_count": self.count_tokens(documents.texts.to_pylist()),
+            "topic_confidence": topics.confidences,
+            "format_confidence": formats.confidences,
+            "topic_probabilities": topics.probabilities,
+            "format_probabilities": formats.probabilities,
+            "text_hash": documents.text_hashes(),
+            "source_file": [file.name for file in documents.files],
+            "source_row": documents.rows,
+        }
+
+
+def write_sidecars(
+    files: Sequence[SourceFile],
+    first_copies: Path,
+    reader: Rereader,
+    enricher: Enricher,
+    out: Path,
+    advance: Callable[[float], None],
+) -> dict[str, int]:
+    """Writes numbered Parquet files under `out`, for the rows that the batch's dedup manifest lists."""
+    with pq.ParquetFile(first_copies) as manifest:
+        rows = rows_by_file(manifest.iter_batches(2**18, columns=["source_file", "source_row"]))
+    counts = {"documents": 0, "unlabelled": 0}
+    for number, group in enumerate(sidecar_groups(files)):
+        with TableWriter(out / f"{number:06d}.parquet", ENRICHED_SIDECARS) as writer:
+            for documents in reader.read(group, rows):
+                columns = enricher.enrich(documents)
+                writer.write(columns)
+                counts["documents"] += len(documents)
+                counts["unlabelled"] += columns["bin_id"].null_count
+                advance(len(documents))
+    return counts

@@ -1,0 +1,74 @@
+"""Pulls the sampled texts out of the source files, and joins them into partitions."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from capprov.corpus.enrichment import Rereader, rows_by_file
+from capprov.corpus.plan import split_by
+from capprov.corpus.sources import SourceFile
+from capprov.errors import CapprovError
+from capprov.schemas.corpus import SAMPLED_TEXTS
+
+_HELD_BYTES = 2**27
+
+
+def partition_of(file_name: str) -> str:
+    """The partition whose texts a file of `extract_texts` holds."""
+    return file_name.rpartition("/")[2].rsplit(".", 2)[0]
+
+
+def extract_texts(
+    files: Sequence[SourceFile],
+    plan: pa.Table,
+    reader: Rereader,
+    url_paths: Sequence[str],
+    out: Path,
+    advance: Callable[[float], None],
+) -> None:
+    """Reads each file once, and writes `<partition>.<n>.parquet` under `out`, so a partition reads only its own."""
+    out.mkdir()
+    plan = plan.combine_chunks()
+    plan_rows: dict[str, list[int]] = {}  # two rows for a document that is in both samples
+    for position, doc_id in enumerate(plan["doc_id"].to_pylist()):
+        plan_rows.setdefault(doc_id, []).append(position)
+    held: list[pa.Table] = []
+    flushes = 0
+    for documents in reader.read(files, rows_by_file(plan.to_batches())):
+        pairs = [(i, row) for i, doc_id in enumerate(documents.ids.to_pylist()) for row in plan_rows.pop(doc_id, ())]
+        sources, targets = (pa.array([pair[side] for pair in pairs], pa.int64()) for side in (0, 1))
+        urls = pa.array(documents.urls(url_paths), pa.string())
+        columns = [*plan.take(targets).columns, urls.take(sources), documents.texts.take(sources)]
+        held.append(pa.table(columns, schema=SAMPLED_TEXTS))
+        advance(len(pairs))
+        if sum(table.nbytes for table in held) >= _HELD_BYTES:
+            _flush(held, out, flushes)
+            held, flushes = [], flushes + 1
+    if plan_rows:
+        lost = plan.slice(next(iter(plan_rows.values()))[0], 1).to_pylist()[0]
+        raise CapprovError(f"{lost['source_file']}:{lost['source_row']} no longer holds the id {lost['doc_id']!r}")
+    if held:
+        _flush(held, out, flushes)
+    elif not flushes:
+        pq.write_table(SAMPLED_TEXTS.empty_table(), out / "none.0.parquet")
+
+
+def _flush(held: list[pa.Table], out: Path, number: int) -> None:
+    table = pa.concat_tables(held)
+    partitions = table["partition"].combine_chunks().dictionary_encode()
+    for code, rows in split_by(table, partitions.indices.to_numpy()):
+        path = out / f"{partitions.dictionary[code].as_py()}.{number}.parquet"
+        pq.write_table(rows, path, compression="zstd", use_dictionary=False, write_statistics=False)
+
+
+def join_texts(pieces: Sequence[Path], order: Sequence[str], documents_file: Path) -> pa.Table:
+    """Writes one partition's documents as JSONL, sorted by the columns of `order`, and returns its rows."""
+    table = pa.concat_tables(pq.ParquetFile(path).read() for path in pieces)
+    table = table.sort_by([(name, "ascending") for name in order])
+    with documents_file.open("wb") as file:
+        for piece in table.select(["doc_id", "text", "url"]).rename_columns(["id", "text", "url"]).to_batches(256):
+            file.writelines(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in piece.to_pylist())
+    return table.drop_columns(["text", "url"])

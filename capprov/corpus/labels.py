@@ -1,0 +1,169 @@
+"""Labels of one axis, from record fields or from a model's probabilities."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from capprov.corpus.documents import Documents
+from capprov.corpus.dolma3 import folder_topic
+from capprov.errors import CapprovError, suggest
+from capprov.taxonomy import Axis
+
+NO_LABEL = -1
+_UNKNOWN = -2
+_BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
+_VECTOR = pa.list_(pa.float32())
+
+
+@dataclass(frozen=True)
+class Labels:
+    positions: np.ndarray
+    """In the axis, or NO_LABEL."""
+    confidences: pa.Array
+    probabilities: pa.Array
+
+
+class Labeller(Protocol):
+    def label(self, documents: Documents) -> Labels: ...
+
+
+Predict = Callable[[list[str], list[str | None]], np.ndarray]
+"""Texts and URLs to probabilities [documents, labels], in the axis's order."""
+
+
+class SingleLabel:
+    """For the axis that a study does without."""
+
+    def label(self, documents: Documents) -> Labels:
+        count = len(documents)
+        return Labels(np.zeros(count, np.int32), pa.nulls(count, pa.float32()), pa.nulls(count, _VECTOR))
+
+
+@dataclass(frozen=True)
+class ModelLabeller:
+    predict: Predict
+    url_paths: list[str]
+
+    def label(self, documents: Documents) -> Labels:
+        matrix = self.predict(documents.texts.to_pylist(), documents.urls(self.url_paths)).astype(np.float32)
+        if (broken := np.flatnonzero(~np.isfinite(matrix).all(axis=1))).size:
+            raise CapprovError(f"{_place(documents, broken[0])}: the labelling model gave no finite probabilities")
+        offsets = np.arange(0, matrix.size + 1, matrix.shape[1], dtype=np.int32)
+        vectors = pa.ListArray.from_arrays(offsets, matrix.ravel())
+        return Labels(matrix.argmax(axis=1).astype(np.int32), pa.array(matrix.max(axis=1)), vectors)
+
+
+def _place(documents: Documents, position: int) -> str:
+    return f"{documents.files[position].path}:{documents.rows[position]}"
+
+
+@dataclass
+class FieldLabeller:
+    axis: Axis
+    field: str
+    confidence: str
+    probabilities: str | None = None
+    topic_from_folder: bool = False
+    """Dolma3's folders name the topic of records that carry none."""
+    skip_unknown: bool = False
+    unknown_count: int = 0
+
+    def label(self, documents: Documents) -> Labels:
+        values = documents.values[self.field]
+        if self.topic_from_folder:
+            values = [value or folder_topic(file.path) for value, file in zip(values, documents.files, strict=True)]
+        positions = self._positions(documents, values)
+        confidences = self._each(documents, documents.values[self.confidence], _probability)
+        if self.probabilities is None:
+            vectors = pa.nulls(len(documents), _VECTOR)
+        else:
+            rows = self._each(documents, documents.values[self.probabilities], self._vector)
+            for i, row in enumerate(rows):
+                if row is not None and positions[i] == NO_LABEL:
+                    positions[i] = np.argmax(row)
+                if row is not None and positions[i] >= 0 and confidences[i] is None:
+                    confidences[i] = row[positions[i]]
+            vectors = pa.array(rows, _VECTOR)
+        return Labels(np.maximum(positions, NO_LABEL), pa.array(confidences, pa.float32()), vectors)
+
+    def _positions(self, documents: Documents, values: list[Any]) -> np.ndarray:
+        if not set(map(type, values)) <= {str, type(None)}:
+            values = self._each(documents, values, self._spelled)
+        lookup = {value: self._position(value) for value in set(values)}
+        positions = np.fromiter(map(lookup.__getitem__, values), np.int32, len(values))
+        unknown = np.flatnonzero(positions == _UNKNOWN)
+        if unknown.size and not self.skip_unknown:
+            value = values[unknown[0]][:100]
+            raise CapprovError(
+                f"{_place(documents, unknown[0])}: unknown {self.axis.name} {value!r} in the field {self.field!r}. "
+                f"{suggest(value, self.axis.slugs)} List labels of your own in labels.taxonomy, "
+                "or set labels.skip_unknown: true."
+            )
+        self.unknown_count += unknown.size
+        return positions
+
+    def _position(self, text: str | None) -> int:
+        position = None if text is None else self.axis.find(text)
+        if position is not None:
+            return position
+        return NO_LABEL if text is None or text.strip().casefold() in _BLANKS else _UNKNOWN
+
+    def _spelled(self, value: Any) -> str:
+        if isinstance(value, list) and len(value) == 1:  # as fastText returns it
+            value = value[0]
+        if isinstance(value, Mapping | list):
+            raise ValueError(
+                f"the field {self.field!r} holds several values. Name the field with the one label, or give a "
+                f"mapping from labels to scores as labels.{self.axis.name}.probabilities"
+            )
+        return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+    def _vector(self, value: Any) -> list[float] | None:
+        """From a mapping or a list of pairs. Labels that it leaves out get 0."""
+        if isinstance(value, str):
+            value = orjson.loads(value) if value.strip() else {}
+        try:
+            scores = dict(value)
+        except (TypeError, ValueError):
+            raise ValueError(f"the field {self.probabilities!r} is not a mapping from labels to numbers") from None
+        vector = [0.0] * len(self.axis)
+        for name, score in scores.items():
+            position = self.axis.find(str(name))
+            if position is None and not self.skip_unknown:
+                raise ValueError(f"unknown {self.axis.name} {name!r}. {suggest(str(name), self.axis.slugs)}")
+            if position is not None and score is not None:
+                vector[position] = _probability(score) or 0.0
+        return vector if any(vector) else None
+
+    @staticmethod
+    def _each(documents: Documents, values: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
+        """Converts the values that are there, and names the place of one that cannot be."""
+        converted = list(values)
+        if values.count(None) < len(values):
+            for i, value in enumerate(values):
+                try:
+                    converted[i] = None if value is None else convert(value)
+                except ValueError as error:
+                    raise CapprovError(f"{_place(documents, i)}: {error}") from None
+        return converted
+
+
+def _probability(value: Any) -> float | None:
+    try:
+        if isinstance(value, str):
+            text = value.strip().replace(",", ".")  # no probability has thousands
+            if text.casefold() in _BLANKS:
+                return None
+            value = float(text[:-1]) / 100 if text.endswith("%") else text
+        number = float(value)
+    except (TypeError, ValueError):
+        number = -1
+    if number != number:
+        return None
+    if not 0 <= number <= 1.001:  # fastText gives up to 1.00001
+        raise ValueError(f"{str(value)[:60]!r} is not a probability between 0 and 1")
+    return number

@@ -1,0 +1,122 @@
+"""Finds the files that a study's paths name."""
+
+import glob
+import os
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from capprov.errors import CapprovError
+from capprov.records import file_kind
+
+_GLOB = re.compile(r"[*?\[]")
+_PARTIAL_UPLOAD = re.compile(r"\.(zst|gz|jsonl|parquet)[._-]?(\d+|[0-9a-f]{6,}|part|partial|tmp|incomplete)$", re.I)
+
+
+@dataclass(frozen=True)
+class FoundFile:
+    name: str
+    """From the folder that all of the study's paths share, so that moving the corpus changes no name."""
+    path: str
+    info: dict[str, Any]
+    """What a remote filesystem says of it. Empty for a local file."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: list[FoundFile]
+    """Sorted by path, which is the order that decides first copies."""
+    skipped: dict[str, str]
+    """The reason, by name."""
+
+
+_Matches = dict[str, dict[str, Any]]
+
+
+def list_corpus(patterns: Sequence[str]) -> Listing:
+    folders, chosen, skipped = [], _Matches(), dict[str, str]()
+    for pattern in patterns:
+        folder, matches = _match_remote(pattern) if "://" in pattern else _match_local(pattern)
+        reasons = {} if folder is None else _reasons_to_skip(folder, matches)
+        if len(reasons) == len(matches):
+            found = f"only {len(reasons)} other files, such as {min(reasons)}" if reasons else "no file"
+            raise CapprovError(f"corpus.paths: {pattern} matches {found}. Expected JSONL, Parquet, CSV or text files.")
+        folders.append(posixpath.dirname(min(matches)) if folder is None else folder)
+        chosen |= {path: info for path, info in matches.items() if path not in reasons}
+        skipped |= reasons
+    shared = os.path.commonprefix([folder.rstrip("/") + "/" for folder in folders]).rfind("/") + 1
+    return Listing(
+        [FoundFile(path[shared:], path, chosen[path]) for path in sorted(chosen)],
+        {path[shared:]: skipped[path] for path in sorted(skipped) if path not in chosen},
+    )
+
+
+def _match_local(pattern: str) -> tuple[str | None, _Matches]:
+    """The folder that was searched, or None for a file named outright, and the files."""
+    if os.path.isfile(pattern):
+        return None, {pattern: {}}
+    folder = pattern
+    while not os.path.isdir(folder):  # what exists is taken as written, even if it holds brackets
+        folder = os.path.dirname(folder)
+    rest = os.path.relpath(pattern, folder)
+    if folder != pattern and not _GLOB.search(rest):
+        raise CapprovError(f"corpus.paths: {pattern}: no such file or folder")
+    matches = _Matches()
+    for match in [""] if folder == pattern else glob.glob(rest, root_dir=folder, recursive=True):
+        path = os.path.normpath(os.path.join(folder, match))
+        if not os.path.isdir(path):
+            matches[path] = {}
+        for parent, children, names in os.walk(path, followlinks=True, onerror=_refuse_unlisted):
+            children[:] = [child for child in children if not child.startswith(".")]
+            matches |= {os.path.join(parent, name): {} for name in names}
+    return folder, matches
+
+
+def _refuse_unlisted(error: OSError) -> None:
+    if not isinstance(error, NotADirectoryError | FileNotFoundError):
+        raise CapprovError(f"corpus.paths: cannot list {error.filename}: {error.strerror}")
+
+
+def _match_remote(pattern: str) -> tuple[str | None, _Matches]:
+    import fsspec
+
+    try:
+        filesystem, inner = fsspec.url_to_fs(pattern)
+        filesystem.invalidate_cache()
+        folder = None
+        if magic := _GLOB.search(inner):
+            folder, found = posixpath.dirname(inner[: magic.start()]), filesystem.glob(inner, detail=True)
+            if "**" not in inner:
+                for path in [path for path, info in found.items() if info["type"] == "directory"]:
+                    found |= filesystem.find(path, detail=True)
+        elif (info := filesystem.info(inner))["type"] == "directory":
+            folder, found = inner, filesystem.find(inner, detail=True)
+        else:
+            found = {inner: info}
+    except FileNotFoundError:
+        raise CapprovError(f"corpus.paths: {pattern}: no such file or folder") from None
+    except Exception as error:  # each remote filesystem has errors of its own
+        raise CapprovError(f"corpus.paths: cannot list {pattern}: {error}") from None
+    files = {filesystem.unstrip_protocol(path): info for path, info in found.items() if info["type"] != "directory"}
+    return folder if folder is None else filesystem.unstrip_protocol(folder), files
+
+
+def _standing(path: str) -> int:
+    """Of the files that one path matches, only those of the lowest standing are the corpus."""
+    if file_kind(path) == "text" or re.search(r"/(dataset_infos?|state|metadata|manifest)\.json$", path):
+        return 2
+    return 1 if path.lower().endswith(".json") else 0
+
+
+def _reasons_to_skip(folder: str, matches: _Matches) -> dict[str, str]:
+    reasons = {}
+    for path in matches:
+        if any(part.startswith((".", "~$", "__MACOSX")) for part in path[len(folder) :].split("/")):
+            reasons[path] = "hidden"
+        elif file_kind(path) is None:
+            reasons[path] = "a partial upload" if _PARTIAL_UPLOAD.search(path) else "not a known kind of file"
+    standings = {path: _standing(path) for path in matches if path not in reasons}
+    lowest = min(standings.values(), default=0)
+    return reasons | {path: "notes beside the data files" for path, standing in standings.items() if standing > lowest}

@@ -1,0 +1,68 @@
+"""The fast path: columns of a block of records, or None if the strict reader has to look at it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+import pyarrow as pa
+import pyarrow.json
+
+from capprov.records import field
+
+Columns = dict[str, pa.Array]
+"""By dotted path."""
+
+_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), type(None): pa.null()}
+_SMALL_BLOCK_LINES = 16
+
+
+def read_json_block(block: bytes, lines: int, paths: Sequence[str], optional: Sequence[str]) -> Columns | None:
+    """Takes the type of each path from the first line. Arrow then refuses any line that differs."""
+    if lines < _SMALL_BLOCK_LINES:
+        return None
+    try:
+        first = orjson.loads(block[: block.find(b"\n")])
+        shape: dict[str, Any] = {}
+        for path in (*paths, *optional):
+            value = field(first, path)
+            if value is None and path in paths:
+                return None
+            *parents, leaf = path.split(".")
+            branch = shape
+            for parent in parents:
+                branch = branch.setdefault(parent, {})
+            branch[leaf] = _TYPES[type(value)]
+        table = pyarrow.json.read_json(
+            pa.BufferReader(block),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=pa.schema(_fields(shape)), unexpected_field_behavior="ignore"),
+        )
+    except (ValueError, KeyError, TypeError, pa.ArrowException):
+        return None
+    if len(table) != lines:  # blank lines, or two records on one
+        return None
+    return table_columns(table.combine_chunks().to_batches()[0], paths, optional)
+
+
+def _fields(shape: dict[str, Any]) -> list[tuple[str, pa.DataType]]:
+    return [(name, pa.struct(_fields(kind)) if isinstance(kind, dict) else kind) for name, kind in shape.items()]
+
+
+def table_columns(batch: pa.RecordBatch, paths: Sequence[str], optional: Sequence[str]) -> Columns | None:
+    """A null may be a value under another spelling of its key, so a column must be full, or optional and absent."""
+    try:
+        batch.validate(full=True)  # of UTF-8, above all
+    except pa.ArrowInvalid:
+        return None
+    whole, columns = batch.to_struct_array(), {}
+    for path in (*paths, *optional):
+        column = whole
+        for name in path.split("."):
+            position = column.type.get_field_index(name) if pa.types.is_struct(column.type) else -1
+            column = column.flatten()[position] if position >= 0 else pa.nulls(len(batch))
+        if column.null_count and (path in paths or column.type != pa.null()):
+            return None
+        if column.null_count and field(batch.slice(0, 1).to_pylist()[0], path) is not None:
+            return None
+        columns[path] = column
+    return columns

@@ -1,5 +1,0 @@
-"""The corpus stages."""
-
-from capprov.stage import Stage
-
-STAGES: list[Stage] = []

@@ -1,0 +1,105 @@
+"""The stage that lists the corpus, and what the stages that read its files share."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from capprov.corpus.documents import Layout
+from capprov.corpus.enrichment import Rereader
+from capprov.corpus.listing import list_corpus
+from capprov.corpus.sources import Digests, SourceFile, make_batches
+from capprov.pipeline import Pipeline
+from capprov.progress import console, progress
+from capprov.recipes import Recipe, fingerprint
+from capprov.schemas import write_table
+from capprov.schemas.corpus import SKIPPED_FILES, SOURCE_SHARDS
+from capprov.stage import Facts, Partitions, Stage
+
+_HASHED_TOGETHER = 64
+
+
+def _digests_ref(run: Pipeline) -> str:
+    return f"digests/{fingerprint(run.study.corpus.paths)}"
+
+
+class SourceShards(Stage):
+    """One row for each file of the corpus, with the digest of its content and the batch that reads it."""
+
+    name = "source_shards"
+    deps = ("example_inputs",)
+    tables = {"source_shards": SOURCE_SHARDS, "skipped_files": SKIPPED_FILES}
+    observes = True
+
+    def recipe(self, run: Pipeline, key: str) -> Recipe:
+        return {"paths": run.study.corpus.paths, "files_per_batch": run.study.corpus.files_per_batch}
+
+    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+        listing = list_corpus(run.study.corpus.paths)
+        digests, files = Digests(run.store.read_ref(_digests_ref(run))), list[SourceFile]()
+        with progress("Listing the corpus", len(listing.files), "files") as advance, ThreadPoolExecutor(4) as pool:
+            for start in range(0, len(listing.files), _HASHED_TOGETHER):
+                group = listing.files[start : start + _HASHED_TOGETHER]
+                measures = pool.map(lambda found: digests.measure(found.path, found.info), group)
+                for found, measure in zip(group, measures, strict=True):
+                    files.append(SourceFile(found.name, found.path, *measure))
+                    advance(1)
+        run.store.write_ref(
+            _digests_ref(run), {f.path: digests.known[f.path] for f in files if f.path in digests.known}
+        )
+
+        batches = make_batches(files, run.study.corpus.files_per_batch)
+        rows = [
+            {"source_file": file.name, "path": file.path, "bytes": file.size, "digest": file.digest, "batch": batch}
+            for batch, members in batches.items()
+            for file in members
+        ]
+        write_table(out / "source_shards.parquet", rows, SOURCE_SHARDS)
+        skipped = [{"source_file": name, "reason": reason} for name, reason in listing.skipped.items()]
+        write_table(out / "skipped_files.parquet", skipped, SKIPPED_FILES)
+        for reason, count in Counter(listing.skipped.values()).items():
+            example = next(name for name, why in listing.skipped.items() if why == reason)
+            console.print(f"Not read ({reason}): {example}" + (f" and {count - 1} more" if count > 1 else ""))
+        size = sum(file.size for file in files)
+        return {"files": len(files), "bytes": size, "batches": len(batches), "skipped_files": len(skipped)}
+
+
+def source_batches(run: Pipeline) -> dict[str, list[SourceFile]]:
+    """The files of each batch, in the order of the corpus."""
+
+    def load() -> dict[str, list[SourceFile]]:
+        batches: dict[str, list[SourceFile]] = {}
+        for name, path, size, digest, batch in zip(*run.table("source_shards").to_pydict().values(), strict=True):
+            batches.setdefault(batch, []).append(SourceFile(name, path, size, digest))
+        return batches
+
+    return run.cached("source_batches", load)
+
+
+BATCHES = Partitions("source_batches", lambda run: list(source_batches(run)), found_by="source_shards")
+
+
+def source_digests(run: Pipeline) -> Digests:
+    return run.cached("source_digests", lambda: Digests(run.store.read_ref(_digests_ref(run))))
+
+
+def record_layout(run: Pipeline, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> Layout:
+    corpus = run.study.corpus
+    return Layout(corpus.fields.id, corpus.fields.text, corpus.missing_ids == "hash", values, optional_values)
+
+
+def rereader(run: Pipeline, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> Rereader:
+    layout = record_layout(run, values, optional_values)
+    return Rereader(layout, source_digests(run), run.study.corpus.max_line_mb * 2**20)
+
+
+def batch_recipe(run: Pipeline, batch: str) -> Recipe:
+    """What decides the rows of a batch. Where its files lie does not."""
+    corpus = run.study.corpus
+    return {
+        "files": fingerprint([[file.name, file.digest] for file in source_batches(run)[batch]]),
+        "fields": [corpus.fields.id, corpus.fields.text],
+        "missing_ids": corpus.missing_ids,
+        "skip_bad_rows": corpus.skip_bad_rows,
+        # Without skipping, the limit decides only whether there is a result.
+        "max_line_mb": corpus.max_line_mb if corpus.skip_bad_rows else None,
+    }
