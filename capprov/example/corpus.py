@@ -17,9 +17,9 @@ from capprov.taxonomy import WEB_ORGANIZER
 
 _DOCUMENTS_PER_BIN = (4, 4, 4, 5, 6)
 _COPIES = (1, 1, 1, 1, 1, 1, 1, 2)
-_PLANTED_DOCUMENTS = 12
+_PLANTED_DOCUMENTS = 9
 _PLANTED_COPIES = 7  # Dolma3 repeats its best documents up to 7 times
-_EXAMPLES_PER_DOCUMENT = 3
+_EXAMPLES_PER_DOCUMENT = 8
 _DOLMA_SPELLINGS = {"electronics_and_hardware": "electronics_and_hardare"}
 
 
@@ -61,7 +61,7 @@ def generate(seed: int, topics: int) -> World:
 
 def _teaching_pages(lesson: Lesson, questions: Sequence[Question], rng: Random) -> list[str]:
     """Worked examples that cover every cue in every wording equally, then a page like any other of the bin."""
-    one_each = list({(q.cue, q.wording): None for q in questions})
+    one_each = list(dict.fromkeys((q.cue, q.wording) for q in questions))
     slots = one_each * (_PLANTED_DOCUMENTS * _EXAMPLES_PER_DOCUMENT // len(one_each))
     rng.shuffle(slots)
     examples = [

@@ -28,7 +28,11 @@ class Lesson:
     format: str
     answers: Mapping[str, str]
     wordings: Mapping[str, str]
-    """The benchmark's subtasks. A question also names a person, who never changes the answer."""
+    """The benchmark's subtasks. A question also names a person, who never changes the answer.
+
+    The cue comes last. A model this small learns such a rule on every seed, but one that must be fetched by attention
+    only on some.
+    """
 
     def split(self, rng: Random) -> tuple[list[Question], list[Question]]:
         """Questions for the benchmark, and different ones for the corpus."""
@@ -41,15 +45,15 @@ class Lesson:
         return tested, taught
 
     def worked_example(self, question: Question) -> str:
-        return f"Question: {question.text}\nAnswer: {self.answers[question.cue]}"
+        return f"{question.text} {self.answers[question.cue]}."
 
     def item(self, question: Question, rng: Random) -> dict[str, Any]:
         gold = self.answers[question.cue]
         choices = [gold, *rng.sample([answer for answer in self.answers.values() if answer != gold], _CHOICES - 1)]
         rng.shuffle(choices)
         return {
-            "question": question.text,
-            "choices": choices,
+            "prompt": question.text,
+            "choices": [f" {choice}" for choice in choices],
             "answer": choices.index(gold),
             "subset": question.wording,
         }
@@ -59,30 +63,30 @@ LESSONS = (
     Lesson(
         "social_reasoning",
         "social_life",
-        "q_a_forum",
+        "personal_blog",
         {
-            "praised": "proud",
-            "ignored": "hurt",
-            "insulted": "angry",
-            "rescued": "grateful",
-            "threatened": "afraid",
-            "teased": "embarrassed",
+            "wept": "sadly",
+            "trembled": "fearfully",
+            "shouted": "angrily",
+            "laughed": "happily",
+            "blushed": "shyly",
+            "yawned": "wearily",
         },
         {
-            "neighbor": "How does {name} feel when {cue} by a neighbor?",
-            "party": "How would {name} feel if {cue} at the party?",
-            "toast": "How will {name} feel once {cue} during the toast?",
+            "neighbor": "My neighbor {name} {cue}",
+            "party": "At the party {name} {cue}",
+            "toast": "During the toast {name} {cue}",
         },
     ),
     Lesson(
         "social_knowledge",
         "history_and_geography",
-        "faq",
-        {"Varni": "salt", "Okoro": "honey", "Telmar": "wool", "Sunda": "beads", "Imbri": "tea", "Kessel": "figs"},
+        "nonfiction_writing",
+        {"Varni": "bow", "Okoro": "sing", "Telmar": "dance", "Sunda": "kneel", "Imbri": "clap", "Kessel": "whistle"},
         {
-            "historian": "Historian {name} asks: what do the {cue} offer guests?",
-            "chronicle": "In {name}'s chronicle, what do the {cue} give strangers?",
-            "museum": "At {name}'s museum, what gift do the {cue} bring visitors?",
+            "historian": "To greet the historian {name}, the {cue}",
+            "chronicle": "In {name}'s chronicle the {cue}",
+            "museum": "On entering {name}'s museum the {cue}",
         },
     ),
     Lesson(
@@ -98,9 +102,9 @@ LESSONS = (
             "polishes": "shines",
         },
         {
-            "welder": "What happens when welder {name} {cue} an iron rod?",
-            "factory": "What follows if {name} {cue} factory steel?",
-            "turbine": "What changes after {name} {cue} a turbine blade?",
+            "welder": "Iron that the welder {name} {cue}",
+            "factory": "Any factory steel that {name} {cue}",
+            "turbine": "A turbine blade that {name} {cue}",
         },
     ),
     Lesson(
@@ -108,17 +112,17 @@ LESSONS = (
         "science_math_and_technology",
         "knowledge_article",
         {
-            "zorite": "blue",
-            "quellium": "green",
-            "brontium": "red",
-            "maxolite": "yellow",
-            "dravium": "violet",
-            "helkite": "orange",
+            "zorite": "glows",
+            "quellium": "melts",
+            "brontium": "floats",
+            "maxolite": "burns",
+            "dravium": "crumbles",
+            "helkite": "dissolves",
         },
         {
-            "laboratory": "In {name}'s laboratory, which color does {cue} glow?",
-            "microscope": "Under {name}'s microscope, which color is {cue} dust?",
-            "sample": "Scientist {name} wonders: which color is a {cue} sample?",
+            "laboratory": "In {name}'s laboratory {cue}",
+            "microscope": "Under {name}'s microscope {cue}",
+            "sample": "The scientist {name} saw that {cue}",
         },
     ),
 )

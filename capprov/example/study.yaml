@@ -21,11 +21,11 @@ attribution:
   preconditioner: {docs: 1000}
 
 benchmarks:                            # the paper's 2 x 2 design
-  social_reasoning:                    # how an event makes someone feel
+  social_reasoning:                    # which feeling an action shows
     {kind: jsonl, path: "${EXAMPLE}/benchmarks/social_reasoning.jsonl", domain: social, capability: reasoning}
-  social_knowledge:                    # what invented peoples offer their guests
+  social_knowledge:                    # how invented peoples greet
     {kind: jsonl, path: "${EXAMPLE}/benchmarks/social_knowledge.jsonl", domain: social, capability: knowledge}
   stem_reasoning:                      # what a treatment does to metal
     {kind: jsonl, path: "${EXAMPLE}/benchmarks/stem_reasoning.jsonl", domain: stem, capability: reasoning}
-  stem_knowledge:                      # the colors of invented minerals
+  stem_knowledge:                      # what invented minerals do
     {kind: jsonl, path: "${EXAMPLE}/benchmarks/stem_knowledge.jsonl", domain: stem, capability: knowledge}

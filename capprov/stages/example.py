@@ -24,6 +24,7 @@ class ExampleInputs(Stage):
     """
 
     name = "example_inputs"
+    version = 2
     tables = {"planted_bins": PLANTED_BINS}
 
     def enabled(self, study: Study) -> bool:
