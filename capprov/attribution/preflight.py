@@ -1,6 +1,7 @@
 """Checks on a study's models that need their configuration but not their weights."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -9,6 +10,7 @@ from capprov.attribution.decoder import DecoderLoop
 from capprov.attribution.modules import Module, fused_experts, linear_modules, uncovered_weights
 from capprov.attribution.stock import split_experts
 from capprov.errors import CapprovError
+from capprov.flops import ModelSize
 from capprov.models import ModelPin, load_tokenizer
 from capprov.study.attribution import AttributionSettings
 
@@ -17,26 +19,18 @@ from capprov.study.attribution import AttributionSettings
 class Architecture:
     modules: list[Module]
     uncovered: list[str]
-    head_weights: int
-    attention_width: int
-    """Query width summed over the layers."""
+    size: ModelSize
     loop: str
 
-    @property
-    def body_weights(self) -> int:
-        return sum(module.inputs * module.outputs for module in self.modules)
 
-
-def describe(model: torch.nn.Module, engine: str) -> Architecture:
-    config = model.config.get_text_config()  # type: ignore[operator, union-attr]
+def model_size(model: Any) -> ModelSize:
+    config = model.config.get_text_config()
     head_dim = getattr(config, "head_dim", None)
     width = head_dim * config.num_attention_heads if head_dim else config.hidden_size
-    return Architecture(
-        modules=linear_modules(model),
-        uncovered=uncovered_weights(model),
-        head_weights=model.get_output_embeddings().weight.numel(),  # type: ignore[operator]
+    return ModelSize(
+        body_weights=sum(module.inputs * module.outputs for module in linear_modules(model)),
+        head_weights=model.get_output_embeddings().weight.numel(),
         attention_width=width * config.num_hidden_layers,
-        loop="bergson" if engine == "bergson" else "fast" if DecoderLoop.supports(model) else "general",
     )
 
 
@@ -69,7 +63,8 @@ def inspect_model(pin: ModelPin, settings: AttributionSettings) -> Architecture:
             f"{', '.join(uncovered[:6])}{', ...' if len(uncovered) > 6 else ''}. "
             "attribution.engine: bergson covers fused experts, and lists whatever else it leaves out."
         )
-    return Architecture(**vars(describe(model, settings.engine)) | {"uncovered": uncovered})
+    loop = "bergson" if settings.engine == "bergson" else "fast" if DecoderLoop.supports(model) else "general"
+    return Architecture(linear_modules(model), uncovered, model_size(model), loop)
 
 
 def require_same_modules(documents: Architecture, queries: Architecture) -> None:

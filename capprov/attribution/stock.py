@@ -1,6 +1,7 @@
 """Stock Bergson as the engine: the reference, and the way to fused experts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -28,6 +29,16 @@ def split_experts(model: Any) -> None:
         expand_moe(model.base_model, ",".join(names))
 
 
+@contextmanager
+def _tracking_embeddings(model: Any) -> Iterator[None]:
+    """Bergson starts its autograd graph at the embedding's weights."""
+    embeddings = model.get_input_embeddings().requires_grad_(True)
+    try:
+        yield
+    finally:
+        embeddings.requires_grad_(False)
+
+
 class BergsonLoop:
     """Bergson's collector and its own forward and backward step, once for each projection."""
 
@@ -37,17 +48,18 @@ class BergsonLoop:
         self.model, self.names = model, [module.name for module in linear_modules(model)]
         config = IndexConfig(run_path="", projection_dim=dim, loss_reduction="mean")
         self.step = fwd_bwd_factory(config)
-        self.collectors = [
-            GradientCollector(
-                model=model.base_model,
-                processor=GradientProcessor(projection_dim=dim, projection_seed=projection_seed(index)),
-                target_modules=set(self.names),
-                cfg=config,
-                data=Dataset.from_dict({}),
-                skip_index=True,
-            )
-            for index in range(projections)
-        ]
+        with _tracking_embeddings(model):
+            self.collectors = [
+                GradientCollector(
+                    model=model.base_model,
+                    processor=GradientProcessor(projection_dim=dim, projection_seed=projection_seed(index)),
+                    target_modules=set(self.names),
+                    cfg=config,
+                    data=Dataset.from_dict({}),
+                    skip_index=True,
+                )
+                for index in range(projections)
+            ]
 
     @torch.enable_grad()
     def __call__(self, batch: Sequence[Example]) -> Tensor:
@@ -55,13 +67,10 @@ class BergsonLoop:
         ids, targets, _, mask = pad_and_tensor(
             [example.ids for example in batch], labels=labels, device=self.model.device, sync_max_len=False
         )
-        embeddings = self.model.get_input_embeddings().requires_grad_(True)  # how Bergson starts the graph
         gradients = []
-        try:
+        with _tracking_embeddings(self.model):
             for collector in self.collectors:
                 with collector.with_batch(mask):
                     self.step(self.model, ids, targets, {})
                 gradients.append(torch.stack([collector.mod_grads.pop(name) for name in self.names], dim=1))
-        finally:
-            embeddings.requires_grad_(False)
         return torch.stack(gradients, dim=1).float()

@@ -40,13 +40,13 @@ def write_extremes(scores: Path, out: Path, k: int) -> None:
         for (benchmark,) in db.execute("SELECT DISTINCT benchmark FROM scores ORDER BY ALL").fetchall():
             for side, order in (("top", "score DESC, doc_id"), ("bottom", "score, doc_id")):
                 query = f"""
-                    SELECT benchmark, $side AS side, row_number() OVER (ORDER BY {order}) AS place, * EXCLUDE (benchmark)
+                    SELECT $benchmark AS benchmark, $side AS side, row_number() OVER (ORDER BY {order}) AS place, *
                     FROM (
-                        SELECT benchmark, doc_id, score, topic, format, bin_id FROM scores
+                        SELECT doc_id, score, topic, format, bin_id FROM scores
                         WHERE benchmark = $benchmark ORDER BY {order} LIMIT $k
                     )
                     ORDER BY place
                 """
-                rows = db.execute(query, {"side": side, "benchmark": benchmark, "k": k}).to_arrow_table()
+                rows = db.sql(query, params={"side": side, "benchmark": benchmark, "k": k}).to_arrow_table()
                 tables.append(rows.cast(TOP_DOCUMENTS))
     pq.write_table(pa.concat_tables(tables), out, compression="zstd")

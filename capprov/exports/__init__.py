@@ -8,6 +8,12 @@ from capprov.pipeline import Pipeline
 
 EXPORTS = {
     "tables": "every finished table as Parquet",
+    "bins": "each map as a CSV in the published layout",
+    "figures": "every figure as PNG and PDF",
+    "report": "the HTML report",
+    "queries": "each benchmark's queries as JSONL that Bergson reads",
+    "scores": "one wide Parquet file: a row for each document, a score column for each benchmark",
+    "documents": "the working set as round-robin {id, text} JSONL shards",
 }
 """Each kind, and what `capprov export --help` says of it."""
 

@@ -78,13 +78,7 @@ class Preflight(Stage):
             console.print(f"warning: these weights get no gradient: {', '.join(model.uncovered)}")
         rows = [{"module": module.name, **asdict(module)} for module in model.modules]
         write_table(out / "model_modules.parquet", rows, MODEL_MODULES)
-        return {
-            "loop": model.loop,
-            "body_weights": model.body_weights,
-            "head_weights": model.head_weights,
-            "attention_width": model.attention_width,
-            "uncovered": model.uncovered,
-        }
+        return {"loop": model.loop, **asdict(model.size), "uncovered": model.uncovered}
 
 
 STAGES: list[Stage] = [ModelPins(), Preflight()]

@@ -47,6 +47,12 @@ class Study(Settings):
             seen.add(name.casefold())
         return self
 
+    @model_validator(mode="after")
+    def _unlearning_names_exist(self) -> Self:
+        if self.unlearning:
+            self.unlearning.check_names(self.taxonomy, self.benchmarks, self.query_sets)
+        return self
+
     @property
     def taxonomy(self) -> Taxonomy:
         return self.labels.build_taxonomy()

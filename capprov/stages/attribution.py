@@ -1,5 +1,0 @@
-"""The attribution stages."""
-
-from capprov.stage import Stage
-
-STAGES: list[Stage] = []

@@ -1,0 +1,243 @@
+"""The stages before scoring: query gradients, the preconditioner and the benchmarks' vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from capprov.errors import CapprovError
+from capprov.models import beside_model, load_model, load_tokenizer
+from capprov.pipeline import Pipeline
+from capprov.progress import progress
+from capprov.recipes import Recipe, fingerprint
+from capprov.schemas import write_table
+from capprov.schemas.attribution import CURVATURE_MODULES, GRADIENT_QUERIES, PRECONDITIONER, QUERY_VECTORS
+from capprov.schemas.corpus import DOCUMENTS_FILE
+from capprov.stage import Facts, Stage
+from capprov.stages.corpus import PRECONDITIONER_PARTS, part_digest
+from capprov.stages.evaluation import QUERY_SETS, query_set_key, query_set_name
+from capprov.stages.models import pinned_model
+from capprov.study import Study
+from capprov.study.attribution import Role
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from capprov.attribution.engine import Engine
+    from capprov.attribution.metric import Metric
+
+
+def gradient_recipe(run: Pipeline, role: Role) -> Recipe:
+    """What decides a raw projected gradient, besides its text and where that is cut."""
+    settings = run.study.attribution.model_dump(include={"projections", "projection_dim", "precision", "engine"})
+    return {"model": pinned_model(run, role), **settings}
+
+
+def load_engine(run: Pipeline, role: Role) -> Engine:
+    from capprov.attribution.engine import Engine
+
+    settings = run.study.attribution
+    model = load_model(pinned_model(run, role), settings.precision)
+    return beside_model(fingerprint(settings), lambda: Engine(model, settings))
+
+
+def metric_recipe(run: Pipeline) -> Recipe:
+    settings = run.study.attribution
+    preconditioner = run.output("preconditioner") if settings.preconditioner else None
+    return {"normalization": settings.normalization, "preconditioner": preconditioner}
+
+
+def load_metric(run: Pipeline, device: str = "cpu") -> Metric:
+    from safetensors.torch import load_file
+
+    from capprov.attribution.metric import Metric
+
+    def load() -> Metric:
+        settings = run.study.attribution
+        if not settings.preconditioner:
+            return Metric(settings.normalization)
+        whitening = load_file(run.output("preconditioner").file("whitening.safetensors"), device)["whitening"]
+        return Metric(settings.normalization, whitening)
+
+    return run.cached(("metric", device), load)
+
+
+def query_gradients(run: Pipeline, key: str) -> Iterator[tuple[Tensor, Tensor]]:
+    from capprov.attribution.passes import read_parts
+
+    return read_parts(run.output("query_gradients", key).folder("gradients"))
+
+
+def _unnamed_queries(run: Pipeline, key: str) -> Recipe:
+    """A query set's gradients less its name, so that renaming a benchmark does not rescore the corpus."""
+    settings = run.study.attribution
+    return {
+        "queries": run.output("benchmark_results", key).facts["queries_digest"],
+        "max_tokens": settings.max_query_tokens or settings.max_tokens,
+        "code": QueryGradients.version,
+        **gradient_recipe(run, run.study.query_sets[query_set_name(run, key)].model_role),
+    }
+
+
+def benchmark_order(run: Pipeline) -> dict[str, str]:
+    """Each benchmark's name and the fingerprint of its gradients, in an order that ignores the names."""
+    marks = {name: fingerprint(_unnamed_queries(run, query_set_key(name))) for name in run.study.benchmarks}
+    return dict(sorted(marks.items(), key=lambda entry: entry[1]))
+
+
+class GradientStage(Stage):
+    def uses_gpu(self, study: Study) -> bool:
+        return True
+
+
+class QueryGradients(GradientStage):
+    """One row for each query whose projected gradient is stored. The loss covers its completion only."""
+
+    name = "query_gradients"
+    deps = ("preflight", "benchmark_results")
+    partitions = QUERY_SETS
+    tables = {"gradient_queries": GRADIENT_QUERIES}
+
+    def recipe(self, run: Pipeline, key: str) -> Recipe:
+        return {"name": query_set_name(run, key), **_unnamed_queries(run, key)}
+
+    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+        from capprov.attribution.passes import Pass, example_windows
+        from capprov.tokens import encode_query
+
+        name, settings = query_set_name(run, key), run.study.attribution
+        role = run.study.query_sets[name].model_role
+        tokenizer, limit = load_tokenizer(pinned_model(run, role)), settings.max_query_tokens or settings.max_tokens
+        queries = run.output("benchmark_results", key).table("benchmark_queries").to_pylist()
+        encoded = {q["query_id"]: encode_query(tokenizer, q["prompt"], q["completion"], limit) for q in queries}
+        examples = {query_id: example for query_id, example in encoded.items() if example.labelled}
+        if not examples:
+            raise CapprovError(f"{name}: every query has fewer than two tokens, so none has a gradient")
+        work = Pass(f"Gradients of {name}", "queries", len(examples), {}, lambda rows, gradients: gradients)
+        facts = work.run(
+            load_engine(run, role),
+            example_windows([f"query {query_id!r} of {name}" for query_id in examples], list(examples.values())),
+            parts=out / "gradients",
+            checkpoints=run.output(self.name, key).checkpoints,
+        )
+        columns = {"query_id": list(examples), "tokens": work.tokens, "labelled_tokens": work.labelled}
+        write_table(out / "gradient_queries.parquet", {"benchmark": [name] * work.count, **columns}, GRADIENT_QUERIES)
+        return facts | {"excluded": len(encoded) - len(examples)}
+
+
+class ValueCurvature(GradientStage):
+    """Second moments of the gradients of one part of the uniform corpus sample. One row for each module."""
+
+    name = "value_curvature"
+    deps = ("preflight", "preconditioner_sample")
+    partitions = PRECONDITIONER_PARTS
+    tables = {"curvature_modules": CURVATURE_MODULES}
+
+    def enabled(self, study: Study) -> bool:
+        return study.attribution.preconditioner is not None
+
+    def recipe(self, run: Pipeline, key: str) -> Recipe:
+        cut = run.study.attribution.max_tokens
+        return {"part": key, "documents": part_digest(run, key), "max_tokens": cut, **gradient_recipe(run, "documents")}
+
+    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+        import torch
+        from safetensors.torch import save_file
+
+        from capprov.attribution.metric import add_second_moments
+        from capprov.attribution.passes import Pass, document_windows
+
+        documents = run.output("preconditioner_sample", key).file(DOCUMENTS_FILE)
+        count = next(row["doc_count"] for row in run.table("preconditioner_parts").to_pylist() if row["part"] == key)
+        engine, tokenizer = load_engine(run, "documents"), load_tokenizer(pinned_model(run, "documents"))
+        total = torch.zeros(*engine.shape, engine.shape[-1], device=engine.device)
+        work = Pass("Curvature", "documents", count, {"total": total}, lambda _, new: add_second_moments(total, new))
+        windows = document_windows(documents, tokenizer, run.study.attribution.max_tokens)
+        facts = work.run(engine, windows, checkpoints=run.output(self.name, key).checkpoints)
+        save_file({"total": total}, out / "moments.safetensors")
+        norms = total.diagonal(dim1=-2, dim2=-1).sum(-1).mean(0) / max(facts["documents"], 1)
+        names = [module.name for module in engine.modules]
+        columns = {"part": [key] * len(names), "module": names, "mean_squared_norm": norms.tolist()}
+        write_table(out / "curvature_modules.parquet", columns, CURVATURE_MODULES)
+        return facts
+
+
+class Preconditioner(GradientStage):
+    """TrackStar's mixed preconditioner, from the documents' and the benchmarks' second moments. One row for each
+    projection."""
+
+    name = "preconditioner"
+    deps = ("value_curvature", "query_gradients")
+    tables = {"preconditioner": PRECONDITIONER}
+
+    def enabled(self, study: Study) -> bool:
+        return study.attribution.preconditioner is not None
+
+    def recipe(self, run: Pipeline, key: str) -> Recipe:
+        settings = run.study.attribution.preconditioner
+        assert settings
+        return {
+            "value": run.outputs("value_curvature"),
+            "benchmarks": list(benchmark_order(run).values()),
+            **settings.model_dump(include={"downweight_components", "damping"}),
+        }
+
+    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+        import torch
+        from safetensors.torch import load_file, save_file
+
+        from capprov.attribution.metric import add_second_moments, mix
+        from capprov.models import device
+
+        settings = run.study.attribution.preconditioner
+        assert settings
+        parts = run.outputs("value_curvature")
+        documents = sum(part.facts["documents"] for part in parts)
+        if not documents:
+            raise CapprovError("the preconditioner sample has no document of two tokens or more")
+        value = load_file(parts[0].file("moments.safetensors"))["total"].to(device(), copy=True)
+        for part in parts[1:]:
+            value += load_file(part.file("moments.safetensors"))["total"].to(value.device)
+        query, queries = torch.zeros_like(value), 0
+        for name in benchmark_order(run):
+            for _, gradients in query_gradients(run, query_set_key(name)):
+                add_second_moments(query, gradients.to(query.device))
+                queries += len(gradients)
+        with progress("Preconditioner", value.shape[0] * value.shape[1], "modules") as advance:
+            mixtures = [
+                mix(ours / documents, theirs / queries, settings.downweight_components, settings.damping, advance)
+                for ours, theirs in zip(value, query, strict=True)
+            ]
+        save_file({"whitening": torch.stack([m.whitening for m in mixtures])}, out / "whitening.safetensors")
+        counts = {"documents": documents, "queries": queries}
+        rows = [{"projection": index, **vars(mixture), **counts} for index, mixture in enumerate(mixtures)]
+        write_table(out / "preconditioner.parquet", rows, PRECONDITIONER)
+        return counts
+
+
+class QueryVectors(Stage):
+    """The mean of a query set's normalised gradients, which scoring loads. One row for each projection."""
+
+    name = "query_vectors"
+    deps = ("query_gradients", "preconditioner")
+    partitions = QUERY_SETS
+    tables = {"query_vectors": QUERY_VECTORS}
+
+    def recipe(self, run: Pipeline, key: str) -> Recipe:
+        return {"gradients": run.output("query_gradients", key), **metric_recipe(run)}
+
+    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+        from safetensors.torch import save_file
+
+        from capprov.attribution.scoring import query_groups
+
+        count = run.output("query_gradients", key).facts["queries"]
+        mean, groups = query_groups(query_gradients(run, key), load_metric(run), count)
+        save_file({"mean": mean, "groups": groups}, out / "vectors.safetensors")
+        rows = [
+            {"benchmark": query_set_name(run, key), "projection": index, "queries": count, "length": length}
+            for index, length in enumerate(mean.norm(dim=-1).tolist())
+        ]
+        write_table(out / "query_vectors.parquet", rows, QUERY_VECTORS)
+        return {"queries": count}
