@@ -8,6 +8,7 @@ from capprov.pipeline import Pipeline
 
 EXPORTS = {
     "tables": "every finished table as Parquet",
+    "adapters": "each unlearning run's LoRA adapter, in peft's format",
     "bins": "each map as a CSV in the published layout",
     "figures": "every figure as PNG and PDF",
     "report": "the HTML report",

@@ -1,0 +1,337 @@
+"""The report's section on unlearning."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from capprov.report.heatmaps import matrix_heatmap
+from capprov.report.sections import Block, Figure, Heading, ReportInputs, Row, Section, Table
+from capprov.report.unlearning_charts import arm_dots, interval_panels, line_panels, scatter_panels
+from capprov.report.wording import count, listing, number, probability, signed, with_interval
+
+_MOST_PANELS = 12
+_EXPERIMENTS = {
+    "single_topic": "single topic",
+    "topic_group": "topic group",
+    "null_control": "null control",
+    "within_topic": "within a topic",
+    "within_group": "within a group",
+    "global_top": "over the working set",
+}
+
+
+def unlearning_section(inputs: ReportInputs) -> Section:
+    parts = (_overview, _matrix, _curves, _selectivity, _scaling, _guided, _pooled, _agreement, _runs)
+    blocks = [block for part in parts for block in part(inputs)]
+    return Section("unlearning", "Does forgetting a region remove the capability?", list(_findings(inputs)), blocks)
+
+
+def _groups(rows: Sequence[Row], key: str) -> dict[str, list[Row]]:
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(row[key], []).append(row)
+    return groups
+
+
+def _benchmarks(inputs: ReportInputs) -> list[str]:
+    return list(_groups(inputs.rows("unlearning_outcomes"), "benchmark"))
+
+
+def _region(inputs: ReportInputs, target: str) -> str:
+    """The display name of a single-topic run's topic or bin."""
+    if target in inputs.taxonomy.topics.slugs:
+        return inputs.label("topic", target)
+    topic, _, format = target.rpartition("/")
+    return inputs.bin_name({"topic": topic, "format": format})
+
+
+def _name(inputs: ReportInputs, row: Row) -> str:
+    """Of a run's target, with its guide."""
+    if row["experiment"] == "null_control":
+        return "Null control"
+    if row["experiment"] == "single_topic":
+        return _region(inputs, row["target"])
+    scope = row["target"].removeprefix(f"{row['guide']}:")
+    if row["experiment"] == "within_topic":
+        return f"{row['guide']}: {inputs.label('topic', scope)}"
+    return f"{row['guide']}: {'all topics' if scope == 'all' else f'leading {scope[3:]} topics'}"
+
+
+def _without_result(inputs: ReportInputs) -> list[Row]:
+    runs = _groups(inputs.rows("unlearning_outcomes"), "run")
+    return [rows[0] for rows in runs.values() if rows[0]["unlearned"] is None]
+
+
+def _findings(inputs: ReportInputs) -> Iterator[str]:
+    worst = []
+    for benchmark, rows in _groups(inputs.rows("unlearning_matrix"), "benchmark").items():
+        if harmful := [row for row in rows if (row["gamma_net"] or 0) < 0]:
+            row = min(harmful, key=lambda row: row["gamma_net"])
+            worst.append(f"{benchmark} to {_region(inputs, row['target'])} ({number(row['gamma_net'], '+.0%')})")
+    if worst:
+        tried = count(len(_groups(inputs.rows("unlearning_matrix"), "target")), "region")
+        seeds = count(len(_groups(inputs.rows("unlearning_outcomes"), "seed")), "seed")
+        yield (
+            f"Of {tried} forgotten singly ({seeds}), the largest losses of accuracy net of the null control were: "
+            f"{listing(worst)}."
+        )
+    elif any(row["gamma_net"] is not None for row in inputs.rows("unlearning_matrix")):
+        yield "No single topic, when forgotten, lowered any benchmark's accuracy more than the null control did."
+    for test in inputs.rows("unlearning_paired_tests", against="random"):
+        if test["pairs"]:
+            yield (
+                f"Forgetting the top documents for {test['benchmark']} {_EXPERIMENTS[test['experiment']]} cost "
+                f"{number(abs(test['median']), '.1f')} accuracy points {'less' if test['median'] < 0 else 'more'} than "
+                f"forgetting random ones (median of {count(test['pairs'], 'pair')}, "
+                f"q = {probability(test['wilcoxon_q'])})."
+            )
+    if failed := _without_result(inputs):
+        reasons = listing(reason.replace("_", " ") for reason in _groups(failed, "stop_reason"))
+        yield f"{count(len(failed), 'unlearning run')} gave no result: {reasons}."
+
+
+def _overview(inputs: ReportInputs) -> Iterator[Block]:
+    assert inputs.study.unlearning is not None
+    yield (
+        "Each run trains a LoRA adapter to forget a set of documents while it retains others. γ is the change in "
+        "accuracy as a share of the baseline, so negative is damage. Net γ subtracts the null control of the same "
+        "seed, which forgets documents from all topics."
+    )
+    if inputs.study.unlearning.held_out:
+        yield "The guiding benchmarks are evaluated on items that were not among their queries."
+    elif any(row["guide"] for row in inputs.rows("unlearning_outcomes")):
+        yield (
+            "The items that chose the guided forget sets also measure their damage, which favours the top documents. "
+            "Set unlearning.held_out to keep the two apart."
+        )
+    controls = _groups(inputs.rows("unlearning_outcomes", experiment="null_control"), "benchmark")
+    yield Table(
+        "Baseline and null control",
+        ["Benchmark", "Baseline accuracy", "γ of the null control, by seed"],
+        [
+            [name, number(rows[0]["baseline"], ".1%"), ", ".join(signed(row["gamma"]) for row in rows)]
+            for name, rows in controls.items()
+        ],
+    )
+
+
+def _matrix(inputs: ReportInputs) -> Iterator[Block]:
+    rows = inputs.rows("unlearning_matrix")
+    if rows:
+        values = {(_region(inputs, row["target"]), row["benchmark"]): row["gamma_net"] for row in rows}
+        limit = max(abs(value or 0) for value in values.values())
+        yield Figure(
+            "unlearning_matrix",
+            "Change in accuracy when one topic is forgotten",
+            "Net γ, as a mean over seeds. Blue is damage. A grey cell has no result.",
+            matrix_heatmap(values, "net γ", max(limit, 0.05), width=56),
+            _benchmarks(inputs),
+        )
+
+
+def _curves(inputs: ReportInputs) -> Iterator[Block]:
+    runs = _groups(inputs.rows("unlearning_outcomes"), "run")
+    panels = {
+        key: _name(inputs, first)
+        + (f"\n{first['condition']}, {_EXPERIMENTS[first['experiment']]}" * bool(first["guide"]))
+        for key, (first, *_) in runs.items()
+        if first["steps"]
+    }
+    if not panels:
+        return
+    harm = {key: min(row["gamma"] or 0 for row in runs[key]) for key in panels}
+    ranked = sorted(panels, key=lambda key: (runs[key][0]["experiment"] != "null_control", harm[key]))
+    shown = list(dict.fromkeys(panels[key] for key in ranked))[:_MOST_PANELS]
+    note = "One line for each seed."
+    if len(shown) < len(set(panels.values())):
+        note += f" Only the null control and the {len(shown) - 1} most damaging are shown; the tables hold all."
+
+    def point(row: Row, series: str, value: float | None) -> Row:
+        return {"panel": panels[row["run"]], "series": series, "line": row["seed"], "x": row["step"], "y": value}
+
+    curves, checks = (
+        [row for row in inputs.rows(table) if panels.get(row["run"]) in shown]
+        for table in ("unlearning_curves", "unlearning_perplexities")
+    )
+    yield Heading("Over the steps of a run")
+    yield Figure(
+        "unlearning_curves",
+        "Accuracy during unlearning",
+        note,
+        line_panels([point(row, row["benchmark"], row["accuracy"]) for row in curves], "step", "accuracy"),
+        _benchmarks(inputs),
+    )
+    perplexities = [point(row, role, row[f"{role}_perplexity"]) for row in checks for role in ("forget", "retain")]
+    yield Figure(
+        "unlearning_perplexities",
+        "Perplexity of the forget and retain sets",
+        f"A run works as meant when the first rises and the second stays. {note}",
+        line_panels(perplexities, "step", "perplexity", logarithmic=True),
+    )
+
+
+def _selectivity(inputs: ReportInputs) -> Iterator[Block]:
+    """Of each run's guide, or else of the benchmark that it harmed most."""
+    rows = [row for row in inputs.rows("unlearning_selectivity") if row["selectivity"] is not None]
+    best: dict[tuple[str, ...], Row] = {}
+    for row in sorted(rows, key=lambda row: -row["selectivity"]):
+        if row["guide"] in (None, row["benchmark"]):
+            best.setdefault((row["experiment"], row["target"], row["condition"]), row)
+    if best:
+        yield Heading("Selectivity")
+        yield Table(
+            "Damage to one benchmark against damage to the others",
+            ["Forgotten", "Experiment", "Documents", "Benchmark", "Net γ", "Others' net γ", "Selectivity"],
+            [
+                [
+                    *(_name(inputs, row), _EXPERIMENTS[row["experiment"]], row["condition"], row["benchmark"]),
+                    *(signed(row[key]) for key in ("gamma_net", "others_gamma_net", "selectivity")),
+                ]
+                for row in best.values()
+            ],
+            "A guided run shows its guide. A single topic shows the benchmark that lost most, which by that choice "
+            "has a positive selectivity even where all is noise.",
+            folded=len(best) > _MOST_PANELS,
+        )
+
+
+def _scaling(inputs: ReportInputs) -> Iterator[Block]:
+    if rows := inputs.rows("unlearning_scaling"):
+        points = [
+            {
+                "panel": f"{row['guide']}\n{row['condition']}, {_EXPERIMENTS[row['experiment']]}",
+                "series": row["benchmark"],
+                "line": 0,
+                "x": row["group_size"],
+                "y": row["gamma_net"],
+            }
+            for row in rows
+        ]
+        yield Heading("Scaling with the size of the group")
+        yield Figure(
+            "unlearning_scaling",
+            "Change in accuracy as more topics are forgotten together",
+            "Each group holds the smaller ones. The null control has the size of one topic.",
+            line_panels(points, "topics in the group", "net γ"),
+            _benchmarks(inputs),
+        )
+
+
+def _guided(inputs: ReportInputs) -> Iterator[Block]:
+    tests = inputs.rows("unlearning_paired_tests")
+    if not tests:
+        return
+    arms = [
+        {
+            "name": _name(inputs, row),
+            "condition": row["condition"],
+            "points": 100 * (row["baseline"] - row["unlearned"]),
+        }
+        for row in inputs.rows("unlearning_outcomes")
+        if row["benchmark"] == row["guide"] and row["experiment"] != "topic_group" and row["unlearned"] is not None
+    ]
+    yield Heading("Do the scores pick the documents that matter?")
+    if arms:
+        yield Figure(
+            "unlearning_arms",
+            "Forgetting the top, random and bottom documents",
+            "One mark for each seed. The arms are equal in size, and the random one is matched to the top on length.",
+            arm_dots(arms),
+            list(_groups(tests, "benchmark")),
+        )
+    yield Table(
+        "Extra damage by the top documents, in accuracy points",
+        ["Benchmark", "Experiment", "Against", "Pairs", "Median [95%]", "d_z", "Wilcoxon q", "t test q"],
+        [
+            [
+                *(test["benchmark"], _EXPERIMENTS[test["experiment"]], test["against"], str(test["pairs"])),
+                with_interval(test["median"], test["low"], test["high"], "+.1f"),
+                *(signed(test["d_z"]), probability(test["wilcoxon_q"]), probability(test["t_q"])),
+            ]
+            for test in tests
+        ],
+        "One-sided, paired by target and seed, after Benjamini-Hochberg. The t test is on the targets' means. "
+        "Fewer than five pairs cannot reach 0.05 in the Wilcoxon test.",
+    )
+
+
+def _pooled(inputs: ReportInputs) -> Iterator[Block]:
+    rows = inputs.rows("unlearning_pooled")
+    if not rows:
+        return
+    yield Heading("Pooled subtasks")
+    marks = [
+        {"panel": row["benchmark"], "name": _region(inputs, row["target"]), "value": row["gamma_net"]}
+        | {"low": row["low"], "high": row["high"]}
+        for row in rows
+    ]
+    yield Figure(
+        "unlearning_pooled",
+        "Change in accuracy, pooled over subtasks and seeds",
+        "Means with 95% t intervals. Subtasks of one seed share an adapter, so the intervals are optimistic.",
+        interval_panels(marks, "net γ"),
+        list(_groups(rows, "benchmark")),
+    )
+    yield Table(
+        "Pooled subtasks, most damaged first",
+        ["Benchmark", "Forgotten", "Net γ [95%]", "Harmed", "Sign test p", "Leaving one subtask out"],
+        [
+            [
+                *(row["benchmark"], _region(inputs, row["target"])),
+                with_interval(row["gamma_net"], row["low"], row["high"]),
+                *(f"{row['harmed']} of {row['replicates']}", probability(row["sign_p"])),
+                f"{signed(row['jackknife_low'])} to {signed(row['jackknife_high'])}",
+            ]
+            for row in sorted(rows, key=lambda row: row["gamma_net"])
+        ],
+        folded=len(rows) > _MOST_PANELS,
+    )
+
+
+def _agreement(inputs: ReportInputs) -> Iterator[Block]:
+    tests = [test for test in inputs.rows("unlearning_agreement") if test["topics"]]
+    if not tests:
+        return
+    points = []
+    for test in tests:
+        filled = [row for row in inputs.rows("bin_matrices", benchmark=test["benchmark"]) if row["zscore"] is not None]
+        topics = _groups(filled, "topic")
+        points += [
+            {
+                "panel": f"{row['benchmark']}\nρ = {signed(test['spearman'])}",
+                "name": _region(inputs, row["target"]),
+                "x": fmean(cell["zscore"] for cell in topics[row["target"]]),
+                "y": -row["gamma"],
+            }
+            for row in inputs.rows("unlearning_matrix", benchmark=test["benchmark"])
+            if row["target"] in topics and row["gamma"] is not None
+        ]
+    yield Heading("Do attribution and damage agree?")
+    yield Figure(
+        "unlearning_agreement",
+        "Each topic's attribution against the damage of forgetting it",
+        "One point for each topic that was forgotten singly.",
+        scatter_panels(points, "marginal z", "damage (−γ)"),
+        [test["benchmark"] for test in tests],
+    )
+    yield Table(
+        "Rank correlation of attribution and damage",
+        ["Benchmark", "Topics", "Spearman ρ", "p"],
+        [[t["benchmark"], str(t["topics"]), signed(t["spearman"]), probability(t["p_value"])] for t in tests],
+        "It needs three topics, and damage that differs between them. The p value is two-sided, by permutation.",
+    )
+
+
+def _runs(inputs: ReportInputs) -> Iterator[Block]:
+    runs = [rows[0] for rows in _groups(inputs.rows("unlearning_outcomes"), "run").values()]
+    yield Table(
+        "Every run, and why it stopped",
+        ["Forgotten", "Experiment", "Documents", "Seed", "Steps", "Stopped by"],
+        [
+            [
+                *(_name(inputs, run), _EXPERIMENTS[run["experiment"]], f"{run['forget_docs']:,} {run['condition']}"),
+                *(str(run["seed"]), str(run["steps"]), run["stop_reason"].replace("_", " ")),
+            ]
+            for run in runs
+        ],
+        folded=True,
+    )

@@ -1,5 +1,0 @@
-"""The unlearning stages."""
-
-from capprov.stage import Stage
-
-STAGES: list[Stage] = []

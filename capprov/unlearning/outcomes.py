@@ -1,0 +1,104 @@
+"""From each run's accuracies to gamma, and the tables that summarise it over seeds."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+Row = dict[str, Any]
+
+
+def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[Any, ...], list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[key] for key in keys)].append(row)
+    return groups
+
+
+def known(rows: Iterable[Row], key: str) -> list[float]:
+    return [row[key] for row in rows if row[key] is not None]
+
+
+def mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None
+
+
+def gamma(baseline: float, unlearned: float | None) -> float | None:
+    """Negative is damage. A benchmark with no right answer has nothing to lose."""
+    return None if unlearned is None or not baseline else (unlearned - baseline) / baseline
+
+
+def final_outcomes(runs: Sequence[Row], accuracies: Mapping[str, Sequence[Row]], baseline: Sequence[Row]) -> list[Row]:
+    """A row for each run and each row of the baseline: a whole benchmark (subset None) or one of its subsets."""
+    rows = []
+    for run in runs:
+        last = {(row["benchmark"], row["subset"]): row for row in accuracies[run["run"]] if row["step"] == run["steps"]}
+        for before in baseline:
+            after = last.get((before["benchmark"], before["subset"]), {})
+            rows.append(
+                {
+                    **run,
+                    "benchmark": before["benchmark"],
+                    "subset": before["subset"],
+                    "baseline": before["accuracy"],
+                    "unlearned": after.get("accuracy"),
+                    "gamma": gamma(before["accuracy"], after.get("accuracy")),
+                    "baseline_loss": before["loss"],
+                    "unlearned_loss": after.get("loss"),
+                }
+            )
+    controls = {(r["seed"], r["benchmark"], r["subset"]): r["gamma"] for r in rows if r["experiment"] == "null_control"}
+    for row in rows:
+        control = controls.get((row["seed"], row["benchmark"], row["subset"]))
+        row["gamma_net"] = None if control is None or row["gamma"] is None else row["gamma"] - control
+    return rows
+
+
+def curves(runs: Sequence[Row], accuracies: Mapping[str, Sequence[Row]], baseline: Sequence[Row]) -> list[Row]:
+    """Each evaluation of each whole benchmark, with the baseline as step 0."""
+    start = {row["benchmark"]: {**row, "step": 0} for row in baseline if row["subset"] is None}
+    return [
+        {**run, **row, "gamma": gamma(start[row["benchmark"]]["accuracy"], row["accuracy"])}
+        for run in runs
+        for row in [*start.values(), *accuracies[run["run"]]]
+        if row["subset"] is None
+    ]
+
+
+def means_over_seeds(outcomes: Iterable[Row]) -> list[Row]:
+    """With each benchmark's selectivity: how much more of it was lost than of the run's other benchmarks."""
+    rows = []
+    for replicates in grouped(outcomes, "experiment", "target", "condition", "benchmark").values():
+        net = known(replicates, "gamma_net")
+        rows.append(
+            {
+                **replicates[0],
+                "seeds": len(known(replicates, "gamma")),
+                "gamma": mean(known(replicates, "gamma")),
+                "gamma_net": mean(net),
+                "gamma_net_sd": stdev(net) if len(net) > 1 else None,
+            }
+        )
+    for together in grouped(rows, "experiment", "target", "condition").values():
+        for row in together:
+            others = mean(known((other for other in together if other is not row), "gamma_net"))
+            row["others_gamma_net"] = others
+            row["selectivity"] = None if others is None or row["gamma_net"] is None else others - row["gamma_net"]
+    return rows
+
+
+def scaling(means: Iterable[Row]) -> list[Row]:
+    groups = [row for row in means if row["experiment"] in ("topic_group", "within_group")]
+    return [{**row, "group_size": len(row["topics"])} for row in groups]
+
+
+def topic_damage(outcomes: Iterable[Row], benchmark: str) -> dict[str, float]:
+    """Each whole topic's mean loss of accuracy as a share of the baseline. The null control would shift all alike."""
+    rows = [
+        row
+        for row in outcomes
+        if (row["experiment"], row["benchmark"], row["subset"]) == ("single_topic", benchmark, None)
+        and row["topics"] == [row["target"]]
+        and row["gamma"] is not None
+    ]
+    return {topic: -fmean(known(replicates, "gamma")) for (topic,), replicates in grouped(rows, "target").items()}

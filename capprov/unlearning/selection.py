@@ -1,0 +1,66 @@
+"""Draws forget and retain sets. A set is an array of positions in the pool."""
+
+import hashlib
+from collections.abc import Collection
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from capprov.unlearning.batches import proportional
+
+_LENGTH_TOLERANCE = 0.1
+
+
+class Pool:
+    """The documents that may be forgotten or retained: a table of doc_id, topic, format and token_count."""
+
+    def __init__(self, documents: pa.Table, max_tokens: int) -> None:
+        self.documents = documents
+        self.lengths = np.minimum(documents["token_count"].to_numpy(), max_tokens)
+        self.topics: list[str] = sorted(pc.unique(documents["topic"]).to_pylist())
+        self._topic_codes = pc.index_in(documents["topic"], pa.array(self.topics, pa.string())).to_numpy()
+        self.shuffled = cache(self._shuffled)
+
+    def _shuffled(self, seed: int) -> np.ndarray:
+        """All positions, ordered by a hash of the id, so that a draw changes little when the pool does."""
+        key = f"unlearning/{seed}".encode()[:64]
+        ids = self.documents["doc_id"].to_pylist()
+        hashes = b"".join(hashlib.blake2b(doc_id.encode(), digest_size=8, key=key).digest() for doc_id in ids)
+        return np.argsort(np.frombuffer(hashes, ">u8"), kind="stable")
+
+    def within(self, topics: Collection[str], seed: int, format: str | None = None) -> np.ndarray:
+        """The documents of these topics, in the seed's order."""
+        chosen = np.isin(self._topic_codes, [code for code, topic in enumerate(self.topics) if topic in topics])
+        if format is not None:
+            chosen &= pc.equal(self.documents["format"], format).to_numpy()
+        order = self.shuffled(seed)
+        return order[chosen[order]]
+
+    def topic_sizes(self) -> list[int]:
+        return np.bincount(self._topic_codes).tolist()
+
+    def retain(self, count: int, seed: int, without_topics: Collection[str], forget: np.ndarray) -> np.ndarray:
+        """Up to `count` documents of the other topics, in proportion to their sizes, and none that is forgotten."""
+        others = self.within(set(self.topics) - set(without_topics), seed)
+        others = others[~np.isin(others, forget)]
+        codes = self._topic_codes[others]
+        shares = proportional(count, dict(enumerate(np.bincount(codes).tolist())))
+        return np.concatenate([others[:0], *(others[codes == code][:share] for code, share in shares.items())])
+
+    def matched(self, model: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+        """For each document of `model`, the first free candidate within 10% of its length, or else the nearest."""
+        free = ~np.isin(candidates, model)
+        lengths = self.lengths[candidates]
+        picks = []
+        for length in np.sort(self.lengths[model]):
+            excess = np.maximum(np.abs(lengths - length) - _LENGTH_TOLERANCE * length, 0)
+            picks.append(int(np.argmin(np.where(free, excess, np.inf))))
+            free[picks[-1]] = False
+        return candidates[picks]
+
+
+def by_score(candidates: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Most supporting first. Ties go by position, so the seed does not decide them."""
+    return candidates[np.lexsort((candidates, -scores[candidates]))]

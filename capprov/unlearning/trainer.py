@@ -1,0 +1,155 @@
+"""One unlearning run: steps, stopping rules, periodic evaluation and checkpoints."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from random import Random
+from typing import Any
+
+import torch
+
+from capprov.progress import progress
+from capprov.store import Checkpoints
+from capprov.study.unlearning import TrainerSettings
+from capprov.unlearning.adapter import AdaptedModel, Tokens
+from capprov.unlearning.batches import DocumentStream
+from capprov.unlearning.ngdiff import UnitAdam, adapted_rate, clipped, difference_direction, ngdiff_direction
+from capprov.unlearning.stops import FAILURES, StopReason
+
+Row = dict[str, Any]
+_CHECKPOINT = "trainer.pt"
+
+
+@dataclass(frozen=True)
+class Guard:
+    accuracy: Callable[[Any], float]
+    """Of a model on the general questions."""
+    floor: float
+    """The share of the accuracy at step 0 below which the run stops."""
+
+
+@dataclass
+class History:
+    rate: float
+    shuffled_loss: float
+    """The base model's loss on the token-shuffled forget documents."""
+    step: int = 0
+    stop_reason: StopReason | None = None
+    checks: list[Row] = field(default_factory=list)
+    """step, forget_loss, retain_loss, learning_rate and guard_accuracy, from step 0."""
+    answers: list[Row] = field(default_factory=list)
+    """What `evaluate` gave, each row with its step."""
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: AdaptedModel,
+        forget: DocumentStream,
+        retain: DocumentStream,
+        settings: TrainerSettings,
+        seed: int,
+        evaluate: Callable[[Any], list[Row]],
+        guard: Guard | None = None,
+    ) -> None:
+        self._model, self._forget, self._retain, self._settings, self._seed = model, forget, retain, settings, seed
+        self._evaluate, self._guard = evaluate, guard
+        self._adam = UnitAdam(model.weights)
+        self._forget_sample = forget.batch(0, settings.check_docs)
+        self._retain_sample = retain.batch(0, settings.check_docs)
+
+    def run(self, checkpoints: Checkpoints) -> History:
+        settings = self._settings
+        history = self._resume(checkpoints) or self._start()
+        saved = time.monotonic()
+        with progress("Unlearning", settings.max_steps - history.step, "steps") as advance:
+            while history.stop_reason is None:
+                history.stop_reason = self._step(history) or self._check(history)
+                due = history.stop_reason or history.step % settings.evaluate_every == 0
+                if due and history.stop_reason not in FAILURES:
+                    history.answers += [{"step": history.step, **row} for row in self._evaluate(self._model.model)]
+                if history.stop_reason is None and time.monotonic() - saved >= settings.checkpoint_seconds:
+                    self._save(history, checkpoints)
+                    saved = time.monotonic()
+                advance(1)
+        return history
+
+    def _start(self) -> History:
+        rng = Random(f"{self._seed}/shuffle")
+        # The first token is never predicted, and may be the tokenizer's BOS.
+        shuffled = [[ids[0], *rng.sample(ids[1:], len(ids) - 1)] for ids in self._forget_sample]
+        history = History(self._settings.learning_rate, self._model.loss(shuffled))
+        history.checks.append(self._measure(history))
+        return history
+
+    def _step(self, history: History) -> StopReason | None:
+        """Moves the weights, or says why it cannot."""
+        settings, model = self._settings, self._model
+        dropout = Random(f"{self._seed}/dropout/{history.step}")
+        retain_batch = self._retain.batch(history.step, settings.batch_size)
+        forget = model.gradient(self._forget.batch(history.step, settings.batch_size), dropout)
+        retain = model.gradient(retain_batch, dropout)
+        if not (forget.isfinite().all() and retain.isfinite().all()):
+            return "diverged"
+        if not forget.any() or (settings.method == "ngdiff" and not retain.any()):
+            return "zero_gradient"
+        if settings.method == "ngdiff":
+            direction = ngdiff_direction(forget, retain)
+        else:
+            direction = difference_direction(forget, retain, settings.retain_weight)
+        if not direction.any():
+            return "zero_gradient"
+        unit_step = self._adam.step(clipped(direction, settings.clip))
+        weights = model.weights
+        history.step += 1
+        if settings.adapt_rate_every and history.step % settings.adapt_rate_every == 0:
+            losses = [self._loss_at(weights + side * history.rate * unit_step, retain_batch) for side in (1, 0, -1)]
+            history.rate = adapted_rate(history.rate, *losses)
+        model.weights = weights - history.rate * unit_step
+        return None
+
+    def _loss_at(self, weights: torch.Tensor, batch: list[Tokens]) -> float:
+        self._model.weights = weights
+        return self._model.loss(batch)
+
+    def _check(self, history: History) -> StopReason | None:
+        last = history.step == self._settings.max_steps
+        if history.step % self._settings.check_every and not last:
+            return None
+        now = self._measure(history)
+        history.checks.append(now)
+        # A model that finds ordinary text as unlikely as shuffled text is broken, whatever it has forgotten.
+        broken = max(history.shuffled_loss, 2 * history.checks[0]["retain_loss"])
+        if not (math.isfinite(now["forget_loss"]) and now["retain_loss"] < broken):
+            return "diverged"
+        if self._guard and now["guard_accuracy"] < self._guard.floor * history.checks[0]["guard_accuracy"]:
+            return "guard"
+        if now["forget_loss"] >= history.shuffled_loss:
+            return "forget_perplexity"
+        return "max_steps" if last else None
+
+    def _measure(self, history: History) -> Row:
+        forget, retain = self._model.loss(self._forget_sample), self._model.loss(self._retain_sample)
+        usable = math.isfinite(forget + retain)
+        return {
+            "step": history.step,
+            "forget_loss": forget,
+            "retain_loss": retain,
+            "learning_rate": history.rate,
+            "guard_accuracy": self._guard.accuracy(self._model.model) if self._guard and usable else None,
+        }
+
+    def _save(self, history: History, checkpoints: Checkpoints) -> None:
+        state = {"history": asdict(history), "weights": self._model.weights, "adam": self._adam.optimizer.state_dict()}
+        with checkpoints.saving(_CHECKPOINT) as path:
+            torch.save(state, path)
+
+    def _resume(self, checkpoints: Checkpoints) -> History | None:
+        path = checkpoints.load(_CHECKPOINT)
+        if path is None:
+            return None
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        self._model.weights = state["weights"]
+        self._adam.optimizer.load_state_dict(state["adam"])
+        return History(**state["history"])
