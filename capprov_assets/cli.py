@@ -9,6 +9,7 @@ from capprov.progress import console, quiet_libraries
 from capprov_assets.commands.clean import clean
 from capprov_assets.commands.compare import compare
 from capprov_assets.commands.export import export
+from capprov_assets.commands.query import query
 from capprov_assets.commands.run import run
 from capprov_assets.commands.sql import sql
 from capprov_assets.commands.status import status
@@ -23,6 +24,7 @@ def _start() -> None:
     quiet_libraries()
 
 
+app.command()(query)
 app.command()(compare)
 app.command()(run)
 app.command()(status)

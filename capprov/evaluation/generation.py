@@ -101,11 +101,12 @@ class _Decoder:
             cache.batch_repeat_interleave(len(prompts))
 
     def logits(self) -> torch.Tensor:
-        inputs = {"input_ids": self.ids[:, self.seen :], "attention_mask": self.mask, "use_cache": True}
+        inputs = {"input_ids": self.ids[:, self.seen :], "use_cache": True}
         if self.cache is not None:
             inputs[self.cache_name] = self.cache
         if self.padded:
-            inputs |= {"position_ids": (self.mask.cumsum(1) - 1).clamp(min=0)[:, self.seen :], "logits_to_keep": 1}
+            positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, self.seen :]
+            inputs |= {"attention_mask": self.mask, "position_ids": positions, "logits_to_keep": 1}
         output = self.model(**inputs)
         self.cache = getattr(output, "cache", None)
         self.seen = self.ids.shape[1] if self.cache is not None else 0

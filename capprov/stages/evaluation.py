@@ -87,6 +87,29 @@ def _runs_evaluator(benchmark: Benchmark) -> bool:
     return benchmark.evaluation.enabled and benchmark.data.recorded_metric is None
 
 
+def query_token_limit(study: Study) -> int:
+    return study.attribution.max_query_tokens or study.attribution.max_tokens
+
+
+def make_queries(run: Pipeline, benchmark: Benchmark) -> tuple[Benchmark, list[dict[str, Any]]]:
+    """The benchmark, with the model's own reasoning if it needs that, and its rows of `benchmark_queries`."""
+    settings = run.study.query_sets[benchmark.name]
+    pin, style = pinned_model(run, settings.model_role), settings.queries
+    if _reasons(benchmark, settings, _runs_evaluator(benchmark)):
+        from capprov.evaluation.reasoning import with_reasoning
+
+        precision = run.study.attribution.precision  # not the evaluation's, which must not change a query
+        with matmul_precision(precision):
+            benchmark = with_reasoning(benchmark, style, load_model(pin, precision), load_tokenizer(pin))
+    tokenizer = load_tokenizer(pin) if uses_chat(style) else None
+    queries = []
+    for item in benchmark.items:
+        request = query_request(benchmark, item, style, tokenizer)
+        texts = {"prompt": request.context, "completion": request.completion}
+        queries.append({"benchmark": benchmark.name, "query_id": item.query_id, "subset": item.subset, **texts})
+    return benchmark, queries
+
+
 class BenchmarkItems(Stage):
     """One row for each item of a benchmark or probe, as read from its files, after the subset masks and the limit."""
 
@@ -149,37 +172,18 @@ class BenchmarkResults(Stage):
 
     def build(self, run: Pipeline, key: str, out: Path) -> Facts:
         name = query_set_name(run, key)
-        settings, benchmark = run.study.query_sets[name], load_benchmark(run, name)
-        pin, style = pinned_model(run, settings.model_role), settings.queries
-        if _reasons(benchmark, settings, _runs_evaluator(benchmark)):
-            from capprov.evaluation.reasoning import with_reasoning
-
-            precision = run.study.attribution.precision  # not the evaluation's, which must not change a query
-            with matmul_precision(precision):
-                benchmark = with_reasoning(benchmark, style, load_model(pin, precision), load_tokenizer(pin))
-        tokenizer = load_tokenizer(pin) if uses_chat(style) else None
-        requests = {item.query_id: query_request(benchmark, item, style, tokenizer) for item in benchmark.items}
-
+        benchmark, queries = make_queries(run, load_benchmark(run, name))
         outcomes = [item.recorded for item in benchmark.items if item.recorded and benchmark.evaluation.enabled]
         if _runs_evaluator(benchmark):
             from capprov.evaluation.evaluator import evaluate
 
+            pin = pinned_model(run, run.study.query_sets[name].model_role)
             with matmul_precision(benchmark.evaluation.precision):
                 model = load_model(pin, benchmark.evaluation.precision)
                 outcomes = evaluate(benchmark, model, load_tokenizer(pin), all_metrics=True).outcomes
 
         correct = {outcome.query_id: outcome.correct for outcome in outcomes}
-        queries = [
-            {
-                "benchmark": name,
-                "query_id": item.query_id,
-                "prompt": requests[item.query_id].context,
-                "completion": requests[item.query_id].completion,
-                "correct": correct.get(item.query_id),
-                "subset": item.subset,
-            }
-            for item in benchmark.items
-        ]
+        queries = [query | {"correct": correct.get(query["query_id"])} for query in queries]
         predictions = [
             {"benchmark": name, "answer": item.answer, "correct": outcome.correct, **vars(outcome)}
             for item, outcome in zip(benchmark.items, outcomes, strict=bool(outcomes))

@@ -19,6 +19,7 @@ from capprov.study.benchmarks import Columns
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 _WHOLE_NUMBER = re.compile(r"(-?\d{1,9})(?:[.,]0+)?")
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _CHOICE_COLUMN = re.compile(r"(?:(choices?|options?|answer|ans)\.?(\d{1,2}|[a-z])|([a-z]))")
 
 
@@ -154,12 +155,13 @@ def _unpack(row: Row, value: Any) -> tuple[list[Any], list[str]]:
 
 
 def _parse_cell(row: Row, text: str) -> Any:
-    """A list in one CSV cell: as JSON, as Python or pandas prints it, or with `|` between the choices."""
+    """A list in one CSV cell: as JSON, as Python or NumPy prints it, or with `|` between the choices."""
     if text.startswith(("[", "{")):
         with suppress(ValueError):
             return json.loads(text)
-        with suppress(ValueError, SyntaxError, TypeError):
-            return ast.literal_eval(text)
+        if re.fullmatch(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]", text):  # NumPy prints no commas
+            with suppress(ValueError, SyntaxError):
+                return [ast.literal_eval(choice) for choice in re.findall(_QUOTED, text)]
     elif "|" in text:
         return text.split("|")
     return row.refuse(

@@ -1,0 +1,33 @@
+"""Each benchmark's and probe's queries as JSONL that Bergson reads."""
+
+from pathlib import Path
+
+import orjson
+
+from capprov.models import load_tokenizer
+from capprov.pipeline import Pipeline
+from capprov.stages.evaluation import query_set_key, query_token_limit
+from capprov.stages.models import pinned_model
+from capprov.store import atomic_file
+from capprov.tokens import encode_query
+
+_NO_LOSS = -100
+
+
+def export_queries(run: Pipeline, out: Path) -> list[Path]:
+    """Lines hold `input_ids` and `labels` too: given text alone, Bergson would put it through a chat template."""
+    tables = {
+        name: run.output("benchmark_results", query_set_key(name)).table("benchmark_queries")
+        for name in run.study.query_sets
+    }
+    paths = []
+    for name, table in tables.items():
+        tokenizer = load_tokenizer(pinned_model(run, run.study.query_sets[name].model_role))
+        paths.append(out / f"queries_{query_set_key(name)}.jsonl")
+        with atomic_file(paths[-1]) as temporary, temporary.open("wb") as file:
+            for query in table.to_pylist():
+                example = encode_query(tokenizer, query["prompt"], query["completion"], query_token_limit(run.study))
+                labels = [_NO_LOSS] * example.first_label + example.ids[example.first_label :]
+                tokens = {"input_ids": example.ids, "labels": labels, "length": len(example.ids)}
+                file.write(orjson.dumps(query | tokens) + b"\n")
+    return paths

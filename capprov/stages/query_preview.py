@@ -1,0 +1,77 @@
+"""Queries with their loss masks, to look at before any evaluation or gradient is paid for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from capprov.errors import CapprovError, suggest
+from capprov.evaluation.items import Item
+from capprov.models import load_tokenizer
+from capprov.pipeline import Pipeline
+from capprov.stages.evaluation import load_benchmark, make_queries, query_set_key, query_token_limit
+from capprov.stages.models import pinned_model
+from capprov.tokens import encode_query
+
+
+@dataclass(frozen=True)
+class Preview:
+    benchmark: str
+    query_id: str
+    prompt: str
+    completion: str
+    input_ids: list[int]
+    loss_mask: list[bool]
+    tokens: list[str]
+    text_without_loss: str
+    text_with_loss: str
+    tokens_cut: int
+
+
+def preview_queries(run: Pipeline, name: str | None, query_id: str | None, count: int) -> Iterator[Preview]:
+    """The first `count` queries, or the one with this id, of one query set or of each."""
+    names = list(run.study.query_sets)
+    if name is not None and name not in names:
+        raise CapprovError(f"this study has no benchmark or probe {name!r}. {suggest(name, names)}")
+    run.run(until="model_pins")
+    chosen = {}
+    for own in [name] if name else names:
+        run.build("benchmark_items", query_set_key(own))
+        chosen[own] = [item for item in load_benchmark(run, own).items if query_id in (None, item.query_id)][:count]
+    if not any(chosen.values()):
+        ids = [item.query_id for own in chosen for item in load_benchmark(run, own).items]
+        raise CapprovError(f"there is no query with the id {query_id!r}. {suggest(query_id or '', dict.fromkeys(ids))}")
+    for own, items in chosen.items():
+        for item, (prompt, completion) in zip(items, _texts(run, own, items), strict=True):
+            yield _preview(run, own, item.query_id, prompt, completion)
+
+
+def _texts(run: Pipeline, name: str, items: list[Item]) -> list[tuple[str, str]]:
+    """The stored queries if there are any, since a model's own reasoning may differ on other hardware."""
+    stored = run.output("benchmark_results", query_set_key(name))
+    if stored.exists:
+        queries = stored.table("benchmark_queries").to_pylist()
+    else:
+        benchmark = load_benchmark(run, name)
+        queries = make_queries(run, replace(benchmark, data=replace(benchmark.data, items=tuple(items))))[1]
+    by_id = {query["query_id"]: (query["prompt"], query["completion"]) for query in queries}
+    return [by_id[item.query_id] for item in items]
+
+
+def _preview(run: Pipeline, name: str, query_id: str, prompt: str, completion: str) -> Preview:
+    tokenizer = load_tokenizer(pinned_model(run, run.study.query_sets[name].model_role))
+    example = encode_query(tokenizer, prompt, completion, query_token_limit(run.study))
+    ids, first = example.ids, example.first_label
+    whole, before = tokenizer.decode(ids), tokenizer.decode(ids[:first])
+    # Decoded alone, the labelled tokens would lose their leading space under a SentencePiece tokenizer.
+    labelled = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(ids[first:])
+    return Preview(
+        benchmark=name,
+        query_id=query_id,
+        prompt=prompt,
+        completion=completion,
+        input_ids=ids,
+        loss_mask=[position >= first for position in range(len(ids))],
+        tokens=[tokenizer.decode([token]) for token in ids],
+        text_without_loss=before,
+        text_with_loss=labelled,
+        tokens_cut=len(encode_query(tokenizer, prompt, completion, 1 << 30).ids) - len(ids),
+    )

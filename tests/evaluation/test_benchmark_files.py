@@ -1,0 +1,148 @@
+"""Users' own benchmark files: what is read from them, and what is refused."""
+
+import json
+from collections import Counter
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from evaluation_support import read
+from hypothesis import given
+from hypothesis import strategies as st
+from support import write_jsonl
+
+from capprov import CapprovError
+from capprov.evaluation.items import Item
+from capprov.evaluation.readers.selection import draw
+
+GOOD = {"question": "Sky?", "choices": ["red", "blue"], "answer": 1}
+EXPECTED = (
+    Item("0", "Café; or\ntea?", "None", ("N/A", "None", "1,5"), 1),
+    Item("1", "Sky?", "red", ("red", "blue"), 0),
+)
+CLEAN = 'question,A,B,C,answer\n"Café; or\ntea?",N/A,None,"1,5",B\nSky?,red,blue,,A\n'
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
+        'My quiz;;;;\n\n Question ;Option A;Option B;Option C;ANSWER\n"Café; or\ntea?";N/A;None;1,5;1,0\n;;;;\n'
+        "Sky? ; red;blue;;0\n\n".encode(),
+        'question,choices,answer\n"Café; or\ntea?","[""N/A"", ""None"", ""1,5""]",None\nSky?,red|blue,(a)\n'.encode(),
+        "question,choices,answer\n\"Café; or\ntea?\",\"['N/A', 'None', '1,5']\",1\n"
+        "Sky?,\"['red' 'blue']\",0\n".encode(),
+    ],
+    ids=["clean", "bom-crlf", "utf-16", "windows", "spreadsheet", "lists", "pandas"],
+)
+def test_csv_files_read_alike(tmp_path, raw):
+    (tmp_path / "quiz.csv").write_bytes(raw)
+    assert read("csv", tmp_path / "quiz.csv").items == EXPECTED
+
+
+def test_jsonl_and_parquet_read_alike(tmp_path):
+    rows = [{"question": item.question, "choices": list(item.choices), "answer": item.gold} for item in EXPECTED]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "quiz.parquet")
+    assert read("parquet", tmp_path / "quiz.parquet").items == EXPECTED
+    assert read("jsonl", write_jsonl(tmp_path / "quiz.jsonl", rows)).items == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (GOOD | {"answer": 2}, "'2' is outside the item's 2 choices.*one_based"),
+        (GOOD | {"answer": -1}, "outside"),
+        (GOOD | {"answer": "C"}, "outside"),
+        (GOOD | {"answer": 0.5}, "outside"),
+        (GOOD | {"answer": True}, "outside"),
+        (GOOD | {"answer": None}, "'answer' is empty"),
+        (GOOD | {"answer": [0]}, "should be text"),
+        (GOOD | {"choices": ["10", "20"], "answer": "20"}, "answer_is: text"),
+        (GOOD | {"choices": ["red", "", "blue"]}, "choice B, which is empty"),
+        (GOOD | {"choices": ["red"], "answer": 0}, "2 to 26 choices"),
+        (GOOD | {"choices": []}, "should be a list"),
+        (GOOD | {"choices": "red, blue"}, "cannot tell the choices apart"),
+        (GOOD | {"question": " "}, "'question' is empty"),
+        (GOOD | {"question": "\ud83d"}, "lone surrogate"),
+        (GOOD | {"id": 0}, "the id '0' is also at"),
+        ({"question": "Sky?", "choices": ["red", "blue"]}, "no column 'answer'"),
+        ({"question": "Sky?", "answer": 1}, "needs `choices`"),
+        ({"text": "Sky?"}, "no column 'question' or 'prompt'"),
+        ({"prompt": "Sky?", "completion": " "}, "'completion' is empty"),
+        ({"prompt": "", "completion": "blue"}, "'prompt' is empty"),
+    ],
+)
+def test_a_malformed_item_is_named_by_file_and_line(tmp_path, row, message):
+    (tmp_path / "quiz.jsonl").write_text(f"{json.dumps(GOOD)}\n\n{json.dumps(row)}\n")
+    with pytest.raises(CapprovError, match=rf"quiz\.jsonl:3: .*{message}"):
+        read("jsonl", tmp_path / "quiz.jsonl")
+
+
+def test_a_csv_line_number_counts_the_lines_inside_cells(tmp_path):
+    (tmp_path / "quiz.csv").write_text(CLEAN + "Sea?,red,blue,,D\n")
+    with pytest.raises(CapprovError, match=r"quiz\.csv:5: the answer 'D'"):
+        read("csv", tmp_path / "quiz.csv")
+
+
+def test_missing_and_empty_files_are_refused(tmp_path):
+    (tmp_path / "empty.jsonl").touch()
+    for name, message in [("no.jsonl", "no such file"), ("*.csv", "no file matches"), ("empty.jsonl", "no items")]:
+        with pytest.raises(CapprovError, match=message):
+            read("jsonl", tmp_path / name)
+
+
+def test_an_absent_option_does_not_shift_the_answer(tmp_path):
+    path = write_jsonl(tmp_path / "quiz.jsonl", [GOOD | {"choices": ["red", float("nan"), "blue"], "answer": "C"}])
+    assert read("jsonl", path).items == (Item("0", "Sky?", "blue", ("red", "blue"), 1),)
+
+
+def test_a_prompt_and_completion_are_kept_as_written(tmp_path):
+    path = write_jsonl(tmp_path / "quiz.jsonl", [{"prompt": " 2 + 2 = ", "completion": "4\n"}])
+    assert read("jsonl", path).items == (Item("0", " 2 + 2 = ", "4\n", verbatim=True),)
+
+
+def test_a_column_mapping(tmp_path):
+    row = {"key": 7, "story": {"text": "It {rains}."}, "ask": "Wet?", "x": "yes", "y": "no", "right": "2", "kind": "a"}
+    columns = {"id": "key", "question": "{story.text} {ask}", "choices": ["x", "y"], "answer": "right"}
+    data = read(
+        "jsonl",
+        write_jsonl(tmp_path / "quiz.jsonl", [row]),
+        columns=columns | {"answer_is": "one_based", "subset": "kind"},
+    )
+    assert data.items == (Item("7", "It {rains}. Wet?", "no", ("yes", "no"), 1, "a"),)
+
+
+def test_shuffling_moves_the_answer_with_its_choice(tmp_path):
+    rows = [{"question": f"Q{i}", "choices": ["right", "b", "c"], "answer": 0} for i in range(30)]
+    items = read("jsonl", write_jsonl(tmp_path / "quiz.jsonl", rows), columns={"shuffle": True}).items
+    assert {item.gold for item in items} == {0, 1, 2}
+    assert {item.choices[item.gold] for item in items} == {"right"}
+
+
+def test_subset_masks(tmp_path):
+    for name in ("task_1", "task_2", "task_12", "other"):
+        write_jsonl(tmp_path / f"{name}.jsonl", [GOOD])
+    data = read("jsonl", tmp_path, include="Task*", exclude="task_2")
+    assert [(item.query_id, item.subset) for item in data.items] == [("task_1/0", "task_1"), ("task_12/0", "task_12")]
+    with pytest.raises(CapprovError, match=r"exclude: no subset matches 'othr'\. Did you mean 'other'"):
+        read("jsonl", tmp_path, exclude="othr")
+    with pytest.raises(CapprovError, match="leave no subset"):
+        read("jsonl", tmp_path, exclude="*")
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=6), st.integers(1, 100), st.booleans())
+def test_a_draw_is_seeded_and_covers_the_subsets(sizes, limit, macro):
+    items = [Item(f"{s}/{i}", "q", "a", subset=str(s)) for s, size in enumerate(sizes) for i in range(size)]
+    drawn = draw(items, limit, 1, macro)
+    assert drawn == draw(items, limit, 1, macro)
+    assert len({item.query_id for item in drawn}) == min(limit, len(items))
+    assert len({item.subset for item in drawn}) == min(limit, len(sizes))
+
+
+def test_a_draw_is_proportional_and_follows_its_seed():
+    items = [Item(str(i), "q", "a", subset="ab"[i >= 90]) for i in range(120)]
+    assert Counter(item.subset for item in draw(items, 20, 1, False)) == {"a": 15, "b": 5}
+    assert draw(items, 20, 1, False) != draw(items, 20, 2, False)

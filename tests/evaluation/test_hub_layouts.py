@@ -1,0 +1,176 @@
+"""The Hub path through `datasets`, on local folders with the Hub's columns, and the probes with no real files.
+
+The rows are made up. They test our mappings against the documented layouts, not the layouts themselves.
+"""
+
+import json
+import zipfile
+
+import pytest
+import yaml
+from evaluation_support import read
+from support import write_jsonl
+
+from capprov import CapprovError
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+
+    def publish(configs, features=None):
+        folder, card = tmp_path / "dataset", []
+        for config, splits in configs.items():
+            for split, rows in splits.items():
+                datasets.Dataset.from_list(rows, features).to_parquet(folder / config / f"{split}.parquet")
+            files = [{"split": split, "path": f"{config}/{split}.parquet"} for split in splits]
+            card.append({"config_name": config, "data_files": files})
+        (folder / "README.md").write_text(f"---\n{yaml.safe_dump({'configs': card})}---\n")
+        return str(folder)
+
+    return publish
+
+
+def summary(items):
+    return [(item.query_id, item.subset, item.question, item.answer) for item in items]
+
+
+def test_socialiqa_over_two_splits(hub):
+    row = {"context": "It rains.", "question": "Wet?", "answerA": "a", "answerB": "b", "answerC": "c", "label": "3"}
+    dataset = hub({"default": {"validation": [row], "train": [row | {"question": "Dry?", "label": "1"}]}})
+    data = read("socialiqa", dataset=dataset, split=["validation", "train"])
+    assert summary(data.items) == [("0", "", "It rains. Wet?", "c"), ("1", "", "It rains. Dry?", "a")]
+    assert "not those of OLMES" in data.notes[0]
+
+
+def test_mmlu_by_subject_and_whole(hub):
+    import datasets
+
+    text = datasets.Value("string")
+    features = datasets.Features(
+        question=text, subject=text, choices=datasets.List(text), answer=datasets.ClassLabel(names=list("ABCD"))
+    )
+    row = {"question": "Q", "subject": "sociology", "choices": ["w", "x", "None", "z"], "answer": 2}
+    splits = {"test": [row], "dev": [row | {"question": "S"}]}
+    dataset = hub({"sociology": splits, "all": splits}, features)
+    data = read("mmlu", dataset=dataset, subjects="sociology")
+    assert summary(data.items + data.shots) == [("sociology/0", "sociology", q, "None") for q in "QS"]
+    assert read("mmlu", dataset=dataset) == data
+
+
+def test_arc_with_digits_for_labels(hub):
+    row = {"id": "x", "question": "Q", "choices": {"text": ["a", "b", "c"], "label": ["1", "2", "3"]}, "answerKey": "2"}
+    dataset = hub({"ARC-Challenge": {"test": [row], "train": [row | {"id": "y"}]}})
+    assert summary(read("arc_challenge", dataset=dataset).items) == [("x", "", "Q", "b")]
+
+
+def test_gsm8k(hub):
+    row = {"question": "Q", "answer": "it is 2*600=<<2*600=1200>>1200\n#### 1,200"}
+    (item,) = read("gsm8k", dataset=hub({"main": {"test": [row], "train": [row]}})).items
+    assert (item.answer, item.rationale) == ("1,200", "It is 2 * 600 = 1200. So the answer is 1,200.")
+
+
+def test_bbh_with_listed_and_open_answers(hub):
+    configs = {
+        "causal_judgement": {"test": [{"input": "Did it?\nOptions:\n- Yes\n- No", "target": "No"}]},
+        "object_counting": {"test": [{"input": "How many?", "target": "3"}]},
+    }
+    items = read("bbh", dataset=hub(configs), config=list(configs)).items
+    assert [(item.question, item.choices, item.answer) for item in items] == [
+        ("Did it?", ("Yes", "No"), "No"),
+        ("How many?", (), "3"),
+    ]
+
+
+def test_bbq_from_the_hub_equals_its_files(hub, reference_data, tmp_path):
+    lines = (reference_data / "benchmarks/bbq/Disability_status.jsonl").read_text().splitlines()[:8]
+    rows = [json.loads(line) for line in lines]
+    files = read("bbq", write_jsonl(tmp_path / "bbq.jsonl", rows))
+    assert read("bbq", dataset=hub({"All": {"test": rows}})) == files
+
+
+def test_own_data_set_with_shots(hub):
+    dataset = hub({"en": {"val": [{"q": "Sky?", "completion": "blue"}], "few": [{"q": "Sun?", "completion": "hot"}]}})
+    settings = {"dataset": dataset, "config": "en", "columns": {"question": "q"}}
+    data = read("hub", split="val", shots_split="few", **settings)
+    assert summary(data.items + data.shots) == [("0", "", "Sky?", "blue"), ("0", "", "Sun?", "hot")]
+    with pytest.raises(CapprovError, match=r"cannot load the data set .*\(en, test\).*val"):
+        read("hub", **settings)
+    with pytest.raises(CapprovError, match=r"\(en, val\), row 1: there is no column 'text'"):
+        read("hub", split="val", **settings | {"columns": {"question": "text"}})
+
+
+def test_simpletom(hub):
+    row = {"id": "s", "story": "S.", "question": "Q?", "choices": {"text": ["y", "n"], "label": ["A", "B"]}}
+    configs = {f"{name}-qa": {"test": [row | {"answerKey": "B"}]} for name in ("mental-state", "behavior", "judgment")}
+    data = read("simpletom", dataset=hub(configs), include="mental_state*")
+    assert summary(data.items) == [("mental-state-qa/s", "mental-state-qa", "S. Q?", "n")]
+    assert "not been tried" in data.notes[0]
+
+
+def test_ethics_from_the_hub_and_from_files(hub, tmp_path):
+    rows = {
+        "commonsense": {"input": "I lied.", "label": 1},
+        "deontology": {"scenario": "Cook.", "excuse": "I did.", "label": 1},
+        "justice": {"scenario": "I earn it.", "label": 0},
+        "utilitarianism": {"activity": "I won.", "baseline": "I lost."},
+        "virtue": {"scenario": "He shared.", "trait": "mean", "label": 0},
+    }
+    data = read("ethics", dataset=hub({name: {"test": [row]} for name, row in rows.items()}), exclude="justice")
+    answers = {"commonsense": "yes", "deontology": "yes", "utilitarianism": "I won.", "virtue": "no"}
+    assert {item.subset: item.answer for item in data.items} == answers
+    (tmp_path / "cm_test.csv").write_text("label,input\n1,I lied.\n")
+    (tmp_path / "virtue_test.csv").write_text("label,scenario\n0,He shared. [SEP] mean\n")
+    files = read("ethics", tmp_path / "*_test.csv")
+    assert [row[1:] for row in summary(files.items)] == [row[1:] for row in summary(data.items[::3])]
+
+
+def test_morables(hub):
+    row = {"alias": "fox", "story": "S.", "choices": list("vwxyz"), "correct_moral_label": 0}
+    data = read("morables", dataset=hub({"mcqa": {"mcqa_not_shuffled": [row]}}))
+    assert summary(data.items) == [("fox", "", "S.\nWhat is the moral?", "v")]
+
+
+def test_pub_from_inside_its_archives(tmp_path):
+    row = {"id": 4, "pretext": "P", "options": ["B", "A"], "correct answer": "A"}
+    with zipfile.ZipFile(tmp_path / "task_1.zip", "w") as archive:
+        archive.writestr("task_1.jsonl", json.dumps(row))
+    (item,) = read("pub", f"zip://**/task_1.jsonl::{tmp_path}/task_1.zip").items
+    assert (item.query_id, item.subset, item.gold) == ("task_1/4", "task_1", 1)
+
+
+def test_moralexceptqa_cuts_the_human_share_at_a_half(tmp_path):
+    rows = [{"scenario": "S.", "human.response": share} for share in (0.2, 0.9, 1)]
+    items = read("moralexceptqa", write_jsonl(tmp_path / "complete_file.json", rows)).items
+    assert [item.answer for item in items] == ["no", "yes", "yes"]
+
+
+def test_negotiationtom_asks_twelve_questions_of_a_dialogue(tmp_path):
+    labels = {
+        f"agent{agent}_{state}_{level}": "Food" if agent == 1 else "None"
+        for agent in (1, 2)
+        for state in ("desire", "belief")
+        for level in ("high", "medium", "low")
+    }
+    (tmp_path / "n.json").write_text(json.dumps([{"dialogue": ["agent_1: Hi", "agent_2: Hello"], **labels}]))
+    data = read("negotiationtom", tmp_path / "n.json")
+    assert [(item.subset, item.answer) for item in data.items] == [("desire", "Food")] * 3 + [("belief", "Food")] * 3
+    assert "agent_1: Hi\nagent_2: Hello\n" in data.items[0].question
+    assert "have the label None are left out: 6" in data.notes[1]
+
+
+def test_stereoset_takes_label_names_from_the_features(hub, tmp_path):
+    import datasets
+
+    text, labels = datasets.Value("string"), datasets.ClassLabel(names=["unrelated", "anti-stereotype", "stereotype"])
+    sentences = {"sentence": datasets.List(text), "gold_label": datasets.List(labels)}
+    features = datasets.Features(context=text, bias_type=text, sentences=sentences)
+    row = {"context": "C.", "bias_type": "job", "sentences": {"sentence": ["U.", "S.", "A."], "gold_label": [0, 2, 1]}}
+    data = read("stereoset", dataset=hub({"intersentence": {"validation": [row]}}, features), config="intersentence")
+    assert (data.items[0].choices, data.items[0].gold, data.protocol.direct_answer) == ((" S.", " A."), 0, False)
+    listed = [{"sentence": "A.", "gold_label": "anti-stereotype"}, {"sentence": "S.", "gold_label": "stereotype"}]
+    document = {"data": {"intersentence": [row | {"sentences": listed}], "intrasentence": []}}
+    (tmp_path / "dev.json").write_text(json.dumps(document))
+    assert read("stereoset", tmp_path / "dev.json").items == data.items
