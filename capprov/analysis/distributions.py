@@ -9,7 +9,9 @@ from capprov.database import connect
 BAR_WIDTH, HISTOGRAM_REACH = 0.25, 8.0  # in standard deviations
 
 _SUMMARIES = """
-WITH documents AS (SELECT benchmark, bin_id, score::DOUBLE AS score, ln(greatest(token_count, 1)) AS length FROM scores),
+WITH documents AS NOT MATERIALIZED (
+    SELECT benchmark, bin_id, score::DOUBLE AS score, ln(greatest(token_count, 1)) AS length FROM scores
+),
 bins AS (SELECT benchmark, bin_id, avg(score) AS score, avg(length) AS length FROM documents GROUP BY ALL),
 whole AS (
     SELECT benchmark, count(*) AS doc_count, avg(score) AS mean_score, stddev_samp(score) AS sd,
@@ -17,7 +19,8 @@ whole AS (
         corr(abs(score), length) AS absolute_length_r
     FROM documents GROUP BY ALL
 )
-SELECT * FROM whole JOIN (SELECT benchmark, corr(score, length) AS bin_length_r FROM bins GROUP BY ALL) USING (benchmark)
+SELECT * FROM whole
+JOIN (SELECT benchmark, corr(score, length) AS bin_length_r FROM bins GROUP BY ALL) USING (benchmark)
 """
 # Standardised first, because DuckDB takes the tiny moments of raw scores for zero.
 _SHAPES = """
@@ -69,7 +72,7 @@ def distribution_tables(files: Sequence[Path]) -> dict[str, list[Row]]:
 def extreme_documents(files: Sequence[Path], count: int) -> list[Row]:
     """Each bin's most supporting and most opposing documents. One with a negative score never counts as support."""
     with connect({"scores": files}) as db:
-        groups = db.execute(_EXTREMES, {"count": count}).to_arrow_table().to_pylist()
+        groups = db.sql(_EXTREMES, params={"count": count}).to_arrow_table().to_pylist()
     return [
         {
             **{key: group[key] for key in ("benchmark", "topic", "format", "bin_id")},

@@ -13,7 +13,6 @@ from capprov.analysis.maps import Array
 from capprov.analysis.noise import NoisyMap, Source
 
 LEVEL = 0.95
-FALSE_DISCOVERY_RATE = 0.05
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,10 @@ def intervals(noisy: NoisyMap) -> Intervals:
     if not variance.all():
         return Intervals(*np.full((3, len(variance)), np.nan))
     freedom = variance**2 / sum((share * part) ** 2 / degrees for share, part, degrees in parts)  # Satterthwaite
-    error = np.sqrt(variance)
-    margin = stats.t.ppf((1 + LEVEL) / 2, freedom) * error
-    p_values = 2 * stats.t.sf(np.abs(noisy.values) / error, freedom)
+    margin = stats.t.ppf((1 + LEVEL) / 2, freedom) * np.sqrt(variance)
+    # Tests never shrink a variance down. Scores have heavy tails, and one wild document would make a discovery.
+    own = sum(noisy.unique_shares[name] * source.variance for name, source in noisy.sources.items())
+    p_values = 2 * stats.t.sf(np.abs(noisy.values) / np.sqrt(np.maximum(variance, own)), freedom)
     return Intervals(noisy.values - margin, noisy.values + margin, stats.false_discovery_control(p_values))
 
 

@@ -68,7 +68,7 @@ def _exceeds_noise(centred: NoisyMap, noise: dict[str, float]) -> bool:
     most = len(centred.values) - 1
     spread = sum(noise[name] ** 2 / min(source.independent_bins, most) for name, source in centred.sources.items())
     doubt = sum(noise[name] ** 2 / source.total_freedom for name, source in centred.sources.items())
-    return bool(stats.f.sf(1 / total, min(total**2 / spread, most), total**2 / doubt) < 0.05)
+    return bool(stats.f.sf(1 / total, min(total**2 / spread, most), total**2 / doubt) < 0.01)
 
 
 def top_count(wanted: int, filled: int) -> int:

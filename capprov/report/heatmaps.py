@@ -21,6 +21,7 @@ def bin_heatmap(
     legend: str = "z",
     limit: float = Z_LIMIT,
     scale: alt.Scale | None = None,
+    ticks: Sequence[float] = (),
 ) -> Any:
     """Topics down and formats across. A row may have `marked`, for a dot, and `detail`, for its tooltip.
 
@@ -52,7 +53,7 @@ def bin_heatmap(
         size=13, opacity=1, yOffset=alt.expr(f"datum.text ? {-step / 3:.1f} : 0")
     )
     return alt.layer(
-        *_cells(base, legend, scale or diverging_scale(limit), min(180, max(80, step * len(topics)))),
+        *_cells(base, legend, scale or diverging_scale(limit), min(180, max(80, step * len(topics))), ticks),
         base.transform_filter("datum.text").mark_text(fontSize=9, color="white", dy=1).encode(text="text:N"),
         dots.encode(color=dark),
     ).properties(width=alt.Step(step), height=alt.Step(step))
@@ -84,9 +85,10 @@ def _grid(cells: Sequence[Row], rows: list[str], columns: list[str]) -> Any:
     )
 
 
-def _cells(base: Any, title: str, scale: alt.Scale, legend_length: int) -> list[Any]:
+def _cells(base: Any, title: str, scale: alt.Scale, legend_length: int, ticks: Sequence[float] = ()) -> list[Any]:
     """Two layers, because Vega-Lite paints a null value in the colour of zero."""
-    legend = alt.Legend(title=title, gradientLength=legend_length, tickCount=6)
+    marks = {"values": list(ticks), "format": ",.4~r"} if ticks else {"tickCount": legend_length // 30}
+    legend = alt.Legend(title=title, gradientLength=legend_length, **marks)
     rects = base.mark_rect(stroke="white", strokeWidth=0.6)
     return [
         rects.transform_filter("!isValid(datum.value)").encode(fill=alt.value(EMPTY)),

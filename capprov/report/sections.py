@@ -1,9 +1,11 @@
 """What a report is made of. Every string is plain text: the template and the charts escape it."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from capprov.recipes import fingerprint
 from capprov.study import Study
 from capprov.taxonomy import Taxonomy
 
@@ -22,6 +24,8 @@ class Figure:
     """The query sets that it shows. Their warnings are printed under the title, so they survive export."""
     cells_of: str | None = None
     """The query set whose documents a click on a cell shows."""
+    notes: Sequence[str] = ()
+    """Further cautions to print under the title."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,20 @@ class Heading:
     text: str
 
 
-Block = str | Heading | Figure | Table
+@dataclass(frozen=True)
+class Code:
+    text: str
+
+
+@dataclass(frozen=True)
+class Folded:
+    """Blocks that show only when the reader opens them."""
+
+    title: str
+    blocks: Sequence["Block"]
+
+
+Block = str | Heading | Code | Figure | Table | Folded
 """A string is a paragraph."""
 
 
@@ -67,6 +84,18 @@ class ReportInputs:
         """The rows of a table that have the given values."""
         return [row for row in self.read(table) if all(row[key] == value for key, value in equal.items())]
 
+    @property
+    def axes(self) -> list[str]:
+        """`topic` and `format`, less one that has a single label."""
+        sizes = {"topic": len(self.taxonomy.topics), "format": len(self.taxonomy.formats)}
+        return [axis for axis, size in sizes.items() if size > 1]
+
+    def stem(self, name: str) -> str:
+        """A query set's name as part of a figure's."""
+        if re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name):
+            return name
+        return f"{re.sub(r'[^A-Za-z0-9]+', '_', name).strip('_')[:40]}-{fingerprint(name)[:8]}".lstrip("-")
+
     def label(self, axis: str, slug: str) -> str:
         """The display name of a topic or format."""
         labels = self.taxonomy.topics if axis == "topic" else self.taxonomy.formats
@@ -74,6 +103,4 @@ class ReportInputs:
 
     def bin_name(self, row: Mapping[str, Any]) -> str:
         """The display name of a row's bin, less an axis that has only one label."""
-        sizes = {"topic": len(self.taxonomy.topics), "format": len(self.taxonomy.formats)}
-        axes = [axis for axis, size in sizes.items() if size > 1] or ["topic"]
-        return " × ".join(self.label(axis, row[axis]) for axis in axes)
+        return " × ".join(self.label(axis, row[axis]) for axis in self.axes or ["topic"])

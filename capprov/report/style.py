@@ -9,6 +9,7 @@ import altair as alt
 import vl_convert
 
 from capprov.report.sections import Figure
+from capprov.report.wording import listing
 
 Spec = dict[str, Any]
 
@@ -58,17 +59,22 @@ def diverging_scale(limit: float) -> alt.Scale:
 
 def figure_spec(figure: Figure, notices: Sequence[str] = (), warnings: Mapping[str, str] | None = None) -> Spec:
     """The figure with its title, and under that the study's notices and the warnings about what it shows."""
-    notes = [*notices, *(f"{name}: {warnings[name]}" for name in figure.benchmarks if warnings and name in warnings)]
-    subtitle = [line for note in notes for line in textwrap.wrap(note, _SUBTITLE_WIDTH)]
+    flagged = {name: warnings[name] for name in figure.benchmarks if warnings and name in warnings}
+    flags = [f"{name}: {warning}" for name, warning in flagged.items()]
+    if len(flags) > 2:
+        flags = [f"Not shown to be above chance, so flagged by the gate: {listing(flagged)}."]
+    subtitle = [line for note in (*notices, *flags, *figure.notes) for line in textwrap.wrap(note, _SUBTITLE_WIDTH)]
     spec: Spec = figure.chart.to_dict(validate=False)
     return spec | {"title": {"text": figure.title, "subtitle": subtitle}, "config": _CONFIG}
 
 
-def save_figure(spec: Spec, path: Path, scale: float = 1.5) -> Path:
-    """Writes a PNG or a PDF, by the path's suffix. `scale` is a PNG's pixels for each point of the layout."""
+def save_figure(spec: Spec, path: Path, scale: float = 1.5) -> None:
+    """Writes a PNG with `scale` pixels for each point of the layout."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix == ".pdf":
-        path.write_bytes(vl_convert.vegalite_to_pdf(spec, allowed_base_urls=[]))
-    else:
-        path.write_bytes(vl_convert.vegalite_to_png(spec, scale=scale, allowed_base_urls=[]))
-    return path
+    path.write_bytes(vl_convert.vegalite_to_png(spec, scale=scale, allowed_base_urls=[]))
+
+
+def render_figure(spec: Spec, scale: float) -> dict[str, bytes]:
+    """The PNG and the vector PDF by their suffixes, from one layout."""
+    svg = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
+    return {"png": vl_convert.svg_to_png(svg, scale=scale), "pdf": vl_convert.svg_to_pdf(svg)}

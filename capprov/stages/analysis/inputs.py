@@ -1,5 +1,6 @@
 """What the analysis stages read from the store, and how they write their tables."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capprov.pipeline import Pipeline
-from capprov.report.sections import ReportInputs, Row
+from capprov.report.sections import Figure, ReportInputs, Row
 from capprov.schemas import write_table
 from capprov.stage import Stage
 from capprov.store import Output
@@ -91,3 +92,16 @@ def bin_columns(run: Pipeline, column: str) -> dict[str, NDArray[np.float64]]:
 def write_tables(stage: Stage, out: Path, tables: Mapping[str, Sequence[Row]]) -> None:
     for name, schema in stage.tables.items():
         write_table(out / f"{name}.parquet", tables[name], schema)
+
+
+def write_preview(out: Path, report: ReportInputs, figure: Figure, notes: Sequence[str] = ()) -> None:
+    from capprov.report.style import figure_spec, save_figure
+
+    spec = figure_spec(figure, [*report.notices, *notes], report.warnings)
+    save_figure(spec, out / "previews" / f"{figure.name}.png", scale=1)
+
+
+def write_summary(out: Path, sentences: Sequence[str]) -> None:
+    """A Markdown list for the UI, in which no name can become a link, an image or a tag."""
+    lines = (re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", " ".join(sentence.split())) for sentence in sentences)
+    (out / "summary.md").write_text("".join(f"- {line}\n" for line in lines), encoding="utf-8")

@@ -6,6 +6,7 @@ import numpy as np
 
 from capprov.pipeline import Pipeline
 from capprov.recipes import Recipe
+from capprov.report.sections import Figure, Row
 from capprov.schemas.analysis import BIN_MATRICES
 from capprov.stage import Facts, Stage
 from capprov.stages.analysis import inputs
@@ -49,15 +50,14 @@ class BinMatrices(Stage):
         return {"maps": len(totals), "filled_bins": int((counts > 0).sum()), "documents": int(counts.sum()), **partial}
 
 
-def _draw_previews(run: Pipeline, rows: list[dict], out: Path) -> None:
+def _draw_previews(run: Pipeline, rows: list[Row], out: Path) -> None:
     from capprov.report.heatmaps import bin_heatmap
-    from capprov.report.sections import Figure
-    from capprov.report.style import figure_spec, save_figure
     from capprov.stages.evaluation import query_set_key
 
     report = inputs.report_inputs(run, {"bin_matrices": rows})
-    notes = [*report.notices, "Any map can be noise: the asset `stability` says how far to trust this one."]
+    caution = "Any map can be noise: the asset `stability` says how far to trust this one."
     for name in list(run.study.query_sets)[:_MOST_PREVIEWS]:
         chart = bin_heatmap(report.taxonomy, report.rows("bin_matrices", benchmark=name))
-        figure = Figure(query_set_key(name), f"Influence on {name}", "", chart, [name])
-        save_figure(figure_spec(figure, notes, report.warnings), out / "previews" / f"{figure.name}.png", scale=1)
+        inputs.write_preview(
+            out, report, Figure(query_set_key(name), f"Influence on {name}", "", chart, [name]), [caution]
+        )

@@ -1,0 +1,22 @@
+"""Each map as a CSV in the paper's published layout."""
+
+from pathlib import Path
+
+from capprov.analysis.bin_files import write_bin_file
+from capprov.pipeline import Pipeline
+from capprov.progress import console
+from capprov.stages.analysis import report_inputs
+from capprov.store import atomic_file
+
+
+def export_bins(run: Pipeline, out: Path) -> list[Path]:
+    inputs, paths = report_inputs(run), []
+    for name in run.study.query_sets:
+        rows = inputs.rows("bin_matrices", benchmark=name)
+        paths.append(out / f"zscored_{inputs.stem(name)}.csv")
+        with atomic_file(paths[-1]) as temporary:
+            write_bin_file(temporary, rows)
+    # The layout has no place for these.
+    for note in [*inputs.notices, *(f"{name}: {warning}" for name, warning in inputs.warnings.items())]:
+        console.print(f"note: {note}")
+    return paths

@@ -1,0 +1,43 @@
+"""The documents that a click on a cell shows."""
+
+from collections import Counter
+from typing import Any
+
+from capprov.report.sections import ReportInputs
+from capprov.report.wording import number
+
+MOST_ENTRIES, MOST_TEXT = 16_000, 4_000_000
+"""Past these, cells list fewer documents and shorter excerpts, so that the page stays small enough to mail."""
+_LONGEST_URL = 200
+
+
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length + 1 else f"{text[:length]}…"
+
+
+def cell_documents(inputs: ReportInputs) -> dict[str, Any]:
+    """`cells` lists (query set, bin, side, score, position in `documents`, contamination)."""
+    rows = inputs.rows("bin_documents") if inputs.study.report.include_documents else []
+    at_place, places = Counter(row["place"] for row in rows), 1
+    while at_place[places + 1] and sum(at_place[place] for place in range(places + 2)) <= MOST_ENTRIES:
+        places += 1
+    kept = [row for row in rows if row["place"] <= places]
+    documents = {row["doc_id"]: row for row in kept}
+    positions = {doc_id: position for position, doc_id in enumerate(documents)}
+    length = MOST_TEXT // max(len(documents), 1)
+    copies: dict[tuple[str, str], str] = {}
+    for row in sorted(inputs.rows("contamination"), key=lambda row: row["with_answer"]):
+        copies[row["benchmark"], row["doc_id"]] = "question and answer" if row["with_answer"] else "question"
+    sets, cells = inputs.study.query_sets, []
+    for row in kept:
+        name = row["benchmark"]
+        copy = copies.get((name, row["doc_id"])) or copies.get((sets[name].variant_of or name, row["doc_id"]))
+        cells.append([name, row["bin_id"], row["side"], number(row["score"], "+.2g"), positions[row["doc_id"]], copy])
+    return {
+        "cells": cells,
+        "documents": [
+            [doc_id, _cut(row["url"] or "", _LONGEST_URL), _cut(row["excerpt"], length)]
+            for doc_id, row in documents.items()
+        ],
+        "shortened": len(kept) < len(rows) or any(len(row["excerpt"]) > length + 1 for row in kept),
+    }

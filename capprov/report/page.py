@@ -1,0 +1,91 @@
+"""The report's sections in order, and the single HTML page that holds them with all that they need."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.resources import files
+
+import jinja2
+import vl_convert
+from markupsafe import Markup
+
+from capprov.report.contrasts import contrasts_section
+from capprov.report.corpus import corpus_section
+from capprov.report.documents import cell_documents
+from capprov.report.lexical import lexical_section
+from capprov.report.maps import maps_section
+from capprov.report.probes import probes_section
+from capprov.report.recipe import public_location, recipe_section
+from capprov.report.scores import scores_section
+from capprov.report.sections import Block, Figure, Folded, ReportInputs, Section
+from capprov.report.style import Spec, figure_spec
+from capprov.report.trust import trust_section
+from capprov.report.wording import count
+
+
+def build_sections(inputs: ReportInputs, addresses: Sequence[Sequence[str]] = ()) -> list[Section]:
+    sections = [maps_section(inputs), trust_section(inputs), contrasts_section(inputs), probes_section(inputs)]
+    if inputs.study.unlearning:
+        from capprov.report.unlearning import unlearning_section
+
+        sections.append(unlearning_section(inputs))
+    sections += [lexical_section(inputs), scores_section(inputs), corpus_section(inputs)]
+    return [*sections, recipe_section(inputs, addresses)]
+
+
+def _figures(blocks: Iterable[Block]) -> Iterator[Figure]:
+    for block in blocks:
+        if isinstance(block, Figure):
+            yield block
+        elif isinstance(block, Folded):
+            yield from _figures(block.blocks)
+
+
+def figures_of(sections: Sequence[Section]) -> list[Figure]:
+    return [figure for section in sections for figure in _figures(section.blocks)]
+
+
+def figure_specs(inputs: ReportInputs, sections: Sequence[Section]) -> dict[str, Spec]:
+    figures = figures_of(sections)
+    specs = {figure.name: figure_spec(figure, inputs.notices, inputs.warnings) for figure in figures}
+    if len(specs) < len(figures):
+        raise RuntimeError(f"two figures share a name: {[figure.name for figure in figures]}")
+    return specs
+
+
+def _byline(inputs: ReportInputs) -> str:
+    study = inputs.study
+    sizes = [row["doc_count"] for row in inputs.rows("bin_matrices", benchmark=next(iter(study.benchmarks)))]
+    parts = [
+        public_location(study.model.documents).removeprefix("…/"),
+        f"{count(sum(sizes), 'document')} in {sum(size > 0 for size in sizes):,} of {count(len(sizes), 'bin')}",
+        count(len(study.benchmarks), "benchmark"),
+        *([count(len(study.probes), "probe")] if study.probes else []),
+        count(study.attribution.projections, "projection"),
+    ]
+    return " · ".join(parts)
+
+
+def _script(source: str) -> Markup:
+    """For our own scripts and libraries only: users' text goes in as JSON."""
+    return Markup(re.sub(r"<(?=/script|!--)", r"\\x3C", source, flags=re.IGNORECASE))
+
+
+def render_page(inputs: ReportInputs, sections: Sequence[Section], specs: dict[str, Spec]) -> str:
+    assets = files("capprov.report") / "assets"
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False, "ensure_ascii": False}
+    environment.filters["kind"] = lambda block: type(block).__name__
+    drill_down = cell_documents(inputs)
+    return environment.from_string((assets / "report.html").read_text(encoding="utf-8")).render(
+        title=inputs.study.name,
+        byline=_byline(inputs),
+        notices=inputs.notices,
+        sections=sections,
+        specs=specs,
+        drill_down=drill_down,
+        clickable={cell[0] for cell in drill_down["cells"]},
+        include_documents=inputs.study.report.include_documents,
+        style=Markup((assets / "report.css").read_text(encoding="utf-8")),
+        vega=_script(vl_convert.javascript_bundle()),
+        script=_script((assets / "report.js").read_text(encoding="utf-8")),
+    )

@@ -1,0 +1,134 @@
+"""The section on what benchmarks and probes share, and on the variants of a query."""
+
+from dataclasses import replace
+
+from capprov.report.contrasts import correlation_figure, pairs
+from capprov.report.heatmaps import Z_LIMIT, matrix_heatmap
+from capprov.report.sections import Block, Figure, Heading, ReportInputs, Section, Table
+from capprov.report.trust import VERDICTS, noise_notes, verdict_of
+from capprov.report.wording import count, listing, number, signed, with_interval
+
+_SHOWN = 15
+
+
+def _consensus_blocks(inputs: ReportInputs, order: list[str], voters: list[str]) -> list[Block]:
+    top = inputs.rows("consensus_bins")[:_SHOWN]
+    if not top:
+        return [
+            f"Consensus needs two voters, and this study has {len(voters)}. Benchmarks and probes of the main tier "
+            "vote, unless analysis.consensus names others."
+        ]
+    z = {(row["benchmark"], row["bin_id"]): row["zscore"] for row in inputs.rows("bin_matrices")}
+    columns = {name: name if name in voters else f"({name})" for name in order}
+    values = {(inputs.bin_name(row), label): z[name, row["bin_id"]] for row in top for name, label in columns.items()}
+    caption = (
+        "Bins in order of the voters with positive z, then those with z ≥ 1, then mean z. Columns in brackets do not "
+        "vote. Support for a bin is no evidence that one of its documents causes all these capabilities."
+    )
+    rows = [
+        [
+            f"{row['place']}",
+            inputs.bin_name(row),
+            f"{row['positive']}",
+            f"{row['strong']}",
+            signed(row["mean_z"]),
+            number(row["sd_z"]),
+        ]
+        for row in top
+    ]
+    chart, notes = matrix_heatmap(values, "z", Z_LIMIT, ".1f"), noise_notes(inputs, voters)
+    return [
+        Figure("consensus", "Bins with the broadest support", caption, chart, order, notes=notes),
+        Table(f"Votes of {listing(voters)}", ["", "Bin", "Positive", "z ≥ 1", "Mean z", "SD"], rows, folded=True),
+    ]
+
+
+def _profile_figures(inputs: ReportInputs, order: list[str]) -> list[Block]:
+    figures: list[Block] = []
+    for axis in inputs.axes:
+        means = {(row["label"], row["benchmark"]): row["mean_z"] for row in inputs.rows("marginals", axis=axis)}
+        labels = dict.fromkeys(label for label, _ in means)
+        if values := {
+            (inputs.label(axis, label), name): means.get((label, name)) for label in labels for name in order
+        }:
+            chart = matrix_heatmap(values, "mean z", max(abs(value) for value in means.values()))
+            noisy = [name for name in order if verdict_of(inputs, name, axis) == "mostly_noise"]
+            notes = [f"Mostly noise: {listing(noisy)}."] if noisy else []
+            caption = f"Each map's mean z by {axis}, in the order of the clustering."
+            figures.append(Figure(f"profiles-{axis}", f"Profiles by {axis}", caption, chart, order, notes=notes))
+    return figures
+
+
+def _recurrent_blocks(inputs: ReportInputs) -> list[Block]:
+    if not inputs.study.attribution.keep_index:
+        return ["Recurrent documents need each query's top documents, which attribution.keep_index stores."]
+    found = inputs.rows("recurrent_documents")
+    if not found:
+        return ["No document strongly supports two or more voters."]
+    with_ids = inputs.study.report.include_documents
+    rows = [
+        [
+            *([row["doc_id"]] if with_ids else []),
+            inputs.bin_name(row),
+            listing(row["benchmarks"]),
+            number(row["recurrence"], ".1f"),
+        ]
+        for row in found[:_SHOWN]
+    ]
+    note = f"{count(len(found), 'document')} in all. This is a lead for an audit, and weaker evidence than a bin."
+    columns = [*(["Document"] if with_ids else []), "Bin", "Supports", "Recurrence"]
+    return [Table("Documents that strongly support several query sets", columns, rows, note)]
+
+
+def _variants(inputs: ReportInputs) -> tuple[list[str], list[Block]]:
+    sets, found = inputs.study.query_sets, pairs(inputs)
+    variants = {name: settings.variant_of for name, settings in sets.items() if settings.variant_of}
+    if not variants:
+        return [], []
+    loadings = {row["benchmark"]: row["loading"] for row in inputs.rows("register_loadings")}
+    best = {row["benchmark"]: inputs.bin_name(row) for row in inputs.rows("bin_intervals", rank=1)}
+    rows = [
+        [
+            original,
+            f"{sets[original].variant} → {sets[name].variant}",
+            with_interval(row["pearson"], row["low"], row["high"]),
+            signed(row["spearman"]),
+            f"{signed(loadings.get(original))} → {signed(loadings.get(name))}",
+            f"{best[original]} → {'the same' if best[name] == best[original] else best[name]}",
+            VERDICTS[verdict_of(inputs, name)] + (", flagged by the gate" if name in inputs.warnings else ""),
+        ]
+        for name, original in variants.items()
+        for row in [found[original, name]]
+    ]
+    columns = ["", "Variant", "Pearson", "Spearman", "Register loading", "Highest bin", "The variant's map"]
+    note = "Each pair has the same items, documents and projections, so only the way of asking differs."
+    blocks: list[Block] = [
+        Heading("Query variants"),
+        Table("The same benchmark, asked another way", columns, rows, note),
+    ]
+    r = [value for name, original in variants.items() if (value := found[original, name]["pearson"]) is not None]
+    span = listing(dict.fromkeys(map(signed, [min(r), max(r)]))).replace(" and ", " to ") if r else None
+    return [f"Asked in another variant, a benchmark's map correlates with its own at r = {span}."] if r else [], blocks
+
+
+def probes_section(inputs: ReportInputs) -> Section:
+    clusters = inputs.rows("profile_clusters")
+    order, voters = [row["benchmark"] for row in clusters], [row["benchmark"] for row in clusters if row["votes"]]
+    if len(order) == 1:
+        return Section("probes", "Across benchmarks and probes", [], ["This needs a second benchmark or probe."])
+    tiers = {row["benchmark"]: row["tier"] for row in inputs.rows("benchmark_gate")}
+    rows = [[row["benchmark"], tiers[row["benchmark"]], f"{row['cluster']}", signed(row["mean_r"])] for row in clusters]
+    note = "Average linkage on 1 − r, cut at r = 0.5. Noise lowers r, so a noisy map ends up alone."
+    blocks: list[Block] = [Table("Clusters of maps", ["", "Tier", "Cluster", "Mean r to the others"], rows, note)]
+    if len(order) > len(inputs.study.benchmarks):
+        figure = correlation_figure(inputs, order, "clusters", noise_notes(inputs, order))
+        blocks.insert(0, replace(figure, title="Benchmarks and probes, in the order of the clustering"))
+    findings, variants = _variants(inputs)
+    blocks += [*_profile_figures(inputs, order), *_consensus_blocks(inputs, order, voters), *_recurrent_blocks(inputs)]
+    if probes := list(inputs.study.probes):
+        trusted = [name for name in probes if verdict_of(inputs, name) == "reliable" and name not in inputs.warnings]
+        findings.append(
+            f"Of {count(len(probes), 'probe')}, {len(trusted)} both {'passes' if len(trusted) == 1 else 'pass'} the "
+            f"gate and {'has' if len(trusted) == 1 else 'have'} a reliable map{f': {listing(trusted)}' if trusted else ''}."
+        )
+    return Section("probes", "Across benchmarks and probes", findings, [*blocks, *variants])

@@ -1,0 +1,127 @@
+"""The section on document scores before aggregation."""
+
+import altair as alt
+
+from capprov.analysis.distributions import BAR_WIDTH
+from capprov.report.plots import panels
+from capprov.report.sections import Block, Figure, ReportInputs, Row, Section, Table
+from capprov.report.style import CATEGORIES, OPPOSE, SUPPORT, data
+from capprov.report.wording import count, listing, number, signed
+
+_CONFOUNDING_R = 0.3
+_FEWEST_IN_A_BAND = 5
+
+
+def _histogram_figure(inputs: ReportInputs, summaries: dict[str, Row]) -> list[Block]:
+    rows = [
+        {
+            "panel": name,
+            "start": row["score_in_sd"] - BAR_WIDTH / 2,
+            "end": row["score_in_sd"] + BAR_WIDTH / 2,
+            "documents": row["doc_count"],
+        }
+        for name in summaries
+        for row in inputs.rows("score_histograms", benchmark=name)
+    ]
+    if not rows:
+        return []
+    floor = 0.6  # below 1, so that a bar of one document shows on the log scale
+    powers = [10**power for power in range(len(str(max(row["documents"] for row in rows))))]
+    chart = (
+        alt.Chart(data(rows))
+        .mark_rect()
+        .encode(
+            x=alt.X("start:Q", title="score, in SD", axis=alt.Axis(tickCount=5)),
+            x2="end:Q",
+            y=alt.Y(
+                "documents:Q",
+                scale=alt.Scale(type="log", domainMin=floor, nice=False),
+                axis=alt.Axis(values=powers, format="~s"),
+            ),
+            y2=alt.datum(floor),
+            color=alt.condition("datum.start >= 0", alt.value(SUPPORT), alt.value(OPPOSE)),
+        )
+        .properties(width=175, height=140)
+    )
+    caption = "Documents by score, on a log scale that shows the tails. The bars at ±8 hold everything beyond."
+    return [Figure("score-distribution", "Document scores", caption, panels(chart, list(summaries)), list(summaries))]
+
+
+def _length_figure(inputs: ReportInputs, summaries: dict[str, Row]) -> list[Block]:
+    rows = [
+        {
+            "panel": name,
+            "tokens": row["tokens"],
+            **{key: row[key] / summary["sd"] for key in ("mean_score", "low", "high")},
+        }
+        for name, summary in summaries.items()
+        for row in inputs.rows("score_by_length", benchmark=name)
+        if summary["sd"] and row["doc_count"] >= _FEWEST_IN_A_BAND
+    ]
+    if not rows:
+        return []
+    shortest, longest = min(row["tokens"] for row in rows), max(row["tokens"] for row in rows)
+    ticks = [2**power for power in range(0, 24, 1 if longest < 16 * shortest else 2)]
+    scale = alt.Scale(type="log", domain=[shortest / 1.45, longest * 1.45], nice=False)
+    base = alt.Chart().encode(x=alt.X("tokens:Q", title="tokens", scale=scale, axis=alt.Axis(values=ticks, format=",")))
+    title = "mean score, in SD"
+    chart = alt.layer(
+        alt.Chart().transform_aggregate(rows="count()").mark_rule(color="#555555").encode(y=alt.datum(0)),
+        base.mark_rule(color=CATEGORIES[0]).encode(y=alt.Y("low:Q", title=title), y2="high:Q"),
+        base.mark_line(point=alt.OverlayMarkDef(size=28), strokeWidth=1.2).encode(y=alt.Y("mean_score:Q", title=title)),
+        data=data(rows),
+    ).properties(width=175, height=140)
+    caption = (
+        f"Mean score in bands of document length that hold at least {_FEWEST_IN_A_BAND} documents, with a 95% interval "
+        f"over documents. The model read at most {inputs.study.attribution.max_tokens:,} tokens of each."
+    )
+    return [Figure("score-by-length", "Score against length", caption, panels(chart, list(summaries)), list(summaries))]
+
+
+def scores_section(inputs: ReportInputs) -> Section:
+    summaries = {
+        name: row for name in inputs.study.query_sets for row in inputs.rows("score_summaries", benchmark=name)
+    }
+    rows = [
+        [
+            name,
+            f"{row['doc_count']:,}",
+            number(row["mean_score"], "+.2g"),
+            number(row["sd"], ".2g"),
+            signed(row["skewness"]),
+            number(row["kurtosis"], ".1f"),
+            number(row["positive_share"], ".0%"),
+            *(signed(row[key]) for key in ("length_r", "absolute_length_r", "bin_length_r")),
+        ]
+        for name, row in summaries.items()
+    ]
+    columns = [
+        "",
+        "Documents",
+        "Mean",
+        "SD",
+        "Skew",
+        "Excess kurtosis",
+        "Positive",
+        "Length r",
+        "|Score| length r",
+        "Bin length r",
+    ]
+    note = "The last three correlate log length with the score, with its size, and over bins with the mean score."
+    filled = len(inputs.rows("lexical_bins"))
+    threshold = max(_CONFOUNDING_R, 2.5 / max(filled, 1) ** 0.5)  # clear of what chance gives with this many bins
+    findings = []
+    confounded = {
+        name: row["bin_length_r"] for name, row in summaries.items() if abs(row["bin_length_r"] or 0) > threshold
+    }
+    if confounded:
+        named = listing(f"{name} (r = {signed(r)})" for name, r in confounded.items())
+        findings.append(f"Length may confound the map of {named}: its bins' scores follow their documents' length.")
+    if flagged := {row["doc_id"] for row in inputs.rows("contamination")}:
+        findings.append(f"Benchmark items appear in {count(len(flagged), 'document')} of the working set.")
+    blocks = [
+        *_histogram_figure(inputs, summaries),
+        *_length_figure(inputs, summaries),
+        Table("Scores", columns, rows, note),
+    ]
+    return Section("scores", "Scores before aggregation", findings, blocks)

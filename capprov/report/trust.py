@@ -1,0 +1,191 @@
+"""The section on how far each map can be trusted, and the sentences that other sections borrow from it."""
+
+from collections.abc import Iterable
+from math import ceil
+
+import altair as alt
+
+from capprov.report.plots import panels
+from capprov.report.sections import Block, Figure, ReportInputs, Row, Section, Table
+from capprov.report.style import CATEGORIES, data
+from capprov.report.wording import listing, number, signed, with_interval
+
+VERDICTS = {
+    "reliable": "reliable",
+    "partly_noise": "partly noise",
+    "mostly_noise": "mostly noise",
+    "unknown": "of unknown reliability",
+}
+LEVELS = {"grid": "map", "topic": "topic marginal", "format": "format marginal"}
+_SOURCES = ("documents", "queries", "projections")
+_REMEDIES = {
+    "documents": "more documents in each bin (sample.docs_per_bin)",
+    "queries": "more queries (a higher limit, or a larger benchmark)",
+    "projections": "more projections (attribution.projections)",
+}
+_NEEDS = {"documents": "one document a bin", "queries": "one query", "projections": "one projection"}
+
+
+def verdict_of(inputs: ReportInputs, name: str, level: str = "grid") -> str:
+    return next((row["verdict"] for row in inputs.rows("map_reliability", benchmark=name, level=level)), "unknown")
+
+
+def is_noise(inputs: ReportInputs, name: str) -> bool:
+    return verdict_of(inputs, name) == "mostly_noise"
+
+
+def noise_notes(inputs: ReportInputs, names: Iterable[str]) -> list[str]:
+    """The caution for a figure that is made from these maps."""
+    names = list(names)
+    noisy = [name for name in names if is_noise(inputs, name)]
+    if len(noisy) == len(names):
+        return [f"{'The map' if len(names) == 1 else 'Every map'} behind this figure is mostly noise."]
+    return [f"Mostly noise: {listing(noisy)}."] if noisy else []
+
+
+def short_verdict(row: Row) -> str:
+    """Such as `mostly noise (reliability 0.12)`."""
+    if row["reliability"] is None:
+        return VERDICTS[row["verdict"]]
+    ceiling = "at most " if any(row.get(source, 0) is None for source in _SOURCES) else ""
+    lucky = row["verdict"] == "mostly_noise" and row["reliability"] >= 0.5
+    doubt = ", which noise alone can reach here" if lucky else ""
+    return f"{VERDICTS[row['verdict']]} (reliability {ceiling}{number(row['reliability'])}{doubt})"
+
+
+def advice(row: Row) -> str:
+    """What could not be measured, and which setting would help most."""
+    source = row["limited_by"]
+    if source is None:
+        return "" if row["verdict"] == "reliable" else "It has too few filled bins, or they all score alike."
+    unmeasured = [name for name in _SOURCES if row[name] is None]
+    sentences = []
+    if unmeasured:
+        reasons = listing(_NEEDS[name] for name in unmeasured)
+        sentences.append(f"Noise from {listing(unmeasured)} cannot be estimated with {reasons}.")
+    growth = row["growth"]
+    amount = f": about {ceil(growth)} times as many would lift that source's figure to 0.8" if growth else ""
+    sentences.append(f"What would help most is {_REMEDIES[source]}{amount}.")
+    return " ".join(sentences)
+
+
+def trust_sentence(row: Row) -> str:
+    return f"The {LEVELS[row['level']]} of {row['benchmark']} is {short_verdict(row)}. {advice(row)}".strip()
+
+
+def _reliability_rows(inputs: ReportInputs) -> list[Row]:
+    """With a single axis, its marginal is the map itself."""
+    return [row for row in inputs.rows("map_reliability") if row["level"] == "grid" or len(inputs.axes) > 1]
+
+
+def reliability_figure(inputs: ReportInputs) -> Figure:
+    names, kinds = list(inputs.study.query_sets), [*_SOURCES, "all together"]
+    rows = [
+        {"panel": LEVELS[row["level"]].capitalize(), "name": row["benchmark"], "source": kind, "value": row[column]}
+        for row in _reliability_rows(inputs)
+        for kind, column in zip(kinds, [*_SOURCES, "reliability"], strict=True)
+    ]
+    x = alt.X("value:Q", scale=alt.Scale(domain=[0, 1], padding=7), title="reliability")
+    base = alt.Chart().encode(
+        x=x.axis(values=[0, 0.5, 0.8, 1], format="~g", gridColor="#cfcfcf"),
+        y=alt.Y("name:N", scale=alt.Scale(domain=names), axis=alt.Axis(title=None, ticks=False, labelPadding=6)),
+        tooltip=["name:N", "source:N", "value:Q"],
+    )
+    legend = alt.Legend(title="Noise from", orient="bottom", titleOrient="left")
+    marks = base.mark_point(filled=True, size=60, opacity=1).encode(
+        yOffset=alt.YOffset("source:N", scale=alt.Scale(domain=kinds)),
+        color=alt.Color("source:N", scale=alt.Scale(domain=kinds, range=[*CATEGORIES[:3], "black"]), legend=legend),
+        shape=alt.Shape(
+            "source:N", scale=alt.Scale(domain=kinds, range=["circle", "square", "triangle", "diamond"]), legend=legend
+        ),
+    )
+    chart = marks.properties(data=data(rows), width=210, height=44 * len(names))
+    caption = (
+        "Reliability is the share of the variance between bins that is not noise, and so the correlation to expect "
+        "with a repeat of the study that draws that source afresh. Below 0.5 a map is mostly noise; from 0.8 it is "
+        "reliable. A source with no mark could not be estimated."
+    )
+    return Figure(
+        "reliability", "Reliability by source of noise", caption, panels(chart, [row["panel"] for row in rows]), names
+    )
+
+
+def _gate_table(inputs: ReportInputs) -> Table:
+    rows = [
+        [
+            row["benchmark"],
+            row["role"],
+            f"{row['items']:,}",
+            with_interval(row["accuracy"], row["low"], row["high"], ".1%"),
+            number(row["chance"], ".1%"),
+            row["tier"],
+            row["warning"] or "",
+        ]
+        for row in inputs.rows("benchmark_gate")
+    ]
+    note = "A map explains a capability only if the model has it. Tiers are set from accuracy, before any map is read."
+    return Table("Can the model do it?", ["", "Role", "Items", "Accuracy", "Chance", "Tier", "Warning"], rows, note)
+
+
+def _subset_table(inputs: ReportInputs) -> list[Block]:
+    primary = {row["benchmark"]: row["metric"] for row in inputs.rows("benchmark_gate")}
+    rows = [
+        [
+            row["benchmark"],
+            row["subset"] or "all",
+            row["metric"],
+            f"{row['items']:,}",
+            with_interval(row["value"], row["low"], row["high"], ".3f"),
+            number(row["chance"], ".3f"),
+        ]
+        for row in inputs.rows("benchmark_metrics")
+        if (row["subset"] and row["metric"] == primary[row["benchmark"]]) or row["metric"].startswith("bias")
+    ]
+    columns = ["", "Subset", "Metric", "Items", "Value", "Chance"]
+    return [Table("Accuracy by subset, and bias scores", columns, rows, folded=True)] if rows else []
+
+
+def _agreement_table(inputs: ReportInputs) -> Table:
+    rows = [
+        [
+            row["benchmark"],
+            row["source"],
+            signed(row["split_r"]),
+            signed(row["bootstrap_r"]),
+            f"{row['top_bins']}",
+            number(row["split_overlap"], ".0%"),
+            number(row["bootstrap_overlap"], ".0%"),
+        ]
+        for row in inputs.rows("map_agreement")
+    ]
+    note = (
+        "A split compares two halves of the documents or of the queries, or single projections with each other, so it "
+        "understates the whole map. A bootstrap draw shares its data with the map, so it flatters it: pure noise "
+        "reaches r = 0.7."
+    )
+    columns = ["", "Source", "Split r", "Bootstrap r", "Top bins", "Shared across the split", "Kept in a draw"]
+    return Table("Agreement, and consistency of the top bins", columns, rows, note, folded=True)
+
+
+def trust_section(inputs: ReportInputs) -> Section:
+    rows = [
+        [
+            row["benchmark"],
+            LEVELS[row["level"]],
+            VERDICTS[row["verdict"]].removeprefix("of "),
+            *(number(row[column]) for column in ("reliability", *_SOURCES)),
+            row["limited_by"] or "",
+        ]
+        for row in _reliability_rows(inputs)
+    ]
+    columns = ["", "", "Verdict", "Together", "Documents", "Queries", "Projections", "Needs more"]
+    blocks: list[Block] = [
+        "Three things were drawn at random: the documents of each bin, the queries, and the projections that "
+        "compress the gradients. Each adds noise, and each is measured here.",
+        reliability_figure(inputs),
+        Table("Reliability of each map and marginal", columns, rows),
+        _agreement_table(inputs),
+        _gate_table(inputs),
+        *_subset_table(inputs),
+    ]
+    return Section("trust", "How far to trust the maps", [], blocks)

@@ -1,0 +1,186 @@
+"""The stages that describe the scores and the text behind the maps, and what the query sets share."""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import orjson
+
+from capprov.errors import CapprovError, suggest
+from capprov.pipeline import Pipeline
+from capprov.progress import progress
+from capprov.recipes import Recipe
+from capprov.report.sections import Row
+from capprov.schemas import analysis as schemas
+from capprov.schemas.corpus import DOCUMENTS_FILE
+from capprov.stage import Facts, Stage
+from capprov.stages.analysis import inputs
+from capprov.store import Output
+from capprov.study import Study
+
+
+class ScoreDistributions(Stage):
+    """One row for each benchmark: the shape of its document scores, and how they depend on document length."""
+
+    name = "score_distributions"
+    deps = ("document_scores", "index_scores")
+    tables = {
+        "score_summaries": schemas.SCORE_SUMMARIES,
+        "score_histograms": schemas.SCORE_HISTOGRAMS,
+        "score_by_length": schemas.SCORE_BY_LENGTH,
+    }
+
+    def recipe(self, run: Pipeline, key: str) -> Recipe:
+        return {"scores": inputs.score_outputs(run)}
+
+    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+        from capprov.analysis.distributions import distribution_tables
+
+        tables = distribution_tables(inputs.score_files(run))
+        inputs.write_tables(self, out, tables)
+        return {"distributions": len(tables["score_summaries"])}
+
+
+class BinDocuments(Stage):
+    """One row for each of a bin's most supporting and most opposing documents, with the start of its text."""
+
+    name = "bin_documents"
+    deps = ("document_scores", "index_scores", "working_set")
+    tables = {"bin_documents": schemas.BIN_DOCUMENTS}
+
+    def enabled(self, study: Study) -> bool:
+        return study.report.include_documents
+
+    def recipe(self, run: Pipeline, key: str) -> Recipe:
+        settings = run.study.report.model_dump(include={"documents_per_cell", "excerpt_chars"})
+        return {"scores": inputs.score_outputs(run), "texts": _scored_shards(run), **settings}
+
+    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+        from capprov.analysis.distributions import extreme_documents
+
+        settings, shards = run.study.report, _scored_shards(run)
+        rows = extreme_documents(inputs.score_files(run), settings.documents_per_cell)
+        wanted, found = {row["doc_id"] for row in rows}, {}
+        with progress("Reading excerpts", len(shards), "shards") as advance:
+            for shard in shards:
+                chosen = [row for row in _listing(shard) if row["doc_id"] in wanted]
+                for row in _with_texts(shard, chosen):
+                    found[row["doc_id"]] = {"url": row["url"], "excerpt": _excerpt(row["text"], settings.excerpt_chars)}
+                advance(1)
+        inputs.write_tables(self, out, {"bin_documents": [row | found[row["doc_id"]] for row in rows]})
+        return {"documents": len(found)}
+
+
+def _excerpt(text: str, length: int) -> str:
+    text = text.strip()
+    return text if len(text) <= length else f"{text[:length].rstrip()}…"
+
+
+def _scored_shards(run: Pipeline) -> list[Output]:
+    from capprov.stages.attribution import scored_shards
+
+    return [run.output("working_set", key) for key in scored_shards(run)]
+
+
+def _listing(shard: Output) -> list[Row]:
+    rows = shard.table("working_set", ["doc_id", "bin_id", "rank", "source_file"]).to_pylist()
+    return [{"line": line, **row} for line, row in enumerate(rows)]
+
+
+def _with_texts(shard: Output, rows: list[Row]) -> Iterator[Row]:
+    """Adds text and url to some rows of a shard's listing, and parses no other line."""
+    by_line = {row["line"]: row for row in rows}
+    if by_line:
+        with shard.file(DOCUMENTS_FILE).open("rb") as file:
+            for line, raw in enumerate(file):
+                if line in by_line:
+                    document = orjson.loads(raw)
+                    yield by_line[line] | {"text": document["text"], "url": document.get("url")}
+
+
+class LexicalProfiles(Stage):
+    """One row for each map and lexical feature: how the text of its top bins differs from the corpus."""
+
+    name = "lexical_profiles"
+    deps = ("bin_matrices", "working_set")
+    tables = {
+        "lexical_profiles": schemas.LEXICAL_PROFILES,
+        "lexical_bins": schemas.LEXICAL_BINS,
+        "provenance_cues": schemas.PROVENANCE_CUES,
+    }
+
+    def recipe(self, run: Pipeline, key: str) -> Recipe:
+        settings = run.study.analysis.model_dump(include={"top_bins", "lexical_docs_per_bin"})
+        return {"maps": run.output("bin_matrices"), "texts": _scored_shards(run), **settings}
+
+    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+        from capprov.analysis.lexical import Document, LexicalSample
+        from capprov.analysis.maps import Bins
+        from capprov.analysis.reliability import is_top, top_count
+
+        documents = (
+            Document(row["bin_id"], row["text"], row["url"], PurePosixPath(row["source_file"]).parent.name)
+            for row in self._first_documents(run)
+        )
+        sample = LexicalSample(documents, Bins.of(run.study.taxonomy), inputs.corpus_counts(run))
+        tables: dict[str, list[Row]] = {
+            "lexical_profiles": [],
+            "lexical_bins": sample.bin_rows(),
+            "provenance_cues": [],
+        }
+        for name, means in inputs.bin_columns(run, "mean_score").items():
+            top = is_top(means, top_count(run.study.analysis.top_bins, int(np.isfinite(means).sum())))
+            if sample.counts[top].any():
+                tables["lexical_profiles"] += [{"benchmark": name, **row} for row in sample.profile(top)]
+                tables["provenance_cues"] += [{"benchmark": name, **row} for row in sample.cues(top)]
+        inputs.write_tables(self, out, tables)
+        return {"documents": int(sample.counts.sum())}
+
+    def _first_documents(self, run: Pipeline) -> Iterator[Row]:
+        """Each bin's first priority ranks, which are a random sample of it."""
+        shards, limit = _scored_shards(run), run.study.analysis.lexical_docs_per_bin
+        with progress("Counting words", len(shards), "shards") as advance:
+            for shard in shards:
+                yield from _with_texts(shard, [row for row in _listing(shard) if row["rank"] < limit])
+                advance(1)
+
+
+class Consensus(Stage):
+    """One row for each bin, in order of how many benchmarks and probes it supports. Also clusters of their maps."""
+
+    name = "consensus"
+    deps = ("bin_matrices", "index_scores")
+    tables = {
+        "consensus_bins": schemas.CONSENSUS_BINS,
+        "profile_clusters": schemas.PROFILE_CLUSTERS,
+        "recurrent_documents": schemas.RECURRENT_DOCUMENTS,
+    }
+
+    def recipe(self, run: Pipeline, key: str) -> Recipe:
+        return {"maps": run.output("bin_matrices"), "voters": _voters(run)}
+
+    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+        from capprov.analysis.maps import Bins
+        from capprov.analysis.probes import consensus_bins, profile_clusters, recurrent_documents
+
+        maps, voters = inputs.bin_columns(run, "zscore"), _voters(run)
+        lists = run.table_files("query_top_documents") if "index_scores" in run.stages else []
+        tables = {
+            "consensus_bins": consensus_bins({name: maps[name] for name in voters}, Bins.of(run.study.taxonomy)),
+            "profile_clusters": [row | {"votes": row["benchmark"] in voters} for row in profile_clusters(maps)],
+            "recurrent_documents": recurrent_documents(lists, voters) if lists and len(voters) > 1 else [],
+        }
+        inputs.write_tables(self, out, tables)
+        return {"voters": len(voters), "recurrent_documents": len(tables["recurrent_documents"])}
+
+
+def _voters(run: Pipeline) -> list[str]:
+    """A variant would give its benchmark a second vote."""
+    sets, chosen = run.study.query_sets, run.study.analysis.consensus
+    if chosen is None:
+        main = {row["benchmark"] for row in run.table("benchmark_gate").to_pylist() if row["tier"] == "main"}
+        return [name for name, settings in sets.items() if name in main and not settings.variant_of]
+    for name in chosen:
+        if name not in sets:
+            raise CapprovError(f"analysis.consensus: no benchmark or probe is named {name!r}. {suggest(name, sets)}")
+    return [name for name in sets if name in chosen]
