@@ -51,14 +51,11 @@ def some(names: list[str], most: int = _MOST_PARTITIONS) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def stage_lines(name: str, built: list[Output], reused: int, seconds: float) -> list[str]:
-    if built[0].key is None:
-        return [_line(f"{name}: built in {seconds:.1f} s", {**_rows(built), **built[0].facts})]
-    head = f"{name}: {len(built):,} built{f', {reused:,} reused' if reused else ''} in {seconds:.1f} s"
-    lines = [_line(head, {**_rows(built), **_rates(built)})]
-    if len(built) <= _MOST_PARTITIONS:
-        lines += [_line(f"  {output.key}", output.facts) for output in built if output.facts]
-    return lines
+def stage_line(name: str, built: list[Output], reused: int, seconds: float) -> str:
+    count = f"{len(built):,} built" if built[0].key else "built"
+    count += f" and {reused:,} reused" if reused else ""
+    facts = built[0].facts if len(built) == 1 else _rates(built)
+    return _line(f"{name}: {count} in {seconds:.1f} s", {**_rows(built), **facts})
 
 
 def _rows(outputs: list[Output]) -> dict[str, int]:

@@ -9,6 +9,8 @@ from capprov.progress import console, quiet_libraries
 from capprov_assets.commands.clean import clean
 from capprov_assets.commands.compare import compare
 from capprov_assets.commands.export import export
+from capprov_assets.commands.init import init
+from capprov_assets.commands.plan import plan
 from capprov_assets.commands.query import query
 from capprov_assets.commands.run import run
 from capprov_assets.commands.sql import sql
@@ -24,6 +26,8 @@ def _start() -> None:
     quiet_libraries()
 
 
+app.command()(init)
+app.command()(plan)
 app.command()(query)
 app.command()(compare)
 app.command()(run)

@@ -8,7 +8,7 @@ import dagster as dg
 
 from capprov import CapprovError, Pipeline
 from capprov.store import Output
-from capprov.summary import Failure, Outcome, stage_lines
+from capprov.summary import Failure, Outcome, stage_line
 from capprov_assets.launchers import Launcher, failure_causes
 from capprov_assets.partitions import register_keys
 from capprov_assets.records import record, record_as_found
@@ -135,8 +135,7 @@ class Walk:
         self.outcome.reused += len(done) - len(built)
         self._done[name] = done
         if built:
-            for line in stage_lines(name, built, len(done) - len(built), time.monotonic() - started.since):
-                self.say(line)
+            self.say(stage_line(name, built, len(done) - len(built), time.monotonic() - started.since))
         if len(done) == len(run.keys(name)):
             run.ledger.keep_only(name, run.keys(name))
             if self._passes_checks(name):

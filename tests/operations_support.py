@@ -1,20 +1,30 @@
-"""A toy graph with the shape of the real one, for testing the machinery without a model."""
+"""A toy graph with the shape of the real one, and ways to drive the command line and its servers."""
 
 import json
 import os
+import shutil
+import socket
 import subprocess
 import sys
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pyarrow as pa
+import pytest
+import yaml
 from support import write_study
 
 from capprov import CapprovError, Pipeline
 from capprov.schemas import column, write_table
 from capprov.stage import Check, Partitions, Stage, Verdict
+from capprov.stages.example import STUDY_FILE
 from capprov.store import Store
 from capprov.study import load_study
+from capprov_assets.remote import find_job, graphql
 
+REPOSITORY = Path(__file__).parent.parent
 WORDS = pa.schema([column("shard", pa.string(), "The shard."), column("text", pa.string(), "Its text.")])
 SCORES = pa.schema([column("shard", pa.string(), "The shard."), column("score", pa.int64(), "Length times seed.")])
 TOTAL = pa.schema([column("total", pa.int64(), "The sum of the scores.")])
@@ -141,3 +151,75 @@ def capprov(*arguments, ok=True, program=CAPPROV, **options):
     assert ok is None or (done.returncode == 0) == ok, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def quick_example(folder, **sections):
+    """The example on four topics with a barely trained model. A keyword replaces that top-level section."""
+    study = yaml.safe_load(STUDY_FILE.read_text()) | {"example": {"topics": 4, "epochs": 1}, "unlearning": None}
+    path = folder / "example.yaml"
+    path.write_text(yaml.safe_dump(study | sections, sort_keys=False))
+    return path
+
+
+def require(program):
+    return shutil.which(program) or pytest.skip(f"{program} is not on PATH")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_for(condition, what, seconds=120):
+    deadline, problem = time.monotonic() + seconds, None
+    while time.monotonic() < deadline:
+        try:
+            if value := condition():
+                return value
+        except (CapprovError, OSError) as error:
+            problem = error
+        time.sleep(1)
+    pytest.fail(f"waited {seconds} s for {what} ({problem})")
+
+
+@contextmanager
+def running(command, log, **options):
+    """Runs a server for the block, then ends it and all that it started."""
+    with log.open("a") as output:
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, **options)
+    try:
+        yield process
+    finally:
+        family = []
+        with suppress(psutil.NoSuchProcess):
+            family = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        process.wait()
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+
+
+def launch_asset(url, name, key):
+    params = {
+        "selector": {**find_job(url, "__ASSET_JOB"), "assetSelection": [{"path": [name]}]},
+        "executionMetadata": {"tags": [{"key": "dagster/partition", "value": key}]},
+    }
+    launch = """mutation($p: ExecutionParams!) {
+        launchRun(executionParams: $p) { ... on LaunchRunSuccess { run { id } } }
+    }"""
+    return graphql(url, launch, p=params)["launchRun"]["run"]["id"]
+
+
+def run_state(url, run_id):
+    return graphql(url, "query($id: ID!) { runOrError(runId: $id) { ... on Run { status } } }", id=run_id)[
+        "runOrError"
+    ]["status"]
+
+
+def run_log(url, run_id):
+    """All that the run's page says, as one text."""
+    query = """query($id: ID!) { logsForRun(runId: $id) { ... on EventConnection { events {
+        __typename ... on MessageEvent { message } ... on ErrorEvent { error { message causes { message } } }
+    } } } }"""
+    return json.dumps(graphql(url, query, id=run_id))

@@ -1,0 +1,15 @@
+# One image for every pod. From the repository's root: docker build -f k8s/Dockerfile -t IMAGE .
+# PyPI's torch brings its own CUDA libraries; the node gives the driver.
+FROM python:3.11-slim-bookworm
+RUN apt-get update && apt-get install --yes --no-install-recommends tini && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/capprov
+COPY pyproject.toml constraints.txt README.md ./
+COPY capprov capprov
+COPY capprov_assets capprov_assets
+COPY capprov_resources capprov_resources
+RUN pip install --no-cache-dir --constraint constraints.txt . && useradd --uid 1000 --home-dir /tmp capprov
+
+USER 1000
+WORKDIR /tmp
+ENTRYPOINT ["tini", "--"]

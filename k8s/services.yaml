@@ -1,0 +1,148 @@
+# The code location: the study's definitions, its schedule and its sensor.
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: capprov-code}
+spec:
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {app: capprov-code}
+  template:
+    metadata:
+      labels: {app: capprov-code}
+    spec:
+      serviceAccountName: capprov-code
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: code
+          image: capprov
+          args: [dagster, code-server, start, --host, 0.0.0.0, --port, "4000", --module-name, capprov_assets.definitions]
+          envFrom:
+            - configMapRef: {name: capprov-settings}
+            - secretRef: {name: capprov-credentials, optional: true}
+          env:
+            - name: DAGSTER_PG_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: capprov-postgres, key: postgresql-password}
+          readinessProbe:
+            tcpSocket: {port: 4000}
+          resources:
+            requests: {cpu: 250m, memory: 1Gi}
+            limits: {memory: 2Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: instance, mountPath: /etc/dagster}
+            - {name: study, mountPath: /etc/capprov}
+            - {name: shared, mountPath: /shared}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        - {name: instance, configMap: {name: capprov-instance}}
+        - {name: study, configMap: {name: capprov-study}}
+        - {name: shared, persistentVolumeClaim: {claimName: capprov-shared}}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: capprov-code}
+spec:
+  selector: {app: capprov-code}
+  ports: [{port: 4000}]
+---
+# The daemon: the run queue, backfills, the schedule and run monitoring.
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: capprov-daemon}
+spec:
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {app: capprov-daemon}
+  template:
+    metadata:
+      labels: {app: capprov-daemon}
+    spec:
+      serviceAccountName: capprov-launcher
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: daemon
+          image: capprov
+          args: [dagster-daemon, run, --workspace, /etc/dagster/workspace.yaml]
+          envFrom:
+            - configMapRef: {name: capprov-settings}
+          env:
+            - name: DAGSTER_PG_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: capprov-postgres, key: postgresql-password}
+          resources:
+            requests: {cpu: 250m, memory: 1Gi}
+            limits: {memory: 2Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: instance, mountPath: /etc/dagster}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        - {name: instance, configMap: {name: capprov-instance}}
+---
+# The UI has no login, so it listens on its pod's loopback and has no Service. Reach it with kubectl port-forward.
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: capprov-webserver}
+spec:
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {app: capprov-webserver}
+  template:
+    metadata:
+      labels: {app: capprov-webserver}
+    spec:
+      serviceAccountName: capprov-webserver
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: webserver
+          image: capprov
+          args: [dagster-webserver, --host, 127.0.0.1, --port, "3000", --workspace, /etc/dagster/workspace.yaml]
+          envFrom:
+            - configMapRef: {name: capprov-settings}
+          env:
+            - name: DAGSTER_PG_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: capprov-postgres, key: postgresql-password}
+          readinessProbe:
+            exec:
+              command: [python, -S, -c, "import socket; socket.create_connection(('127.0.0.1', 3000))"]
+            timeoutSeconds: 5
+          resources:
+            requests: {cpu: 250m, memory: 1Gi}
+            limits: {memory: 2Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: instance, mountPath: /etc/dagster}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        - {name: instance, configMap: {name: capprov-instance}}
