@@ -1,0 +1,86 @@
+"""Stock Bergson on a loaded model and tokenised data, so that neither loading nor tokenising counts against it."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+import capprov.attribution.library  # noqa: F401  (keeps Bergson off the root logger)
+
+# isort: split
+from bergson import CollectorComputer, GradientProcessor, IndexConfig, Scorer, collect_gradients, load_gradients
+from bergson.data import allocate_batches
+from bergson.hessians.autocorrelation import AutocorrelationCollector
+from bergson.hessians.preconditioner import DensePreconditioner
+from bergson.process_grads import normalize_and_aggregate_grads
+from bergson.score.score import _make_split_hessian
+from bergson.score.score_writer import InMemorySequenceScoreWriter
+from bergson.utils.math import compute_lambda
+from datasets import Dataset, disable_progress_bars
+
+disable_progress_bars()
+
+
+class Bergson:
+    def __init__(self, model, folder):
+        self.model, self.folder = model, folder
+        self.processor = GradientProcessor(projection_dim=16)
+        self.modules = list(AutocorrelationCollector.discover_targets(model.base_model))
+
+    def _job(self, examples, batching):
+        labels = [[-100] * e.first_label + e.ids[e.first_label :] for e in examples]
+        data = Dataset.from_dict({"input_ids": [e.ids for e in examples], "labels": labels})
+        config = IndexConfig(
+            str(Path(tempfile.mkdtemp(dir=self.folder)) / "run"), projection_dim=16, loss_reduction="mean"
+        )
+        config.partial_run_path.mkdir()
+        self.model.get_input_embeddings().requires_grad_(True)  # as Bergson's own loader sets a model up
+        lengths = [len(e.ids) for e in examples]
+        batches = allocate_batches(lengths, max(batching["tokens"], *lengths), max_batch_size=batching.get("examples"))
+        return data, config, batches
+
+    def _collect(self, examples, batching, scorer=None):
+        data, config, batches = self._job(examples, batching)
+        collect_gradients(self.model, data, self.processor, config, batches=batches, scorer=scorer)
+        self.model.requires_grad_(False)
+        return config.partial_run_path
+
+    def build(self, examples, batching):
+        """Each module's [examples, 256] gradients, by way of Bergson's index."""
+        flat = torch.from_numpy(load_gradients(self._collect(examples, batching))[:].astype("float32"))
+        return dict(zip(self.modules, flat.to(self.model.device).split(256, dim=1), strict=True))
+
+    def preconditioner(self, documents, queries, batching):
+        sides = []
+        for examples in (queries, documents):
+            data, config, batches = self._job(examples, batching)
+            sides.append(GradientProcessor(projection_dim=16))
+            collector = AutocorrelationCollector(
+                model=self.model.base_model, processor=sides[-1], data=data, path=str(config.partial_run_path)
+            )
+            CollectorComputer(
+                self.model, data, collector=collector, batches=batches, cfg=config
+            ).run_with_collector_hooks()
+        self.model.requires_grad_(False)
+        query, value = sides
+        share = compute_lambda(query.hessians_eigen, value.hessians_eigen, 1000)
+        mixed = {name: share * query.hessians[name] + (1 - share) * value.hessians[name] for name in self.modules}
+        return DensePreconditioner.from_processor(
+            GradientProcessor(hessians=mixed), power=-0.5, device=self.model.device
+        )
+
+    def reduce(self, gradients, preconditioner=None):
+        gradients = preconditioner.apply(gradients) if preconditioner else gradients
+        return normalize_and_aggregate_grads(gradients, self.modules, True, self.model.device, "mean")
+
+    def score(self, documents, vectors, batching, preconditioner=None):
+        """[documents, benchmarks], in one pass."""
+        device = self.model.device
+        writer = InMemorySequenceScoreWriter(len(documents), len(vectors))
+        split = preconditioner and _make_split_hessian(preconditioner.h_inv, self.modules, device, torch.float32)
+        stacked = {name: torch.cat([vector[name] for vector in vectors]) for name in self.modules}
+        scorer = Scorer(
+            stacked, self.modules, writer, device, torch.float32, unit_normalize=True, index_transform=split
+        )
+        self._collect(documents, batching, scorer)
+        return writer.scores

@@ -1,0 +1,1 @@
+"""Before a study runs: writing its file, and estimating its cost."""

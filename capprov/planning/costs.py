@@ -1,0 +1,197 @@
+"""What each stage of a study will cost, before any of it is spent."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+
+from capprov.errors import NotBuilt
+from capprov.evaluation.prompts import evaluation_request, query_request
+from capprov.flops import ModelSize
+from capprov.models import load_tokenizer
+from capprov.pipeline import Pipeline
+from capprov.planning.workload import Corpus, Sample, expected_sample, peek_corpus
+from capprov.stages.evaluation import load_benchmark, query_token_limit
+from capprov.stages.models import pinned_model
+from capprov.tokens import encode_query
+
+_SHARE_OF_MATMUL = 0.8
+_ITEMS_MEASURED = 200
+_LABEL_MODELS = {"classifier": (140e6, 8192), "zero_shot": (11e6, 256)}
+"""Weights and context of the default models, which stand in for any other."""
+_BYTES_PER_ROW = {"id_scan": 40, "dedup_manifest": 40, "enriched_sidecars": 50, "corpus_manifest": 50, "scores": 60}
+
+
+@dataclass(frozen=True)
+class StageCost:
+    stage: str
+    partitions: int | None = None
+    documents: float | None = None
+    """Documents or queries. Unlearning counts each time that one is read."""
+    tokens: float | None = None
+    flops: float | None = None
+    seconds: float | None = None
+    disk_bytes: float | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: list[StageCost]
+    flops_per_second: float
+    notes: list[str]
+
+    @property
+    def total(self) -> StageCost:
+        sums = {
+            name: sum(getattr(cost, name) or 0 for cost in self.stages) for name in ("flops", "seconds", "disk_bytes")
+        }
+        return StageCost("total", **sums)
+
+
+def plan_study(run: Pipeline, tflops: float | None = None, tokens_per_second: float | None = None) -> Plan:
+    """Checks the models, the benchmarks and a few corpus files. It loads no weights."""
+    run.run("preflight")
+    run.run("benchmark_items")
+    corpus = peek_corpus(run)
+    sample = expected_sample(run, corpus)
+    estimate = _Estimate(run, corpus, sample)
+    costs = [*estimate.corpus_stages(), *estimate.query_stages(), *estimate.document_stages(), *estimate.unlearning()]
+    scoring = next(cost for cost in costs if cost.stage == "shard_scores")
+    rate, origin = _rate(run, (scoring.flops or 0) / (scoring.tokens or 1), tflops, tokens_per_second)
+    notes = [f"Times are for one device at {rate / 1e12:.3g} TFLOP/s: {origin}. Partitions can run side by side."]
+    notes.append(
+        f"The corpus has {corpus.files:,} files. Its counts are extrapolated from a few, before deduplication."
+    )
+    if not sample.drawn:
+        notes.append(
+            "The sample's size is an upper estimate; `capprov run --until working_set_manifest` makes it exact."
+        )
+    if run.study.unlearning:
+        notes.append("Unlearning is counted as if every run went to `max_steps`. Most stop earlier.")
+    timed = [replace(cost, seconds=(cost.seconds or 0) + cost.flops / rate) if cost.flops else cost for cost in costs]
+    return Plan(timed, rate, notes)
+
+
+def _rate(run: Pipeline, per_token: float, tflops: float | None, tokens_per_second: float | None) -> tuple[float, str]:
+    if tflops or tokens_per_second:
+        return (tflops or 0) * 1e12 or (tokens_per_second or 0) * per_token, "as stated"
+    try:
+        rates = [output.facts["tokens_per_second"] for output in run.outputs("shard_scores") if output.exists]
+    except NotBuilt:
+        rates = []
+    if any(rates):
+        return float(
+            np.median([rate for rate in rates if rate])
+        ) * per_token, "measured on this study's finished shards"
+    from capprov.attribution.cost import matmul_rate
+    from capprov.models import device
+
+    measured = matmul_rate(device(), run.study.attribution.precision)
+    return (
+        _SHARE_OF_MATMUL * measured,
+        f"{_SHARE_OF_MATMUL:.0%} of the matmul rate measured on this {device().type.upper()}",
+    )
+
+
+class _Estimate:
+    def __init__(self, run: Pipeline, corpus: Corpus, sample: Sample) -> None:
+        self.run, self.study, self.corpus, self.sample = run, run.study, corpus, sample
+        preflight, settings = run.output("preflight"), run.study.attribution
+        self.size = ModelSize(**{field.name: preflight.facts[field.name] for field in fields(ModelSize)})
+        modules = len(preflight.table("model_modules"))
+        self.vector_bytes = 4 * settings.projections * modules * settings.projection_dim**2
+        self.evaluation_flops: dict[str, float] = {}
+
+    def _pass(self, stage: str, count: float, lengths: np.ndarray, labelled: np.ndarray | None = None) -> StageCost:
+        lengths = lengths.astype(float)
+        means = (lengths.mean(), np.square(lengths).mean(), (lengths if labelled is None else labelled).mean())
+        return StageCost(stage, None, count, count * means[0], count * self.size.gradient_flops(*means))
+
+    def corpus_stages(self) -> Iterator[StageCost]:
+        corpus, sample, rows = self.corpus, self.sample, self.corpus.rows
+        if rows is not None:
+            reading, tokens = rows / corpus.rows_per_second, rows * corpus.lengths.mean()
+            flops = 0.0
+            for axis in self.study.labels.axes().values():
+                weights, context = _LABEL_MODELS.get(axis.source or "", (0, 0))
+                flops += 2 * weights * rows * np.minimum(corpus.lengths, axis.max_tokens or context).mean()
+            disk = {stage: rows * size for stage, size in _BYTES_PER_ROW.items()}
+            yield StageCost("dedup_manifest", 1, rows, None, None, reading, disk["id_scan"] + disk["dedup_manifest"])
+            labels = disk["enriched_sidecars"] + disk["corpus_manifest"]
+            yield StageCost("enriched_sidecars", None, rows, tokens, flops or None, reading, labels)
+        tokens = sample.documents * sample.lengths.mean()
+        text = 1.5 * tokens * corpus.mean_text_bytes / max(corpus.lengths.mean(), 1)  # as JSONL, and compressed
+        yield StageCost("working_set", sample.shards, sample.documents, tokens, None, rows and reading, text)
+
+    def query_stages(self) -> Iterator[StageCost]:
+        evaluations, gradients = [], []
+        for name, settings in self.study.query_sets.items():
+            benchmark = load_benchmark(self.run, name)
+            tokenizer, count = load_tokenizer(pinned_model(self.run, settings.model_role)), len(benchmark.items)
+            items = benchmark.items[:: max(count // _ITEMS_MEASURED, 1)]
+            requests = [query_request(benchmark, item, settings.queries, tokenizer) for item in items]
+            queries = [
+                encode_query(tokenizer, r.context, r.completion, query_token_limit(self.study)) for r in requests
+            ]
+            lengths, labelled = np.array([(len(query.ids), query.labelled) for query in queries]).T
+            gradients.append(self._pass("query_gradients", count, lengths, labelled))
+
+            read, prefixes = 0, set()
+            evaluation = benchmark.evaluation
+            for item in items if evaluation.enabled and benchmark.data.recorded_metric is None else ():
+                request = evaluation_request(benchmark, item, tokenizer)
+                prefixes.add(request.context[: request.shared])
+                own = request.context[request.shared :] + "".join(request.continuations)
+                read += len(tokenizer(own)["input_ids"]) + item.sampled * evaluation.repeats * evaluation.max_new_tokens
+            tokens = read * count / len(items) + sum(len(tokenizer(text)["input_ids"]) for text in prefixes)
+            self.evaluation_flops[name] = 2 * self.size.body_weights * tokens
+            evaluations.append(StageCost("benchmark_results", None, count, tokens, self.evaluation_flops[name]))
+        for costs, per_query in ((evaluations, 500), (gradients, self.vector_bytes)):
+            count, tokens, flops = (sum(getattr(c, name) for c in costs) for name in ("documents", "tokens", "flops"))
+            yield StageCost(costs[0].stage, len(costs), count, tokens, flops, None, count * per_query)
+
+    def document_stages(self) -> Iterator[StageCost]:
+        settings, sample, bins = self.study.attribution, self.sample, self.study.taxonomy.size
+        if preconditioner := settings.preconditioner:
+            count = round(min(preconditioner.docs, self.corpus.rows or np.inf))
+            parts, matrices = (
+                -(-count // preconditioner.docs_per_partition),
+                self.vector_bytes * settings.projection_dim**2,
+            )
+            value = self._pass("value_curvature", count, np.minimum(self.corpus.lengths, settings.max_tokens))
+            yield replace(value, partitions=parts, disk_bytes=parts * matrices)
+            yield StageCost("preconditioner", 1, disk_bytes=matrices)
+        scoring = self._pass("shard_scores", sample.documents, np.minimum(sample.lengths, settings.max_tokens))
+        stored = 2 * sample.shard_bins + settings.keep_index * sample.documents
+        yield replace(scoring, partitions=sample.shards, disk_bytes=stored * self.vector_bytes)
+        rows = sample.documents * len(self.study.benchmarks)
+        yield StageCost("document_scores", 1, sample.documents, disk_bytes=rows * _BYTES_PER_ROW["scores"])
+        queries = sum(len(load_benchmark(self.run, name).items) for name in self.study.query_sets)
+        product, sets = queries * self.vector_bytes / 2, len(self.study.query_sets)  # 2 FLOPs for each 4 bytes
+        yield StageCost("query_bin_scores", sets, queries, flops=product * bins, disk_bytes=10 * queries * bins)
+        if settings.keep_index:
+            rows = sample.documents * (sets - len(self.study.benchmarks)) + 2 * queries * settings.query_top_k
+            disk = rows * _BYTES_PER_ROW["scores"]
+            yield StageCost("index_scores", sets, sample.documents, flops=product * sample.documents, disk_bytes=disk)
+
+    def unlearning(self) -> Iterator[StageCost]:
+        if not (settings := self.study.unlearning):
+            return
+        trainer, guides = settings.trainer, len(settings.guides or self.study.benchmarks)
+        topics, groups = len(self.study.taxonomy.topics), guides * len(settings.group_sizes)
+        chosen = len(settings.topics) + guides * (settings.top_topics or 0)
+        runs_of = {
+            "single_topic": chosen or topics,
+            "topic_group": groups,
+            "within_topic": 3 * guides * settings.guided_topics,
+            "within_group": 2 * groups,
+            "global_top": 2 * guides,
+        }
+        runs = len(settings.seeds) * (1 + sum(runs_of.get(experiment, 0) for experiment in settings.experiments))
+        documents = runs * trainer.max_steps * 2 * trainer.batch_size
+        training = self._pass("unlearning_runs", documents, np.minimum(self.sample.lengths, trainer.max_tokens))
+        one_evaluation = sum(self.evaluation_flops[name] for name in [*self.study.benchmarks, *settings.probes])
+        evaluations = runs * -(-trainer.max_steps // trainer.evaluate_every)
+        flops = 1.5 * (training.flops or 0) + evaluations * one_evaluation  # the forward pass is run twice
+        adapter = 4 * trainer.lora_rank * 8 * self.size.attention_width
+        yield replace(training, partitions=runs, flops=flops, disk_bytes=runs * adapter)

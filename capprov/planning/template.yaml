@@ -1,0 +1,63 @@
+# A capprov study. Relative paths start at this file, and "${VAR}" expands. docs/study.md lists every key.
+#   capprov plan FILE    checks it, and prints time and disk
+#   capprov run FILE     runs it
+name: {{ name | quoted }}
+
+corpus:
+  # Files, folders or globs, also under hf:// and s3://. JSONL (plain, .gz, .zst), Parquet, CSV or text files.
+  paths: {{ paths | quoted }}
+{% if dolma3 %}
+  preset: dolma3  # URLs and topics come from each record's metadata
+{% endif %}
+  fields: {id: {{ id_field | quoted }}, text: {{ text_field | quoted }}}  # dotted paths are allowed
+{% if hash_ids %}
+  missing_ids: hash  # the records have no id, so each takes the hash of its text
+{% endif %}
+
+labels:
+  # Each axis comes from a record field, from `zero_shot` (a small embedding model; rough, but fine on a CPU) or
+  # from `classifier` (WebOrganizer's, as in the paper; add `trust_remote_code: true` to this section).
+{% for axis, field in labels.items() %}
+  {{ axis }}: {{ (field | quoted) if field else "{source: zero_shot}" }}
+{% endfor %}
+{% if taxonomy %}
+  taxonomy:  # the labels of the first records; add any that are missing
+    topics: {{ taxonomy.topic | quoted }}
+    formats: {{ taxonomy.format | quoted }}
+{% else %}
+  # The labels are WebOrganizer's 24 topics and 24 formats. For your own:
+  # taxonomy: {topics: [law, medicine], formats: [article, forum]}
+{% endif %}
+
+model:
+  documents: {{ model | quoted }}  # the model that was trained on the corpus: a Hub id or a folder
+{% if query_model %}
+  queries: {{ query_model | quoted }}  # answers the benchmarks; it needs the same shapes
+{% else %}
+  # queries: HuggingFaceTB/SmolLM2-135M-Instruct  # another model of the same shapes, to answer the benchmarks
+{% endif %}
+
+# These sizes make a first run short, and its map noisy. The report says which of them to raise.
+sample:
+  docs_per_bin: 2  # the paper explores with 500 and reports 10,000
+  wave_size: 2  # raising docs_per_bin by a multiple of this scores only the new documents; use 500 on a cluster
+  min_tokens: {{ min_tokens }}  # shorter documents are not drawn; the paper uses 512
+
+attribution:
+  max_tokens: 128  # documents are cut here; the paper uses 1,024
+  max_query_tokens: 256
+  projections: 4  # independent random projections, averaged
+  preconditioner: {docs: 200}  # the paper uses 100,000; null turns it off
+
+benchmarks:
+  # Your own items are {question, choices, answer} or {prompt, completion}. Built-in kinds, such as socialiqa,
+  # mmlu_stem, arc_challenge and gsm8k, come from the Hub unless they have a path.
+{% for name, benchmark in benchmarks.items() %}
+  {{ name | quoted }}: {kind: {{ benchmark.kind }}{% if benchmark.path %}, path: {{ benchmark.path | quoted }}{% endif %}, limit: 100}
+{% endfor %}
+
+# Probes have the same form. They are scored from stored sums, so adding one later takes no pass over the corpus.
+probes: {}
+
+# To test the map by forgetting each benchmark's two leading topics:
+# unlearning: {top_topics: 2, trainer: {learning_rate: 1.0e-4, max_steps: 100, max_tokens: 128}}

@@ -1,0 +1,102 @@
+"""How many documents and tokens a study will read."""
+
+import time
+from dataclasses import dataclass, replace
+
+import numpy as np
+from upath import UPath
+
+from capprov.corpus.documents import read_documents
+from capprov.corpus.listing import list_corpus
+from capprov.corpus.sources import SourceFile
+from capprov.errors import CapprovError, NotBuilt
+from capprov.pipeline import Pipeline
+from capprov.records import ReadPolicy
+from capprov.stages.corpus.sources import record_layout
+
+_PEEK_DOCUMENTS = 2000
+_PEEK_FILES = 200
+_PEEK_MOST_DOCUMENTS = 200_000
+_TOKENS_PER_WORD = 1.35
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Extrapolated from a few files."""
+
+    files: int
+    bytes: int
+    rows: float | None
+    """None if even one file is too long to read for an estimate."""
+    rows_per_second: float
+    lengths: np.ndarray
+    mean_text_bytes: float
+
+
+@dataclass(frozen=True)
+class Sample:
+    documents: int
+    lengths: np.ndarray
+    """Of all documents if the sample is drawn, and otherwise of some like them."""
+    shards: int
+    shard_bins: int
+    """Bins summed over shards, which is how many gradient sums are stored."""
+    drawn: bool
+
+
+def peek_corpus(run: Pipeline) -> Corpus:
+    settings = run.study.corpus
+    found = list_corpus(settings.paths).files
+    files = [SourceFile(f.name, f.path, f.info.get("size") or UPath(f.path).stat().st_size, "") for f in found]
+    policy = ReadPolicy(settings.max_line_mb * 2**20)
+    if settings.skip_bad_rows:
+        policy = replace(policy, on_bad_row=lambda row: None)
+    # Middling files first: the smallest may be empty, and the largest take long.
+    by_size = sorted(files, key=lambda file: file.size)
+    order = sorted(range(len(files)), key=lambda place: abs(place - len(files) // 2))
+    words: list[int] = []
+    rows = read_bytes = text_bytes = 0
+    start = time.perf_counter()
+    for file in (by_size[place] for place in order[:_PEEK_FILES]):
+        for documents in read_documents(file, record_layout(run), policy):
+            rows, text_bytes = rows + len(documents), text_bytes + documents.texts.nbytes
+            words += [len(text.split()) for text in documents.texts[: _PEEK_DOCUMENTS - len(words)].to_pylist()]
+            if rows > _PEEK_MOST_DOCUMENTS:
+                break
+        read_bytes += file.size
+        if rows >= _PEEK_DOCUMENTS:
+            break
+    if not rows:
+        raise CapprovError(f"corpus.paths: found no document in {by_size[order[0]].path}")
+    size = sum(file.size for file in files)
+    return Corpus(
+        files=len(files),
+        bytes=size,
+        rows=rows * size / read_bytes if rows <= _PEEK_MOST_DOCUMENTS else None,
+        rows_per_second=rows / (time.perf_counter() - start),
+        lengths=np.round(_TOKENS_PER_WORD * np.array(words)),
+        mean_text_bytes=text_bytes / rows,
+    )
+
+
+def expected_sample(run: Pipeline, corpus: Corpus) -> Sample:
+    """The drawn sample if the store has it. Otherwise the one that full bins, or the whole corpus, would give."""
+    try:
+        plan = run.table("sampling_plan", ["sample", "partition", "bin_id", "token_count"]).to_pandas()
+    except NotBuilt:
+        pass
+    else:
+        plan = plan[plan["sample"] == "working_set"]
+        cells = plan.groupby(["partition", "bin_id"]).ngroups
+        return Sample(len(plan), plan["token_count"].to_numpy(), plan["partition"].nunique(), cells, drawn=True)
+    settings, taxonomy = run.study.sample, run.study.taxonomy
+    lengths = corpus.lengths[corpus.lengths >= settings.min_tokens]
+    eligible = np.inf if corpus.rows is None else corpus.rows * max(len(lengths), 1) / len(corpus.lengths)
+    lengths = lengths if len(lengths) else np.array([settings.min_tokens])
+    per_bin = (
+        -(-settings.tokens_per_bin // max(lengths.mean(), 1)) if settings.tokens_per_bin else settings.docs_per_bin
+    )
+    documents = max(round(min(settings.proportional_docs or per_bin * taxonomy.size, eligible)), 1)
+    waves = -(-documents // (taxonomy.size * settings.wave_size))
+    shards, cells = (min(waves * count, documents) for count in (len(taxonomy.topics), taxonomy.size))
+    return Sample(documents, lengths, shards, cells, drawn=False)

@@ -1,0 +1,48 @@
+"""`capprov init`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from capprov import CapprovError
+from capprov.progress import console
+from capprov.stages.example import STUDY_FILE
+from capprov.store import atomic_file
+
+
+def init(
+    study: Annotated[Path, typer.Argument(metavar="[STUDY]", help="The file to write, or its folder.")] = Path(
+        "study.yaml"
+    ),
+    corpus: Annotated[list[str] | None, typer.Option(help="A file, folder or quoted glob. Repeat for more.")] = None,
+    model: Annotated[
+        str, typer.Option(help="The model trained on it: a Hub id or a folder.")
+    ] = "HuggingFaceTB/SmolLM2-135M",
+    query_model: Annotated[str | None, typer.Option(help="Another model to answer the benchmarks.")] = None,
+    benchmark: Annotated[
+        list[str] | None, typer.Option(help="Your file, a built-in kind, or KIND=PATH. Repeat for more.")
+    ] = None,
+    example: Annotated[bool, typer.Option("--example", help="Copy the synthetic example's study instead.")] = False,
+) -> None:
+    """Write a commented study for your corpus, model and benchmarks. Those you leave out get small samples."""
+    from capprov.planning.starter import starter_files
+
+    if study.is_dir() or not study.suffix:
+        study /= "study.yaml"
+    if example and (corpus or benchmark or query_model):
+        raise CapprovError("--example generates its own corpus, model and benchmarks")
+    files = (
+        {study: STUDY_FILE.read_text()}
+        if example
+        else starter_files(study, corpus or [], model, query_model, benchmark or [])
+    )
+    for path, text in files.items():
+        if path.exists() and (path == study or path.read_bytes() != text.encode()):
+            raise CapprovError(f"{path} exists. Name another study file, or remove it.")
+    for path, text in files.items():
+        with atomic_file(path) as temporary:
+            temporary.write_text(text, encoding="utf-8")
+        print(path)
+    console.print(f"Next: capprov plan {shlex.quote(str(study))}, then capprov run {shlex.quote(str(study))}")

@@ -1,0 +1,51 @@
+"""`capprov plan`."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from capprov import CapprovError, open_study
+from capprov_assets.commands.options import RootOption, StudyArgument
+
+_COUNTS = [(1e12, "T"), (1e9, "B"), (1e6, "M")]
+_FLOPS = [(1e18, " EFLOP"), (1e15, " PFLOP"), (1e12, " TFLOP"), (1e9, " GFLOP"), (1e6, " MFLOP")]
+_TIMES = [(3600, " h"), (60, " min"), (1, " s")]
+_BYTES = [(1e12, " TB"), (1e9, " GB"), (1e6, " MB"), (1e3, " kB")]
+
+
+def plan(
+    study: StudyArgument = None,
+    root: RootOption = None,
+    tflops: Annotated[float | None, typer.Option(help="The sustained TFLOP/s of the device that will run it.")] = None,
+    tokens_per_second: Annotated[float | None, typer.Option(help="Or its rate of scoring document tokens.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Check a study, and print its shards, tokens, FLOPs, time and disk before any is spent."""
+    from capprov.planning.costs import plan_study
+
+    stated = [rate for rate in (tflops, tokens_per_second) if rate is not None]
+    if len(stated) > 1 or not all(0 < rate < float("inf") for rate in stated):
+        raise CapprovError("give one of --tflops and --tokens-per-second, as a positive number")
+    result = plan_study(open_study(study, root), tflops, tokens_per_second)
+    if as_json:
+        print(json.dumps(asdict(result) | {"total": asdict(result.total)}, indent=1, default=float))
+        return
+    rows = [["stage", "shards", "documents", "tokens", "FLOPs", "time", "disk"]]
+    for cost in [*result.stages, result.total]:
+        counts = [_short(value, _COUNTS) for value in (cost.partitions, cost.documents, cost.tokens)]
+        costs = [_short(cost.flops, _FLOPS), _short(cost.seconds, _TIMES), _short(cost.disk_bytes, _BYTES)]
+        rows.append([cost.stage, *counts, *costs])
+    for stage, *cells in rows:
+        print(f"{stage:18}" + "".join(f"{cell:>14}" for cell in cells))
+    print("", *result.notes, sep="\n")
+
+
+def _short(value: float | None, units: list[tuple[float, str]]) -> str:
+    if not value:
+        return "-"
+    if units is _COUNTS and value < units[-1][0]:
+        return f"{value:,.0f}"
+    size, unit = next((entry for entry in units if value >= entry[0]), units[-1])
+    return f"{value / size:,.1f}{unit}"

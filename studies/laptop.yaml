@@ -1,0 +1,22 @@
+# A small real study that a laptop finishes: SmolLM2-135M for documents, and its Instruct twin for queries.
+# At two documents a bin the map is mostly noise, and the report will say so.
+#
+#   CAPPROV_REFERENCE_DATA=/path/to/data capprov run studies/laptop.yaml
+#
+# That folder holds corpus/web_pages (JSONL with id, text, url, topic and format) and the benchmarks' upstream files.
+# Without a `path`, a benchmark comes from the Hub. The pages are not confirmed training data of this model.
+name: laptop
+corpus:
+  paths: ["${CAPPROV_REFERENCE_DATA}/corpus/web_pages/*.jsonl.gz"]
+labels: {source: fields, topic: topic, format: format}
+model:
+  documents: HuggingFaceTB/SmolLM2-135M
+  queries: HuggingFaceTB/SmolLM2-135M-Instruct
+sample: {docs_per_bin: 2, wave_size: 2, min_tokens: 64, seed: 42}
+attribution: {max_tokens: 128, projections: 4, preconditioner: {docs: 200}}
+evaluation: {form: cloze, shots: 0}  # a model this small cannot pick letters
+benchmarks:
+  socialiqa: {kind: socialiqa, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/socialiqa", limit: 100}
+  mmlu_social_sciences: {kind: mmlu_social_sciences, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/mmlu", limit: 100}
+  mmlu_stem: {kind: mmlu_stem, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/mmlu", limit: 100}
+  arc_challenge: {kind: arc_challenge, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/arc_challenge", limit: 100}

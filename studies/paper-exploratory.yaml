@@ -1,0 +1,23 @@
+# The paper's exploratory study (Matlin et al., arXiv 2606.19625): 500 documents a bin, no preconditioner, and the
+# method draft's four benchmarks. It needs a cluster, and has not been run at this scale. Start with `capprov plan`.
+# Set DOLMA3 to a local or S3 copy of the corpus. The final study reuses this one's corpus stages on the same store.
+name: paper-exploratory
+corpus:
+  paths:  # the two families that have topics
+    - "${DOLMA3:-hf://datasets/allenai/dolma3_mix-6T-1025-7B}/data/common_crawl-*"
+    - "${DOLMA3:-hf://datasets/allenai/dolma3_mix-6T-1025-7B}/data/olmocr_science_pdfs-*"
+  preset: dolma3
+  dedup: bloom  # as in the paper; `exact` loses no document
+  token_count: estimate
+labels:
+  source: classifier  # WebOrganizer for both axes. `topic: {source: fields}` takes Dolma3's own topics at no cost.
+  trust_remote_code: true
+model:
+  documents: allenai/Olmo-3-1025-7B
+sample: {docs_per_bin: 500, min_tokens: 512, seed: 42}
+attribution: {max_tokens: 1024, projections: 1, preconditioner: null}
+benchmarks:
+  socialiqa: {kind: socialiqa, split: train, limit: 10000}
+  mmlu_social_sciences: {kind: mmlu_social_sciences}
+  gsm8k: {kind: gsm8k}
+  mmlu_stem: {kind: mmlu_stem}

@@ -1,0 +1,117 @@
+"""`capprov plan`, `capprov init` and the shipped studies."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from support import corpus_rows, question_rows, write_jsonl, write_study
+from torch.utils.flop_counter import FlopCounterMode
+from typer.testing import CliRunner
+
+from capprov import CapprovError, open_study
+from capprov.planning.costs import plan_study
+from capprov.study import load_study
+from capprov_assets.cli import app
+
+STUDIES = Path(__file__).parent.parent / "studies"
+
+
+def capprov(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def test_the_plan_foretells_what_the_run_spends(tmp_path, tiny_model):
+    settings = {"max_tokens": 16, "projections": 2, "preconditioner": {"docs": 20}, "keep_index": True}
+    run = open_study(write_study(tmp_path, tiny_model, attribution=settings), tmp_path / "store")
+    rough = {cost.stage: cost for cost in plan_study(run, tflops=1).stages}
+    assert not (tmp_path / "store/outputs/shard_scores").exists()
+    assert rough["shard_scores"].documents == 54  # the whole corpus, since its labels are not known yet
+    run.run("working_set_manifest")
+    plan = {cost.stage: cost for cost in plan_study(run, tokens_per_second=100).stages}
+    run.run("shard_scores")
+    for stage, unit in (
+        ("shard_scores", "documents"),
+        ("query_gradients", "queries"),
+        ("value_curvature", "documents"),
+    ):
+        outputs = run.outputs(stage)
+        assert plan[stage].partitions == len(outputs)
+        assert plan[stage].documents == sum(output.facts[unit] for output in outputs)
+        assert plan[stage].tokens == pytest.approx(sum(output.facts["tokens"] for output in outputs), rel=0.05)
+        stored = sum(file["bytes"] for output in outputs for file in output.receipt["files"].values())
+        assert plan[stage].disk_bytes == pytest.approx(stored, rel=0.05)
+    assert plan["shard_scores"].seconds == pytest.approx(plan["shard_scores"].tokens / 100)
+    assert "finished shards" in plan_study(run).notes[0]
+
+
+def test_the_flop_count_is_no_more_than_torch_counts_for_the_pass(tiny_model):
+    from attribution_support import random_examples
+
+    from capprov.attribution.engine import Engine
+    from capprov.attribution.preflight import model_size
+    from capprov.models import load_fresh_model, pin_model
+    from capprov.study.attribution import AttributionSettings
+
+    model = load_fresh_model(pin_model(str(tiny_model)))
+    loop = Engine(model, AttributionSettings(projections=1, projection_dim=1)).loop
+    in_place = {"addmm_": lambda _, a, b, **kw: 2 * a[0] * a[1] * b[1]}
+    in_place["baddbmm_"] = lambda _, a, b, **kw: 2 * a[0] * a[1] * a[2] * b[2]
+    with FlopCounterMode(
+        display=False, custom_mapping={getattr(torch.ops.aten, k): f for k, f in in_place.items()}
+    ) as count:
+        loop(random_examples([1025]))
+    assert 0.92 < model_size(model).gradient_flops(1024, 1024**2, 1024) / count.get_total_flops() <= 1
+
+
+def test_plan_prints_a_table_or_json(tmp_path, tiny_model):
+    study = write_study(tmp_path, tiny_model, unlearning={"experiments": ["global_top"], "seeds": [0, 1]})
+    common = ("plan", study, "--root", tmp_path / "store")
+    assert "shard_scores" in capprov(*common)
+    plan = json.loads(capprov(*common, "--json", "--tflops", 2))
+    assert plan["flops_per_second"] == 2e12
+    assert plan["stages"][-1]["partitions"] == 2 * (1 + 2 * 2)
+    with pytest.raises(CapprovError, match="positive"):
+        capprov(*common, "--tflops", 0)
+
+
+def test_init_with_no_files_gives_a_study_that_runs(tmp_path, tiny_model):
+    capprov("init", tmp_path / "new", "--model", tiny_model)
+    run = open_study(tmp_path / "new/study.yaml", tmp_path / "store")
+    run.run("document_scores")
+    assert len(run.table("document_scores")) == 12
+    with pytest.raises(CapprovError, match="exists"):
+        capprov("init", tmp_path / "new")
+
+
+def test_init_fits_the_study_to_the_users_files(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [
+        {"content": r["text"], "topic": f"no: #{i % 2}", "format": r["format"]} for i, r in enumerate(corpus_rows())
+    ]
+    write_jsonl(tmp_path / "my data: ü" / "a.jsonl", rows)
+    write_jsonl(tmp_path / "null.jsonl", question_rows())
+    capprov("init", "deep/mine.yaml", "--corpus", "my data: ü", "--model", tiny_model, "--benchmark", "null.jsonl")
+    run = open_study("deep/mine.yaml", "store")
+    run.run("document_scores")
+    scores = run.table("document_scores").to_pandas()
+    assert (set(scores.benchmark), set(scores.topic), len(scores)) == ({"null"}, {"no_0", "no_1"}, 12)
+
+
+def test_init_labels_an_unlabelled_corpus_zero_shot_and_refuses_what_is_not_there(tmp_path):
+    corpus = write_jsonl(tmp_path / "a.jsonl", [{"id": 1, "text": "Hello there."}])
+    capprov("init", tmp_path / "s.yaml", "--corpus", corpus, "--benchmark", "gsm8k")
+    assert {axis.source for axis in load_study(tmp_path / "s.yaml").labels.axes().values()} == {"zero_shot"}
+    for option, value, message in (("--corpus", "none*", "matches no file"), ("--benchmark", "gsm8", "'gsm8k'")):
+        with pytest.raises(CapprovError, match=message):
+            capprov("init", tmp_path / "t.yaml", option, value)
+    assert not (tmp_path / "t.yaml").exists()
+
+
+def test_the_papers_studies_have_its_sizes(monkeypatch):
+    monkeypatch.setenv("CAPPROV_REFERENCE_DATA", "/data")
+    studies = {path.stem: load_study(path) for path in STUDIES.glob("*.yaml")}
+    final = studies["paper-final"]
+    assert (final.sample.docs_per_bin // final.sample.wave_size, final.attribution.projections) == (20, 1)
+    assert studies["paper-exploratory"].attribution.preconditioner is None
+    assert studies["laptop"].corpus.paths == ["/data/corpus/web_pages/*.jsonl.gz"]
