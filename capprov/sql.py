@@ -33,8 +33,8 @@ def complete_tables(run: Pipeline, names: list[str]) -> tuple[dict[str, list[Pat
 
 
 @contextmanager
-def query(run: Pipeline, sql: str) -> Iterator[duckdb.DuckDBPyRelation | None]:
-    """The result of `sql`, or None if it gives no rows. Only the tables that it may use are fetched and checked."""
+def connection_for(run: Pipeline, sql: str) -> Iterator[duckdb.DuckDBPyConnection]:
+    """A connection to run `sql` on. Only the tables that it may use are fetched and checked."""
     names, words = table_names(run), set(re.findall(r"\w+", sql.lower()))
     named = [name for name in names if name in words]
     lists_tables = "tables" in words or (words & _CATALOG_WORDS and not named)
@@ -43,7 +43,7 @@ def query(run: Pipeline, sql: str) -> Iterator[duckdb.DuckDBPyRelation | None]:
         for name in [name for name, paths in files.items() if not paths]:
             db.register(name, run.table(name))
         try:
-            yield db.sql(sql)
+            yield db
         except duckdb.Error as error:
             unknown = re.search(r'Table with name "?(\w+)"? does not exist', str(error))
             raise CapprovError(_explain(unknown[1].lower(), names, problems) if unknown else str(error)) from None

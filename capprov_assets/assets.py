@@ -16,7 +16,7 @@ from capprov.storage import DiskFull
 from capprov.store import Output
 from capprov.study.operations import PodSettings
 from capprov_assets.metadata import check_fields, materialization, output_metadata, table_schema
-from capprov_assets.partitions import partitions_definition, register_keys_found_by
+from capprov_assets.partitions import partition_mapping, partitions_definition, register_keys_found_by
 from capprov_resources.pods import pod_config
 
 CAUSES = "causes"
@@ -37,7 +37,7 @@ def build_asset(run: Pipeline, name: str, retries: bool = True) -> dg.AssetsDefi
         name=name,
         description=inspect.getdoc(stage),
         group_name=_group(stage),
-        deps=run.deps(name),
+        deps=[dg.AssetDep(dep, partition_mapping=partition_mapping(run, name, dep)) for dep in run.deps(name)],
         partitions_def=partitions_definition(run, name),
         check_specs=[
             dg.AssetCheckSpec(check.name, asset=name, description=check.description, blocking=check.blocking)

@@ -23,6 +23,12 @@ def partitions_definition(run: Pipeline, name: str) -> dg.PartitionsDefinition |
     return dg.DynamicPartitionsDefinition(name=_dynamic_name(run, partitions))
 
 
+def partition_mapping(run: Pipeline, name: str, dep: str) -> dg.PartitionMapping | None:
+    """Stages split along the same dimension match key to key. Otherwise each key needs all of the other's."""
+    own, upstream = run.stage(name).partitions, run.stage(dep).partitions
+    return dg.AllPartitionMapping() if own and upstream and own != upstream else None
+
+
 def register_keys(run: Pipeline, instance: dg.DagsterInstance, name: str) -> list[str]:
     """Gives the instance a stage's keys, drops those that are gone, and returns them in the instance's order."""
     partitions, keys = run.stage(name).partitions, run.keys(name)

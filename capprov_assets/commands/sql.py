@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from capprov import open_study
+from capprov import CapprovError, open_study
 from capprov_assets.commands.options import RootOption, StudyArgument
 
 _MOST_ROWS_SHOWN = 1000
@@ -20,18 +20,21 @@ def sql(
     root: RootOption = None,
 ) -> None:
     """Query a study's finished tables."""
-    from capprov import sql
+    from capprov.sql import connection_for
 
-    with sql.query(open_study(study, root), query) as result:
-        if result is None:
-            return
+    if not query.strip():
+        raise CapprovError("--query is empty. `SHOW TABLES` lists the tables.")
+    with connection_for(open_study(study, root), query) as db:
         if not as_csv:
-            result.show(max_rows=_MOST_ROWS_SHOWN, max_width=shutil.get_terminal_size((10_000, 0)).columns)
+            if (table := db.sql(query)) is not None:
+                table.show(max_rows=_MOST_ROWS_SHOWN, max_width=shutil.get_terminal_size((10_000, 0)).columns)
             return
+        result = db.execute(query)
+        columns = [column[0] for column in result.description or ()]
         rows = result.fetchmany(10_000)  # before the header, so that a query that fails prints nothing
         # With "\n" alone as the terminator, the csv module would leave a carriage return in a value unquoted.
         writer = csv.writer(_UnixLines(), lineterminator="\r\n")
-        writer.writerow(result.columns)
+        writer.writerow(columns)
         while rows:
             writer.writerows(rows)
             rows = result.fetchmany(10_000)

@@ -1,0 +1,142 @@
+"""The deployment's manifests, and the pods that Dagster makes from them, against the Kubernetes schemas."""
+
+import subprocess
+
+import dagster as dg
+import kubernetes_validate
+import pytest
+import yaml
+from dagster._config import process_config
+from dagster_k8s import K8sRunLauncher
+from dagster_k8s.container_context import K8sContainerContext
+from dagster_k8s.job import (
+    DagsterK8sJobConfig,
+    UserDefinedDagsterK8sConfig,
+    construct_dagster_k8s_job,
+    get_user_defined_k8s_config,
+)
+from kubernetes.client import ApiClient
+from operations_support import REPOSITORY, require, toy
+
+from capprov import CapprovError, open_study
+from capprov_assets.assets import build_asset
+from capprov_assets.graph import build_definitions
+from capprov_resources import OpenStudy
+
+K8S = REPOSITORY / "k8s"
+INSTANCE = yaml.safe_load((K8S / "dagster.yaml").read_text())
+FILES = yaml.safe_load((K8S / "kustomization.yaml").read_text())["resources"]
+MANIFESTS = [manifest for name in FILES for manifest in yaml.safe_load_all((K8S / name).read_text())]
+
+
+def validate(manifest):
+    kubernetes_validate.validate(manifest, "1.34", strict=True)
+
+
+def assert_restricted(pod):
+    assert pod["securityContext"]["runAsNonRoot"]
+    assert not any("hostPath" in volume for volume in pod.get("volumes", []))
+    for container in pod["containers"]:
+        assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+        assert all("valueFrom" in variable for variable in container["env"] if "PASSWORD" in variable["name"])
+
+
+def step_job(run, name):
+    """As dagster-k8s builds it: the launcher's settings, then the asset's."""
+    shared = UserDefinedDagsterK8sConfig.from_dict(INSTANCE["run_launcher"]["config"]["run_k8s_config"])
+    own = get_user_defined_k8s_config(build_asset(run, name).op.tags)
+    merged = K8sContainerContext(run_k8s_config=shared).merge(K8sContainerContext(run_k8s_config=own))
+    job = construct_dagster_k8s_job(DagsterK8sJobConfig("image"), ["dagster"], "step", merged.run_k8s_config)
+    return ApiClient().sanitize_for_serialization(job)
+
+
+def test_the_manifests_are_valid_restricted_and_closed():
+    for manifest in MANIFESTS:
+        validate(manifest)
+        if manifest["kind"] in ("Deployment", "StatefulSet"):
+            assert_restricted(manifest["spec"]["template"]["spec"])
+        if manifest["kind"] == "Service":
+            assert "type" not in manifest["spec"]
+            assert manifest["spec"]["selector"] != {"app": "capprov-webserver"}
+        for rule in manifest.get("rules", []):
+            assert set(rule["resources"]) <= {"jobs", "jobs/status", "pods", "pods/log", "events"}
+    assert not {"Ingress", "Secret", "ClusterRole"} & {manifest["kind"] for manifest in MANIFESTS}
+
+
+def test_dagster_accepts_the_launcher_settings(monkeypatch):
+    monkeypatch.setenv("CAPPROV_NAMESPACE", "capprov")
+    result = process_config(K8sRunLauncher.config_type(), INSTANCE["run_launcher"]["config"])
+    assert result.success, result.errors
+
+
+def test_the_deploy_script_puts_in_the_image_and_the_study(tmp_path):
+    require("kubectl")
+    study = tmp_path / "my study.yaml"
+    study.write_text("name: '$HOME `x`'\n")
+    options = ["-p", "-n", "lab", "-s", study, "-r", "s3://bucket/store", "registry:5000/capprov:1"]
+    manifests = list(yaml.safe_load_all(subprocess.check_output([K8S / "deploy.sh", *options])))
+    for manifest in manifests:
+        validate(manifest)
+    maps = {manifest["metadata"]["name"]: manifest.get("data") for manifest in manifests}
+    assert maps["capprov-study"] == {"study.yaml": study.read_text()}
+    assert maps["capprov-settings"]["CAPPROV_ROOT"] == "s3://bucket/store"
+    pods = [manifest["spec"]["template"]["spec"] for manifest in manifests if manifest["kind"] == "Deployment"]
+    assert {pod["containers"][0]["image"] for pod in pods} == {maps["capprov-settings"]["DAGSTER_CURRENT_IMAGE"]}
+
+
+def test_a_gpu_asset_gets_an_h100_and_a_cpu_asset_none(tmp_path):
+    run = toy(tmp_path)
+    gpu, cpu = step_job(run, "shard_scores"), step_job(run, "total")
+    for job in (gpu, cpu):
+        validate(job)
+        assert_restricted(job["spec"]["template"]["spec"])
+        assert (job["spec"]["backoffLimit"], job["spec"]["activeDeadlineSeconds"]) == (0, 21600)
+    pod = gpu["spec"]["template"]["spec"]
+    assert pod["containers"][0]["resources"]["limits"] == {"memory": "64Gi", "nvidia.com/gpu": "1"}
+    assert pod["nodeSelector"] == {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}
+    assert pod["tolerations"] == [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
+    assert {"/dev/shm", "/shared"} <= {mount["mountPath"] for mount in pod["containers"][0]["volumeMounts"]}
+    assert pod["automountServiceAccountToken"] is False
+    assert "nvidia" not in str(cpu)
+    assert [build_asset(run, name).op.pool for name in ("shard_scores", "total")] == ["gpu", None]
+
+
+def test_another_label_scheme_replaces_the_default(tmp_path):
+    gpu = {"node_selector": {"accelerator": "h200"}, "tolerations": [{"key": "sku", "value": "gpu"}], "retries": 7}
+    run = toy(tmp_path, compute={"gpu": gpu})
+    pod = step_job(run, "shard_scores")["spec"]["template"]["spec"]
+    assert pod["nodeSelector"] == {"accelerator": "h200"}
+    assert pod["tolerations"] == [{"key": "sku", "operator": "Equal", "value": "gpu"}]
+    assert build_asset(run, "shard_scores").op.retry_policy.max_retries == 7
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ({"compute": {"gpu": {"memory": "64GB"}}}, "compute.gpu.memory: expected an amount"),
+        ({"schedule": {"cron": "0 25 * * *"}}, "schedule.cron: the hour must be from 0 to 23"),
+        ({"schedule": {"cron": "hourly"}}, "five fields"),
+        ({"schedule": {"timezone": "Paris"}}, "schedule.timezone"),
+    ],
+)
+def test_a_bad_setting_is_named(tmp_path, section, message):
+    with pytest.raises(CapprovError, match=message):
+        toy(tmp_path, **section)
+
+
+@pytest.mark.parametrize("cron", ["*/15 * * * *", "0 6,18 * jan-mar MON-FRI", "@daily"])
+def test_the_schedule_runs_on_the_cron_of_the_study(tmp_path, cron):
+    schedule = build_definitions(OpenStudy(toy(tmp_path, schedule={"cron": cron}))).get_schedule_def("reaggregation")
+    assert (schedule.cron_schedule, schedule.default_status) == (cron, dg.DefaultScheduleStatus.RUNNING)
+
+
+def test_every_stage_of_the_example_is_a_described_asset_with_its_lineage(tmp_path):
+    run = open_study(None, tmp_path)
+    definitions = build_definitions(OpenStudy(run))
+    dg.Definitions.validate_loadable(definitions)
+    specs = {spec.key.to_user_string(): spec for spec in definitions.resolve_all_asset_specs()}
+    assert set(specs) == set(run.stages)
+    for name, spec in specs.items():
+        assert spec.description
+        assert {dep.asset_key.to_user_string() for dep in spec.deps} == set(run.deps(name))
+    assert (specs["shard_scores"].group_name, specs["working_set"].group_name) == ("attribution", "corpus")

@@ -1,0 +1,81 @@
+import pytest
+from operations_support import flip_a_bit, toy
+
+from capprov import CapprovError
+from capprov.cleaning import find_leftovers, ledgers_named, remove_leftovers
+from capprov.status import study_status
+from capprov.store import describe_files
+
+
+def status(run):
+    return {stage.name: stage for stage in study_status(run)}
+
+
+def test_status_of_an_empty_store_makes_no_store(tmp_path):
+    stages = status(toy(tmp_path))
+    assert (stages["words"].missing, stages["shard_scores"].keys_known) == ([""], False)
+    assert not any(stage.notes for stage in stages.values())
+    assert not (tmp_path / "root").exists()
+
+
+def test_status_names_the_setting_that_changed_and_what_follows(tmp_path):
+    toy(tmp_path).run()
+    stages = status(toy(tmp_path, seed=2))
+    assert stages["words"].done == [""]
+    assert stages["shard_scores"].notes == {"out of date: seed was 1 and is now 2": ["a", "b", "c"]}
+    assert stages["total"].notes == {"out of date: shard_scores changed": [""]}
+    with pytest.raises(CapprovError, match="not built"):
+        toy(tmp_path, seed=2).table("total")
+
+
+def test_status_notices_changed_inputs_and_damage_and_changes_nothing(tmp_path):
+    run = toy(tmp_path)
+    run.run()
+    flip_a_bit(run.output("report").location / "report.html")
+    before = describe_files(tmp_path / "root")
+    assert "report.html is damaged" in next(iter(status(run)["report"].notes))
+    stages = status(toy(tmp_path, words={"a": "x", "b": "other", "d": "x"}))
+    assert list(stages["words"].notes) == ["out of date: shard d added; shard c removed; shard b changed"]
+    assert list(stages["shard_scores"].notes) == ["may be out of date: words must be built first"]
+    assert describe_files(tmp_path / "root") == before
+
+
+def test_status_gives_a_failure_until_its_recipe_changes(tmp_path):
+    (tmp_path / "fail-b").touch()
+    with pytest.raises(CapprovError):
+        toy(tmp_path).run()
+    shards = status(toy(tmp_path))["shard_scores"]
+    assert (shards.done, shards.failed, shards.missing) == (["a"], ["b"], ["c"])
+    assert shards.notes == {"failed: shard b is cursed": ["b"]}
+    assert status(toy(tmp_path, seed=2))["shard_scores"].failed == []
+
+
+def test_cleaning_keeps_what_any_study_uses(tmp_path):
+    root = tmp_path / "root"
+    toy(tmp_path / "copy", root, seed=3).run()  # the same name, in another file
+    toy(tmp_path / "other", root, seed=4, name="other").run()
+    old = [built.output.prefix for built in toy(tmp_path, seed=1).run()[1:]]
+    run = toy(tmp_path, seed=2)
+    run.run()
+    leftovers = find_leftovers(run.store, [])
+    assert [leftover.name for leftover in leftovers] == sorted(old)
+    remove_leftovers(run.store, leftovers, [])
+    assert not any((root / name).exists() for name in old)
+    for study in (run, toy(tmp_path / "copy", root, seed=3), toy(tmp_path / "other", root, seed=4, name="other")):
+        assert all(built.reused for built in study.run())
+
+    forgotten = ledgers_named(run.store, ["other"])
+    assert len(find_leftovers(run.store, forgotten)) == 5
+    with pytest.raises(CapprovError, match="Did you mean 'other'"):
+        ledgers_named(run.store, ["others"])
+
+
+def test_cleaning_keeps_the_checkpoints_and_last_results_of_an_unfinished_change(tmp_path):
+    toy(tmp_path).run()
+    (tmp_path / "fail-a").touch()
+    run = toy(tmp_path, seed=2)
+    with pytest.raises(CapprovError):
+        run.run()
+    with run.output("shard_scores", "a").checkpoints.saving("state") as path:
+        path.write_text("half")
+    assert find_leftovers(run.store, []) == []
