@@ -94,11 +94,11 @@ class UnlearningSettings(Settings):
     seeds: Annotated[list[NonNegativeInt], OneOrMany, Field(min_length=1)] = [0]
     """Each draws its own random sets, adapter and batches."""
     guides: Names = []
-    """The benchmarks whose scores choose topics and documents. Default: all."""
+    """The benchmarks that have groups and guided experiments. Default: all."""
     topics: Names = []
     """For `single_topic`: topics, or bins as `topic/format`. Default: all topics."""
     top_topics: PositiveInt | None = None
-    """In place of all topics: this many of each guide's leading topics, by marginal z."""
+    """In place of all topics: each benchmark's this many topics of the highest marginal z."""
     group_sizes: Annotated[list[PositiveInt], OneOrMany, Field(min_length=1)] = [3, 5, 7]
     """For `topic_group` and `within_group`: a group is this many of a guide's leading topics."""
     guided_topics: PositiveInt = 3

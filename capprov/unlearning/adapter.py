@@ -89,7 +89,7 @@ class AdaptedModel:
         recompute = settings.gradient_checkpointing
         self._recomputed: list[nn.Module] = []
         if recompute or (recompute is None and model.device.type == "cuda" and model.supports_gradient_checkpointing):
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.activation_checkpointing_enable()
             self._recomputed = [module for module in model.modules() if getattr(module, "gradient_checkpointing", 0)]
 
     @property

@@ -32,7 +32,7 @@ class Run:
         """The partition key, which is different for every run."""
         target = re.sub(r"[:/]", ".", self.target)
         if not re.fullmatch(r"[\w-]{1,100}([:/][\w-]{1,50})?", self.target, re.ASCII):
-            target = re.sub(r"[^\w.-]", "_", target, flags=re.ASCII)[:60] + "-" + fingerprint(self.target)[:8]
+            target = re.sub(r"[^\w-]", "_", target, flags=re.ASCII)[:60] + "-" + fingerprint(self.target)[:8]
         return f"{self.experiment}.{target}.{self.condition}.seed{self.seed}"
 
 

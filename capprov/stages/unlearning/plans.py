@@ -33,12 +33,12 @@ def _sets_are_sound(table: str) -> Check:
     def test(run: Pipeline) -> Verdict:
         views = {"sets": run.table_files(table), "manifest": run.table_files("dedup_manifest")}
         with connect(views) as db:
-            twice = db.sql("SELECT doc_id, run FROM sets GROUP BY ALL HAVING count(*) > 1 LIMIT 1").fetchone()
-            unknown = db.sql("SELECT doc_id, run FROM sets ANTI JOIN manifest USING (doc_id) LIMIT 1").fetchone()
+            twice = db.sql("SELECT doc_id, run FROM sets GROUP BY ALL HAVING count(*) > 1 LIMIT 1").fetchall()
+            unknown = db.sql("SELECT doc_id, run FROM sets ANTI JOIN manifest USING (doc_id) LIMIT 1").fetchall()
         if twice:
-            return Verdict(False, "The document {!r} is in the sets of {} twice.".format(*twice))
+            return Verdict(False, "The document {!r} is in the sets of {} twice.".format(*twice[0]))
         if unknown:
-            return Verdict(False, "The document {!r} of {} is not in the dedup manifest.".format(*unknown))
+            return Verdict(False, "The document {!r} of {} is not in the dedup manifest.".format(*unknown[0]))
         return Verdict(True, "Forget and retain sets are disjoint, and every document is in the dedup manifest.")
 
     return Check("sets_are_sound", "Forget and retain sets are disjoint and come from the dedup manifest.", test)
@@ -60,6 +60,7 @@ class _Plan(Stage):
             "settings": settings.model_dump(exclude=unused),
             "experiments": sorted(self.experiments(run.study)),
             "guides": {guide: self.ranked_topics(run, guide) for guide in guides(run.study)},
+            "regions": _regions(run),
             "max_tokens": settings.trainer.max_tokens,
             "taxonomy": run.study.taxonomy,
             "scores": run.output("document_scores"),
@@ -71,7 +72,7 @@ class _Plan(Stage):
         pool = Pool(documents, settings.trainer.max_tokens)
         named = {guide: [topics.slugs[topics.index(t)] for t in order] for guide, order in settings.topic_order.items()}
         chosen = [Guide(name, scores[name], named.get(name) or self.ranked_topics(run, name)) for name in scores]
-        runs = plan_runs(pool, settings, self.experiments(run.study), _regions(run, pool), chosen)
+        runs = plan_runs(pool, settings, self.experiments(run.study), _regions(run), chosen)
         text_digests = _copy_texts(run, pool, runs, out / TEXTS_FILE)
         rows = []
         with pq.ParquetWriter(out / f"{self.sets_table}.parquet", SETS, compression="zstd") as writer:
@@ -129,13 +130,14 @@ class FollowupPlan(_Plan):
         return leading({topic: damage.get(topic, -np.inf) for topic in super().ranked_topics(run, guide)})
 
 
-def _regions(run: Pipeline, pool: Pool) -> list[tuple[str, str | None]]:
+def _regions(run: Pipeline) -> list[tuple[str, str | None]]:
+    """The topics and bins that are forgotten singly."""
     settings, taxonomy = section(run.study), run.study.taxonomy
     regions = [parse_region(text, taxonomy) for text in settings.topics]
     if settings.top_topics:
-        for guide in guides(run.study):
-            regions += [(topic, None) for topic in leading(topic_marginals(run, guide))[: settings.top_topics]]
-    return regions or [(topic, None) for topic in taxonomy.topics.slugs if topic in pool.topics]
+        for name in run.study.benchmarks:
+            regions += [(topic, None) for topic in leading(topic_marginals(run, name))[: settings.top_topics]]
+    return regions or [(topic, None) for topic in topic_marginals(run, guides(run.study)[0])]
 
 
 def _scored_documents(run: Pipeline) -> tuple[pa.Table, dict[str, np.ndarray]]:
@@ -145,7 +147,7 @@ def _scored_documents(run: Pipeline) -> tuple[pa.Table, dict[str, np.ndarray]]:
 
         def read(columns: str, benchmark: str) -> pa.Table:
             query = f"SELECT {columns} FROM scores WHERE benchmark = ? ORDER BY doc_id"
-            return db.execute(query, [benchmark]).to_arrow_table()
+            return db.sql(query, params=[benchmark]).to_arrow_table()
 
         scores = {name: read("score", name)["score"].to_numpy() for name in names}
         return read("doc_id, topic, format, token_count", names[0]), scores
