@@ -1,7 +1,8 @@
 """How maps differ: correlations, Delta, gaps, register loading and leverage.
 
-Their intervals resample bins, as the paper's do. They say how much a figure rests on a few bins, and not how much
-of it is noise: for that, see `capprov.analysis.reliability`.
+`low` and `high` resample bins, as the paper's intervals do. That shows how much a figure rests on a few bins, but
+misses noise that moves a whole topic or format, as that of queries and projections does. `noise_low` and `noise_high`
+cover the three sources of noise.
 """
 
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,9 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from capprov.analysis.correlation import FEWEST_BINS, correlation_matrices, pearson, spearman
-from capprov.analysis.maps import Array, Bins, Row, nullable
+from capprov.analysis.intervals import intervals
+from capprov.analysis.maps import Array, Bins, Row, nullable, values_at
+from capprov.analysis.noise import NoisyMap, combine
 from capprov.analysis.resampling import chunks
 
 Maps = Mapping[str, Array]
@@ -148,6 +151,30 @@ def gaps(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row]:
                     gap = {"gap": float(differences[inside, at].mean()), **_percentiles(spread[:, at])}
                     rows[name].append({"benchmark": name, "axis": axis, "label": label, **gap})
     return [row for own in rows.values() for row in own]
+
+
+def gap_noise(maps: Mapping[str, NoisyMap], bins: Bins) -> dict[tuple[str, str, str], Row]:
+    """By map, axis and label: the interval and test of each gap. `maps` hold z over the filled `bins`."""
+    found = {}
+    for axis in ("topic", "format") if len(maps) > 1 else ():
+        labels, members = bins.members(axis)
+        marginals = {name: z.averaged(members) for name, z in maps.items()}
+        for name in maps:
+            gap = intervals(
+                combine([(1 if other == name else -1 / (len(maps) - 1), z) for other, z in marginals.items()])
+            )
+            columns = {"noise_low": gap.low, "noise_high": gap.high, "q_value": gap.q_value}
+            found |= {(name, axis, label): values_at(columns, at) for at, label in enumerate(labels)}
+    return found
+
+
+def register_noise(z: NoisyMap, bins: Bins) -> Row:
+    """The interval of a register loading. `z` is over the filled `bins`."""
+    formal, personal = (np.isin(bins.formats, formats) for formats in (PRESCRIPTIVE, INTERPERSONAL))
+    if not formal.any() or not personal.any():
+        return {}
+    found = intervals(z.weighted((formal / formal.sum() - personal / personal.sum())[:, None]))
+    return values_at({"noise_low": found.low, "noise_high": found.high}, 0)
 
 
 def _registers(z: Array, bins: Bins) -> list[Array]:

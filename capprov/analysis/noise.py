@@ -105,13 +105,16 @@ class NoisyMap:
 
     def averaged(self, members: Array) -> "NoisyMap":
         """The unweighted mean over each group of bins. `members` [bins, groups] holds 0 or 1."""
-        weights = members / members.sum(0)
+        return self.weighted(members / members.sum(0))
+
+    def weighted(self, weights: Array) -> "NoisyMap":
+        """One weighted sum of the bins for each column of `weights` [bins, sums]."""
         sources = {}
         for name, source in self.sources.items():
             if source.shared:
                 freedom, relative = np.full(weights.shape[1], source.freedom[0]), np.ones(weights.shape[1])
             else:
-                freedom, relative = source.freedom @ members, source.relative_variance @ weights**2
+                freedom, relative = source.freedom @ (weights != 0), source.relative_variance @ weights**2
             sources[name] = Source(source.draws @ weights, freedom, relative, source.shared)
         return NoisyMap(self.values @ weights, sources, {key: rows @ weights for key, rows in self.crossings.items()})
 

@@ -6,7 +6,7 @@ from itertools import combinations
 from capprov.report.heatmaps import bin_heatmap, matrix_heatmap
 from capprov.report.plots import interval_panels, interval_plot, interval_row
 from capprov.report.sections import Block, Figure, Folded, Heading, ReportInputs, Row, Section, Table
-from capprov.report.trust import LEVELS, is_noise, noise_notes, short_verdict
+from capprov.report.trust import LEVELS, is_noise, noise_notes, verdict_notes
 from capprov.report.wording import listing, number, probability, signed, with_interval
 
 _PATTERNS = {
@@ -16,6 +16,10 @@ _PATTERNS = {
     "benchmark_specific": "High only for",
 }
 _BINS_NAMED = 4
+_TWO_INTERVALS = (
+    "The line is a 95% interval over documents, queries and projections. The pale bar resamples bins, as the paper "
+    "does. A filled dot excludes zero in both"
+)
 
 
 def pairs(inputs: ReportInputs) -> dict[tuple[str, str], Row]:
@@ -101,8 +105,8 @@ def _gap_figures(inputs: ReportInputs, names: Sequence[str]) -> list[Block]:
         if rows := inputs.rows("gaps", axis=axis):
             points = [interval_row(inputs.label(axis, row["label"]), row, "gap", row["benchmark"]) for row in rows]
             caption = (
-                f"Over each {axis}'s bins, the mean of the benchmark's z minus the others' mean z. The 95% interval "
-                "resamples those bins, and a filled dot excludes zero, with no correction for the number of labels."
+                f"Over each {axis}'s bins, the mean of the benchmark's z minus the others' mean z. "
+                f"{_TWO_INTERVALS}, at a false discovery rate of 5%."
             )
             title, chart = f"Gap to the other benchmarks, by {axis}", interval_panels(points, "gap, in z")
             figures.append(Figure(f"gaps-{axis}", title, caption, chart, names, notes=noise_notes(inputs, names)))
@@ -115,10 +119,10 @@ def _register_blocks(inputs: ReportInputs) -> list[Block]:
         return ["Register loading needs filled bins in WebOrganizer's prescriptive and interpersonal formats."]
     names = [row["benchmark"] for row in rows]
     points = [interval_row(row["benchmark"], row, "loading") for row in rows]
-    chart = interval_plot(points, "← interpersonal      loading, in z      prescriptive →", 380)
+    chart = interval_plot(points, "prescriptive minus interpersonal formats, in z", 380)
     caption = (
         "Mean z of documentation, knowledge articles, academic writing, legal notices, organisational news and "
-        "structured data, minus that of eight personal and conversational formats. The 95% interval resamples bins."
+        f"structured data, minus that of eight personal and conversational formats. {_TWO_INTERVALS}."
     )
     return [Figure("register", "Register loading", caption, chart, names, notes=noise_notes(inputs, names))]
 
@@ -155,10 +159,12 @@ def _design_blocks(inputs: ReportInputs) -> list[Block]:
         figure = Figure(
             f"design-{position}-{kind}",
             title if kind == "pair" else title[0].upper() + title[1:],
-            "The difference of the two sides' mean z. A dot marks one that is not zero at a false discovery rate of 5%.",
-            bin_heatmap(inputs.taxonomy, cells, "difference", "difference in z"),
+            "The difference of the two sides' mean z. A dot marks one that is not 0 at a false discovery rate of 5%.",
+            bin_heatmap(
+                inputs.taxonomy, cells, "difference", "difference in z", faded=contrast["verdict"] == "mostly_noise"
+            ),
             contrast["benchmarks"],
-            notes=[] if contrast["verdict"] == "reliable" else [f"This difference is {short_verdict(contrast)}."],
+            notes=verdict_notes("difference", contrast),
         )
         (main if kind in ("domain", "capability") else others).append(figure)
     if not main:

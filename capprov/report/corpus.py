@@ -8,7 +8,7 @@ import altair as alt
 
 from capprov.report.heatmaps import bin_heatmap
 from capprov.report.sections import Block, Figure, Folded, ReportInputs, Row, Section, Table
-from capprov.report.style import CATEGORIES, NEUTRAL, data
+from capprov.report.style import CATEGORIES, NEUTRAL, SEQUENTIAL, data
 from capprov.report.wording import count, listing, number
 
 _MEASURES = {"documents": "doc_count", "tokens": "token_count"}
@@ -18,7 +18,7 @@ _SHORT_BINS_SHOWN = 50
 def _log_heatmap(inputs: ReportInputs, values: dict[int, float], legend: str) -> Any:
     rows = [{"bin_id": bin_id, "value": value, "detail": f"{value:,.0f}"} for bin_id, value in values.items() if value]
     least, most = min(row["value"] for row in rows), max(row["value"] for row in rows)
-    scale = alt.Scale(type="log", scheme="viridis", reverse=True, domain=[least, max(most, 2 * least)])
+    scale = alt.Scale(type="log", scheme=SEQUENTIAL, domain=[least, max(most, 2 * least)])
     steps = (1,) if most > 100 * least else (1, 2, 5) if most > 5 * least else (1, 1.5, 2, 3, 4, 5, 6, 8)
     ticks = [step * 10**power for power in range(floor(log10(least)), ceil(log10(most)) + 1) for step in steps]
     return bin_heatmap(
@@ -118,9 +118,7 @@ def corpus_section(inputs: ReportInputs) -> Section:
         inputs, {row["bin_id"]: row["token_count"] / max(row["doc_count"], 1) for row in bins}, "tokens"
     )
     fill = [{"bin_id": row["bin_id"], "value": row["sampled"]} for row in bins if row["sampled"]]
-    sample = bin_heatmap(
-        inputs.taxonomy, fill, "value", "documents", scale=alt.Scale(scheme="viridis", reverse=True, zero=True)
-    )
+    sample = bin_heatmap(inputs.taxonomy, fill, "value", "documents", scale=alt.Scale(scheme=SEQUENTIAL, zero=True))
     more = [
         Figure(
             "corpus-lengths", "Mean document length", "Tokens in a bin's average document, on a log scale.", lengths

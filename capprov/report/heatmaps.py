@@ -22,10 +22,12 @@ def bin_heatmap(
     limit: float = Z_LIMIT,
     scale: alt.Scale | None = None,
     ticks: Sequence[float] = (),
+    faded: bool = False,
 ) -> Any:
     """Topics down and formats across. A row may have `marked`, for a dot, and `detail`, for its tooltip.
 
-    Empty bins are grey, and a value past the limit of the diverging scale is written in its cell.
+    Empty bins are grey, and a value past the limit of the diverging scale is written in its cell. A `faded` map
+    shows only its marked cells in full colour.
     """
     topics, formats = taxonomy.topics.labels, taxonomy.formats.labels
     by_bin = {row["bin_id"]: row for row in rows}
@@ -33,7 +35,7 @@ def bin_heatmap(
     for position in range(taxonomy.size):
         row = by_bin.get(position + 1, {})
         amount = row.get(value)
-        beyond = scale is None and amount is not None and abs(amount) > limit
+        beyond = scale is None and amount is not None and abs(amount) > limit and (row.get("marked") or not faded)
         cells.append(
             {
                 "row": topics[position // len(formats)].name,
@@ -52,11 +54,15 @@ def bin_heatmap(
     dots = base.transform_filter("datum.marked").mark_circle(
         size=13, opacity=1, yOffset=alt.expr(f"datum.text ? {-step / 3:.1f} : 0")
     )
-    return alt.layer(
+    layers = [
         *_cells(base, legend, scale or diverging_scale(limit), min(180, max(80, step * len(topics))), ticks),
         base.transform_filter("datum.text").mark_text(fontSize=9, color="white", dy=1).encode(text="text:N"),
-        dots.encode(color=dark),
-    ).properties(width=alt.Step(step), height=alt.Step(step))
+    ]
+    if faded:
+        layers.append(
+            base.transform_filter("isValid(datum.value) && !datum.marked").mark_rect(fill="white", fillOpacity=0.62)
+        )
+    return alt.layer(*layers, dots.encode(color=dark)).properties(width=alt.Step(step), height=alt.Step(step))
 
 
 def matrix_heatmap(

@@ -8,7 +8,17 @@ import numpy as np
 from capprov.report.heatmaps import bin_heatmap
 from capprov.report.plots import interval_plot, interval_row
 from capprov.report.sections import Block, Figure, Folded, Heading, ReportInputs, Row, Section, Table
-from capprov.report.trust import LEVELS, VERDICTS, advice, noise_notes, short_verdict, trust_sentence, verdict_of
+from capprov.report.style import SEQUENTIAL
+from capprov.report.trust import (
+    LEVELS,
+    VERDICTS,
+    advice,
+    noise_notes,
+    short_verdict,
+    trust_sentence,
+    verdict_notes,
+    verdict_of,
+)
 from capprov.report.wording import count, listing, number, probability, signed, with_interval
 
 _NAMED, _TABLED, _OPPOSING = 3, 10, 5
@@ -26,20 +36,24 @@ def _ranked(inputs: ReportInputs, name: str) -> list[Row]:
     return sorted(inputs.rows("bin_intervals", benchmark=name), key=lambda row: row["rank"])
 
 
-def _bins_sentence(inputs: ReportInputs, name: str) -> str:
-    ranked = _ranked(inputs, name)
-    if ranked[0]["zscore"] is None:
-        return ""
-    if ranked[0]["z_q_value"] is None:
-        return f"Its highest bin is {inputs.bin_name(ranked[0])} (z = {_z(ranked[0])}), which cannot be tested."
-    above = [row for row in ranked if _stands_out(row) and row["zscore"] > 0]
-    if not above:
-        return "No bin stands above the average once the number of bins is allowed for."
-    named = listing(f"{inputs.bin_name(row)} (z = {_z(row)})" for row in above[:_NAMED])
-    lead = "Even so, " if verdict_of(inputs, name) == "mostly_noise" else ""
-    verb = "stands" if len(above) == 1 else "stand"
-    led = ", led by" if len(above) > _NAMED else ":"
-    return f"{lead}{len(above)} of {count(len(ranked), 'bin')} {verb} above the average{led} {named}."
+def _above_average(inputs: ReportInputs, name: str) -> list[Row]:
+    return [row for row in _ranked(inputs, name) if _stands_out(row) and row["zscore"] > 0]
+
+
+def _opening(inputs: ReportInputs, name: str, verdict: str) -> str:
+    """Leads with the bins that stand out if there are any, and else with the verdict."""
+    ranked, above = _ranked(inputs, name), _above_average(inputs, name)
+    if above:
+        named = listing(f"{inputs.bin_name(row)} (z = {_z(row)})" for row in above[:_NAMED])
+        verb, led = "stands" if len(above) == 1 else "stand", ", led by" if len(above) > _NAMED else ":"
+        found = f"For {name}, {len(above)} of {count(len(ranked), 'bin')} {verb} above the average{led} {named}."
+        return f"{found} As a whole the map is {verdict}."
+    text = f"The map of {name} is {verdict}."
+    if ranked[0]["z_q_value"] is not None:
+        return f"{text} No bin stands above the average once the number of bins is allowed for."
+    if ranked[0]["zscore"] is not None:
+        return f"{text} Its highest bin is {inputs.bin_name(ranked[0])} (z = {_z(ranked[0])}), which cannot be tested."
+    return text
 
 
 def _marginal_sentence(inputs: ReportInputs, name: str) -> str:
@@ -56,9 +70,8 @@ def _marginal_sentence(inputs: ReportInputs, name: str) -> str:
 def map_finding(inputs: ReportInputs, name: str, with_advice: bool = True) -> str:
     (trust,) = inputs.rows("map_reliability", benchmark=name, level="grid")
     sentences = [
-        f"The map of {name} is {short_verdict(trust)}.",
+        _opening(inputs, name, short_verdict(trust)),
         f"The gate flags it. {inputs.warnings[name]}" if name in inputs.warnings else "",
-        _bins_sentence(inputs, name),
         _marginal_sentence(inputs, name),
         advice(trust) if with_advice else "",
     ]
@@ -77,8 +90,10 @@ def _map_figure(inputs: ReportInputs, name: str) -> Figure:
         "less. A dot marks a difference from the average bin at a false discovery rate of 5%. Values beyond ±3 are "
         "written out, and grey bins are empty."
     )
-    notes = [] if trust["verdict"] == "reliable" else [f"This map is {short_verdict(trust)}."]
-    chart = bin_heatmap(inputs.taxonomy, rows)
+    chart, notes = (
+        bin_heatmap(inputs.taxonomy, rows, faded=trust["verdict"] == "mostly_noise"),
+        verdict_notes("map", trust),
+    )
     return Figure(f"map-{inputs.stem(name)}", f"Influence on {name}", caption, chart, [name], name, notes)
 
 
@@ -140,7 +155,9 @@ def _mass_figures(inputs: ReportInputs, name: str) -> list[Block]:
         figures.append(Figure(f"natural-mass-{stem}", title, caption, chart, [name], notes=notes))
     if total := sum(row["absolute_mass"] or 0 for row in rows):
         shares = [row | {"share": 100 * row["absolute_mass"] / total} for row in rows if row["doc_count"]]
-        chart = bin_heatmap(inputs.taxonomy, shares, "share", "% of mass", scale=alt.Scale(scheme="purples", zero=True))
+        chart = bin_heatmap(
+            inputs.taxonomy, shares, "share", "% of mass", scale=alt.Scale(scheme=SEQUENTIAL, zero=True)
+        )
         caption = "Each bin's share of the summed absolute scores. A bin with fewer scored documents holds less."
         figures.append(Figure(f"absolute-mass-{stem}", f"Absolute influence on {name}", caption, chart, [name]))
     return figures
@@ -190,7 +207,7 @@ def _overview(inputs: ReportInputs) -> str:
         parts = (f"{amount} {'is' if amount == 1 else 'are'} {VERDICTS[kind]}" for kind, amount in verdicts.items())
         text = f"Of the {len(rows)} benchmark maps, {listing(parts)}."
     if "mostly_noise" in verdicts:
-        text += " In such a map only a bin that stands out, and has a dot, is a finding."
+        text += " In a noisy map only a bin that stands out, and has a dot, is a finding."
     if weak := [row for row in rows if row["limited_by"]]:
         source = Counter(row["limited_by"] for row in weak).most_common(1)[0][0]
         worst = max((row for row in weak if row["limited_by"] == source), key=lambda row: row["growth"] or np.inf)
@@ -209,5 +226,9 @@ def maps_section(inputs: ReportInputs) -> Section:
             flag = ", flagged by the gate" if name in inputs.warnings else ""
             blocks.append(Folded(f"{name}: {VERDICTS[verdict_of(inputs, name)]}{flag}", _blocks(inputs, name)))
     alone = len(benchmarks) == 1
-    findings = [*([] if alone else [_overview(inputs)]), *(map_finding(inputs, name, alone) for name in benchmarks)]
+    findings = [map_finding(inputs, name, with_advice=alone) for name in benchmarks]
+    if not alone:
+        findings.insert(
+            len(findings) if all(_above_average(inputs, name) for name in benchmarks) else 0, _overview(inputs)
+        )
     return Section("maps", "Maps", findings, blocks)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from importlib.resources import files
 
 import jinja2
@@ -56,7 +57,7 @@ def _byline(inputs: ReportInputs) -> str:
     study = inputs.study
     sizes = [row["doc_count"] for row in inputs.rows("bin_matrices", benchmark=next(iter(study.benchmarks)))]
     parts = [
-        public_location(study.model.documents).removeprefix("…/"),
+        f"Model {public_location(study.model.documents)}" if not study.example else "A small generated model",
         f"{count(sum(sizes), 'document')} in {sum(size > 0 for size in sizes):,} of {count(len(sizes), 'bin')}",
         count(len(study.benchmarks), "benchmark"),
         *([count(len(study.probes), "probe")] if study.probes else []),
@@ -68,6 +69,11 @@ def _byline(inputs: ReportInputs) -> str:
 def _script(source: str) -> Markup:
     """For our own scripts and libraries only: users' text goes in as JSON."""
     return Markup(re.sub(r"<(?=/script|!--)", r"\\x3C", source, flags=re.IGNORECASE))
+
+
+@cache
+def _vega() -> Markup:
+    return _script(vl_convert.javascript_bundle())
 
 
 def render_page(inputs: ReportInputs, sections: Sequence[Section], specs: dict[str, Spec]) -> str:
@@ -86,6 +92,6 @@ def render_page(inputs: ReportInputs, sections: Sequence[Section], specs: dict[s
         clickable={cell[0] for cell in drill_down["cells"]},
         include_documents=inputs.study.report.include_documents,
         style=Markup((assets / "report.css").read_text(encoding="utf-8")),
-        vega=_script(vl_convert.javascript_bundle()),
+        vega=_vega(),
         script=_script((assets / "report.js").read_text(encoding="utf-8")),
     )

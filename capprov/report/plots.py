@@ -9,14 +9,11 @@ from capprov.report.sections import Row
 from capprov.report.style import NEUTRAL, OPPOSE, SUPPORT, data
 
 
-def side_of_zero(low: float | None, high: float | None, significant: bool = True) -> str:
-    if low is None or high is None or not significant:
-        return "unclear"
-    return "above" if low > 0 else "below" if high < 0 else "unclear"
-
-
 def interval_plot(rows: Sequence[Row], title: str, width: int = 220, domain: Sequence[float] | None = None) -> Any:
-    """A line for each row's `label`, in their order, with `value`, `low`, `high` and a `side` of zero."""
+    """A line for each row's `label`, in their order, with `value`, `low`, `high` and a `side` of zero.
+
+    Where rows also have `noise_low` and `noise_high`, that interval is the line and the other is a pale bar.
+    """
     labels = list(dict.fromkeys(row["label"] for row in rows))
     sides = ["above", "below", "unclear"]
     colour = alt.Color("side:N", scale=alt.Scale(domain=sides, range=[SUPPORT, OPPOSE, NEUTRAL]), legend=None)
@@ -26,9 +23,14 @@ def interval_plot(rows: Sequence[Row], title: str, width: int = 220, domain: Seq
     y = alt.Y(
         "label:N", scale=alt.Scale(domain=labels), axis=alt.Axis(title=None, grid=True, ticks=False, labelPadding=6)
     )
+    rule = alt.Chart().encode(y=y, color=colour)
+    lines = [rule.mark_rule(strokeWidth=1.6).encode(x=alt.X("low:Q", **x), x2="high:Q")]
+    if "noise_low" in rows[0]:
+        noise = rule.mark_rule(strokeWidth=1.3).encode(x=alt.X("noise_low:Q", **x), x2="noise_high:Q")
+        lines = [lines[0].mark_rule(strokeWidth=7, opacity=0.3), noise]
     return alt.layer(
         alt.Chart().transform_aggregate(rows="count()").mark_rule(color="#555555").encode(x=alt.datum(0)),
-        alt.Chart().mark_rule(strokeWidth=1.6).encode(x=alt.X("low:Q", **x), x2="high:Q", y=y, color=colour),
+        *lines,
         alt.Chart()
         .mark_point(size=42, opacity=1, strokeWidth=1.4)
         .encode(
@@ -53,7 +55,9 @@ def panels(chart: Any, names: Sequence[str], columns: int = 4) -> Any:
 
 
 def interval_row(label: str, row: Mapping[str, Any], value: str, panel: str = "") -> Row:
-    """A table's row as `interval_plot` takes it. Where it has a q value, that decides whether it is coloured."""
+    """A table's row as `interval_plot` takes it. It is coloured only if its intervals and its q value all agree."""
+    ends = {key: row[key] for key in ("low", "high", "noise_low", "noise_high") if key in row}
     significant = row.get("q_value") is None or row["q_value"] < 0.05
-    side = side_of_zero(row["low"], row["high"], significant)
-    return {"label": label, "value": row[value], "low": row["low"], "high": row["high"], "side": side, "panel": panel}
+    signs = {None if end is None else end > 0 for end in ends.values()}
+    side = "unclear" if not significant else "above" if signs == {True} else "below" if signs == {False} else "unclear"
+    return {"label": label, "value": row[value], **ends, "side": side, "panel": panel}

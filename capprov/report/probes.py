@@ -127,8 +127,6 @@ def probes_section(inputs: ReportInputs) -> Section:
     blocks += [*_profile_figures(inputs, order), *_consensus_blocks(inputs, order, voters), *_recurrent_blocks(inputs)]
     if probes := list(inputs.study.probes):
         trusted = [name for name in probes if verdict_of(inputs, name) == "reliable" and name not in inputs.warnings]
-        findings.append(
-            f"Of {count(len(probes), 'probe')}, {len(trusted)} both {'passes' if len(trusted) == 1 else 'pass'} the "
-            f"gate and {'has' if len(trusted) == 1 else 'have'} a reliable map{f': {listing(trusted)}' if trusted else ''}."
-        )
+        which = f"{len(trusted)} of {len(probes)}" + (f" ({listing(trusted)})" if trusted else "")
+        findings.append(f"Probes that pass the gate and have a reliable map: {which}.")
     return Section("probes", "Across benchmarks and probes", findings, [*blocks, *variants])

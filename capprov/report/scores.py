@@ -29,7 +29,7 @@ def _histogram_figure(inputs: ReportInputs, summaries: dict[str, Row]) -> list[B
     powers = [10**power for power in range(len(str(max(row["documents"] for row in rows))))]
     chart = (
         alt.Chart(data(rows))
-        .mark_rect()
+        .mark_rect(x2Offset=0.5)
         .encode(
             x=alt.X("start:Q", title="score, in SD", axis=alt.Axis(tickCount=5)),
             x2="end:Q",

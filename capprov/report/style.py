@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import altair as alt
 import vl_convert
@@ -16,6 +16,7 @@ Spec = dict[str, Any]
 # Okabe and Ito's palette, and ColorBrewer's RdBu: both hold under the common kinds of colour blindness.
 CATEGORIES = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999"]
 DIVERGING = ["#053061", "#2166ac", "#67a9cf", "#d1e5f0", "#f7f7f7", "#fddbc7", "#ef8a62", "#b2182b", "#67001f"]
+SEQUENTIAL: Final = "yellowgreenblue"
 SUPPORT, OPPOSE, NEUTRAL, EMPTY = "#b2182b", "#2166ac", "#8c8c8c", "#c4c4c4"
 _SUBTITLE_WIDTH = 105
 

@@ -53,6 +53,12 @@ def short_verdict(row: Row) -> str:
     return f"{VERDICTS[row['verdict']]} (reliability {ceiling}{number(row['reliability'])}{doubt})"
 
 
+def verdict_notes(noun: str, row: Row) -> list[str]:
+    """The caution under the title of a heatmap that has dots."""
+    faded = ", so cells without a dot are faded" if row["verdict"] == "mostly_noise" else ""
+    return [] if row["verdict"] == "reliable" else [f"This {noun} is {short_verdict(row)}{faded}."]
+
+
 def advice(row: Row) -> str:
     """What could not be measured, and which setting would help most."""
     source = row["limited_by"]
@@ -87,8 +93,12 @@ def reliability_figure(inputs: ReportInputs) -> Figure:
     ]
     x = alt.X("value:Q", scale=alt.Scale(domain=[0, 1], padding=7), title="reliability")
     base = alt.Chart().encode(
-        x=x.axis(values=[0, 0.5, 0.8, 1], format="~g", gridColor="#cfcfcf"),
-        y=alt.Y("name:N", scale=alt.Scale(domain=names), axis=alt.Axis(title=None, ticks=False, labelPadding=6)),
+        x=x.axis(values=[0, 0.5, 0.8, 1], format="~g"),
+        y=alt.Y(
+            "name:N",
+            scale=alt.Scale(domain=names),
+            axis=alt.Axis(title=None, ticks=False, labelPadding=6, grid=True, tickBand="extent", gridColor="#cfcfcf"),
+        ),
         tooltip=["name:N", "source:N", "value:Q"],
     )
     legend = alt.Legend(title="Noise from", orient="bottom", titleOrient="left")

@@ -167,11 +167,28 @@ DELTAS = pa.schema(
         _real("p_value", "One-sided, from permuting the benchmarks within each bin."),
     ]
 )
+_BOTH_INTERVALS = [
+    _real("low", "The lower end of the interval from resampling bins."),
+    _real("high", "Its upper end."),
+    _real("noise_low", "The lower end of the interval over documents, queries and projections."),
+    _real("noise_high", "Its upper end."),
+]
 GAPS = pa.schema(
-    [BENCHMARK, AXIS, LABEL, _real("gap", "Over the label's bins, the mean of z minus the others' mean z."), *INTERVAL]
+    [
+        BENCHMARK,
+        AXIS,
+        LABEL,
+        _real("gap", "Over the label's bins, the mean of z minus the others' mean z."),
+        *_BOTH_INTERVALS,
+        Q_VALUE,
+    ]
 )
 REGISTER_LOADINGS = pa.schema(
-    [BENCHMARK, _real("loading", "Mean z of the prescriptive formats minus that of the interpersonal ones."), *INTERVAL]
+    [
+        BENCHMARK,
+        _real("loading", "Mean z of the prescriptive formats minus that of the interpersonal ones."),
+        *_BOTH_INTERVALS,
+    ]
 )
 LEVERAGE = pa.schema(
     [

@@ -13,7 +13,7 @@ function add(parent, tag, text, className) {
 }
 
 function listDocuments(panel, cell) {
-  panel.replaceChildren();
+  panel.replaceChildren(panel.firstElementChild);
   add(panel, "h4", `${cell.row} × ${cell.column}`);
   add(panel, "p", cell.detail, "note");
   const own = cells.filter(([benchmark, bin]) => benchmark === panel.dataset.benchmark && bin === cell.bin);
@@ -38,14 +38,16 @@ async function draw(chart) {
   const { view } = await vegaEmbed(chart, specs[chart.dataset.figure], { actions: false, renderer: "svg" });
   const panel = chart.parentElement.querySelector(".documents");
   if (panel) {
-    view.addEventListener("click", (event, item) => {
-      if (!item?.datum?.bin) return;
+    // A cell may be painted in several layers; the last one is on top.
+    const marks = new Map([...chart.querySelectorAll(".mark-rect path")].map((mark) => [mark.__data__.datum.bin, mark]));
+    const choose = (cell) => {
       chart.querySelector(".chosen")?.classList.remove("chosen");
-      const marks = [...chart.querySelectorAll(".mark-rect path")];
-      const mark = marks.find((path) => path.__data__.datum.bin === item.datum.bin);
-      mark.classList.add("chosen");
-      listDocuments(panel, item.datum);
-    });
+      marks.get(cell.bin).classList.add("chosen");
+      listDocuments(panel, cell);
+    };
+    view.addEventListener("click", (event, item) => item?.datum?.bin && choose(item.datum));
+    const filled = [...marks.values()].map((mark) => mark.__data__.datum).filter((cell) => cell.value !== null);
+    if (filled.length) choose(filled.reduce((best, cell) => (cell.value > best.value ? cell : best)));
   }
   chart.dataset.state = "drawn";
 }
@@ -58,5 +60,10 @@ async function drawVisible() {
   }
 }
 
+// A figure that the reader scrolls to does not wait for its turn.
+const watcher = new IntersectionObserver((entries) => {
+  for (const entry of entries) if (entry.isIntersecting) draw(entry.target).catch(console.error);
+});
+document.querySelectorAll(".chart").forEach((chart) => watcher.observe(chart));
 document.addEventListener("toggle", drawVisible, true);
 drawVisible();

@@ -57,7 +57,10 @@ def _draw_previews(run: Pipeline, rows: list[Row], out: Path) -> None:
     report = inputs.report_inputs(run, {"bin_matrices": rows})
     caution = "Any map can be noise: the asset `stability` says how far to trust this one."
     for name in list(run.study.query_sets)[:_MOST_PREVIEWS]:
-        chart = bin_heatmap(report.taxonomy, report.rows("bin_matrices", benchmark=name))
+        own = report.rows("bin_matrices", benchmark=name)
+        # With no test to mark the bins that stand out, a wider scale lets them show.
+        limit = float(np.clip(max(abs(row["zscore"] or 0) for row in own) // 1, 3, 6))
+        chart = bin_heatmap(report.taxonomy, own, limit=limit)
         inputs.write_preview(
             out, report, Figure(query_set_key(name), f"Influence on {name}", "", chart, [name]), [caution]
         )

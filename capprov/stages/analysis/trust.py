@@ -84,21 +84,30 @@ class Contrasts(Stage):
         maps = inputs.bin_columns(run, "zscore")
         benchmarks = {name: maps[name] for name in run.study.benchmarks}
         design = {name: place for name, place in _design(run).items() if any(place) and np.isfinite(maps[name]).any()}
-        halves, noisy = {}, {}
+        halves, noisy, registers = {}, {}, {}
         with progress("Contrasting", len(maps), "maps") as advance:
             for name, evidence in read_evidence(run, maps):
-                halves[name], filled = evidence.blocks.halves(), evidence.filled
-                if name in design:
-                    noisy[name] = noisy_map(evidence, draws, seed, name).standardized()
+                halves[name], filled = evidence.blocks.halves(), bins[evidence.filled]
+                if np.isfinite(maps[name]).any():
+                    z = noisy_map(evidence, draws, seed, name).standardized()
+                    registers[name] = contrasts.register_noise(z, filled)
+                    if name in benchmarks:
+                        noisy[name] = z
                 advance(1)
+        gap_noise = contrasts.gap_noise(noisy, filled)
         tables = {
             "correlations": contrasts.correlations(maps, draws, seed, halves),
             "deltas": contrasts.deltas(benchmarks, bins, draws, seed),
-            "gaps": contrasts.gaps(benchmarks, bins, draws, seed),
-            "register_loadings": contrasts.register_loadings(maps, bins, draws, seed),
+            "gaps": [
+                row | gap_noise[row["benchmark"], row["axis"], row["label"]]
+                for row in contrasts.gaps(benchmarks, bins, draws, seed)
+            ],
+            "register_loadings": [
+                row | registers[row["benchmark"]] for row in contrasts.register_loadings(maps, bins, draws, seed)
+            ],
             "leverage": contrasts.leverage(benchmarks, bins),
             "bin_patterns": bin_patterns(benchmarks, {name: place[0] for name, place in design.items()}, bins),
-            **design_tables(design, noisy, bins[filled]),
+            **design_tables(design, noisy, filled),
         }
         inputs.write_tables(self, out, tables)
         if len(maps) > 1:
