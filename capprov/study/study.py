@@ -48,7 +48,8 @@ class Study(Settings):
         return self
 
     @model_validator(mode="after")
-    def _unlearning_names_exist(self) -> Self:
+    def _named_things_exist(self) -> Self:
+        self.analysis.check_names(self.query_sets)
         if self.unlearning:
             self.unlearning.check_names(self.taxonomy, self.benchmarks, self.query_sets)
         return self
