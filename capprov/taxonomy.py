@@ -1,6 +1,7 @@
 """Topics, formats and the bins they make."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,9 +15,16 @@ class Label:
     aliases: tuple[str, ...] = ()
 
 
-def _spelling(text: str) -> str:
-    """What all spellings of a label share: no `__label__` prefix, letter case, spaces or punctuation."""
-    return re.sub(r"[\W_]+", "", text.strip().casefold().removeprefix("__label__").replace("&", "and"))
+def _without_case(text: str) -> str:
+    return unicodedata.normalize("NFKD", text).strip().casefold().removeprefix("__label__")
+
+
+def _letters_alone(text: str) -> str:
+    return re.sub(r"[\W_]+", "", _without_case(text).replace("&", "and"))
+
+
+# From strict to loose. The first that fits one label decides, so `C`, `C++` and `C#` stay three labels.
+_SPELLINGS = (str, _without_case, _letters_alone)
 
 
 @dataclass(frozen=True)
@@ -32,19 +40,20 @@ class Axis:
         return [label.slug for label in self.labels]
 
     @cached_property
-    def _positions(self) -> dict[str, int]:
-        spellings = [
-            (text, position)
-            for position, label in enumerate(self.labels)
-            for text in (*label.aliases, label.name, label.slug)
-        ]
-        # Exact spellings win, so that `C`, `C++` and `C#` stay three labels.
-        return {_spelling(text): position for text, position in spellings} | dict(spellings)
+    def _positions(self) -> list[dict[str, set[int]]]:
+        positions: list[dict[str, set[int]]] = [{} for _ in _SPELLINGS]
+        for spell, known in zip(_SPELLINGS, positions, strict=True):
+            for position, label in enumerate(self.labels):
+                for text in (*label.aliases, label.name, label.slug):
+                    known.setdefault(spell(text) or text, set()).add(position)
+        return positions
 
     def find(self, text: str) -> int | None:
-        """The position of a label in any spelling."""
-        position = self._positions.get(text)
-        return self._positions.get(_spelling(text)) if position is None else position
+        """The position of a label in any spelling, or None if the text fits no label or several."""
+        for spell, known in zip(_SPELLINGS, self._positions, strict=True):
+            if len(found := known.get(spell(text), ())) == 1:
+                return min(found)
+        return None
 
     def index(self, text: str) -> int:
         position = self.find(text)

@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from capprov.errors import CapprovError
@@ -46,7 +47,8 @@ def list_corpus(patterns: Sequence[str]) -> Listing:
         folders.append(posixpath.dirname(min(matches)) if folder is None else folder)
         chosen |= {path: info for path, info in matches.items() if path not in reasons}
         skipped |= reasons
-    shared = os.path.commonprefix([folder.rstrip("/") + "/" for folder in folders]).rfind("/") + 1
+    levels = zip(*(folder.rstrip("/").split("/") for folder in folders), strict=False)
+    shared = sum(len(names[0]) + 1 for names in takewhile(lambda names: len(set(names)) == 1, levels))
     return Listing(
         [FoundFile(path[shared:], path, chosen[path]) for path in sorted(chosen)],
         {path[shared:]: skipped[path] for path in sorted(skipped) if path not in chosen},

@@ -46,7 +46,15 @@ def _guess_encoding(raw: bytes) -> str:
 
 
 def _reader(lines: Iterable[str], delimiter: str) -> Any:
-    return csv.reader(lines, delimiter=delimiter, strict=True)
+    """`delimiter` is one character, and a space if the file puts one after each."""
+    return csv.reader(lines, delimiter=delimiter[0], skipinitialspace=len(delimiter) > 1, strict=True)
+
+
+def _with_padding(head: list[str], delimiter: str) -> str:
+    """Spaces that begin a cell are part of its text, unless the rows have one after its first delimiter."""
+    rests = [line.partition(delimiter)[2] for line in head if delimiter in line.rstrip(f"{delimiter}\r\n")]
+    padded = sum(rest.startswith(" ") for rest in rests)
+    return f"{delimiter} " if padded > 0.9 * len(rests) else delimiter  # not all: some lines lie inside cells
 
 
 def _reach(cells: list[str]) -> int:
@@ -86,7 +94,7 @@ def read_rows(path: str, policy: ReadPolicy = STRICT, wanted: str | None = None)
         delimiter, head[0] = declared[1], "\n"
     else:
         candidates = "\t,;|" if ".tsv" in path.lower() else ",\t;|"
-        delimiter = max(candidates, key=lambda candidate: _fit(head, candidate, wanted))
+        delimiter = max((_with_padding(head, mark) for mark in candidates), key=lambda mark: _fit(head, mark, wanted))
     reader, line = _reader(chain(head, lines), delimiter), 1
     try:
         for cells in reader:

@@ -15,6 +15,7 @@ FieldPaths = Annotated[list[str], OneOrMany]
 
 _DOLMA3_URLS = ["metadata.warc_url", "metadata.url", "metadata.source_url", "metadata.WARC-Target-URI"]
 _DOLMA3_LABELS = {"topic": "metadata.weborganizer_max", "format": "metadata.weborganizer_format_max"}
+_AXES: tuple[AxisName, ...] = ("topic", "format")
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -98,7 +99,9 @@ def _label_by_name(value: Any) -> Any:
 
 
 def _axis_labels(value: Any) -> Any:
-    return [] if value == "weborganizer" else value or None
+    if value == []:
+        raise ValueError("give at least one label, or `weborganizer`")
+    return [] if value == "weborganizer" else value
 
 
 CustomAxis = Annotated[
@@ -116,7 +119,7 @@ class TaxonomySettings(Settings):
 
 def _custom_axis(name: str, labels: list[CustomLabel]) -> Axis:
     """A slug is the name in lower case with `_` for spaces and punctuation, unless that would merge two labels."""
-    slugs = [re.sub(r"\W+", "_", label.name.lower()).strip("_") for label in labels]
+    slugs = [re.sub(r"[^a-z0-9\x80-\U0010ffff]+", "_", label.name.lower()).strip("_") for label in labels]
     axis = Axis(
         name,
         tuple(
@@ -157,6 +160,11 @@ class LabelSettings(Settings):
         if not self.axes():
             raise ValueError("a study needs topics or formats")
         self.build_taxonomy()
+        for name in _AXES:
+            if name not in self.axes() and getattr(self, name) not in (None, AxisSettings()):
+                raise ValueError(f"{name} is set, but the taxonomy has no {name}s. List them, or write `weborganizer`")
+        if self.source != "fields" and all(axis.source != self.source for axis in self.axes().values()):
+            raise ValueError(f"no axis uses the source {self.source}. A bare name after `topic:` means a field")
         for name, axis in self.axes().items():
             given = (getattr(self, name)).model_dump(exclude_none=True)
             if extra := sorted(set(given) - _KEYS_OF_SOURCE[axis.source or self.source] - {"source"}):
@@ -180,8 +188,7 @@ class LabelSettings(Settings):
     def axes(self, preset: str | None = None) -> dict[AxisName, AxisSettings]:
         """The axes in use, with their defaults filled in."""
         axes = {}
-        given: dict[AxisName, AxisSettings | None] = {"topic": self.topic, "format": self.format}
-        for name, axis in given.items():
+        for name, axis in zip(_AXES, (self.topic, self.format), strict=True):
             if axis is None or self.custom_labels(name) is None:
                 continue
             defaults: dict[str, str] = {"source": axis.source or self.source}

@@ -35,7 +35,7 @@ class EnrichedSidecars(Stage):
     """One row for each first copy in a batch of source files: its labels, their probabilities and its token count."""
 
     name = "enriched_sidecars"
-    deps = ("dedup_manifest", "model_pins", "label_models")
+    deps = ("dedup_manifest", "model_pins", "preflight", "label_models")
     partitions = BATCHES
     tables = {"enriched_sidecars": ENRICHED_SIDECARS}
 

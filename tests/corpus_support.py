@@ -1,0 +1,88 @@
+"""Corpus files in every format, studies over them, and an oracle for the sample."""
+
+import csv
+import gzip
+import hashlib
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import yaml
+import zstandard
+
+import capprov
+
+FORMATS = ["jsonl", "jsonl.gz", "jsonl.zst", "parquet", "csv", "tsv", "json"]
+MODEL_STAGES = {"model_pins", "preflight", "benchmark_items"}
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+
+
+def write_rows(path, rows):
+    """In the format that the name says."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    elif path.suffix in (".csv", ".tsv"):
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list(rows[0]), delimiter="," if path.suffix == ".csv" else "\t")
+        writer.writeheader()
+        writer.writerows(rows)
+        path.write_bytes(text.getvalue().encode())
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(rows, indent=1))
+    else:
+        path.write_bytes({".gz": gzip.compress, ".zst": zstandard.compress}.get(path.suffix, bytes)(jsonl(rows)))
+    return path
+
+
+def page(number, **fields):
+    text = f"page {number} " + "wörd " * (number % 7)
+    return {"id": f"d{number}", "text": text, "topic": "games", "format": "faq"} | fields
+
+
+def open_corpus(folder, corpus=None, sample=None, **sections):
+    """A study over `folder`/data that needs no model."""
+    study = {
+        "name": "corpus",
+        "corpus": {"paths": ["data"], "token_count": "estimate"} | (corpus or {}),
+        "sample": {"min_tokens": 0} | (sample or {}),
+        "model": {"documents": "unused"},
+        "benchmarks": {"unused": {"kind": "jsonl", "path": "unused.jsonl"}},
+    }
+    (folder / "study.yaml").write_text(yaml.safe_dump(study | sections))
+    return capprov.open_study(folder / "study.yaml", folder / "store")
+
+
+def build(run, until="working_set"):
+    """Builds the corpus stages and passes their checks. Returns the stage of each output that was new."""
+    fresh = []
+    for name in run.order(until):
+        if name not in MODEL_STAGES:
+            fresh += [name for key in run.keys(name) if not run.build(name, key).reused]
+            assert all(run.check(name, check).passed for check in run.stage(name).checks)
+    return fresh
+
+
+def table(run, name, *columns, stage=None):
+    build(run, stage or name)
+    return [tuple(row.values()) for row in run.table(name, list(columns)).to_pylist()]
+
+
+def stored_documents(run, stage="working_set"):
+    lines = [line for out in run.outputs(stage) for line in out.file("documents.jsonl").read_bytes().splitlines()]
+    return [json.loads(line) for line in lines]
+
+
+def by_priority(ids, key):
+    def priority(doc_id):
+        return int.from_bytes(hashlib.blake2b(doc_id.encode(), digest_size=8, key=key.encode()).digest(), "big")
+
+    return sorted(ids, key=lambda doc_id: (priority(doc_id), doc_id))
+
+
+def estimated_tokens(text):
+    return round(1.35 * len(text.split()))
