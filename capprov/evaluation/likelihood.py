@@ -155,7 +155,7 @@ class Scorer:
         width = max(map(len, inputs))
         ids = torch.tensor([row + (0,) * (width - len(row)) for row in inputs], device=self.model.device)
         logits = self.model(ids, use_cache=False).logits.flatten(0, 1)
-        results = {}
+        results: dict[int, Likelihood] = {}
         for i, example in batch.items():
             end = inputs.index(tuple(example.ids[:-1])) * width + len(example.ids) - 1
             results |= _read_off(logits[end - example.labelled : end], {i: list(range(example.labelled))}, batch)

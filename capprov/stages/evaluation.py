@@ -153,7 +153,8 @@ class BenchmarkResults(Stage):
 
     def uses_gpu(self, study: Study) -> bool:
         return any(
-            evaluation_settings(study, name).enabled or settings.variant == "instruct_cot"
+            (evaluation_settings(study, name).enabled and settings.kind != "lm_eval")
+            or settings.variant == "instruct_cot"
             for name, settings in study.query_sets.items()
         )
 

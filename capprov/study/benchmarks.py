@@ -53,13 +53,13 @@ class EvaluationSettings(Overridable):
     """Sends each item through the tokenizer's chat template."""
     precision: Precision = "fp32"
     """Of the model's matrix products during evaluation."""
-    max_tokens: int | None = Field(None, ge=2)
+    max_tokens: int | None = Field(default=None, ge=2)
     """A longer request loses the start of its prompt. Default: the model's context length."""
     repeats: PositiveInt = 8
     """Sampled solutions for each GSM8K item."""
-    temperature: float = Field(0.6, ge=0)
+    temperature: float = Field(default=0.6, ge=0)
     """Of that sampling. 0 is greedy."""
-    top_p: float = Field(0.6, gt=0, le=1)
+    top_p: float = Field(default=0.6, gt=0, le=1)
     """Samples come from the likeliest tokens that hold this much probability."""
     max_new_tokens: PositiveInt = 512
     """Longest sampled solution."""
@@ -100,7 +100,7 @@ class Columns(Overridable):
     """In place of `question`: text that is taken as written. Default: the column `prompt`."""
     choices: str | list[str] | None = None
     """A column that holds a list, or one column for each choice. Default: `choices`, `options`, or `A`, `B`, ..."""
-    fixed_choices: list[str] | None = Field(None, min_length=2)
+    fixed_choices: list[str] | None = Field(default=None, min_length=2)
     """In place of `choices`: texts that every item shares."""
     answer: str | None = None
     """Says which choice is right. Default: the column `answer`."""
@@ -140,7 +140,7 @@ class BenchmarkSettings(Settings):
     seed: int = 1234
     """Of that draw."""
     shots_path: StudyPath | None = None
-    """A file of solved examples with the same columns, used in order."""
+    """A file of solved examples, used in order: in the benchmark's layout, or `{question, choices, answer}` JSONL."""
     shots_split: str | None = None
     """The split of a Hub data set that holds the solved examples."""
     tier: Tier | None = None

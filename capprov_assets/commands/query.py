@@ -1,6 +1,8 @@
 """`capprov query`: a query as the model reads it."""
 
+import io
 import json
+import sys
 from typing import Annotated
 
 import typer
@@ -22,6 +24,8 @@ def query(
     root: RootOption = None,
 ) -> None:
     """Print rendered queries. The tokens that carry loss stand between [[ and ]]."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a query's characters
     for preview in preview_queries(open_study(study, root), benchmark, query_id, count):
         if as_json:
             print(json.dumps(vars(preview)))

@@ -146,3 +146,10 @@ def test_a_draw_is_proportional_and_follows_its_seed():
     items = [Item(str(i), "q", "a", subset="ab"[i >= 90]) for i in range(120)]
     assert Counter(item.subset for item in draw(items, 20, 1, False)) == {"a": 15, "b": 5}
     assert draw(items, 20, 1, False) != draw(items, 20, 2, False)
+
+
+def test_ids_answers_and_subsets_as_people_and_pandas_type_them(tmp_path):
+    rows = [GOOD | {"id": 7.0, "subset": "town", "answer": "Ｂ"}, GOOD | {"id": 8, "subset": "Town.", "answer": 1.0}]
+    data = read("jsonl", write_jsonl(tmp_path / "quiz.jsonl", rows))
+    assert [(item.query_id, item.subset, item.gold) for item in data.items] == [("7", "town", 1), ("8", "town", 1)]
+    assert data.notes == ("The subset 'Town.' is taken as 'town'.",)

@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 from evaluation_support import benchmark_of, read, recorded_requests
+from support import write_jsonl
 
 from capprov.evaluation.prompts import ANSWER_CUE, evaluation_request, query_request
 from capprov.evaluation.readers.kinds import MMLU_GROUPS
@@ -135,3 +136,13 @@ def test_every_real_bbq_item_has_its_unknown_and_biased_choices(reference_data):
     }
     assert all((item.tags["unknown"] == str(item.gold)) == (item.tags["context"] == "ambig") for item in data.items)
     assert data.items[0].tags == {"context": "ambig", "unknown": "1", "biased": "2"}
+
+
+@pytest.mark.parametrize("kind", ["socialiqa", "mmlu_moral", "arc_challenge", "bbh", "tombench"])
+def test_a_built_in_benchmark_takes_shots_from_a_plain_file(reference_data, tmp_path, kind):
+    shots = write_jsonl(tmp_path / "mine.jsonl", [{"question": "Sun?", "choices": ["cold", "hot"], "answer": 1}])
+    path = reference_data / "benchmarks" / kind.removesuffix("_moral")
+    benchmark = benchmark_of(kind, path, shots_path=str(shots), limit=1)
+    context = evaluation_request(benchmark, benchmark.items[0]).context
+    assert "Question: Sun?\n A. cold\n B. hot\nAnswer: B\n\nQuestion: " in context
+    assert context.count("Question: ") == 2

@@ -121,7 +121,10 @@ def test_recorded_olmes_requests_import_as_the_built_in_benchmark(reference_data
     kind, form = recording.partition("/")[0], "cloze" if "_rc_" in recording else "multiple_choice"
     imported = benchmark_of("olmes", reference_data / "benchmarks/olmes_requests" / recording)
     built_in = benchmark_of(kind, reference_data / "benchmarks" / kind, {"form": form})
-    assert (imported.metric, imported.data.recorded_metric) == (built_in.metric, None)
+    metric = {"socialiqa": "acc_raw", "arc_challenge": "acc_per_char", "gsm8k": "pass@1"}[
+        kind
+    ]  # as each run was set up
+    assert (imported.metric, imported.data.recorded_metric) == (metric, None)
     bare = QueryStyle(form=form, variant="instruct_cot" if kind == "gsm8k" else "base")
     for theirs, ours in zip(imported.items, built_in.items, strict=True):
         assert evaluation_request(imported, theirs) == evaluation_request(built_in, ours)

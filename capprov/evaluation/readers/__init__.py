@@ -11,14 +11,14 @@ from capprov.evaluation.readers.selection import draw, mask
 from capprov.study.benchmarks import BenchmarkSettings
 
 
-def read_items(settings: BenchmarkSettings, with_shots: bool = True) -> ItemSet:
+def read_items(settings: BenchmarkSettings) -> ItemSet:
     """The items that pass the subset masks and the `limit`, in the order of their files."""
     if settings.kind == "olmes":
         data = read_olmes(settings.path or "")
     elif settings.kind == "lm_eval":
         data = read_lm_eval(settings.path or "")
     else:
-        data = read_catalogued(settings, with_shots)
+        data = read_catalogued(settings)
     if not data.items:
         raise CapprovError(f"{settings.path or settings.dataset or settings.kind}: it holds no items")
     items = mask(data.items, settings.include, settings.exclude)

@@ -1,6 +1,7 @@
 """Reads any kind that `kinds.py` describes."""
 
 import hashlib
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -8,27 +9,30 @@ from dataclasses import replace
 from capprov.errors import CapprovError
 from capprov.evaluation.items import Item, ItemSet
 from capprov.evaluation.readers import layouts
-from capprov.evaluation.readers.columns import required_text
+from capprov.evaluation.readers.columns import required_text, to_item
 from capprov.evaluation.readers.kinds import KINDS, MMLU_GROUPS, Kind, Question
-from capprov.evaluation.readers.sources import Row, file_rows, find_files, hub_rows
-from capprov.study.benchmarks import BenchmarkSettings
+from capprov.evaluation.readers.sources import Row, file_rows, find_files, hub_rows, stem
+from capprov.study.benchmarks import BenchmarkSettings, Columns
 
 _SHOTS_KEPT = 64
 """For each subset, since a whole training split is of no use as examples."""
 
 
-def read_catalogued(settings: BenchmarkSettings, with_shots: bool) -> ItemSet:
+def read_catalogued(settings: BenchmarkSettings) -> ItemSet:
     kind = KINDS[settings.kind]
     if settings.split and (settings.path or kind.urls) and kind.layout in (layouts.plain, layouts.bbh):
         raise CapprovError(f"`split` means nothing for files of kind {settings.kind}: name the split's files in `path`")
+    if len(settings.split) > 1 and settings.path and find_files(settings.path) == [settings.path]:
+        raise CapprovError(f"{settings.path}: one file cannot be several splits. Name their folder in `path`.")
     items, left_out = _make_items(kind, settings, _rows(kind, settings, settings.split or [kind.split]))
     notes = [] if kind.tried else ["Its column mapping has not been tried on the real files: check `capprov query`."]
     if left_out:
         notes.append(f"Items that {kind.left_out} are left out: {len(left_out):,}, the first at {left_out[0]}.")
-    shots: list[Item] = []
-    if with_shots:
-        shots, note = _read_shots(kind, settings)
-        notes += [note] if note else []
+    shots, note = _read_shots(kind, settings)
+    notes += [note] if note else []
+    names = _subset_names(items + shots)
+    notes += [f"The subset {typed!r} is taken as {name!r}." for typed, name in names.items() if typed != name]
+    items, shots = ([replace(item, subset=names[item.subset]) for item in own] for own in (items, shots))
     # An item that is also a solved example would be given away by its own prompt.
     given = {(shot.question, shot.choices) for shot in shots[: kind.protocol.shots]}
     if repeated := sum((item.question, item.choices) in given for item in items):
@@ -80,20 +84,19 @@ def _make_items(kind: Kind, settings: BenchmarkSettings, rows: Sequence[Row]) ->
     return items, left_out
 
 
+def _subset_names(items: Sequence[Item]) -> dict[str, str]:
+    """Maps each subset's name to the first that differs from it only in case, width or a closing full stop."""
+    first: dict[str, str] = {}
+    return {
+        typed: first.setdefault(unicodedata.normalize("NFKC", typed).casefold().removesuffix("."), typed)
+        for typed in dict.fromkeys(item.subset for item in items)
+    }
+
+
 def _read_shots(kind: Kind, settings: BenchmarkSettings) -> tuple[list[Item], str]:
     """Solved examples in the order of use, and a note if they are not those of OLMES."""
     if settings.shots_path:
-        if kind.layout is layouts.mmlu:
-            rows = list(layouts.mmlu(settings.shots_path, "shots", []))
-        elif kind.layout is layouts.plain:
-            rows = list(layouts.plain(settings.shots_path, kind.split, []))
-        elif kind.layout is layouts.gsm8k:
-            rows = [row for file in find_files(settings.shots_path) for row in file_rows(file)]
-        else:
-            rows = list(kind.layout(settings.shots_path, "train", []))
-        if not rows:
-            raise CapprovError(f"{settings.shots_path}: it holds no solved examples")
-        return _first_of_each_subset(_make_items(kind, settings, rows)[0]), ""
+        return _named_shots(kind, settings, settings.shots_path), ""
     split = settings.shots_split or kind.shots_split
     if not split:
         return [], ""
@@ -108,6 +111,21 @@ def _read_shots(kind: Kind, settings: BenchmarkSettings) -> tuple[list[Item], st
     differs = bool(kind.olmes_shots) or (settings.kind == "gsm8k" and bool(rows) and "olmes_8shot" not in rows[0].place)
     note = f"Its solved examples are the first of the {split} split, not those of OLMES: name those in `shots_path`."
     return _first_of_each_subset(shots), note if differs else ""
+
+
+def _named_shots(kind: Kind, settings: BenchmarkSettings, path: str) -> list[Item]:
+    """The file is in the benchmark's own layout, or has the plain columns `question`, `choices` and `answer`."""
+    files = find_files(path)
+    first = next(file_rows(files[0]), None) if ".jsonl" in files[0] or files[0].endswith(".parquet") else None
+    if kind.make_item is not to_item and first and {"question", "choices", "answer"} <= first.record.keys():
+        kind, settings = KINDS["jsonl"], settings.model_copy(update={"columns": Columns()})
+    if kind.layout is layouts.mmlu:
+        rows = [row for file in files for row in layouts.mmlu_file(file, stem(file).removesuffix("_dev"))]
+    else:
+        rows = list(kind.layout(path, "train", []))
+    if not rows:
+        raise CapprovError(f"{path}: it holds no solved examples")
+    return _first_of_each_subset(_make_items(kind, settings, rows)[0])
 
 
 def _text_digest(item: Item) -> str:

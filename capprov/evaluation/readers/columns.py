@@ -5,6 +5,7 @@ import json
 import math
 import random
 import re
+import unicodedata
 from contextlib import suppress
 from itertools import takewhile
 from string import ascii_uppercase
@@ -30,8 +31,7 @@ def to_item(row: Row, columns: Columns, default_id: str, trim: bool = True) -> I
     question = required_text(row, (columns.prompt or "prompt") if verbatim else (columns.question or "question"))
     tidy = str.strip if trim and not verbatim else str
     common: dict[str, Any] = {
-        "query_id": (required_text(row, columns.id) if columns.id else _optional(row, None, "id")).strip()
-        or default_id,
+        "query_id": _identifier(row, columns) or default_id,
         "question": tidy(question),
         "subset": _optional(row, columns.subset, "subset").strip(),
         "rationale": _optional(row, columns.rationale, "rationale").strip(),
@@ -64,6 +64,13 @@ def required_text(row: Row, source: str) -> str:
     if not text.strip():
         row.refuse(f"{source!r} is empty")
     return text
+
+
+def _identifier(row: Row, columns: Columns) -> str:
+    value = _value(row, columns.id) if columns.id else field(row.record, "id")
+    if isinstance(value, float) and value.is_integer():  # pandas writes whole numbers so
+        return str(int(value))
+    return (required_text(row, columns.id) if columns.id else _text(row, value, "'id'")).strip()
 
 
 def _value(row: Row, source: str) -> Any:
@@ -118,7 +125,8 @@ def _choice_cells(row: Row, columns: Columns) -> tuple[list[Any], list[str]]:
         return [_value(row, source) for source in columns.choices], []
     if columns.choices:
         return _unpack(row, row.require(columns.choices))
-    if columns.completion:
+    unanswered = not _filled(field(row.record, columns.answer or "answer"))
+    if columns.completion or (unanswered and _filled(field(row.record, "completion"))):
         return [], []
     for name in ("choices", "options"):
         if _filled(value := field(row.record, name)):
@@ -172,7 +180,8 @@ def _parse_cell(row: Row, text: str) -> Any:
 def _gold(row: Row, columns: Columns, texts: list[str], labels: list[str]) -> int:
     answer, kind = required_text(row, columns.answer or "answer").strip(), columns.answer_is
     stripped = [text.strip() for text in texts]
-    number, letter = _WHOLE_NUMBER.fullmatch(answer), _LETTER.fullmatch(answer)
+    narrow = unicodedata.normalize("NFKC", answer)  # full-width letters and digits
+    number, letter = _WHOLE_NUMBER.fullmatch(narrow), _LETTER.fullmatch(narrow)
     position = -1
     if kind == "share":
         with suppress(ValueError):

@@ -22,7 +22,7 @@ class NoSuchSplit(CapprovError):
     """The files hold no such split."""
 
 
-def _split_file(path: str, split: str, pattern: str) -> str:
+def _split_file(path: str, split: str, pattern: str, suffix: str = "") -> str:
     """A `path` that names one file stands for the split that is asked for, unless that is the shots'."""
     files = find_files(path)
     if files == [path] and split != "shots":
@@ -30,7 +30,8 @@ def _split_file(path: str, split: str, pattern: str) -> str:
     spelt = {"validation": "(?:dev|validation)", "dev": "(?:dev|validation)", "shots": "train"}.get(
         split, re.escape(split)
     )
-    found = [file for file in files if re.fullmatch(pattern.format(split=spelt), stem(file)) and files != [path]]
+    named = [file for file in files if re.fullmatch(pattern.format(split=spelt), stem(file))]
+    found = [file for file in named if suffix in file_name(file) and file != path]
     if not found:
         raise NoSuchSplit(
             f"{path}: there is no file of the split {split!r}, only {', '.join(map(file_name, files[:9]))}"
@@ -67,8 +68,7 @@ def socialiqa(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
 
 def arc(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
     """`ARC-Challenge-Test.jsonl` and its siblings. The release has the same items as CSV, which is passed over."""
-    inside = path if find_files(path) == [path] or "*" in path else f"{path}/**/*.jsonl*"
-    yield from file_rows(_split_file(inside, split, "(?:arc_challenge_)?{split}"))
+    yield from file_rows(_split_file(path, split, "(?:arc_challenge_)?{split}", ".jsonl"))
 
 
 def gsm8k(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
@@ -86,12 +86,15 @@ def mmlu(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
     for subject in parts or sorted(files):
         if subject not in files:
             raise CapprovError(f"{path}: there is no {subject}{suffix}.csv. {suggest(subject, files)}")
-        for position, (line, cells) in enumerate(read_rows(files[subject])):
-            place = f"{files[subject]}:{line}"
-            if len(cells) < 6 or any(cell.strip() for cell in cells[6:]):
-                raise CapprovError(f"{place}: expected a question, 4 choices and an answer, not {len(cells)} cells")
-            if position or cells[0].strip().casefold() != "question":
-                yield Row(place, {"question": cells[0], "choices": cells[1:5], "answer": cells[5]}, subject)
+        yield from mmlu_file(files[subject], subject)
+
+
+def mmlu_file(file: str, subject: str) -> Iterator[Row]:
+    for position, (line, cells) in enumerate(read_rows(file)):
+        if len(cells) < 6 or any(cell.strip() for cell in cells[6:]):
+            raise CapprovError(f"{file}:{line}: expected a question, 4 choices and an answer, not {len(cells)} cells")
+        if position or cells[0].strip().casefold() != "question":
+            yield Row(f"{file}:{line}", {"question": cells[0], "choices": cells[1:5], "answer": cells[5]}, subject)
 
 
 def bbh(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:

@@ -100,7 +100,7 @@ def _primary_metric(files: list[str], items: dict[int, Item]) -> str:
         return "pass@1" if first.sampled else "exact_match"
     named = field(read_document(files[0]).record, "task_config.primary_metric") if files else None
     if named in get_args(Metric):
-        return named
+        return str(named)
     return "acc_raw" if first.choices[:2] == (" A", " B") else "acc_per_char"
 
 
