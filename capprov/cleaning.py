@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from capprov.errors import CapprovError, suggest
 from capprov.ledger import Ledger, all_ledgers
-from capprov.stages import open_study
+from capprov.stages import all_stages, open_study
 from capprov.storage import Folder
 from capprov.store import Store
 
@@ -34,9 +34,13 @@ def find_leftovers(store: Store, forgetting: list[Ledger]) -> list[Leftover]:
     # Listed before the ledgers are read: a run notes an output before it writes it, so none can slip between.
     outputs, work = _sizes(store, "outputs", depth=2), _sizes(store, "work", depth=1)
     wanted: set[tuple[str, str]] = set()
-    for ledger in all_ledgers(store):
-        if all(ledger.folder != gone.folder for gone in forgetting):
-            wanted |= _noted(ledger) | _current(ledger)
+    ledgers = all_ledgers(store)
+    staying = [ledger for ledger in ledgers if all(ledger.folder != gone.folder for gone in forgetting)]
+    for ledger in staying:
+        wanted |= _noted(ledger) | _current(ledger)
+    if staying:  # no ledger says who uses a cache, such as the classifiers' answers, and it is costly to fill
+        stages = {stage.name for stage in all_stages()}.union(*(ledger.stages() for ledger in ledgers))
+        outputs = Counter({name: size for name, size in outputs.items() if name.split("/")[1] in stages})
     keep = {f"outputs/{stage}/{address}" for stage, address in wanted}
     keep |= {f"work/{stage}-{address}" for stage, address in wanted}
     found = {**outputs, **work, **_sizes(store, "damaged", depth=1), **_abandoned_scratch(store)}

@@ -131,8 +131,12 @@ class Bucket:
 
     def create(self, name: str, data: bytes) -> None:
         """Writes unless the name is taken."""
-        with self._at(name, may_be_absent=False) as url, suppress(FileExistsError):
-            self._files.pipe_file(url, data, mode="create")
+        with self._at(name, may_be_absent=False) as url:
+            try:
+                self._files.pipe_file(url, data, mode="create")
+            except OSError:
+                if self.read(name) is None:  # then the server has no conditional writes, and the last writer wins
+                    self._files.pipe_file(url, data)
 
     def upload(self, path: Path, name: str) -> None:
         with self._at(name, may_be_absent=False) as url:

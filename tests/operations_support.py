@@ -223,3 +223,7 @@ def run_log(url, run_id):
         __typename ... on MessageEvent { message } ... on ErrorEvent { error { message causes { message } } }
     } } } }"""
     return json.dumps(graphql(url, query, id=run_id))
+
+
+def all_tables(run, until=None):
+    return {table: run.table(table) for name in run.order(until) for table in run.stage(name).tables}

@@ -23,7 +23,8 @@ MATRICES = "SELECT benchmark, bin_id, doc_count, mean_score, zscore FROM bin_mat
 
 
 def study(folder, **gpu):
-    return quick_example(folder, compute={"cpu": SMALL, "gpu": GPU | gpu})
+    unlearning = {"top_topics": 1, "forget_docs": 16, "retain_docs": 32, "trainer": {"max_steps": 4, "batch_size": 4}}
+    return quick_example(folder, unlearning=unlearning, compute={"cpu": SMALL, "gpu": GPU | gpu})
 
 
 @pytest.fixture(scope="module")

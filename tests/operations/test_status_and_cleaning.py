@@ -57,6 +57,7 @@ def test_cleaning_keeps_what_any_study_uses(tmp_path):
     old = [built.output.prefix for built in toy(tmp_path, seed=1).run()[1:]]
     run = toy(tmp_path, seed=2)
     run.run()
+    run.store.files.write("outputs/label_predictions/1/answers", b"a cache")
     leftovers = find_leftovers(run.store, [])
     assert [leftover.name for leftover in leftovers] == sorted(old)
     remove_leftovers(run.store, leftovers, [])
