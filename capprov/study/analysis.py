@@ -1,9 +1,11 @@
 """The `analysis` and `report` sections."""
 
+from collections.abc import Collection
 from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from capprov.errors import suggest
 from capprov.study.base import OneOrMany, Settings
 
 
@@ -18,6 +20,11 @@ class AnalysisSettings(Settings):
     """The benchmarks and probes that vote on consensus bins. Default: those that the gate does not flag."""
     lexical_docs_per_bin: PositiveInt = 50
     """Documents of each bin that lexical profiles read."""
+
+    def check_names(self, query_sets: Collection[str]) -> None:
+        for name in self.consensus or ():
+            if name not in query_sets:
+                raise ValueError(f"analysis.consensus: no benchmark or probe is {name!r}. {suggest(name, query_sets)}")
 
 
 class ReportSettings(Settings):

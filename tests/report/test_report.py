@@ -1,0 +1,253 @@
+"""The analysis stages and the report, through the real pipeline on a tiny model."""
+
+import json
+import random
+import re
+import shutil
+
+import pytest
+import yaml
+from PIL import Image
+from support import question_rows, sentence, write_jsonl, write_study
+
+from capprov import Pipeline, open_study
+from capprov.analysis.compare import compare_files
+from capprov.exports import export
+from capprov.report import documents
+from capprov.report.recipe import public_location
+from capprov.report.sections import ReportInputs
+from capprov.stages import all_stages
+from capprov.stages.analysis import inputs
+
+MARKUP = """</script><script>window.hacked = 1</script><img src=x onerror="window.hacked = 1"><!-- {{ 7 * 7 }} & """
+BENCHMARK = "<b>a'b\"</b> ![x](y)"
+TOPICS, FORMATS = ["=cats", "<i>dogs</i>", 'it\'s "fish" \\'], ["long", "short", "rare", "none"]
+SECTIONS = {
+    "labels": {
+        "source": "fields",
+        "topic": "topic",
+        "format": "format",
+        "taxonomy": {"topics": TOPICS, "formats": FORMATS},
+    },
+    "benchmarks": {
+        BENCHMARK: {"kind": "jsonl", "path": "alpha.jsonl", "domain": "social", "capability": "reasoning"},
+        "beta": {"kind": "jsonl", "path": "beta.jsonl", "domain": "stem", "capability": "reasoning"},
+    },
+    "probes": {"gamma": {"kind": "jsonl", "path": "gamma.jsonl"}},
+    "analysis": {"draws": 100, "consensus": ["beta", "gamma"]},
+}
+
+
+def write_inputs(folder):
+    rng, questions = random.Random(0), question_rows(16, 1)
+    rows = [
+        {"id": f"secret-{t}-{f}-{i}", "text": MARKUP + sentence(rng, 12), "topic": topic, "format": format}
+        | {"url": f"https://hidden.example/{t}/{f}/{i}"}
+        for t, topic in enumerate(TOPICS)
+        for f, format in enumerate(FORMATS[:3])
+        for i in range(1 if format == "rare" else 3)
+    ]
+    (copy,) = [row for row in rows if row["id"] == "secret-1-0-0"]
+    copy["text"] += f" {questions[0]['question']} {questions[0]['choices'][questions[0]['answer']]}"
+    for name, own in {"corpus": rows, "alpha": questions, "gamma": question_rows(6, 3)}.items():
+        write_jsonl(folder / f"{name}.jsonl", own)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    write_inputs(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def study(folder, tiny_model):
+    def opened(**sections):
+        attribution = {"max_tokens": 160, "projections": 2, "preconditioner": None}
+        return open_study(
+            write_study(folder, tiny_model, **(SECTIONS | {"attribution": attribution} | sections)), folder / "store"
+        )
+
+    return opened
+
+
+@pytest.fixture(scope="module")
+def run(study):
+    run = study()
+    run.run(until="report")
+    return run
+
+
+def page_of(run):
+    run.run(until="report")
+    return run.output("report").file("report.html").read_text(encoding="utf-8")
+
+
+def figures_of(run):
+    return {
+        figure["name"]: figure["spec"] for figure in json.loads(run.output("report").file("figures.json").read_text())
+    }
+
+
+def test_every_bin_has_a_row_and_bin_sums_agree_with_document_scores(run):
+    table = run.table("bin_matrices").to_pandas().set_index(["benchmark", "bin_id"])
+    assert len(table) == 3 * 12
+    assert table[table.doc_count == 0][["mean_score", "zscore", "signed_mass"]].isna().all(axis=None)
+    assert (table.doc_count == 0).sum() == 3 * 3
+    sums = run.table("bin_sum_scores").to_pandas().set_index(["benchmark", "bin_id"]).mean_score
+    assert table.mean_score.tolist() == pytest.approx(sums[table.index].tolist(), abs=1e-6, nan_ok=True)
+    assert table.absolute_mass["gamma"].isna().all()
+    assert table.absolute_mass["beta"].notna().sum() == 9
+    assert sum(name.startswith("previews/") for name in run.output("bin_matrices").names) == 3
+
+
+def test_a_browser_with_no_network_shows_a_cells_documents_as_text(run):
+    playwright = pytest.importorskip("playwright.sync_api")
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not program:
+        pytest.skip("Chromium is not installed")
+    problems, requests = [], []
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=program).new_context(offline=True).new_page()
+        page.set_default_timeout(180_000)
+        page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
+        page.on("pageerror", lambda error: problems.append(str(error)))
+        page.on("request", lambda request: requests.append(request.url))
+        address = run.output("report").file("report.html").as_uri()
+        page.goto(address)
+        page.evaluate("document.querySelectorAll('details').forEach((folded) => (folded.open = true))")
+        page.wait_for_function("() => !document.querySelector('.chart:not([data-state=drawn])')")
+        assert page.locator(".chart > svg").count() == len(figures_of(run))
+
+        figure = page.locator("#maps figure").first
+        figure.scroll_into_view_if_needed()
+
+        def click(topic, format):
+            """Where a reader would: level with the topic's label, in the format's column."""
+            label = figure.locator("svg text", has_text=TOPICS[topic]).bounding_box()
+            left = min(cell.bounding_box()["x"] for cell in figure.locator(".mark-rect.role-mark path").all())
+            page.mouse.click(left + 36 * format + 8, label["y"] + label["height"] / 2)
+            return figure.locator(".documents")
+
+        assert click(0, 3).locator("article").count() == 0
+        panel = click(1, 0)
+        scores = run.table("document_scores").to_pandas()
+        own = scores[(scores.benchmark == BENCHMARK) & scores.doc_id.str.startswith("secret-1-0")].sort_values("score")
+        expected = [*own[own.score > 0].doc_id[::-1], *own[own.score < 0].doc_id]
+        assert [text.split(" · ")[1] for text in panel.locator("article .note").all_inner_texts()] == expected
+        assert all(text.startswith(MARKUP) for text in panel.locator(".excerpt").all_text_contents())
+        assert panel.locator("h4").inner_text() == "<i>dogs</i> × long"
+        assert "secret-1-0-0" in panel.locator("article:has(.copy)").inner_text()
+        assert BENCHMARK in page.locator("#findings").inner_text()
+        assert page.locator("img, b, i").count() == 0
+        assert page.evaluate("window.hacked") is None
+    assert (problems, requests) == ([], [address])
+
+
+def test_a_flagged_benchmark_is_flagged_on_its_figures_and_in_the_findings(run):
+    warning = inputs.gate_warnings(run)["beta"]
+    for name in ("map-beta", "marginals-beta", "natural-mass-beta"):
+        assert warning in " ".join(figures_of(run)[name]["title"]["subtitle"])
+    assert any(warning in finding for finding in run.table("findings")["finding"].to_pylist())
+    assert run.output("bin_matrices").recipe["inputs"]["warnings"]["beta"] == warning
+
+
+def test_names_stay_text_in_markdown(run):
+    summary = run.output("report").file("summary.md").read_text(encoding="utf-8")
+    assert BENCHMARK in re.sub(r"\\(.)", r"\1", summary)
+    assert not re.search(r"(?<!\\)[<\[!]", summary)
+
+
+def test_the_published_report_has_no_document_and_no_local_path(run, study, folder):
+    private = ["secret-", "hidden.example", "window.hacked"]
+    assert all(text in page_of(run) for text in private)
+    public = study(report={"include_documents": False})
+    page = page_of(public) + json.dumps(figures_of(public))
+    assert not any(text in page for text in [*private, str(folder)])
+    assert public.output("stability").fingerprint == run.output("stability").fingerprint
+
+
+def test_exports(run, tmp_path):
+    files = export(run, "bins", tmp_path)
+    assert files[1].read_text().splitlines()[0] == "topic_label,format_label,mean_score,zscore,doc_count"
+    (r,) = [
+        row["pearson"]
+        for row in run.table("correlations").to_pylist()
+        if (row["benchmark"], row["other"]) == ("beta", "gamma")
+    ]
+    assert compare_files(files, 100)["pearson"]["beta"]["gamma"] == pytest.approx(r)
+    assert export(run, "report", tmp_path)[0].read_text(encoding="utf-8") == page_of(run)
+    export(run, "figures", tmp_path)
+    for name in figures_of(run):
+        assert (tmp_path / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+        assert Image.open(tmp_path / f"{name}.png").convert("L").getextrema() == (0, 255)
+
+
+@pytest.mark.parametrize(
+    ("change", "redone"),
+    [
+        ({"analysis": {"seed": 1}}, {"stability", "contrasts", "correctness", "report"}),
+        ({"analysis": {"top_bins": 1}}, {"stability", "lexical_profiles", "report"}),
+        ({"analysis": {"consensus": None}}, {"consensus", "report"}),
+        ({"report": {"excerpt_chars": 50}}, {"bin_documents", "report"}),
+        ({"attribution": {"batch_tokens": 500}}, set()),
+    ],
+)
+def test_a_setting_redoes_only_what_it_changes(run, change, redone):
+    ((section, values),) = change.items()
+    study = run.study.model_copy(update={section: getattr(run.study, section).model_copy(update=values)})
+    changed = Pipeline(study, run.store, all_stages())
+    addresses = [
+        {name: [own.fingerprint for own in one.outputs(name)] for name in one.order("report")} for one in (run, changed)
+    ]
+    assert {name for name in addresses[0] if addresses[0][name] != addresses[1][name]} == redone
+
+
+def test_the_barest_study_says_what_it_could_not_estimate(study):
+    run = study(
+        labels={"source": "fields", "topic": "topic", "format": None, "taxonomy": {"topics": TOPICS}},
+        sample={"docs_per_bin": 1, "min_tokens": 2},
+        attribution={"max_tokens": 160, "projections": 1, "preconditioner": None},
+        benchmarks={"beta": {"kind": "jsonl", "path": "beta.jsonl"}},
+        evaluation={"enabled": False},
+        probes={},
+        analysis={"draws": 100},
+    )
+    page = page_of(run)
+    assert "Noise from documents and projections cannot be estimated with one document a bin and one projection" in page
+    assert "the queries were not evaluated" in page
+    assert "need more than one benchmark" in page
+    assert not re.search(r"\b(None|nan)\b", " ".join(run.table("findings")["finding"].to_pylist()))
+
+
+def test_an_index_gives_probes_documents_and_variants_are_compared(study):
+    run = study(
+        attribution={"max_tokens": 160, "projections": 2, "preconditioner": None, "keep_index": True},
+        benchmarks={"beta": {"kind": "jsonl", "path": "beta.jsonl"}},
+        queries={"compare_variants": ["base"]},
+    )
+    assert 'data-benchmark="gamma"' in page_of(run)
+    assert run.table("bin_matrices")["absolute_mass"].null_count == 3 * 3
+    # With one model, both variants are the same query.
+    assert "correlates with its own at r = +1.00." in " ".join(run.table("findings")["finding"].to_pylist())
+
+
+def test_the_drill_down_is_bounded_at_the_papers_scale(run):
+    rows = [
+        {"benchmark": "beta", "bin_id": cell, "side": "top", "place": place, "doc_id": f"{cell}-{place}", "score": 1.0}
+        | {"url": "u" * 3000, "excerpt": "x" * 10_000}
+        for cell in range(4 * 576 * 2)
+        for place in range(1, 21)
+    ]
+    found = documents.cell_documents(
+        ReportInputs(run.study, run.study.taxonomy, lambda table: rows if table == "bin_documents" else [])
+    )
+    assert len(found["cells"]) == 3 * 4 * 576 * 2
+    assert found["shortened"]
+    assert len(json.dumps(found)) < 9e6
+
+
+def test_the_recipe_holds_the_settings_but_no_password(run):
+    settings = yaml.safe_load(run.output("report").recipe["inputs"]["settings"])
+    assert (settings["attribution"]["projection_dim"], settings["corpus"]["paths"]) == (16, ["…/corpus.jsonl"])
+    assert public_location("https://me:pw@host.example/a.jsonl?signature=1") == "https://host.example/a.jsonl"
