@@ -21,6 +21,7 @@ PUBLISHED_COLUMNS = ("topic_label", "format_label", "mean_score", "zscore", "doc
 _ONLY_LABEL = "all"
 _EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_PLAIN_SIGNS = str.maketrans("−－＋．，", "--+.,")
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _SUFFIXES = re.compile(r"(\.(csv|tsv|txt|jsonl?|parquet))?(\.(gz|zst|bz2))?$", re.IGNORECASE)
 
@@ -116,7 +117,8 @@ def _read_file(path: str, notes: list[str]) -> dict[str | None, Scores]:
         where = f"{path}:{line}"
         label = _label(where, record, topic, WEB_ORGANIZER.topics), _label(where, record, format, WEB_ORGANIZER.formats)
         if (earlier := lines.setdefault((name, *label), line)) != line:
-            raise CapprovError(f"{where}: the bin {' x '.join(label)} is already on line {earlier}")
+            hint = "" if topic and format else f". Is the column {'format' if topic else 'topic'}_label missing?"
+            raise CapprovError(f"{where}: the bin {' x '.join(label)} is already on line {earlier}{hint}")
         scores = found.setdefault(name, {})
         documents = str(field(record, "doc_count", "")).strip()
         if re.fullmatch(r"0+([.,]0*)?", documents):
@@ -154,11 +156,11 @@ def _numbers(path: str, column: str, cells: list[tuple[int, Any]]) -> list[float
     values: list[float | None] = []
     marks: Counter[str] = Counter()
     for line, cell in cells:
-        text = ("" if cell is None else str(cell)).strip().removeprefix("'").replace("−", "-")
+        text = ("" if cell is None else str(cell)).strip().removeprefix("'").translate(_PLAIN_SIGNS)
         if text.casefold() in _EMPTY:
             values.append(None)
             continue
-        text = re.sub(r"^\((.+)\)$", r"-\1", text)  # the accounting style
+        text = re.sub(r"^(?:\((.+)\)|(.+)-)$", r"-\1\2", text)  # the accounting styles
         value = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else math.nan
         if not math.isfinite(value):
             raise CapprovError(f"{path}:{line}: {column} is {cell!r}, which is not a finite number")

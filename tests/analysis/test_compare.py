@@ -181,6 +181,12 @@ def test_a_file_given_twice_or_with_another_taxonomy_is_refused(tmp_path):
         compare_files([path, tmp_path / "b.csv"])
 
 
+@pytest.mark.parametrize("cell", ["−1.5", "(1.5)", "1.5-", "－１．５", " -15E-1 "])
+def test_spellings_of_a_negative_number(tmp_path, cell):
+    (tmp_path / "a.csv").write_text(f"topic,z\na,{cell}\nb,0\nc,1.5\n", encoding="utf-8")
+    assert read_bin_files([str(tmp_path / "a.csv")]).maps["a"].tolist() == [-1, 0, 1]
+
+
 def test_a_file_that_lost_rows_is_noted(tmp_path):
     path = write_map(tmp_path / "a.csv", np.arange(9.0))
     path.write_text("".join(path.read_text().splitlines(keepends=True)[:-2]))

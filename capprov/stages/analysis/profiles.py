@@ -6,7 +6,6 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import orjson
 
-from capprov.errors import CapprovError, suggest
 from capprov.pipeline import Pipeline
 from capprov.progress import progress
 from capprov.recipes import Recipe
@@ -180,7 +179,4 @@ def _voters(run: Pipeline) -> list[str]:
     if chosen is None:
         main = {row["benchmark"] for row in run.table("benchmark_gate").to_pylist() if row["tier"] == "main"}
         return [name for name, settings in sets.items() if name in main and not settings.variant_of]
-    for name in chosen:
-        if name not in sets:
-            raise CapprovError(f"analysis.consensus: no benchmark or probe is named {name!r}. {suggest(name, sets)}")
     return [name for name in sets if name in chosen]
