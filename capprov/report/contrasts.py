@@ -62,7 +62,7 @@ def _finding(inputs: ReportInputs, names: Sequence[str]) -> list[str]:
     text = f"The benchmarks' maps correlate at r = {span}."
     if noisy := [name for name in names if is_noise(inputs, name)]:
         which = "They are all" if len(noisy) == len(names) else f"{listing(noisy)} {'is' if len(noisy) == 1 else 'are'}"
-        return [f"{text} {which} mostly noise, so a low r is no evidence that the capabilities differ."]
+        return [f"{text} {which} mostly noise, so r says little about the capabilities."]
     for row in inputs.rows("deltas", level="grid"):
         if (row["low"] or 0) > 0 and row["p_value"] < 0.05:
             (heaviest,) = inputs.rows("leverage", benchmark=row["benchmark"])

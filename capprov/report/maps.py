@@ -177,8 +177,11 @@ def _correctness(inputs: ReportInputs, name: str) -> list[Block]:
         f"{'less than' if differ else 'no less than'} those of a random split (p = {probability(test['p_value'])})."
     )
     cells = [row | {"detail": with_interval(row["difference"], row["low"], row["high"])} for row in rows]
-    chart = bin_heatmap(inputs.taxonomy, cells, "difference", "right − wrong, in z")
-    notes = [*noise_notes(inputs, [name]), *([] if differ else ["A random split of the queries differs as much."])]
+    chart = bin_heatmap(inputs.taxonomy, cells, "difference", "right − wrong, in z", faded=not differ)
+    notes = [
+        *noise_notes(inputs, [name]),
+        *([] if differ else ["A random split of the queries differs as much, so the cells are faded."]),
+    ]
     caption = f"z from the correctly answered queries minus z from the others, each standardised alone. {outcome}"
     title = f"Right against wrong answers on {name}"
     return [Figure(f"correctness-{inputs.stem(name)}", title, caption, chart, [name], notes=notes)]

@@ -18,7 +18,7 @@ CATEGORIES = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", 
 DIVERGING = ["#053061", "#2166ac", "#67a9cf", "#d1e5f0", "#f7f7f7", "#fddbc7", "#ef8a62", "#b2182b", "#67001f"]
 SEQUENTIAL: Final = "yellowgreenblue"
 SUPPORT, OPPOSE, NEUTRAL, EMPTY = "#b2182b", "#2166ac", "#8c8c8c", "#c4c4c4"
-_SUBTITLE_WIDTH = 105
+_SUBTITLE_WIDTH = 125
 
 _CONFIG = {
     "font": "Helvetica, Arial, Liberation Sans, sans-serif",
@@ -66,7 +66,8 @@ def figure_spec(figure: Figure, notices: Sequence[str] = (), warnings: Mapping[s
         flags = [f"Not shown to be above chance, so flagged by the gate: {listing(flagged)}."]
     subtitle = [line for note in (*notices, *flags, *figure.notes) for line in textwrap.wrap(note, _SUBTITLE_WIDTH)]
     spec: Spec = figure.chart.to_dict(validate=False)
-    return spec | {"title": {"text": figure.title, "subtitle": subtitle}, "config": _CONFIG}
+    title = {"text": figure.title, "subtitle": subtitle} if subtitle else {"text": figure.title}
+    return spec | {"title": title, "config": _CONFIG}
 
 
 def save_figure(spec: Spec, path: Path, scale: float = 1.5) -> None:
