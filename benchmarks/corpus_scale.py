@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import os
 import resource
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -111,6 +112,7 @@ def run_capprov(corpus: Path, until: str) -> dict[str, Any]:
             for key in run.keys(stage):
                 run.build(stage, key)
             seconds[stage] = time.perf_counter() - start
+            print(f"{stage}: {len(run.keys(stage))} built, {time.process_time():.0f} CPU s so far", file=sys.stderr)
             for check in run.stage(stage).checks:
                 start = time.perf_counter()
                 if not run.check(stage, check).passed:
@@ -120,6 +122,7 @@ def run_capprov(corpus: Path, until: str) -> dict[str, Any]:
             "ids": run.output("dedup_manifest").facts["documents"],
             "partitions": {stage: len(run.keys(stage)) for stage in STAGES if stage in seconds},
             "seconds": seconds,
+            "cpu_seconds": time.process_time(),
             "total_seconds": sum(seconds.values()),
             "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
         }

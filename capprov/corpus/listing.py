@@ -6,11 +6,11 @@ import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 from capprov.errors import CapprovError
-from capprov.records import file_kind
+from capprov.records import BadRow, field, file_kind, read_records
 
 _GLOB = re.compile(r"[*?\[]")
 _PARTIAL_UPLOAD = re.compile(r"\.(zst|gz|jsonl|parquet)[._-]?(\d+|[0-9a-f]{6,}|part|partial|tmp|incomplete)$", re.I)
@@ -36,11 +36,11 @@ class Listing:
 _Matches = dict[str, dict[str, Any]]
 
 
-def list_corpus(patterns: Sequence[str]) -> Listing:
+def list_corpus(patterns: Sequence[str], text_field: str = "text") -> Listing:
     folders, chosen, skipped = [], _Matches(), dict[str, str]()
     for pattern in patterns:
         folder, matches = _match_remote(pattern) if "://" in pattern else _match_local(pattern)
-        reasons = {} if folder is None else _reasons_to_skip(folder, matches)
+        reasons = {} if folder is None else _reasons_to_skip(folder, matches, text_field)
         if len(reasons) == len(matches):
             found = f"only {len(reasons)} other files, such as {min(reasons)}" if reasons else "no file"
             raise CapprovError(f"corpus.paths: {pattern} matches {found}. Expected JSONL, Parquet, CSV or text files.")
@@ -106,13 +106,25 @@ def _match_remote(pattern: str) -> tuple[str | None, _Matches]:
 
 
 def _standing(path: str) -> int:
-    """Of the files that one path matches, only those of the lowest standing are the corpus."""
+    """Of the files that one path matches, those of the lowest standing are the corpus."""
     if file_kind(path) == "text" or re.search(r"/(dataset_infos?|state|metadata|manifest)\.json$", path):
         return 2
     return 1 if path.lower().endswith(".json") else 0
 
 
-def _reasons_to_skip(folder: str, matches: _Matches) -> dict[str, str]:
+def _holds_documents(path: str, text_field: str) -> bool:
+    """Tells a `.json` file of documents from one of settings or counts, by its first record."""
+    if file_kind(path) != "json":
+        return False
+    try:
+        return any(field(record, text_field) is not None for _, record in islice(read_records(path), 1))
+    except BadRow:
+        return False
+    except CapprovError:
+        return True  # damaged, which the scan will report
+
+
+def _reasons_to_skip(folder: str, matches: _Matches, text_field: str) -> dict[str, str]:
     reasons = {}
     for path in matches:
         if any(part.startswith((".", "~$", "__MACOSX")) for part in path[len(folder) :].split("/")):
@@ -121,4 +133,5 @@ def _reasons_to_skip(folder: str, matches: _Matches) -> dict[str, str]:
             reasons[path] = "a partial upload" if _PARTIAL_UPLOAD.search(path) else "not a known kind of file"
     standings = {path: _standing(path) for path in matches if path not in reasons}
     lowest = min(standings.values(), default=0)
-    return reasons | {path: "notes beside the data files" for path, standing in standings.items() if standing > lowest}
+    others = [path for path, standing in standings.items() if standing > lowest]
+    return reasons | {path: "notes beside the data files" for path in others if not _holds_documents(path, text_field)}

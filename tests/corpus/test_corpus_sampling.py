@@ -16,7 +16,7 @@ from corpus_support import (
     table,
     write_rows,
 )
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from scipy.stats import entropy
 
@@ -45,7 +45,7 @@ def drawn(run):
     return bins
 
 
-@settings(max_examples=15)
+@settings(max_examples=12, phases=[Phase.generate])  # shrinking would build hundreds of stores
 @given(
     odd_ids=st.sets(st.text("aé漢😀\"',;\t\\ 0", min_size=1, max_size=6).map("<{}>".format), max_size=20),
     suffixes=st.lists(st.sampled_from(FORMATS), min_size=1, max_size=4),

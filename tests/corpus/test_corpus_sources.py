@@ -21,8 +21,10 @@ def test_folders_globs_and_notes(tmp_path):
     folder = tmp_path / "runs[1]"
     for name in ("a/x.jsonl.gz", "a/y.jsonl.zst", "a/y.jsonl.zst.83741", "b/z.csv", "README.md", "n.json", ".h.jsonl"):
         write_rows(folder / name, PAGES[:1])
+    (folder / "n.json").write_text('{\n "rows": 3\n}')
+    write_rows(folder / "b/documents.json", PAGES)
     listing = list_corpus([str(folder)])
-    assert [file.name for file in listing.files] == ["a/x.jsonl.gz", "a/y.jsonl.zst", "b/z.csv"]
+    assert [file.name for file in listing.files] == ["a/x.jsonl.gz", "a/y.jsonl.zst", "b/documents.json", "b/z.csv"]
     assert listing.skipped["a/y.jsonl.zst.83741"] == "a partial upload"
     assert set(listing.skipped) == {"a/y.jsonl.zst.83741", "README.md", "n.json", ".h.jsonl"}
     overlapping = list_corpus([f"{folder}/**/*.zst", f"{folder}/a/*", f"{folder}/n.json"])

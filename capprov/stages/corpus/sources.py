@@ -31,10 +31,11 @@ class SourceShards(Stage):
     observes = True
 
     def recipe(self, run: Pipeline, key: str) -> Recipe:
-        return {"paths": run.study.corpus.paths, "files_per_batch": run.study.corpus.files_per_batch}
+        corpus = run.study.corpus
+        return {"paths": corpus.paths, "text": corpus.fields.text, "files_per_batch": corpus.files_per_batch}
 
     def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        listing = list_corpus(run.study.corpus.paths)
+        listing = list_corpus(run.study.corpus.paths, run.study.corpus.fields.text)
         digests, files = Digests(run.store.read_ref(_digests_ref(run))), list[SourceFile]()
         with progress("Listing the corpus", len(listing.files), "files") as advance, ThreadPoolExecutor(4) as pool:
             for start in range(0, len(listing.files), _HASHED_TOGETHER):
