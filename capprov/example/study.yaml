@@ -17,7 +17,7 @@ sample:
 
 attribution:
   max_tokens: 128
-  projections: 4
+  projections: 8                       # in a model this small, nearly all noise comes from the projections
   preconditioner: {docs: 1000}
 
 benchmarks:                            # the paper's 2 x 2 design
@@ -29,3 +29,13 @@ benchmarks:                            # the paper's 2 x 2 design
     {kind: jsonl, path: "${EXAMPLE}/benchmarks/stem_reasoning.jsonl", domain: stem, capability: reasoning}
   stem_knowledge:                      # what invented minerals do
     {kind: jsonl, path: "${EXAMPLE}/benchmarks/stem_knowledge.jsonl", domain: stem, capability: knowledge}
+
+unlearning:                            # a small set of runs, so that the demo stays within minutes
+  experiments: [single_topic, within_topic]
+  topics:                              # the four that hold a planted bin; leave this out to forget all 24 in turn
+    [social_life, history_and_geography, industrial, science_math_and_technology]
+  guides: [social_reasoning, stem_knowledge]
+  rank_topics_by: damage
+  guided_topics: 1
+  top_k: 4
+  trainer: {learning_rate: 3e-3, max_steps: 50, check_every: 5, check_docs: 16, evaluate_every: 25, max_tokens: 128}
