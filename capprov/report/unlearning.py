@@ -66,9 +66,9 @@ def _findings(inputs: ReportInputs) -> Iterator[str]:
     for benchmark, rows in _groups(inputs.rows("unlearning_matrix"), "benchmark").items():
         if harmful := [row for row in rows if (row["gamma_net"] or 0) < 0]:
             row = min(harmful, key=lambda row: row["gamma_net"])
-            worst.append(f"{benchmark} to {_region(inputs, row['target'])} ({number(row['gamma_net'], '+.0%')})")
+            worst.append(f"{benchmark} {number(row['gamma_net'], '+.0%')} ({_region(inputs, row['target'])})")
     if worst:
-        tried = count(len(_groups(inputs.rows("unlearning_matrix"), "target")), "region")
+        tried = count(len(_groups(inputs.rows("unlearning_matrix"), "target")), "target")
         seeds = count(len(_groups(inputs.rows("unlearning_outcomes"), "seed")), "seed")
         yield (
             f"Of {tried} forgotten singly ({seeds}), the largest losses of accuracy net of the null control were: "
@@ -76,14 +76,13 @@ def _findings(inputs: ReportInputs) -> Iterator[str]:
         )
     elif any(row["gamma_net"] is not None for row in inputs.rows("unlearning_matrix")):
         yield "No single topic, when forgotten, lowered any benchmark's accuracy more than the null control did."
-    for test in inputs.rows("unlearning_paired_tests", against="random"):
-        if test["pairs"]:
-            yield (
-                f"Forgetting the top documents for {test['benchmark']} {_EXPERIMENTS[test['experiment']]} cost "
-                f"{number(abs(test['median']), '.1f')} accuracy points {'less' if test['median'] < 0 else 'more'} than "
-                f"forgetting random ones (median of {count(test['pairs'], 'pair')}, "
-                f"q = {probability(test['wilcoxon_q'])})."
-            )
+    if tests := [test for test in inputs.rows("unlearning_paired_tests", against="random") if test["pairs"]]:
+        yield (
+            f"Forgetting the top documents did more damage than forgetting random ones in "
+            f"{sum(test['median'] > 0 for test in tests)} of {count(len(tests), 'comparison')}. The Wilcoxon test "
+            f"supports {sum(test['wilcoxon_q'] < 0.05 for test in tests)} at q < 0.05, "
+            f"with at most {count(max(test['pairs'] for test in tests), 'pair')} of runs each."
+        )
     if failed := _without_result(inputs):
         reasons = listing(reason.replace("_", " ") for reason in _groups(failed, "stop_reason"))
         yield f"{count(len(failed), 'unlearning run')} gave no result: {reasons}."

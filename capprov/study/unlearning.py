@@ -51,7 +51,7 @@ class TrainerSettings(Settings):
     max_steps: PositiveInt = 5000
     """A run stops here at the latest."""
     check_every: PositiveInt = 10
-    """Steps between checks of the perplexity rule and the guard."""
+    """Steps between checks of the perplexity rule and the guard. Each evaluation has one too."""
     check_docs: PositiveInt = 64
     """Perplexities are measured on this many forget documents and this many retain documents."""
     evaluate_every: PositiveInt = 250

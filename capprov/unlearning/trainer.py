@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from capprov.errors import CapprovError
 from capprov.progress import progress
 from capprov.store import Checkpoints
 from capprov.study.unlearning import TrainerSettings
 from capprov.unlearning.adapter import AdaptedModel, Tokens
 from capprov.unlearning.batches import DocumentStream
 from capprov.unlearning.ngdiff import UnitAdam, adapted_rate, clipped, difference_direction, ngdiff_direction
-from capprov.unlearning.stops import FAILURES, StopReason
+from capprov.unlearning.stops import StopReason
 
 Row = dict[str, Any]
 _CHECKPOINT = "trainer.pt"
@@ -65,10 +66,7 @@ class Trainer:
         saved = time.monotonic()
         with progress("Unlearning", settings.max_steps - history.step, "steps") as advance:
             while history.stop_reason is None:
-                history.stop_reason = self._step(history) or self._check(history)
-                due = history.stop_reason or history.step % settings.evaluate_every == 0
-                if due and history.stop_reason not in FAILURES:
-                    history.answers += [{"step": history.step, **row} for row in self._evaluate(self._model.model)]
+                history.stop_reason = self._step(history) or self._review(history)
                 if history.stop_reason is None and time.monotonic() - saved >= settings.checkpoint_seconds:
                     self._save(history, checkpoints)
                     saved = time.monotonic()
@@ -113,10 +111,21 @@ class Trainer:
         self._model.weights = weights
         return self._model.loss(batch)
 
-    def _check(self, history: History) -> StopReason | None:
-        last = history.step == self._settings.max_steps
-        if history.step % self._settings.check_every and not last:
+    def _review(self, history: History) -> StopReason | None:
+        """Checks and evaluates when either is due. An evaluation always has a check before it."""
+        settings = self._settings
+        evaluation_due = history.step % settings.evaluate_every == 0
+        if not (evaluation_due or history.step % settings.check_every == 0 or history.step == settings.max_steps):
             return None
+        try:
+            reason = self._check(history)
+            if (reason or evaluation_due) and reason != "diverged":
+                history.answers += [{"step": history.step, **row} for row in self._evaluate(self._model.model)]
+        except CapprovError:  # the base model answered the same items, so what is refused is a non-finite output
+            return "diverged"
+        return reason
+
+    def _check(self, history: History) -> StopReason | None:
         now = self._measure(history)
         history.checks.append(now)
         # A model that finds ordinary text as unlikely as shuffled text is broken, whatever it has forgotten.
@@ -127,7 +136,7 @@ class Trainer:
             return "guard"
         if now["forget_loss"] >= history.shuffled_loss:
             return "forget_perplexity"
-        return "max_steps" if last else None
+        return "max_steps" if history.step == self._settings.max_steps else None
 
     def _measure(self, history: History) -> Row:
         forget, retain = self._model.loss(self._forget_sample), self._model.loss(self._retain_sample)

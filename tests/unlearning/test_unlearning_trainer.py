@@ -135,9 +135,16 @@ def test_stops_at_the_limit_and_evaluates_periodically_and_once_at_the_end(unlea
 def test_a_huge_rate_or_a_broken_model_diverges_and_is_not_evaluated(folder, unlearn):
     broken = AutoModelForCausalLM.from_pretrained(folder)
     broken.model.norm.weight.data[0] = math.nan
-    for keys in ({"learning_rate": 1e30}, {"learning_rate": 1e30, "max_steps": 1}, {"base": broken}):
+    for keys in ({"learning_rate": 1e30}, {"learning_rate": 1e30, "evaluate_every": 1}, {"base": broken}):
         _, history = unlearn(evaluate=lambda model: [{}], **keys)
         assert (history.stop_reason, history.answers) == ("diverged", [])
+
+
+def test_a_non_finite_answer_to_a_benchmark_is_divergence_too(unlearn):
+    def refuse(model):
+        raise CapprovError("the model's output is not finite")
+
+    assert unlearn(evaluate=refuse)[1].stop_reason == "diverged"
 
 
 def test_a_zero_gradient_and_gradients_that_cancel_end_the_run(folder, unlearn):

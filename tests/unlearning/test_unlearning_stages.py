@@ -1,0 +1,200 @@
+"""The unlearning stages on a small study, through the store."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from peft import AutoPeftModelForCausalLM
+from support import corpus_rows, question_rows, write_jsonl, write_study
+
+from capprov import open_study
+from capprov.errors import CapprovError
+from capprov.evaluation.evaluator import evaluate
+from capprov.exports import export
+from capprov.models import load_tokenizer
+from capprov.report.sections import Figure
+from capprov.report.unlearning import unlearning_section
+from capprov.stages.analysis.inputs import report_inputs
+from capprov.stages.evaluation import load_benchmark
+from capprov.stages.models import pinned_model
+
+TRAINER = {"learning_rate": 0.05, "max_steps": 2, "evaluate_every": 1, "batch_size": 4, "check_docs": 4}
+QUERY = {"prompt": "a river sings under the green window because", "completion": " winter opens the market"}
+BENCHMARKS = {name: {"kind": "jsonl", "path": f"{name}.jsonl"} for name in ("alpha", "echo")}
+EVERYTHING = {
+    "experiments": ["single_topic", "topic_group", "within_topic", "within_group", "global_top"],
+    "topics": ["Software", "software_development", "Hardware", "games", "software/creative_writing"],
+    "guides": "echo",
+    "group_sizes": [2],
+    "guided_topics": 1,
+    "top_k": 2,
+    "probes": "held",
+}
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("unlearning")
+    copy = {"id": "copy", "text": QUERY["prompt"] + QUERY["completion"], "topic": "software", "format": "faq"}
+    write_jsonl(folder / "corpus.jsonl", [*corpus_rows(), copy])
+    write_jsonl(folder / "echo.jsonl", [QUERY])
+    write_jsonl(folder / "held.jsonl", [row | {"subset": f"task{i % 3}"} for i, row in enumerate(question_rows(36, 3))])
+
+    def open_(trainer=(), sections=(), **unlearning):
+        sections = {
+            "attribution": {"max_tokens": 64, "projections": 2, "preconditioner": None},
+            "benchmarks": BENCHMARKS,
+            "probes": {"held": {"kind": "jsonl", "path": "held.jsonl"}},
+            "unlearning": unlearning | {"trainer": TRAINER | dict(trainer)},
+        } | dict(sections)
+        return open_study(write_study(folder, tiny_model, **sections), folder / "store")
+
+    return open_
+
+
+@pytest.fixture(scope="module")
+def finished(study):
+    run = study(**EVERYTHING)
+    run.run(until="unlearning_outcomes")
+    return run
+
+
+def rows(run, table, /, **equal):
+    return [row for row in run.table(table).to_pylist() if all(row[key] == value for key, value in equal.items())]
+
+
+def rebuilt(run, stage="unlearning_runs"):
+    return sorted(built.output.key for built in run.run(stage) if built.output.stage == stage and not built.reused)
+
+
+def test_all_six_experiments_give_outcomes_net_of_the_control(finished):
+    outcomes = rows(finished, "unlearning_outcomes", benchmark="held")
+    assert {row["experiment"] for row in outcomes} == {"null_control", *EVERYTHING["experiments"]}
+    assert len(outcomes) == len(finished.keys("unlearning_runs")) == 1 + 5 + 1 + 3 + 2 + 2
+    (control,) = (row for row in outcomes if row["experiment"] == "null_control")
+    (row,) = (row for row in outcomes if row["target"] == "electronics_and_hardware")
+    assert row["baseline"] == rows(finished, "benchmark_gate", benchmark="held")[0]["accuracy"]
+    assert row["gamma_net"] == pytest.approx((row["unlearned"] - control["unlearned"]) / row["baseline"])
+    assert [r["step"] for r in rows(finished, "unlearning_curves", run=row["run"], benchmark="held")] == [0, 1, 2]
+
+
+def test_topics_with_too_few_documents_end_clearly_and_block_nothing(finished):
+    (row,) = rows(finished, "unlearning_outcomes", target="games", benchmark="alpha")
+    assert (row["stop_reason"], row["steps"], row["unlearned"], row["gamma"]) == ("too_few_documents", 0, None, None)
+    verdict = finished.check("unlearning_outcomes", finished.stage("unlearning_outcomes").checks[0])
+    assert not verdict.passed
+    assert "1 of 14 runs" in verdict.message and "single_topic.games" in verdict.message
+
+
+def test_a_diverged_run_has_an_outcome_and_no_adapter(study, tmp_path):
+    run = study({"learning_rate": 1e30}, topics="software")
+    run.run(until="unlearning_outcomes")
+    assert {(row["stop_reason"], row["gamma"]) for row in rows(run, "unlearning_outcomes")} == {("diverged", None)}
+    with pytest.raises(CapprovError, match="no unlearning run has an adapter"):
+        export(run, "adapters", tmp_path)
+
+
+def test_a_copy_of_the_query_is_in_the_top_forget_set(finished):
+    forgotten = rows(finished, "unlearning_sets", run="global_top.echo.all.top.seed0", role="forget")
+    best = sorted(rows(finished, "document_scores", benchmark="echo"), key=lambda row: -row["score"])[:2]
+    assert best[0]["doc_id"] == "copy"
+    assert {row["doc_id"] for row in forgotten} == {row["doc_id"] for row in best}
+
+
+@pytest.mark.parametrize(("change", "message"), [({"role": "retain"}, "twice"), ({"doc_id": "?"}, "dedup manifest")])
+def test_the_check_refuses_overlapping_sets_and_unknown_documents(finished, tmp_path, monkeypatch, change, message):
+    (check,) = finished.stage("unlearning_plan").checks
+    assert check.test(finished).passed
+    sets = rows(finished, "unlearning_sets")
+    pq.write_table(pa.Table.from_pylist([*sets, sets[0] | change]), tmp_path / "sets.parquet")
+    files = {"unlearning_sets": [tmp_path / "sets.parquet"], "dedup_manifest": finished.table_files("dedup_manifest")}
+    monkeypatch.setattr(finished, "table_files", files.get)
+    verdict = check.test(finished)
+    assert not verdict.passed and message in verdict.message
+
+
+def test_an_exported_adapter_gives_the_recorded_result_under_plain_peft(finished, tmp_path):
+    assert len(export(finished, "adapters", tmp_path)) == 2 * 13
+    (row,) = rows(finished, "unlearning_outcomes", target="software", benchmark="alpha")
+    model = AutoPeftModelForCausalLM.from_pretrained(tmp_path / row["run"])
+    result = evaluate(load_benchmark(finished, "alpha"), model, load_tokenizer(pinned_model(finished, "documents")))
+    assert result.accuracy == row["unlearned"]
+    loss = -sum(outcome.gold_log_likelihood for outcome in result.outcomes) / len(result.outcomes)
+    assert loss == pytest.approx(row["unlearned_loss"], rel=1e-5)
+    assert loss != pytest.approx(row["baseline_loss"], rel=1e-4)
+
+
+def test_the_report_and_the_ui_show_every_outcome(finished):
+    names = {b.name for b in unlearning_section(report_inputs(finished)).blocks if isinstance(b, Figure)}
+    kinds = ("matrix", "curves", "perplexities", "scaling", "arms", "pooled", "agreement")
+    assert names == {f"unlearning_{kind}" for kind in kinds}
+    assert {f"previews/{name}.png" for name in names} < set(finished.output("unlearning_outcomes").names)
+
+
+def test_more_seeds_fewer_experiments_or_another_layout_redo_no_run(study, finished):
+    run = study({"batch_tokens": 99, "checkpoint_seconds": 0}, topics="software", probes="held", seeds=[0, 1])
+    assert rebuilt(run) == ["null_control.all.random.seed1", "single_topic.software.random.seed1"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"trainer": {"method": "gradient_difference"}},
+        {"trainer": {"precision": "bf16"}},
+        {"guard": {"benchmark": "held", "items": 5}},
+        {"forget_docs": 5},
+        {"retain_docs": 7},
+    ],
+    ids=str,
+)
+def test_a_setting_that_changes_the_result_redoes_the_run(study, finished, change):
+    run = study(topics="software", probes="held", **change)
+    assert "single_topic.software.random.seed0" in rebuilt(run)
+    checks = run.output("unlearning_runs", "single_topic.software.random.seed0").table("checks").to_pylist()
+    assert (checks[0]["guard_accuracy"] is not None) == ("guard" in change)
+
+
+def test_guided_runs_can_follow_the_single_topic_outcomes(study, finished):
+    benchmarks = {"benchmarks": {"held": {"kind": "jsonl", "path": "held.jsonl"}}, "probes": {}}
+    keys = {"experiments": ["single_topic", "topic_group"], "group_sizes": [1, 2], "rank_topics_by": "damage"}
+    run = study({"learning_rate": 0.3}, benchmarks, **keys)
+    run.run(until="unlearning_outcomes")
+    left = {row["target"]: row["unlearned"] for row in rows(run, "unlearning_outcomes", experiment="single_topic")}
+    small, large = rows(run, "unlearning_outcomes", experiment="topic_group")
+    assert len(set(left.values())) > 1
+    assert [left[topic] for topic in large["topics"]] == sorted(left.values())[:2]
+    assert small["topics"] == large["topics"][:1]
+
+
+def test_topics_can_be_ordered_by_name(study, finished):
+    run = study(experiments="within_topic", guides="alpha", guided_topics=1, topic_order={"alpha": "Hardware"})
+    run.run(until="unlearning_plan")
+    assert {row["target"] for row in rows(run, "unlearning_plan")} == {"all", "alpha:electronics_and_hardware"}
+
+
+def test_held_out_items_are_none_of_the_queries(study):
+    sections = {"benchmarks": {"held": {"kind": "jsonl", "path": "held.jsonl", "limit": 20}}, "probes": {}}
+    run = study(sections=sections, held_out=True)
+    run.run(until="unlearning_baseline")
+    queries, held_out = ({row["question"] for row in rows(run, t)} for t in ("benchmark_items", "held_out_items"))
+    assert (len(queries), len(held_out), len(queries | held_out)) == (20, 16, 36)
+    assert rows(run, "unlearning_baseline", subset=None)[0]["items"] == 16
+    with pytest.raises(CapprovError, match=r"benchmarks\.alpha\.limit"):
+        study(held_out=True).run(until="held_out_items")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"topics": "sofware"}, "unlearning.topics.*'software'"),
+        ({"topics": "software/fak"}, "unknown format 'fak'"),
+        ({"guides": "held"}, "unlearning.guides.*no benchmark 'held'"),
+        ({"probes": "hold"}, "unlearning.probes.*'held'"),
+        ({"guard": {"benchmark": "mmlu"}}, "unlearning.guard.benchmark"),
+        ({"seeds": [1, 1]}, "seeds lists 1 twice"),
+        ({"experiments": "topic_group", "topic_order": {"alpha": ["games"]}}, "need 7 topics, not 1"),
+        ({"experiments": "within_topic", "rank_topics_by": "damage"}, "needs single_topic"),
+    ],
+)
+def test_mistakes_are_refused_when_the_study_is_read(study, keys, message):
+    with pytest.raises(CapprovError, match=message):
+        study(**keys)
