@@ -155,7 +155,7 @@ def gaps(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row]:
 
 def gap_noise(maps: Mapping[str, NoisyMap], bins: Bins) -> dict[tuple[str, str, str], Row]:
     """By map, axis and label: the interval and test of each gap. `maps` hold z over the filled `bins`."""
-    found = {}
+    found: dict[tuple[str, str, str], Row] = {}
     for axis in ("topic", "format") if len(maps) > 1 else ():
         labels, members = bins.members(axis)
         marginals = {name: z.averaged(members) for name, z in maps.items()}

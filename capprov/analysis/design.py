@@ -87,7 +87,7 @@ def bin_patterns(maps: Mapping[str, Array], domains: Mapping[str, str | None], b
     }
     groups |= {frozenset([name]): ("benchmark_specific", name) for name in names}
     rows: list[Row] = []
-    for at in np.flatnonzero(np.isfinite(z).all(0)):
+    for at in np.flatnonzero(np.isfinite(z).all(0)).tolist():
         high = z[:, at] >= STRONG
         if high.all() or (z[:, at] <= -STRONG).all():
             pattern, owner = "general_support" if high.all() else "general_opposition", None

@@ -69,7 +69,7 @@ class LexicalSample:
         columns = dict(zip(self.features, self.means.T, strict=True))
         return [
             {**self.bins.row(at), "doc_count": int(self.counts[at]), **values_at(columns, at)}
-            for at in np.flatnonzero(self.counts)
+            for at in np.flatnonzero(self.counts).tolist()
         ]
 
     def profile(self, top: Array) -> list[Row]:

@@ -159,7 +159,7 @@ def noisy_map(evidence: Evidence, draws: int = 1000, seed: int = 0, name: str = 
         sources["queries"] = shared_source(evidence.queries[:, filled], draws, rng)
     if len(evidence.projections) > 1:
         sources["projections"] = shared_source(evidence.projections[:, filled], draws, np.random.default_rng([seed, 2]))
-    crossings = {}
+    crossings: dict[tuple[str, ...], Array] = {}
     if evidence.cells is not None:
         halves = np.array([blocks.counts[half::2].sum(0) for half in (0, 1)])
         cells = evidence.cells[..., filled].astype(float)

@@ -45,7 +45,7 @@ def consensus_bins(maps: Mapping[str, Array], bins: Bins) -> list[Row]:
             "mean_z": float(z[:, at].mean()),
             "sd_z": float(z[:, at].std(ddof=1)),
         }
-        for at in np.flatnonzero(np.isfinite(z).all(0))
+        for at in np.flatnonzero(np.isfinite(z).all(0)).tolist()
     ]
     rows.sort(key=lambda row: (-row["positive"], -row["strong"], -row["mean_z"]))
     return [{"place": place, **row} for place, row in enumerate(rows, 1)]

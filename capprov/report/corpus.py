@@ -16,7 +16,9 @@ _SHORT_BINS_SHOWN = 50
 
 
 def _log_heatmap(inputs: ReportInputs, values: dict[int, float], legend: str) -> Any:
-    rows = [{"bin_id": bin_id, "value": value, "detail": f"{value:,.0f}"} for bin_id, value in values.items() if value]
+    rows: list[Row] = [
+        {"bin_id": bin_id, "value": value, "detail": f"{value:,.0f}"} for bin_id, value in values.items() if value
+    ]
     least, most = min(row["value"] for row in rows), max(row["value"] for row in rows)
     scale = alt.Scale(type="log", scheme=SEQUENTIAL, domain=[least, max(most, 2 * least)])
     steps = (1,) if most > 100 * least else (1, 2, 5) if most > 5 * least else (1, 1.5, 2, 3, 4, 5, 6, 8)

@@ -73,7 +73,7 @@ def _script(source: str) -> Markup:
 
 @cache
 def _vega() -> Markup:
-    return _script(vl_convert.javascript_bundle())
+    return _script(vl_convert.javascript_bundle())  # type: ignore[call-arg]  # its stub lacks the default
 
 
 def render_page(inputs: ReportInputs, sections: Sequence[Section], specs: dict[str, Spec]) -> str:
