@@ -159,7 +159,7 @@ def test_a_real_classifier_equals_the_transformers_pipeline(tmp_path):
 
 @pytest.mark.slow
 def test_the_unlabelled_open_mix_reaches_bin_matrices(tmp_path, tiny_model, reference_data):
-    axis = {"model": EMBEDDING_MODEL, "max_tokens": 64}
+    axis = {"model": EMBEDDING_MODEL, "max_tokens": 32}
     study = write_study(
         tmp_path,
         tiny_model,
