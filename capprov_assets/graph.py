@@ -6,20 +6,21 @@ from capprov_assets.assets import build_asset
 from capprov_assets.jobs import reaggregate, run_study
 from capprov_assets.schedules import build_schedule
 from capprov_assets.sensors import housekeeping
-from capprov_resources import ComputeResource, ModelsResource, OpenStudy, StudyResource
+from capprov_resources import ComputeResource, ModelsResource, OpenStudy, StoreResource, StudyResource
 from capprov_resources.compute import step_executor
 
 
 def build_definitions(study: StudyResource | OpenStudy) -> dg.Definitions:
     run = study.open()
+    root = run.store.files.url
     return dg.Definitions(
         assets=[build_asset(run, name) for name in run.order()],
         jobs=[run_study, reaggregate],
         schedules=[build_schedule(run.study.schedule)],
         sensors=[housekeeping],
         resources={
-            "study": study,
-            **({"store": study.store} if isinstance(study, StudyResource) else {}),
+            "study": dg.ResourceDefinition.hardcoded_resource(study, f"{run.study.name}: {run.file or 'built in'}"),
+            "store": dg.ResourceDefinition.hardcoded_resource(StoreResource(root), root),
             "models": ModelsResource(),
             "compute": ComputeResource(),
         },

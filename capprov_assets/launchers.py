@@ -14,6 +14,7 @@ from capprov_resources import ComputeResource, ModelsResource, OpenStudy
 from capprov_resources.instance import process_tags
 
 STUDY_TAG = "capprov/study"
+UNDER_WAY = [dg.DagsterRunStatus[name] for name in ("QUEUED", "STARTING", "STARTED")]
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
@@ -48,6 +49,8 @@ class InProcess:
             tags = {STUDY_TAG: self.run.study.name, **process_tags(), **range_tags(stretch)}
             try:
                 job.execute_in_process(_QUIET, instance=self.instance, run_id=run_id, tags=tags)
+            except dg.DagsterExecutionInterruptedError:
+                raise KeyboardInterrupt from None
             except Exception:
                 recorded = self.instance.get_run_by_id(run_id)
                 if recorded is None or not recorded.is_finished:  # Dagster failed, not the step
@@ -69,6 +72,8 @@ class Queued:
 
     def _submit(self, name: str, keys: list[str]) -> str:
         tags = {STUDY_TAG: self.run.study.name, "capprov/asset": name, **range_tags(keys)}
+        if under_way := self.instance.get_runs(dg.RunsFilter(tags=tags, statuses=UNDER_WAY), limit=1):
+            return under_way[0].run_id  # left by a walk that died; a second pod would only wait for it
         location: Any = self.parent.remote_job_origin
         code: Any = self.parent.job_code_origin
         child = self.instance.create_run_for_job(

@@ -40,7 +40,7 @@ def record(
     Returns the keys that turned out to be damaged.
     """
     recorded = _recorded_versions(instance, name, run.stage(name).partitions is not None)
-    if any(key in recorded for key in missing):
+    if any(key in recorded and not run.find(name, key) for key in missing):  # another run may just have built it
         instance.wipe_assets([dg.AssetKey(name)])
         recorded = {}
     damaged = []

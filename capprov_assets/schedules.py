@@ -6,8 +6,7 @@ from capprov import CapprovError
 from capprov.reaggregation import reason_to_skip
 from capprov.study.operations import ScheduleSettings
 from capprov_assets.jobs import reaggregate
-
-_UNDER_WAY = [dg.DagsterRunStatus[name] for name in ("QUEUED", "STARTING", "STARTED")]
+from capprov_assets.launchers import UNDER_WAY
 
 
 def build_schedule(settings: ScheduleSettings) -> dg.ScheduleDefinition:
@@ -20,7 +19,7 @@ def build_schedule(settings: ScheduleSettings) -> dg.ScheduleDefinition:
     )
     def reaggregation(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         """Rebuilds the matrices and the report when scores or analysis settings have changed."""
-        if context.instance.get_runs(dg.RunsFilter(job_name=reaggregate.name, statuses=_UNDER_WAY), limit=1):
+        if context.instance.get_runs(dg.RunsFilter(job_name=reaggregate.name, statuses=UNDER_WAY), limit=1):
             return dg.SkipReason("The last re-aggregation is still under way.")
         try:
             reason = reason_to_skip(context.resources.study.open())

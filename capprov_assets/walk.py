@@ -56,6 +56,8 @@ class Walk:
         for name in self.run.stages:
             if name not in self._done:
                 record_as_found(self.run, self.instance, name)
+        for name in self.run.ledger.stages() - set(self.run.stages):  # turned off in the study
+            self.run.ledger.keep_only(name, [])
         return self.outcome
 
     def _walk(self, names: list[str], leave: Collection[str]) -> None:

@@ -1,24 +1,26 @@
-"""The study and its store."""
+"""The study and its store.
+
+Neither is run config: browsers remember a launchpad's config, and would go on launching a study served earlier.
+"""
 
 from dataclasses import dataclass
 
-import dagster as dg
-
 from capprov import Pipeline, open_study
-from capprov.stages import DEFAULT_ROOT
 
 
-class StoreResource(dg.ConfigurableResource):
+@dataclass(frozen=True)
+class StoreResource:
     """The recipe-addressed store: a folder or an s3:// URL."""
 
-    root: str = DEFAULT_ROOT
+    root: str
 
 
-class StudyResource(dg.ConfigurableResource):
+@dataclass(frozen=True)
+class StudyResource:
     """The study file, which every run reads afresh. Without a path, the built-in example."""
 
+    path: str | None
     store: StoreResource
-    path: str | None = None
 
     def open(self) -> Pipeline:
         return open_study(self.path, self.store.root)

@@ -178,7 +178,7 @@ def wait_for(condition, what, seconds=120):
                 return value
         except (CapprovError, OSError) as error:
             problem = error
-        time.sleep(1)
+        time.sleep(2)
     pytest.fail(f"waited {seconds} s for {what} ({problem})")
 
 

@@ -11,7 +11,8 @@ from capprov import open_study
 from capprov_assets.remote import find_job, graphql
 
 pytestmark = pytest.mark.slow
-PATIENCE = 600
+PATIENCE = 1200
+"""Seconds. It only counts on a machine that is very busy."""
 
 
 class Site:
@@ -55,12 +56,12 @@ def site(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def page(site):
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=PATIENCE * 500)
     with sync_playwright() as playwright:
         only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=require("chromium"), args=[only_loopback])
         page = browser.new_page(base_url=site.url, viewport={"width": 1500, "height": 1000})
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(PATIENCE * 500)
         yield page
         page.screenshot(path=site.root / "last.png")
         browser.close()

@@ -1,3 +1,5 @@
+import signal
+
 import dagster as dg
 import pytest
 from operations_support import ShardScores, builds, flip_a_bit, total, toy
@@ -104,9 +106,12 @@ def test_a_rerun_rebuilds_a_damaged_output(tmp_path, monkeypatch):
     assert (total(run), builds(tmp_path)) == (6, ["b"])
 
 
-def test_an_interrupt_ends_the_run(tmp_path, monkeypatch):
+def test_ctrl_c_ends_the_run_even_if_a_library_wraps_it(tmp_path, monkeypatch):
     def interrupted(*_):
-        raise RuntimeError("Query interrupted") from KeyboardInterrupt()
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except BaseException as interrupt:
+            raise RuntimeError("Query interrupted") from interrupt
 
     monkeypatch.setattr(ShardScores, "build", interrupted)
     with pytest.raises(KeyboardInterrupt):
