@@ -121,7 +121,7 @@ def _summary(rows: list[dict[str, Any]]) -> str:
 def folder(store: Store, settings: ExampleSettings) -> Path:
     """Where `example_inputs` is or will be: the value of `${EXAMPLE}`."""
     # The rest of the study cannot be read until this is known, and the recipe needs only this section.
-    study = Study.model_construct(example=settings)  # type: ignore[call-arg]
+    study = Study.model_construct(example=settings)
     return Pipeline(study, store, [ExampleInputs()]).output(ExampleInputs.name).location
 
 

@@ -8,7 +8,7 @@ from capprov.study.base import Settings
 class ExampleSettings(Settings):
     seed: NonNegativeInt = 0
     """Draws the documents, the benchmark items and the model's first weights."""
-    topics: int = Field(24, ge=4, le=24)
+    topics: int = Field(default=24, ge=4, le=24)
     """How many topics get documents. The four planted ones always do. Fewer make a quicker study."""
     epochs: PositiveInt = 5
     """Passes over the corpus in training."""

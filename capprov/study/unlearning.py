@@ -36,7 +36,7 @@ def _require_known(key: str, names: Iterable[str], known: Collection[str], kind:
 class TrainerSettings(Settings):
     method: Literal["ngdiff", "gradient_difference"] = "ngdiff"
     """`gradient_difference` is the baseline: it minimises `retain_weight` * retain loss - forget loss."""
-    retain_weight: float = Field(1.0, ge=0)
+    retain_weight: float = Field(default=1.0, ge=0)
     """For `gradient_difference`."""
     learning_rate: PositiveFloat = 1e-5
     """Adam's rate at the start. Small models need more, such as 2e-3."""
@@ -46,7 +46,7 @@ class TrainerSettings(Settings):
     """Longest update direction that Adam is given."""
     batch_size: PositiveInt = 16
     """Forget documents in a step, and retain documents too."""
-    max_tokens: int = Field(2048, ge=2)
+    max_tokens: int = Field(default=2048, ge=2)
     """Documents are cut to this many tokens, or to the model's context length if that is less."""
     max_steps: PositiveInt = 5000
     """A run stops here at the latest."""
@@ -60,7 +60,7 @@ class TrainerSettings(Settings):
     """Rank of the adapter."""
     lora_alpha: PositiveInt = 16
     """The adapter is scaled by alpha over rank."""
-    lora_dropout: float = Field(0.05, ge=0, lt=1)
+    lora_dropout: float = Field(default=0.05, ge=0, lt=1)
     """On the adapter's input."""
     lora_modules: Names = []
     """Names of the layers to adapt. Default: the attention projections, Q, K, V and O."""
@@ -70,7 +70,7 @@ class TrainerSettings(Settings):
     """Recomputes activations to save memory. It changes no result. Default: on with a GPU."""
     batch_tokens: PositiveInt = 4096
     """Tokens in one pass; a step accumulates as many passes as it needs. It changes no result."""
-    checkpoint_seconds: float = Field(300, ge=0)
+    checkpoint_seconds: float = Field(default=300, ge=0)
     """How much work a killed run can lose."""
 
     def result_settings(self) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class GuardSettings(Settings):
     """The benchmark or probe that stands for general capability. The paper uses MMLU."""
     items: PositiveInt = 100
     """How many of its items are asked at each check."""
-    floor: float = Field(0.9, gt=0, le=1)
+    floor: float = Field(default=0.9, gt=0, le=1)
     """A run stops when accuracy on them falls below this share of the baseline's."""
 
 

@@ -1,5 +1,6 @@
 import math
 from contextlib import contextmanager
+from itertools import pairwise
 from random import Random
 
 import pytest
@@ -104,7 +105,7 @@ def test_probing_the_rate_changes_nothing_but_the_rate(unlearn):
 def test_the_rate_adapts_within_its_bounds(unlearn):
     rates = [check["learning_rate"] for check in unlearn(max_steps=12, adapt_rate_every=1, check_every=1)[1].checks]
     assert len(set(rates)) > 1
-    assert all(0.95 - 1e-9 <= later / earlier <= 1.1 + 1e-9 for earlier, later in zip(rates, rates[1:], strict=False))
+    assert all(0.95 - 1e-9 <= later / earlier <= 1.1 + 1e-9 for earlier, later in pairwise(rates))
 
 
 def test_stops_at_the_first_check_where_forget_perplexity_reaches_the_shuffled_level(folder, unlearn):

@@ -173,7 +173,7 @@ def _copy_texts(run: Pipeline, pool: Pool, runs: Sequence[Run], path: Path) -> d
     for planned in runs:
         used[planned.forget] = used[planned.retain] = True
     wanted = pc.filter(pool.documents["doc_id"], used).combine_chunks()
-    digests, shards = {}, scored_shards(run)
+    digests, shards = dict[str, str](), scored_shards(run)
     with (
         pq.ParquetWriter(path, TEXTS, compression="zstd") as writer,
         progress("Gathering forget and retain sets", len(shards), "shards") as advance,
