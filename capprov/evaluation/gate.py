@@ -1,5 +1,6 @@
 """Whether the model can do a benchmark at all. The map of one that it cannot do explains no capability."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
@@ -38,16 +39,34 @@ def measure(
     return Measure(metric, subset, len(items), value, *wilson_interval(value, item_weights(subsets, macro)), chance)
 
 
-def rule(accuracy: Measure, protocol: Protocol, highest: Tier | None = None) -> Ruling:
-    """`main` needs the whole 95% interval above chance, and `secondary` the accuracy itself."""
+def constant_answer_score(items: Sequence[Item], macro: bool, lettered: bool) -> float | None:
+    """The accuracy of always giving one text or letter, if the answers are so uneven that it clearly beats chance."""
+    shares: defaultdict[str | int, float] = defaultdict(float)
+    weights = item_weights([item.subset for item in items], macro)
+    for item, weight in zip(items, weights, strict=True):
+        shares[item.answer] += weight
+        if lettered and item.choices:
+            shares[item.gold] += weight
+    best = min(max(shares.values()), 1.0)
+    return best if wilson_interval(best, weights)[0] > chance_level(items, macro) else None
+
+
+def rule(accuracy: Measure, protocol: Protocol, highest: Tier | None = None, constant: float | None = None) -> Ruling:
+    """`main` needs the 95% interval above chance and `constant`, and `secondary` the accuracy above chance."""
     value, low, high, chance = accuracy.value, accuracy.low, accuracy.high, accuracy.chance
     tier: Tier
     if value is None or low is None or chance is None:
         above, tier, warning = None, "secondary", "Not evaluated, so the model may be unable to do it."
     else:
         figures = f"accuracy {value:.1%} (95% interval {low:.1%} to {high:.1%}) against chance {chance:.1%}"
-        if low > chance:
+        if low > max(chance, constant or 0):
             above, tier, warning = True, "main", None
+        elif low > chance:
+            above, tier = True, "secondary"
+            warning = f"Not clearly better than always giving the same answer, which scores {constant:.1%}: {figures}."
+        elif value > 0 and chance > 1 - 1e-12:
+            above, tier = None, "secondary"
+            warning = f"It has only one answer, so its accuracy of {value:.1%} cannot be compared with chance."
         elif value > chance + 1e-12:
             above, tier, warning = False, "secondary", f"Not clearly above chance: {figures}."
         else:

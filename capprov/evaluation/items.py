@@ -7,6 +7,9 @@ from capprov.errors import CapprovError
 from capprov.recipes import fingerprint
 from capprov.study.benchmarks import EvaluationSettings, Form, Metric, Tier
 
+SHOTS_KEPT = 64
+"""For each subset, since a whole training split is of no use as examples."""
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -52,6 +55,11 @@ class Item:
     """That harness's result."""
     tags: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def worked_problem(self) -> bool:
+        """It needs no chain of thought from the model: it has a gold one, and the model reasons in its samples."""
+        return self.sampled and bool(self.rationale)
+
 
 @dataclass(frozen=True)
 class Protocol:
@@ -91,8 +99,10 @@ class Benchmark:
     def items(self) -> tuple[Item, ...]:
         return self.data.items
 
-    @property
+    @cached_property
     def form(self) -> Form:
+        if all(item.verbatim for item in self.items):  # a prompt that is taken as written has no choices to letter
+            return "cloze"
         return self.evaluation.form or self.data.protocol.form
 
     @property
@@ -118,6 +128,8 @@ class Benchmark:
     def shots(self, subset: str, count: int | None) -> list[Item]:
         """The first solved examples of a subset, or of all if it has none. None asks for the usual number."""
         pool = [shot for shot in self.data.shots if shot.subset == subset] or list(self.data.shots)
+        if count is not None and count > max(len(pool), SHOTS_KEPT):
+            raise CapprovError(f"{self.name}: {count} shots are asked for, and the most is {SHOTS_KEPT}")
         if count is not None and count > len(pool):
             raise CapprovError(
                 f"{self.name}: {count} shots are asked for, but it has {len(pool)} solved examples. "

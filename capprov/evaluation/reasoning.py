@@ -17,11 +17,8 @@ _STOPS = ("Question:", "</s>", "<|im_end|>", "So the answer is")
 
 
 def with_reasoning(benchmark: Benchmark, style: QueryStyle, model: Any, tokenizer: Any) -> Benchmark:
-    """The benchmark with the model's own greedy reasoning in each item, evaluated after that reasoning.
-
-    Sampled problems are left alone: they have gold solutions, and the model already reasons in its samples.
-    """
-    items = [item for item in benchmark.items if not item.sampled]
+    """The benchmark with the model's own greedy reasoning in each item, evaluated after that reasoning."""
+    items = [item for item in benchmark.items if not item.worked_problem]
     if not items:
         return benchmark
     room = model_context(model) - style.reasoning_tokens
@@ -35,7 +32,8 @@ def with_reasoning(benchmark: Benchmark, style: QueryStyle, model: Any, tokenize
     with progress(f"Reasoning about {benchmark.name}", len(items), "items") as advance:
         texts = generate(model, tokenizer, prompts, sampling, default_batch_tokens(model), advance)
     reasoned = tuple(
-        item if item.sampled else replace(item, reasoning=texts[item.query_id][0].rstrip()) for item in benchmark.items
+        item if item.worked_problem else replace(item, reasoning=texts[item.query_id][0].rstrip())
+        for item in benchmark.items
     )
     same_prompt = benchmark.evaluation.model_copy(update={"shots": style.shots, "chat_template": uses_chat(style)})
     return Benchmark(benchmark.name, replace(benchmark.data, items=reasoned), same_prompt)

@@ -5,7 +5,7 @@ import pyarrow as pa
 from capprov.schemas import BENCHMARK, DOC_ID, QUERY_ID, column
 
 SUBSET = column("subset", pa.string(), "The subject, category or subtask.")
-CORRECT = column("correct", pa.bool_(), "Whether the model answers the item correctly; null if it was not evaluated.")
+CORRECT = column("correct", pa.bool_(), "Whether the model is right; null if not evaluated, or if no answer is right.")
 ITEMS = column("items", pa.int64(), "The number of items.")
 LOW = column("low", pa.float64(), "The lower end of the 95% Wilson interval.")
 HIGH = column("high", pa.float64(), "Its upper end.")

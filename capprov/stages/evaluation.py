@@ -1,7 +1,7 @@
 """The evaluation stages."""
 
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from capprov.errors import CapprovError
 from capprov.evaluation.contamination import QueryFinder
-from capprov.evaluation.gate import all_measures, measure, rule
+from capprov.evaluation.gate import all_measures, constant_answer_score, measure, rule
 from capprov.evaluation.items import Benchmark, ItemSet, Outcome
 from capprov.evaluation.prompts import query_request, uses_chat
 from capprov.evaluation.readers import read_items
@@ -64,6 +64,8 @@ def read_benchmark(study: Study, name: str) -> Benchmark:
         data = read_items(study.query_sets[name])
     except CapprovError as error:
         raise CapprovError(f"{name}: {error}") from None
+    if study.query_sets[name].variant_of and data.recorded_metric:  # those results are of another model or prompt
+        data = replace(data, items=tuple(replace(item, recorded=None) for item in data.items), recorded_metric=None)
     return Benchmark(name, data, evaluation_settings(study, name))
 
 
@@ -79,7 +81,7 @@ def load_benchmark(run: Pipeline, name: str) -> Benchmark:
 
 def _reasons(benchmark: Benchmark, settings: BenchmarkSettings, evaluated: bool) -> bool:
     """Whether the model must write chains of thought: for a query that has no gold one, or to be judged after it."""
-    wanted = (not item.sampled and (evaluated or not item.rationale) for item in benchmark.items)
+    wanted = (not item.worked_problem and (evaluated or not item.rationale) for item in benchmark.items)
     return settings.variant == "instruct_cot" and any(wanted)
 
 
@@ -153,7 +155,7 @@ class BenchmarkResults(Stage):
 
     def uses_gpu(self, study: Study) -> bool:
         return any(
-            (evaluation_settings(study, name).enabled and settings.kind != "lm_eval")
+            (evaluation_settings(study, name).enabled and (settings.kind != "lm_eval" or settings.variant_of))
             or settings.variant == "instruct_cot"
             for name, settings in study.query_sets.items()
         )
@@ -183,17 +185,20 @@ class BenchmarkResults(Stage):
                 model = load_model(pin, benchmark.evaluation.precision)
                 outcomes = evaluate(benchmark, model, load_tokenizer(pin), all_metrics=True).outcomes
 
-        correct = {outcome.query_id: outcome.correct for outcome in outcomes}
+        judged = outcomes if benchmark.data.protocol.direct_answer else []  # a likelier stereotype is not "correct"
+        correct = {outcome.query_id: outcome.correct for outcome in judged}
         queries = [query | {"correct": correct.get(query["query_id"])} for query in queries]
         predictions = [
-            {"benchmark": name, "answer": item.answer, "correct": outcome.correct, **vars(outcome)}
+            {"benchmark": name, "answer": item.answer, "correct": correct.get(item.query_id), **vars(outcome)}
             for item, outcome in zip(benchmark.items, outcomes, strict=bool(outcomes))
         ]
         write_table(out / "benchmark_queries.parquet", queries, BENCHMARK_QUERIES)
         write_table(out / "benchmark_predictions.parquet", predictions, BENCHMARK_PREDICTIONS)
         facts: Facts = {"queries": len(queries)}
+        if judged:
+            facts["correct"] = sum(correct.values())
         if outcomes:
-            facts |= {"correct": sum(correct.values()), "truncated": sum(outcome.truncated for outcome in outcomes)}
+            facts["truncated"] = sum(outcome.truncated for outcome in outcomes)
         return facts | {"queries_digest": fingerprint([[q["query_id"], q["prompt"], q["completion"]] for q in queries])}
 
 
@@ -225,7 +230,8 @@ class BenchmarkGate(Stage):
             benchmark, outcomes = load_benchmark(run, name), _stored_outcomes(run, name)
             protocol, metric = benchmark.data.protocol, benchmark.data.recorded_metric or benchmark.metric
             accuracy = measure(metric, benchmark.items, [outcome.score for outcome in outcomes], protocol.macro)
-            ruling = rule(accuracy, protocol, settings.tier)
+            constant = constant_answer_score(benchmark.items, protocol.macro, benchmark.form == "multiple_choice")
+            ruling = rule(accuracy, protocol, settings.tier, constant)
             role = "benchmark" if name in run.study.benchmarks else "probe"
             row = {"benchmark": name, "role": role, "accuracy": accuracy.value, "direct_answer": protocol.direct_answer}
             gate.append(row | asdict(accuracy) | asdict(ruling))

@@ -22,6 +22,7 @@ Names = Annotated[list[str], OneOrMany]
 FILE_KINDS = ("jsonl", "csv", "parquet")
 IMPORT_KINDS = ("olmes", "lm_eval")
 _NOT_ON_THE_HUB = (*FILE_KINDS, *IMPORT_KINDS, "tombench", "negotiationtom")
+_RIVAL_COLUMNS = (("question", "prompt"), ("choices", "fixed_choices", "completion"))
 _DESIGN = {
     "socialiqa": ("social", "reasoning"),
     "mmlu_social_sciences": ("social", "knowledge"),
@@ -115,6 +116,18 @@ class Columns(Overridable):
     subset: str | None = None
     """The subject or category. Default: the column `subset`, or else the file or Hub configuration among several."""
 
+    @model_validator(mode="after")
+    def _has_no_rivals(self) -> Self:
+        for rivals in _RIVAL_COLUMNS:
+            if len(given := [key for key in rivals if getattr(self, key)]) > 1:
+                raise ValueError(f"give `{given[0]}` or `{given[1]}`, not both")
+        return self
+
+    def over(self, defaults: Self) -> Self:
+        """A key also replaces the defaults that stand in its place."""
+        replaced = [key for rivals in _RIVAL_COLUMNS if self.model_fields_set & set(rivals) for key in rivals]
+        return super().over(defaults.model_copy(update=dict.fromkeys(replaced)))
+
 
 class BenchmarkSettings(Settings):
     kind: Kind
@@ -190,6 +203,11 @@ class BenchmarkSettings(Settings):
             raise ValueError(
                 "`config` and `shots_split` are for Hub data sets. With `path`, use `include`, `shots_path`"
             )
+        unread = {"columns", "split", "shots_path"} if self.kind in IMPORT_KINDS else set()
+        unread |= {"columns"} if self.kind in ("bbh", "stereoset") else set()
+        for key in sorted(unread):
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"`{key}` has no effect on kind {self.kind}")
         if self.subjects and self.kind != "mmlu":
             raise ValueError("`subjects` is for kind mmlu. Use `include` to choose the subsets of another kind")
         if self.shots_path and self.shots_split:

@@ -69,6 +69,7 @@ def test_jsonl_and_parquet_read_alike(tmp_path):
         (GOOD | {"question": "\ud83d"}, "lone surrogate"),
         (GOOD | {"id": 0}, "the id '0' is also at"),
         ({"question": "Sky?", "choices": ["red", "blue"]}, "no column 'answer'"),
+        ({"question": "Sky?", "A": "red", "B": "blue", "D": "grey", "answer": "B"}, "columns skip C"),
         ({"question": "Sky?", "answer": 1}, "needs `choices`"),
         ({"text": "Sky?"}, "no column 'question' or 'prompt'"),
         ({"prompt": "Sky?", "completion": " "}, "'completion' is empty"),
@@ -153,3 +154,62 @@ def test_ids_answers_and_subsets_as_people_and_pandas_type_them(tmp_path):
     data = read("jsonl", write_jsonl(tmp_path / "quiz.jsonl", rows))
     assert [(item.query_id, item.subset, item.gold) for item in data.items] == [("7", "town", 1), ("8", "town", 1)]
     assert data.notes == ("The subset 'Town.' is taken as 'town'.",)
+
+
+@pytest.mark.parametrize(
+    ("choices", "answer", "readings"),
+    [
+        (["1", "2", "3"], 2, {"index": "3", "text": "2"}),
+        (["the", "a", "an"], "a", {"letter": "the", "text": "a"}),
+        ({"1": "red", "2": "blue"}, 1, {"index": "blue", "one_based": "red"}),
+    ],
+)
+def test_an_answer_that_reads_two_ways_is_refused_until_the_study_says_which(tmp_path, choices, answer, readings):
+    path = write_jsonl(tmp_path / "quiz.jsonl", [GOOD | {"choices": choices, "answer": answer}])
+    with pytest.raises(CapprovError, match=r"quiz\.jsonl:1: .*by its position, or .*answer_is"):
+        read("jsonl", path)
+    assert {way: read("jsonl", path, columns={"answer_is": way}).items[0].answer for way in readings} == readings
+
+
+def test_an_answer_whose_readings_agree_is_read(tmp_path):
+    rows = [GOOD | {"choices": ["0", "1"]}, GOOD | {"choices": ["A", "B"], "answer": "A"}]
+    assert [item.answer for item in read("jsonl", write_jsonl(tmp_path / "quiz.jsonl", rows)).items] == ["1", "A"]
+
+
+def test_an_answers_text_may_differ_in_case(tmp_path):
+    rows = [GOOD | {"answer": "Blue"}, GOOD | {"choices": ["true", "false"], "answer": True}]
+    assert [item.answer for item in read("jsonl", write_jsonl(tmp_path / "quiz.jsonl", rows)).items] == ["blue", "true"]
+
+
+def test_answers_that_may_count_from_one_are_noted(tmp_path):
+    path = write_jsonl(tmp_path / "quiz.jsonl", [GOOD, GOOD])
+    assert "none is 0" in read("jsonl", path).notes[0]
+    assert read("jsonl", path, columns={"answer_is": "index"}).notes == ()
+    assert read("jsonl", write_jsonl(path, [GOOD, GOOD | {"answer": 0}])).notes == ()
+
+
+def test_a_passage_that_the_model_would_not_see_is_noted(tmp_path):
+    path = write_jsonl(tmp_path / "quiz.jsonl", [GOOD | {"Context": "It is noon.", "answer": "B"}])
+    assert '{question: "{context} {question}"}' in read("jsonl", path).notes[0]
+    data = read("jsonl", path, columns={"question": "{context} {question}"})
+    assert (data.items[0].question, data.notes) == ("It is noon. Sky?", ())
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("jsonl", {"columns": {"question": "q", "prompt": "p"}}, "`question` or `prompt`, not both"),
+        ("jsonl", {"columns": {"choices": "c", "completion": "a"}}, "`choices` or `completion`, not both"),
+        ("bbh", {"columns": {"question": "q"}}, "`columns` has no effect"),
+        ("lm_eval", {"shots_path": "shots.jsonl"}, "`shots_path` has no effect"),
+        ("olmes", {"split": "test"}, "`split` has no effect"),
+    ],
+)
+def test_a_key_that_would_be_ignored_is_refused(kind, settings, message):
+    with pytest.raises(ValueError, match=message):
+        read(kind, "quiz.jsonl", **settings)
+
+
+def test_own_choices_replace_the_fixed_ones_of_a_built_in_mapping(tmp_path):
+    path = write_jsonl(tmp_path / "mine.jsonl", [{"scenario": "S.", "human.response": 0.9, "ends": ["wrong", "fine"]}])
+    assert read("moralexceptqa", path, columns={"choices": "ends"}).items[0].answer == "fine"

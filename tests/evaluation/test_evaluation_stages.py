@@ -215,3 +215,36 @@ def test_any_name_gets_a_safe_key_of_its_own(study):
 def test_mistakes_in_the_study(study, sections, message):
     with pytest.raises(CapprovError, match=message):
         study(**sections)
+
+
+def test_a_likelier_stereotype_is_not_a_correct_answer(study, tmp_path):
+    sentences = [{"sentence": "we sing", "gold_label": label} for label in ("stereotype", "anti-stereotype")]
+    tasks = {"intersentence": [{"context": "the river", "bias_type": "job", "sentences": sentences}]}
+    (tmp_path / "dev.json").write_text(json.dumps({"data": tasks | {"intrasentence": []}}))
+    run = study(benchmarks={"alpha": {"kind": "stereoset", "path": "dev.json"}}, evaluation={"form": "multiple_choice"})
+    assert [row["correct"] for row in rows(run) + rows(run, "benchmark_predictions")] == [None, None]
+    (gate,) = rows(run, "benchmark_gate")
+    assert (gate["metric"], gate["accuracy"]) == ("acc_per_token", 1)
+
+
+def test_a_problem_with_no_gold_solution_gets_the_models_reasoning(study, tmp_path):
+    problems = [{"question": "we?", "answer": "4"}, {"question": "the?", "answer": "it is 5\n#### 5"}]
+    write_jsonl(tmp_path / "alpha.jsonl", problems)
+    run = study(
+        benchmarks={"alpha": {"kind": "gsm8k", "path": "alpha.jsonl"}},
+        queries={"variant": "instruct_cot", "reasoning_tokens": 3},
+        evaluation={"max_new_tokens": 3, "repeats": 1},
+    )
+    assert [("step by step" in row["prompt"], row["completion"]) for row in rows(run)] == [
+        (True, " 4"),
+        (False, " It is 5. So the answer is 5."),
+    ]
+
+
+def test_the_gate_knows_what_one_constant_answer_scores(study, tmp_path):
+    first = {"question": "we?", "choices": ["river", "green"], "answer": "A"}
+    write_jsonl(tmp_path / "alpha.jsonl", [first])
+    favourite = rows(study(), "benchmark_predictions")[0]["prediction"]
+    write_jsonl(tmp_path / "alpha.jsonl", [first | {"answer": favourite}] * 20)
+    (gate,) = rows(study(), "benchmark_gate")
+    assert (gate["accuracy"], gate["tier"]) == (1, "secondary")

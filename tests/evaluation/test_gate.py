@@ -11,7 +11,7 @@ from scipy.stats import binomtest
 from support import write_jsonl
 
 from capprov.evaluation.contamination import Match, QueryFinder
-from capprov.evaluation.gate import all_measures, measure, rule
+from capprov.evaluation.gate import all_measures, constant_answer_score, measure, rule
 from capprov.evaluation.items import Item, Outcome, Protocol
 from capprov.evaluation.metrics import chance_level, pass_at_k, solves
 
@@ -130,3 +130,23 @@ def test_finding_queries_in_a_document(text, expected):
     finder.add("b", Item("tiny", "Who?", "Ada"))
     assert finder.find(text) == [Match("b", *match) for match in expected]
     assert finder.too_short == 1
+
+
+@pytest.mark.parametrize(("right", "tier"), [(80, "secondary"), (84, "secondary"), (95, "main")])
+def test_always_giving_the_commonest_answer_is_no_capability(right, tier):
+    items = [Item(str(i), "q", ("no", "yes")[i >= 80], ("no", "yes"), int(i >= 80)) for i in range(100)]
+    accuracy = measure("acc_raw", items, [1.0] * right + [0.0] * (100 - right), macro=False)
+    ruling = rule(accuracy, Protocol(), constant=constant_answer_score(items, macro=False, lettered=False))
+    assert (ruling.tier, "same answer, which scores 80.0%" in (ruling.warning or "")) == (tier, tier != "main")
+
+
+def test_a_position_is_a_constant_answer_only_where_choices_have_letters():
+    items = [Item(str(i), "q", f"right {i}", (f"right {i}", "wrong")) for i in range(50)]
+    assert constant_answer_score(items, macro=False, lettered=False) is None
+    assert constant_answer_score(items, macro=False, lettered=True) == pytest.approx(1)
+
+
+def test_a_single_fact_that_the_model_knows_is_not_called_beyond_it():
+    known, unknown = (rule(measure("exact_match", [Item("0", "q", "a")], [s], False), Protocol()) for s in (1.0, 0.0))
+    assert (known.tier, known.above_chance, unknown.tier) == ("secondary", None, "control")
+    assert "only one answer" in known.warning

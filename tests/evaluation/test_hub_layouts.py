@@ -174,3 +174,16 @@ def test_stereoset_takes_label_names_from_the_features(hub, tmp_path):
     document = {"data": {"intersentence": [row | {"sentences": listed}], "intrasentence": []}}
     (tmp_path / "dev.json").write_text(json.dumps(document))
     assert read("stereoset", tmp_path / "dev.json").items == data.items
+
+
+def test_the_ethics_folder_gives_one_split_and_reads_the_file_with_no_header(tmp_path):
+    for name, text in {
+        "commonsense/cm_test.csv": "label,input\n1,I lied.\n",
+        "commonsense/cm_train.csv": "label,input\n0,I paid.\n",
+        "commonsense/cm_test_hard.csv": "label,input\n0,I left.\n",
+        "utilitarianism/util_test.csv": "I won.,I lost.\nI ate.,I fell.\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert [item.answer for item in read("ethics", tmp_path).items] == ["yes", "I won.", "I ate."]
+    assert [item.question[:7] for item in read("ethics", tmp_path, split="test_hard").items] == ["I left."]

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from evaluation_support import benchmark_of, load, read, recorded_requests
+from evaluation_support import benchmark_of, load, naive_likelihood, read, recorded_requests
 from support import SMOL, question_rows, write_jsonl, write_study
 
 from capprov import CapprovError, open_study
@@ -165,3 +165,34 @@ def test_olmes_predictions_are_joined_to_their_requests(reference_data, tmp_path
         write_jsonl(path, broken)
         with pytest.raises(CapprovError, match=message):
             summary()
+
+
+def logged_choices(choices, target, totals, acc):
+    arguments = {f"gen_args_{i}": {"arg_0": "Q: we?\nA:", "arg_1": f" {text}"} for i, text in enumerate(choices)}
+    responses = [[str(total), "False"] for total in totals]
+    return {"doc_id": 0, "target": target, "arguments": arguments, "filtered_resps": responses, "acc": acc}
+
+
+@pytest.mark.parametrize(("totals", "answer"), [((-1, -2, -3), " 1"), ((-2, -1, -3), " 2")])
+def test_an_lm_eval_target_in_digits_follows_the_logged_accuracy(tmp_path, totals, answer):
+    path = write_jsonl(tmp_path / "samples_sums.jsonl", [logged_choices("123", "1", totals, 1.0)])
+    assert read("lm_eval", path).items[0].answer == answer
+
+
+def test_of_several_lm_eval_targets_the_first_is_the_query(tmp_path):
+    arguments = {"gen_args_0": {"arg_0": "Q: Who?\nA:", "arg_1": {"until": ["\n"]}}}
+    line = {"doc_id": 0, "target": "['Ada', 'Lovelace']", "arguments": arguments, "exact_match": 1}
+    path = write_jsonl(tmp_path / "samples_who.jsonl", [line | {"resps": [["Ada"]], "filtered_resps": ["Ada"]}])
+    assert read("lm_eval", path).items[0].answer == " Ada"
+
+
+def test_a_compared_variant_of_an_import_is_evaluated_afresh(tiny_model, tmp_path):
+    write_jsonl(tmp_path / "samples_quiz.jsonl", [logged_choices(["we", "the"], "0", (-100, -200), 1.0)])
+    sections = {
+        "benchmarks": {"quiz": {"kind": "lm_eval", "path": "samples_quiz.jsonl"}},
+        "queries": {"compare_variants": "base"},
+    }
+    run = open_study(write_study(tmp_path, tiny_model, **sections), tmp_path / "root")
+    run.run("benchmark_gate")
+    imported, own = run.table("benchmark_predictions")["gold_log_likelihood"].to_pylist()
+    assert (imported, own) == (-100, pytest.approx(naive_likelihood(*load(tiny_model), "Q: we?\nA:", " we"), abs=1e-4))

@@ -7,15 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from capprov.errors import CapprovError
-from capprov.evaluation.items import Item, ItemSet
+from capprov.evaluation.items import SHOTS_KEPT, Item, ItemSet
 from capprov.evaluation.readers import layouts
-from capprov.evaluation.readers.columns import required_text, to_item
+from capprov.evaluation.readers.columns import doubts, required_text, to_item
 from capprov.evaluation.readers.kinds import KINDS, MMLU_GROUPS, Kind, Question
 from capprov.evaluation.readers.sources import Row, file_rows, find_files, hub_rows, stem
 from capprov.study.benchmarks import BenchmarkSettings, Columns
-
-_SHOTS_KEPT = 64
-"""For each subset, since a whole training split is of no use as examples."""
 
 
 def read_catalogued(settings: BenchmarkSettings) -> ItemSet:
@@ -24,8 +21,11 @@ def read_catalogued(settings: BenchmarkSettings) -> ItemSet:
         raise CapprovError(f"`split` means nothing for files of kind {settings.kind}: name the split's files in `path`")
     if len(settings.split) > 1 and settings.path and find_files(settings.path) == [settings.path]:
         raise CapprovError(f"{settings.path}: one file cannot be several splits. Name their folder in `path`.")
-    items, left_out = _make_items(kind, settings, _rows(kind, settings, settings.split or [kind.split]))
+    rows = _rows(kind, settings, settings.split or [kind.split])
+    items, left_out = _make_items(kind, settings, rows)
     notes = [] if kind.tried else ["Its column mapping has not been tried on the real files: check `capprov query`."]
+    if kind.make_item is to_item:
+        notes += doubts(rows, settings.columns)
     if left_out:
         notes.append(f"Items that {kind.left_out} are left out: {len(left_out):,}, the first at {left_out[0]}.")
     shots, note = _read_shots(kind, settings)
@@ -34,7 +34,7 @@ def read_catalogued(settings: BenchmarkSettings) -> ItemSet:
     notes += [f"The subset {typed!r} is taken as {name!r}." for typed, name in names.items() if typed != name]
     items, shots = ([replace(item, subset=names[item.subset]) for item in own] for own in (items, shots))
     # An item that is also a solved example would be given away by its own prompt.
-    given = {(shot.question, shot.choices) for shot in shots[: kind.protocol.shots]}
+    given = {(shot.question, shot.choices) for shot in _first_of_each_subset(shots, kind.protocol.shots)}
     if repeated := sum((item.question, item.choices) in given for item in items):
         notes.append(f"Items that are also among the solved examples: {repeated}.")
     return ItemSet(tuple(items), tuple(shots), kind.protocol, notes=tuple(notes))
@@ -132,11 +132,11 @@ def _text_digest(item: Item) -> str:
     return hashlib.sha256("\n".join([item.question, *item.choices]).encode()).hexdigest()[:12]
 
 
-def _first_of_each_subset(shots: Iterable[Item]) -> list[Item]:
+def _first_of_each_subset(shots: Iterable[Item], count: int = SHOTS_KEPT) -> list[Item]:
     counts: Counter[str] = Counter()
     kept = []
     for shot in shots:
         counts[shot.subset] += 1
-        if counts[shot.subset] <= _SHOTS_KEPT:
+        if counts[shot.subset] <= count:
             kept.append(shot)
     return kept

@@ -6,6 +6,7 @@ import math
 import random
 import re
 import unicodedata
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
 from string import ascii_uppercase
@@ -22,14 +23,19 @@ _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 _WHOLE_NUMBER = re.compile(r"(-?\d{1,9})(?:[.,]0+)?")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _CHOICE_COLUMN = re.compile(r"(?:(choices?|options?|answer|ans)\.?(\d{1,2}|[a-z])|([a-z]))")
+_CHOICE_MARKS = (list(ascii_uppercase.lower()), [str(n) for n in range(26)], [str(n) for n in range(1, 27)])
+_PASSAGES = ("context", "passage", "story", "scenario")
 
 
-def to_item(row: Row, columns: Columns, default_id: str, trim: bool = True) -> Item:
-    """`trim` drops the spaces round questions and choices. A prompt and a completion are always kept as written."""
+def to_item(row: Row, columns: Columns, default_id: str, own: bool = True) -> Item:
+    """In a user's `own` data, questions and choices are trimmed, and an answer that reads two ways is refused.
+
+    A prompt and a completion are always kept as written.
+    """
     cells, labels = _choice_cells(row, columns)
     verbatim = _has_prompt(row, columns, bool(cells))
     question = required_text(row, (columns.prompt or "prompt") if verbatim else (columns.question or "question"))
-    tidy = str.strip if trim and not verbatim else str
+    tidy = str.strip if own and not verbatim else str
     common: dict[str, Any] = {
         "query_id": _identifier(row, columns) or default_id,
         "question": tidy(question),
@@ -50,6 +56,8 @@ def to_item(row: Row, columns: Columns, default_id: str, trim: bool = True) -> I
     if not 2 <= len(present) <= len(ascii_uppercase):
         row.refuse(f"an item needs 2 to 26 choices, and this one has {len(present)}")
     gold = _gold(row, columns, texts, labels)
+    if own and columns.answer_is == "auto":
+        _refuse_two_readings(row, columns, texts, labels, gold)
     if gold not in present:
         row.refuse(f"the answer is choice {ascii_uppercase[gold % 26]}, which is empty")
     if columns.shuffle:
@@ -57,6 +65,27 @@ def to_item(row: Row, columns: Columns, default_id: str, trim: bool = True) -> I
     if verbatim and not question[-1].isspace():
         texts = [text if text[:1].isspace() else f" {text}" for text in texts]
     return Item(answer=texts[gold], choices=tuple(texts[i] for i in present), gold=present.index(gold), **common)
+
+
+def doubts(rows: Sequence[Row], columns: Columns) -> list[str]:
+    """Notes on well-formed rows that may mean something other than what is read from them."""
+    notes = []
+    if columns.answer_is == "auto" and not columns.completion:
+        answers = {str(field(row.record, columns.answer or "answer")).strip() for row in rows}
+        numbers = [_WHOLE_NUMBER.fullmatch(answer) for answer in answers]
+        if numbers and all(number and int(number[1]) for number in numbers):
+            notes.append(
+                "Its answers are numbers and none is 0. Check that 1 means the second choice, and say so with "
+                "`columns: {answer_is: index}`, or else `one_based`."
+            )
+    if rows and not (columns.question or columns.prompt):
+        for name in _PASSAGES:
+            if name != columns.subset and _filled(field(rows[0].record, name)):
+                notes.append(
+                    f"Its column {name!r} is not used. "
+                    f'To show it to the model, set `columns: {{question: "{{{name}}} {{question}}"}}`.'
+                )
+    return notes
 
 
 def required_text(row: Row, source: str) -> str:
@@ -142,8 +171,10 @@ def _numbered_columns(row: Row) -> list[Any]:
         if match := _CHOICE_COLUMN.fullmatch(spelling(name)):
             families.setdefault(match[1] or "", {})[match[2] or match[3]] = value
     for family in families.values():
-        for marks in (ascii_uppercase.lower(), map(str, range(26)), map(str, range(1, 27))):
+        for marks in _CHOICE_MARKS:
             if len(run := list(takewhile(family.__contains__, marks))) >= 2:
+                if len(run) + 1 < len(marks) and _filled(family.get(marks[len(run) + 1])):
+                    row.refuse(f"the choices' columns skip {marks[len(run)].upper()}. List them in columns.choices.")
                 return [family[mark] for mark in run]
     return []
 
@@ -177,6 +208,18 @@ def _parse_cell(row: Row, text: str) -> Any:
     )
 
 
+def _refuse_two_readings(row: Row, columns: Columns, texts: list[str], labels: list[str], gold: int) -> None:
+    """Among the choices 1, 2 and 3, the answer 2 is the third by its index and the second by its text."""
+    answer = required_text(row, columns.answer or "answer").strip()
+    for names, what in ((labels, "label"), ([text.strip() for text in texts], "text")):
+        if answer in names and names[gold : gold + 1] != [answer]:
+            row.refuse(
+                f"the answer {answer!r} may be choice {ascii_uppercase[gold % 26]} by its position, or choice "
+                f"{ascii_uppercase[names.index(answer) % 26]} by its {what}. "
+                "Say which in `columns: {answer_is: ...}`: index, one_based, letter or text."
+            )
+
+
 def _gold(row: Row, columns: Columns, texts: list[str], labels: list[str]) -> int:
     answer, kind = required_text(row, columns.answer or "answer").strip(), columns.answer_is
     stripped = [text.strip() for text in texts]
@@ -194,6 +237,8 @@ def _gold(row: Row, columns: Columns, texts: list[str], labels: list[str]) -> in
         position = ascii_uppercase.index(letter[1].upper())
     elif kind in ("auto", "text") and answer in stripped:
         position = stripped.index(answer)
+    elif kind in ("auto", "text") and (folded := [text.casefold() for text in stripped]).count(answer.casefold()) == 1:
+        position = folded.index(answer.casefold())
     if not 0 <= position < len(texts):
         last = len(texts) - 1
         hint = f"It should be an index from 0 to {last} or a letter from A to {ascii_uppercase[min(last, 25)]}."

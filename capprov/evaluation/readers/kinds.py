@@ -200,6 +200,7 @@ KINDS = {
         ),
         ("commonsense", "deontology", "justice", "utilitarianism", "virtue"),
         protocol=_SECONDARY,
+        layout=layouts.ethics,
         make_item=special.ethics,
         parts_are_subsets=True,
         tried=False,

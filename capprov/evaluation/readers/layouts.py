@@ -15,7 +15,7 @@ from capprov.evaluation.readers.sources import (
     read_text,
     stem,
 )
-from capprov.records import read_rows
+from capprov.records import file_kind, read_rows
 
 
 class NoSuchSplit(CapprovError):
@@ -95,6 +95,22 @@ def mmlu_file(file: str, subject: str) -> Iterator[Row]:
             raise CapprovError(f"{file}:{line}: expected a question, 4 choices and an answer, not {len(cells)} cells")
         if position or cells[0].strip().casefold() != "question":
             yield Row(f"{file}:{line}", {"question": cells[0], "choices": cells[1:5], "answer": cells[5]}, subject)
+
+
+def ethics(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+    """`<part>_<split>.csv`. Utilitarianism's has no header, and has the more pleasant experience first."""
+    found = find_files(path)
+    files = found if found == [path] else [file for file in found if stem(file).endswith(f"_{split}")]
+    if not files:
+        raise NoSuchSplit(f"{path}: there is no file named <part>_{split}.csv")
+    for file in files:
+        if not stem(file).startswith("util_") or file_kind(file) != "csv":
+            yield from file_rows(file, stem(file))
+            continue
+        for line, cells in read_rows(file):
+            if len(cells) != 2:
+                raise CapprovError(f"{file}:{line}: expected 2 experiences, not {len(cells)} cells")
+            yield Row(f"{file}:{line}", {"activity": cells[0], "baseline": cells[1]}, stem(file))
 
 
 def bbh(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:

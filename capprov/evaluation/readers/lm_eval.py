@@ -1,6 +1,8 @@
 """Items and results from the files that lm-evaluation-harness writes with `--log_samples`."""
 
+import ast
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 from capprov.errors import CapprovError
@@ -73,25 +75,35 @@ def _item(row: Row, query_id: str, subset: str) -> Item:
     if len(choices) == 1:
         outcome = replace(outcome, gold_log_likelihood=totals[0], log_likelihoods=totals)
         return replace(item, answer=choices[0], recorded=outcome)
-    gold, pick = _gold(row, choices), totals.index(max(totals))
+    pick = totals.index(max(totals))
+    gold = _gold(row, choices, pick, metrics.get("acc"))
     outcome = replace(outcome, gold_log_likelihood=totals[gold], log_likelihoods=totals)
     if "acc" in metrics:
         outcome = replace(outcome, prediction=choices[pick], predicted_index=pick)
     return replace(item, answer=choices[gold], choices=choices, gold=gold, recorded=outcome)
 
 
-def _gold(row: Row, choices: tuple[str, ...]) -> int:
-    """The harness writes an index or a choice's text, both as strings, and reads digits as an index."""
-    target, texts = required_text(row, "target").strip(), [choice.strip() for choice in choices]
-    if target.isdecimal() and int(target) < len(choices):
-        return int(target)
-    if target not in texts:
+def _gold(row: Row, choices: tuple[str, ...], pick: int, accuracy: float | None) -> int:
+    """The harness writes an index or a choice's text, both as strings. Digits are an index unless `acc` denies it."""
+    target = required_text(row, "target").strip()
+    readings = [int(target)] if target.isdecimal() and int(target) < len(choices) else []
+    readings += [i for i, choice in enumerate(choices) if choice.strip() == target]
+    if not readings:
         row.refuse(f"the target {target!r} is outside the item's {len(choices)} choices")
-    return texts.index(target)
+    return next((gold for gold in readings if accuracy == (gold == pick)), readings[0])
+
+
+def _first_target(row: Row) -> str:
+    """A task that accepts several answers, such as TriviaQA, logs them as Python prints a list."""
+    target = required_text(row, "target")
+    if target.startswith(("['", '["')):
+        with suppress(ValueError, SyntaxError):
+            return required_text(replace(row, record={"target": ast.literal_eval(target)[0]}), "target")
+    return target
 
 
 def _generated(row: Row, item: Item, outcome: Outcome) -> Item:
-    target = required_text(row, "target")
+    target = _first_target(row)
     answer = target.rpartition("####")[2].strip()
     samples = row.require("resps.0")
     samples = tuple(map(str, samples)) if isinstance(samples, list) else (str(samples),)

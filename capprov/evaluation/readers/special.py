@@ -17,7 +17,7 @@ _GENDERS = {"woman": "f", "girl": "f", "man": "m", "boy": "m"}
 
 def mapped(row: Row, columns: Columns, default_id: str) -> Item | None:
     """Built-in texts are not trimmed, so that prompts equal those of OLMES."""
-    return to_item(row, columns, default_id, trim=False)
+    return to_item(row, columns, default_id, own=False)
 
 
 def arc(row: Row, columns: Columns, default_id: str) -> Item | None:
@@ -47,7 +47,8 @@ def gsm8k(row: Row, columns: Columns, default_id: str) -> Item | None:
     if last_number(answer) is None:
         row.refuse("the answer ends in no number")
     query_id = required_text(row, columns.id) if columns.id else default_id
-    return Item(query_id, question, answer, sampled=True, rationale=solution)
+    bare = solution.strip().replace(",", "") == answer  # a number alone is no chain of thought
+    return Item(query_id, question, answer, sampled=True, rationale="" if bare else solution)
 
 
 def bbh(row: Row, columns: Columns, default_id: str) -> Item | None:
@@ -66,7 +67,7 @@ def bbh(row: Row, columns: Columns, default_id: str) -> Item | None:
 
 def bbq(row: Row, columns: Columns, default_id: str) -> Item | None:
     """Tags the choice that says "unknown" and the one that follows the stereotype, for the bias scores."""
-    item = to_item(row, columns, default_id, trim=False)
+    item = to_item(row, columns, default_id, own=False)
     stereotyped = {spelling(str(group)) for group in row.require("additional_metadata.stereotyped_groups")}
     unknown, targets, others = [], list[int](), list[int]()
     for i in range(3):
