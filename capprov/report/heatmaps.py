@@ -27,7 +27,7 @@ def bin_heatmap(
     """Topics down and formats across. A row may have `marked`, for a dot, and `detail`, for its tooltip.
 
     Empty bins are grey, and a value past the limit of the diverging scale is written in its cell. A `faded` map
-    shows only its marked cells in full colour.
+    shows only its marked cells in full colour, and writes in the others only past twice the limit.
     """
     topics, formats = taxonomy.topics.labels, taxonomy.formats.labels
     by_bin = {row["bin_id"]: row for row in rows}
@@ -35,7 +35,8 @@ def bin_heatmap(
     for position in range(taxonomy.size):
         row = by_bin.get(position + 1, {})
         amount = row.get(value)
-        beyond = scale is None and amount is not None and abs(amount) > limit and (row.get("marked") or not faded)
+        pale = faded and not row.get("marked")
+        beyond = scale is None and amount is not None and abs(amount) > (2 * limit if pale else limit)
         cells.append(
             {
                 "row": topics[position // len(formats)].name,
@@ -54,15 +55,14 @@ def bin_heatmap(
     dots = base.transform_filter("datum.marked").mark_circle(
         size=13, opacity=1, yOffset=alt.expr(f"datum.text ? {-step / 3:.1f} : 0")
     )
-    layers = [
-        *_cells(base, legend, scale or diverging_scale(limit), min(180, max(80, step * len(topics))), ticks),
-        base.transform_filter("datum.text").mark_text(fontSize=9, color="white", dy=1).encode(text="text:N"),
-    ]
+    layers = _cells(base, legend, scale or diverging_scale(limit), min(180, max(80, step * len(topics))), ticks)
+    ink = alt.value("white")
     if faded:
-        layers.append(
-            base.transform_filter("isValid(datum.value) && !datum.marked").mark_rect(fill="white", fillOpacity=0.62)
-        )
-    return alt.layer(*layers, dots.encode(color=dark)).properties(width=alt.Step(step), height=alt.Step(step))
+        veil = base.transform_filter("isValid(datum.value) && !datum.marked")
+        layers.append(veil.mark_rect(fill="white", fillOpacity=0.62))
+        ink = alt.condition("datum.marked", ink, alt.value("#222222"))
+    numbers = base.transform_filter("datum.text").mark_text(fontSize=9, dy=1).encode(text="text:N", color=ink)
+    return alt.layer(*layers, numbers, dots.encode(color=dark)).properties(width=alt.Step(step), height=alt.Step(step))
 
 
 def matrix_heatmap(

@@ -49,11 +49,12 @@ def _opening(inputs: ReportInputs, name: str, verdict: str) -> str:
         found = f"For {name}, {len(above)} of {count(len(ranked), 'bin')} {verb} above the average{led} {named}."
         return f"{found} As a whole the map is {verdict}."
     text = f"The map of {name} is {verdict}."
-    if ranked[0]["z_q_value"] is not None:
-        return f"{text} No bin stands above the average once the number of bins is allowed for."
-    if ranked[0]["zscore"] is not None:
-        return f"{text} Its highest bin is {inputs.bin_name(ranked[0])} (z = {_z(ranked[0])}), which cannot be tested."
-    return text
+    if ranked[0]["zscore"] is None:
+        return text
+    highest = f"{text} Its highest bin is {inputs.bin_name(ranked[0])} (z = {_z(ranked[0])})"
+    if ranked[0]["z_q_value"] is None:
+        return f"{highest}, which cannot be tested."
+    return f"{highest}, but no bin stands above the average once its own spread and the number of bins count."
 
 
 def _marginal_sentence(inputs: ReportInputs, name: str) -> str:
@@ -87,7 +88,7 @@ def _map_figure(inputs: ReportInputs, name: str) -> Figure:
     (trust,) = inputs.rows("map_reliability", benchmark=name, level="grid")
     caption = (
         "Each bin's mean score as z across the filled bins: red is more supportive than the average bin, and blue "
-        "less. A dot marks a difference from the average bin at a false discovery rate of 5%. Values beyond ±3 are "
+        "less. A dot marks a difference from the average bin at a false discovery rate of 5%. Extreme values are "
         "written out, and grey bins are empty."
     )
     chart, notes = (

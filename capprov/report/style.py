@@ -22,6 +22,7 @@ _SUBTITLE_WIDTH = 125
 
 _CONFIG = {
     "font": "Helvetica, Arial, Liberation Sans, sans-serif",
+    "aria": False,  # a label on each of 576 cells helps no reader; the page labels the figure
     "background": "white",
     "padding": 10,
     "view": {"stroke": None},
