@@ -21,6 +21,8 @@ from capprov_resources.pods import pod_config
 
 CAUSES = "causes"
 """The metadata of a failed step that maps each failed partition to its cause."""
+_GROUPS = {"preflight": "models", "planted_ranks": "analysis"}
+"""Stages that would draw a cycle between groups if they were shown in their own module's."""
 
 
 def pod_settings(run: Pipeline, name: str) -> PodSettings:
@@ -59,7 +61,7 @@ def build_asset(run: Pipeline, name: str, retries: bool = True) -> dg.AssetsDefi
 
 
 def _group(stage: Stage) -> str:
-    return type(stage).__module__.removeprefix("capprov.stages.").split(".")[0]
+    return _GROUPS.get(stage.name) or type(stage).__module__.removeprefix("capprov.stages.").split(".")[0]
 
 
 def _materialize(context: dg.AssetExecutionContext, run: Pipeline, name: str) -> Iterator[Any]:

@@ -43,6 +43,21 @@ class Deployment:
     def pods(self, labels):
         return json.loads(self.kubectl("get", "pods", "--selector", labels, "--output", "json"))["items"]
 
+    @contextmanager
+    def watching(self, labels):
+        """Gives a function that lists every such pod seen so far, since a pod may be deleted as soon as it ends."""
+        log = self.folder / f"pods-{uuid.uuid4().hex}.jsonl"
+        get = f"kubectl -n {self.namespace} get pods --selector {labels} --watch".split()
+        # The API server ends a watch after half an hour or so.
+        again = ["sh", "-c", 'while "$@"; do :; done', "sh"]
+
+        def seen():
+            pods = [json.loads(line) for line in log.read_text().split("\n")[:-1] if line.startswith("{")]
+            return list({pod["metadata"]["name"]: pod for pod in pods}.values())
+
+        with running([*again, *get, "--output", 'jsonpath={@}{"\\n"}'], log):
+            yield seen
+
     def running_pod(self, labels):
         return next((p["metadata"] for p in self.pods(labels) if p["status"]["phase"] == "Running"), None)
 

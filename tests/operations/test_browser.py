@@ -11,7 +11,7 @@ from capprov import open_study
 from capprov_assets.remote import find_job, graphql
 
 pytestmark = pytest.mark.slow
-PATIENCE = 1200
+PATIENCE = 600
 """Seconds. It only counts on a machine that is very busy."""
 
 
@@ -20,13 +20,15 @@ class Site:
         self.study = write_study(folder, model, schedule={"cron": "* * * * *"})
         self.root, self.port = folder / "root", free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        # Addresses do not depend on the store, so a rehearsal tells where to put a file in one shard's way.
+        # Addresses do not depend on the store, so a rehearsal tells where to put a folder in the way of two shards.
         rehearsal = open_study(self.study, folder / "rehearsal")
         rehearsal.run("query_vectors")
         rehearsal.run("working_set")
-        self.shard = rehearsal.keys("shard_scores")[1]
-        self.obstacle = self.root / "locks" / f"shard_scores-{rehearsal.output('shard_scores', self.shard).fingerprint}"
-        self.obstacle.mkdir(parents=True)
+        self.shards = rehearsal.keys("shard_scores")[1:]
+        addresses = [rehearsal.output("shard_scores", shard).fingerprint for shard in self.shards]
+        self.obstacles = [self.root / "locks" / f"shard_scores-{address}" for address in addresses]
+        for obstacle in self.obstacles:
+            obstacle.mkdir(parents=True)
 
     def runs(self, **filter):
         query = """query($filter: RunsFilter) { runsOrError(filter: $filter) { ... on Runs { results {
@@ -56,12 +58,12 @@ def site(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def page(site):
-    expect.set_options(timeout=PATIENCE * 500)
+    expect.set_options(timeout=PATIENCE * 200)
     with sync_playwright() as playwright:
         only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=require("chromium"), args=[only_loopback])
         page = browser.new_page(base_url=site.url, viewport={"width": 1500, "height": 1000})
-        page.set_default_timeout(PATIENCE * 500)
+        page.set_default_timeout(PATIENCE * 200)
         yield page
         page.screenshot(path=site.root / "last.png")
         browser.close()
@@ -74,29 +76,34 @@ def test_one_click_runs_the_study_and_a_failed_shard_shows_its_cause(site, page)
     run_id = re.search(r"/runs/([\w-]+)", page.url)[1]
     page.goto("about:blank")
     wait_for(lambda: run_state(site.url, run_id) == "FAILURE", "the study", PATIENCE)
-    page.goto(f"/assets/shard_scores?view=partitions&partition={site.shard}")
-    expect(page.get_by_text("Failed (1)")).to_be_visible()
-    expect(page.get_by_text("Materialized (2)")).to_be_visible()
+    page.goto("/assets/shard_scores?view=partitions")
+    expect(page.get_by_text("Failed (2)")).to_be_visible()
+    expect(page.get_by_text("Materialized (1)")).to_be_visible()
     [failed] = [run for run in site.runs(statuses=["FAILURE"]) if run["id"] != run_id]
     page.goto(f"/runs/{failed['id']}?logs=type:STEP_FAILURE")
-    expect(page.get_by_text(re.compile(rf"shard_scores\[{site.shard}\]: .*Is a directory")).first).to_be_visible()
+    expect(page.get_by_text(re.compile(rf"shard_scores\[{site.shards[0]}\]: .*Is a directory")).first).to_be_visible()
 
 
-def test_a_backfill_takes_only_the_failed_shard(site, page):
-    site.obstacle.rmdir()
+def test_a_backfill_takes_only_the_failed_shards(site, page):
+    for obstacle in site.obstacles:
+        obstacle.rmdir()
     page.goto("/assets/shard_scores?view=partitions")
-    page.get_by_test_id("materialize-button").click()
-    page.get_by_test_id("all-partition-button").click()
-    page.get_by_text("Backfill only failed and missing partitions").click()
-    page.get_by_test_id("launch-button").click()
+    page.get_by_role("button", name="Materialize").last.click()
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_role("button", name="All", exact=True).click()
+    dialog.get_by_text("Backfill only failed and missing partitions").click()
+    expect(dialog.get_by_text("Only 2 failed and missing")).to_be_visible()
+    dialog.get_by_role("button", name="Launch backfill").click()
+    expect(dialog).to_be_hidden()
+    page.goto("about:blank")
 
     def backfilled():
         tagged = [(run, {tag["key"]: tag["value"] for tag in run["tags"]}) for run in site.runs()]
         return [(tags["dagster/partition"], run["status"]) for run, tags in tagged if "dagster/backfill" in tags]
 
-    wait_for(lambda: (site.shard, "SUCCESS") in backfilled(), "the backfill", PATIENCE)
-    assert len(backfilled()) == 1
-    page.reload()
+    wait_for(lambda: [state for _, state in backfilled()].count("SUCCESS") >= 2, "the backfill", PATIENCE)
+    assert sorted(shard for shard, _ in backfilled()) == sorted(site.shards)
+    page.goto("/assets/shard_scores?view=partitions")
     expect(page.get_by_text("Materialized (3)")).to_be_visible()
     page.goto("about:blank")
 

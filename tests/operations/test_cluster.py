@@ -51,6 +51,11 @@ def test_the_api_server_admits_the_manifests_as_restricted(cluster):
         subprocess.run(["kubectl", "delete", "namespace", name, "--wait=false"], check=True)
 
 
+def running_scorer(pods):
+    running = [pod["metadata"] for pod in pods if pod["status"]["phase"] == "Running"]
+    return next((pod for pod in running if pod["labels"]["dagster/op"] == "shard_scores"), None)
+
+
 def evict(cluster, pod):
     body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
     address = f"/api/v1/namespaces/{cluster.namespace}/pods/{pod}/eviction"
@@ -58,9 +63,9 @@ def evict(cluster, pod):
 
 
 def test_the_example_runs_in_pods_survives_an_eviction_and_equals_the_local_run(cluster, tmp_path):
-    with cluster.webserver() as url, ThreadPoolExecutor() as pool:
+    with cluster.webserver() as url, cluster.watching(STEPS) as seen, ThreadPoolExecutor() as pool:
         command = pool.submit(capprov, "run", "--cluster", url, timeout=3600)
-        scorer = wait_for(lambda: command.done() or cluster.running_pod("dagster/op=shard_scores"), "scoring", 3600)
+        scorer = wait_for(lambda: command.done() or running_scorer(seen()), "scoring", 3600)
         assert not command.done(), command.result()
         evict(cluster, scorer["name"])
         assert "Report: /shared/store/reports/synthetic-example/" in command.result().stdout
@@ -71,7 +76,7 @@ def test_the_example_runs_in_pods_survives_an_eviction_and_equals_the_local_run(
     local = open_study(study(tmp_path), tmp_path / "root")
     nodes = json.loads(cluster.kubectl("get", "nodes", "--output", "json"))["items"]
     products = {node["metadata"]["name"]: node["metadata"]["labels"].get("nvidia.com/gpu.product") for node in nodes}
-    pods = cluster.pods(STEPS)
+    pods = [pod for pod in seen() if "nodeName" in pod["spec"]]
     assert {pod["metadata"]["labels"]["dagster/op"] for pod in pods} == set(local.stages)
     for pod in pods:
         on_gpu = local.stage(pod["metadata"]["labels"]["dagster/op"]).uses_gpu(local.study)
