@@ -35,7 +35,7 @@ SECTIONS = ("speed", "projections", "bf16", "untied")
 BATCHINGS = {
     "cpu": {
         "documents": [{"tokens": 1024}, {"tokens": 2048}, {"tokens": 1024, "examples": 1}],
-        "queries": [{"tokens": 128}, {"tokens": 256}, {"tokens": 512}, {"tokens": 1024}],
+        "queries": [{"tokens": 256}, {"tokens": 512}, {"tokens": 1024}],
     },
     "cuda": {
         "documents": [{"tokens": 1024}, {"tokens": 2048}, {"tokens": 4096}],
@@ -111,10 +111,15 @@ def speed(inputs, folder, precision, everything=True):
     peer.build(inputs.queries[0][:2], batchings["queries"][0])
     rate = matmul_rate(device, precision)
 
-    query_seconds, gradients = timed(device, "capprov queries", lambda: [ours.build(q) for q in inputs.queries])
-    peer_query_seconds, peer_gradients, query_batching = fastest(
-        device, "Bergson queries", lambda b: [peer.build(q, b) for q in inputs.queries], batchings["queries"]
+    # All queries in one call, so that Bergson pays its set-up once and has enough lengths to batch with little padding.
+    queries, each = list(chain(*inputs.queries)), len(inputs.queries[0])
+    query_seconds, parts = timed(device, "capprov queries", lambda: ours.build(queries))
+    rows, values = (torch.cat(side) for side in zip(*parts, strict=True))
+    gradients = [[(torch.arange(each), part)] for part in values[rows.argsort()].split(each)]
+    peer_query_seconds, by_module, query_batching = fastest(
+        device, "Bergson queries", lambda b: peer.build(queries, b), batchings["queries"]
     )
+    peer_gradients = [{name: g[i : i + each] for name, g in by_module.items()} for i in range(0, len(queries), each)]
     vectors = [peer.reduce(query_set) for query_set in peer_gradients]
     seconds, scores = timed(device, "capprov", ours.scorer(documents, gradients, Metric("global")))
     peer_seconds, peer_scores, batching = fastest(
@@ -126,7 +131,8 @@ def speed(inputs, folder, precision, everything=True):
     tokens = sum(lengths) + len(lengths)
     figures = {
         "document_tokens": [len(example.ids) for example in documents],
-        "queries": sum(map(len, inputs.queries)),
+        "queries": len(queries),
+        "bergson_query_padding": peer.padding(queries, query_batching),
         "tokens_per_second": tokens / seconds,
         "bergson_tokens_per_second": tokens / peer_seconds,
         "bergson_batching": {"documents": batching, "queries": query_batching},
@@ -143,9 +149,7 @@ def speed(inputs, folder, precision, everything=True):
     paper_seconds, _ = timed(
         device, "Bergson, a pass a benchmark", lambda: [peer.score(documents, [v], batching) for v in vectors]
     )
-    white = peer.preconditioner(
-        inputs.value, [query for queries in inputs.queries for query in queries], query_batching
-    )
+    white = peer.preconditioner(inputs.value, queries, query_batching)
     vectors = [peer.reduce(query_set, white) for query_set in peer_gradients]
     score = ours.scorer(documents, gradients, ours.metric(inputs.value, gradients))
     white_seconds, scores = timed(device, "capprov, preconditioned", score)
@@ -191,7 +195,7 @@ def measure(options, folder):
             shape = OLMO3_7B | json.loads(options.random_shape or "{}")
             device = torch.device("cuda" if options.cuda else "cpu")
             return random_inputs(device, options.documents or 64, options.queries or 100, shape)
-        return real_inputs(name, Path(options.data), folder, options.documents or 6, options.queries or 8)
+        return real_inputs(name, Path(options.data), folder, options.documents or 6, options.queries or 16)
 
     inputs = load("HuggingFaceTB/SmolLM2-135M")
     figures = {

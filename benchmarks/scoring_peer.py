@@ -35,9 +35,16 @@ class Bergson:
         )
         config.partial_run_path.mkdir()
         self.model.get_input_embeddings().requires_grad_(True)  # as Bergson's own loader sets a model up
+        return data, config, self._batches(examples, batching)
+
+    def _batches(self, examples, batching):
         lengths = [len(e.ids) for e in examples]
-        batches = allocate_batches(lengths, max(batching["tokens"], *lengths), max_batch_size=batching.get("examples"))
-        return data, config, batches
+        return allocate_batches(lengths, max(batching["tokens"], *lengths), max_batch_size=batching.get("examples"))
+
+    def padding(self, examples, batching):
+        """Padded tokens over real ones."""
+        padded = sum(len(b) * max(len(examples[i].ids) for i in b) for b in self._batches(examples, batching))
+        return padded / sum(len(e.ids) for e in examples)
 
     def _collect(self, examples, batching, scorer=None):
         data, config, batches = self._job(examples, batching)

@@ -11,8 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from safetensors import SafetensorError, safe_open
+
 from capprov.errors import CapprovError
-from capprov.progress import quiet_libraries
+from capprov.progress import progress, quiet_libraries
 from capprov.recipes import file_digest, fingerprint
 from capprov.study.attribution import Precision
 
@@ -20,7 +22,12 @@ if TYPE_CHECKING:
     import torch
 
 _Value = TypeVar("_Value")
-_MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".txt", ".jinja", ".py", ".tiktoken"}
+_MODEL_FILES = (
+    "*config.json", "*Pooling/config.json", "modules.json", "*.py",
+    "*.safetensors", "pytorch_model*.bin", "*.index.json",
+    "tokenizer*", "*tokens*.json", "vocab*", "merges.txt", "*.model", "*.tiktoken", "chat_template*",
+)  # fmt: skip
+"""What loading reads. A trainer's logs and notes in the same folder do not count."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +52,28 @@ class ModelPin:
         quiet_libraries()
         if not self.is_local:
             options["revision"] = self.revision
+        elif _folder_digest(Path(self.name)) != self.revision:
+            raise CapprovError(f"the files of the model {self.name} changed after it was pinned. Run the study again.")
         try:
             return auto_class.from_pretrained(self.name, trust_remote_code=self.trust_remote_code, **options)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, SafetensorError) as error:
             raise CapprovError(f"cannot load the model {self.name}: {str(error).splitlines()[0]}") from None
+
+
+def _folder_digest(folder: Path) -> str:
+    files = {path: path.stat() for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()}
+    digests = {}
+    with progress(f"Checking {folder.name}", sum(stat.st_size for stat in files.values()) / 1e6, "MB") as advance:
+        for path, stat in files.items():
+            state = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            digests[path.relative_to(folder).as_posix()] = _digest_while_unchanged(path, state)
+            advance(stat.st_size / 1e6)
+    return fingerprint(digests)
+
+
+@cache
+def _digest_while_unchanged(path: Path, state: tuple[int, ...]) -> str:
+    return file_digest(path)
 
 
 def pin_model(name: str, trust_remote_code: bool = False) -> ModelPin:
@@ -56,8 +81,12 @@ def pin_model(name: str, trust_remote_code: bool = False) -> ModelPin:
     if os.path.isabs(name):
         if not (Path(name) / "config.json").is_file():
             raise CapprovError(f"{name} is not a model folder: it has no config.json")
-        files = [path for path in Path(name).iterdir() if path.suffix in _MODEL_FILES and path.is_file()]
-        return ModelPin(name, fingerprint({path.name: file_digest(path) for path in files}), trust_remote_code)
+        for weights in Path(name).glob("*.safetensors"):
+            try:
+                safe_open(weights, "numpy")
+            except SafetensorError as error:
+                raise CapprovError(f"{weights} is damaged or cut off: {error}") from None
+        return ModelPin(name, _folder_digest(Path(name)), trust_remote_code)
     quiet_libraries()
     from huggingface_hub import hf_hub_download
 
@@ -95,7 +124,13 @@ def load_fresh_model(pin: ModelPin, precision: Precision = "fp32") -> Any:
     model, report = pin.load(AutoModelForCausalLM, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         raise CapprovError(f"{pin.name} is not a whole causal language model: it has no weights for {missing[0]}")
-    return model.to(device()).eval().requires_grad_(False)
+    try:
+        return model.to(device()).eval().requires_grad_(False)
+    except torch.OutOfMemoryError:
+        raise CapprovError(
+            f"{pin.name} does not fit this GPU in {precision}. "
+            "Use a larger GPU, or set both attribution.precision and evaluation.precision to bf16."
+        ) from None
 
 
 _resident: dict[tuple[str, bool], Any] = {}
@@ -127,12 +162,13 @@ def release_model() -> None:
 
 @contextmanager
 def matmul_precision(precision: Precision) -> Iterator[None]:
-    """Allows TF32 products on CUDA inside the block if `precision` is `tf32`, and forbids them otherwise."""
+    """Inside the block CUDA uses TF32 only if `precision` is `tf32`, and accumulates bf16 products in fp32."""
     import torch
 
-    before = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    cuda = torch.backends.cuda.matmul
+    before = cuda.allow_tf32, cuda.allow_bf16_reduced_precision_reduction
+    cuda.allow_tf32, cuda.allow_bf16_reduced_precision_reduction = precision == "tf32", False
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
+        cuda.allow_tf32, cuda.allow_bf16_reduced_precision_reduction = before

@@ -98,6 +98,12 @@ def test_init_fits_the_study_to_the_users_files(tmp_path, tiny_model, monkeypatc
     assert (set(scores.benchmark), set(scores.topic), len(scores)) == ({"null"}, {"no_0", "no_1"}, 12)
 
 
+def test_init_keeps_the_label_zero(tmp_path):
+    corpus = write_jsonl(tmp_path / "a.jsonl", [{"id": i, "text": "Hello.", "topic": i} for i in range(3)])
+    capprov("init", tmp_path / "s.yaml", "--corpus", corpus)
+    assert load_study(tmp_path / "s.yaml").taxonomy.topics.slugs == ["0", "1", "2"]
+
+
 def test_init_labels_an_unlabelled_corpus_zero_shot_and_refuses_what_is_not_there(tmp_path):
     corpus = write_jsonl(tmp_path / "a.jsonl", [{"id": 1, "text": "Hello there."}])
     capprov("init", tmp_path / "s.yaml", "--corpus", corpus, "--benchmark", "gsm8k")

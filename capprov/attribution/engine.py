@@ -21,7 +21,8 @@ from capprov.progress import console
 from capprov.study.attribution import AttributionSettings
 from capprov.tokens import Example
 
-_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
+"""A 7B model in fp32 keeps 7 MB of activations for a token, so 4,096 fit beside its weights in 80 GB."""
 
 
 class Loop(Protocol):

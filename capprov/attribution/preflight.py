@@ -14,6 +14,8 @@ from capprov.flops import ModelSize
 from capprov.models import ModelPin, load_tokenizer
 from capprov.study.attribution import AttributionSettings
 
+_LARGEST_PRECONDITIONER = 16e9
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -37,6 +39,8 @@ def model_size(model: Any) -> ModelSize:
 def inspect_model(pin: ModelPin, settings: AttributionSettings) -> Architecture:
     """Refuses a model that cannot be scored as the settings say."""
     config = pin.load(AutoConfig)
+    if getattr(config, "quantization_config", None):
+        raise CapprovError(f"{pin.name} is quantised. Gradients need the model's full weights.")
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=pin.trust_remote_code)
@@ -46,6 +50,8 @@ def inspect_model(pin: ModelPin, settings: AttributionSettings) -> Architecture:
         raise CapprovError(f"{pin.name} is not a causal language model (it is a {config.architectures[0]})")
     if not load_tokenizer(pin)("A test.", add_special_tokens=False)["input_ids"]:
         raise CapprovError(f"{pin.name} has no tokenizer files")
+    if len(load_tokenizer(pin)) > (rows := len(model.get_input_embeddings().weight)):
+        raise CapprovError(f"the tokenizer of {pin.name} has {len(load_tokenizer(pin))} tokens, but its model {rows}")
     context = getattr(config.get_text_config(), "max_position_embeddings", None)
     for key in ("max_tokens", "max_query_tokens"):
         if context and (getattr(settings, key) or 0) > context:
@@ -62,6 +68,12 @@ def inspect_model(pin: ModelPin, settings: AttributionSettings) -> Architecture:
             f"{pin.name} has {len(uncovered)} weight matrices outside linear layers, which would get no gradient: "
             f"{', '.join(uncovered[:6])}{', ...' if len(uncovered) > 6 else ''}. "
             "attribution.engine: bergson covers fused experts, and lists whatever else it leaves out."
+        )
+    moments = 4 * settings.projections * len(linear_modules(model)) * settings.projection_dim**4
+    if settings.preconditioner and moments > _LARGEST_PRECONDITIONER:
+        raise CapprovError(
+            f"the preconditioner would take {moments / 1e9:,.0f} GB, and building it holds four copies. It grows with "
+            "the fourth power of attribution.projection_dim: lower that, and raise attribution.projections instead."
         )
     loop = "bergson" if settings.engine == "bergson" else "fast" if DecoderLoop.supports(model) else "general"
     return Architecture(linear_modules(model), uncovered, model_size(model), loop)

@@ -27,4 +27,6 @@ def export_documents(run: Pipeline, out: Path) -> list[Path]:
                 for record in map(json.loads, lines):
                     next(files).write(json.dumps({"id": record["id"], "text": record["text"]}) + "\n")
             advance(1)
+    for earlier in set((out / "documents").glob("shard_???_of_???.jsonl")) - set(paths):
+        earlier.unlink()  # of an export with another number of files, whose documents would be there twice
     return paths

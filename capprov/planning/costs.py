@@ -62,9 +62,13 @@ def plan_study(run: Pipeline, tflops: float | None = None, tokens_per_second: fl
     notes.append(
         f"The corpus has {corpus.files:,} files. Its counts are extrapolated from a few, before deduplication."
     )
+    if corpus.rows is None:
+        notes[-1] = (
+            "The corpus's files are too long to count here, so the total leaves out deduplication and labelling."
+        )
     if not sample.drawn:
         notes.append(
-            "The sample's size is an upper estimate; `capprov run --until working_set_manifest` makes it exact."
+            "The sample is counted as if every bin filled; `capprov run --until working_set_manifest` makes it exact."
         )
     if run.study.unlearning:
         notes.append("Unlearning is counted as if every run went to `max_steps`. Most stop earlier.")

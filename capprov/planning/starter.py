@@ -92,7 +92,8 @@ def _corpus_settings(records: list[dict[str, Any]]) -> dict[str, Any]:
     for axis in (WEB_ORGANIZER.topics, WEB_ORGANIZER.formats):
         dolma3 = "metadata.weborganizer_max" if axis.name == "topic" else "metadata.weborganizer_format_max"
         path = first_present((axis.name, f"metadata.{axis.name}", dolma3), 0.5)
-        seen = sorted({str(value) for record in records if path and (value := field(record, path, None))})
+        values = [field(record, path, None) for record in records] if path else []
+        seen = sorted({str(value) for value in values if value not in (None, "")})
         own = any(axis.find(value) is None for value in seen)
         labels[axis.name] = None if own and len(seen) > _MOST_OWN_LABELS else path
         taxonomy[axis.name] = seen if own and labels[axis.name] else "weborganizer"

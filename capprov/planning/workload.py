@@ -10,14 +10,16 @@ from capprov.corpus.documents import read_documents
 from capprov.corpus.listing import list_corpus
 from capprov.corpus.sources import SourceFile
 from capprov.errors import CapprovError, NotBuilt
+from capprov.models import load_tokenizer
 from capprov.pipeline import Pipeline
 from capprov.records import ReadPolicy
 from capprov.stages.corpus.sources import record_layout
+from capprov.stages.models import pinned_model
 
 _PEEK_DOCUMENTS = 2000
 _PEEK_FILES = 200
-_PEEK_MOST_DOCUMENTS = 200_000
-_TOKENS_PER_WORD = 1.35
+_PEEK_SECONDS = 20
+_TOKENISED_CHARS = 20_000
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,16 @@ def peek_corpus(run: Pipeline) -> Corpus:
     # Middling files first: the smallest may be empty, and the largest take long.
     by_size = sorted(files, key=lambda file: file.size)
     order = sorted(range(len(files)), key=lambda place: abs(place - len(files) // 2))
-    words: list[int] = []
+    texts: list[str] = []
+    whole_files = True
     rows = read_bytes = text_bytes = 0
     start = time.perf_counter()
     for file in (by_size[place] for place in order[:_PEEK_FILES]):
         for documents in read_documents(file, record_layout(run), policy):
             rows, text_bytes = rows + len(documents), text_bytes + documents.texts.nbytes
-            words += [len(text.split()) for text in documents.texts[: _PEEK_DOCUMENTS - len(words)].to_pylist()]
-            if rows > _PEEK_MOST_DOCUMENTS:
+            texts += documents.texts[: _PEEK_DOCUMENTS - len(texts)].to_pylist()
+            if rows >= _PEEK_DOCUMENTS and time.perf_counter() - start > _PEEK_SECONDS:
+                whole_files = False
                 break
         read_bytes += file.size
         if rows >= _PEEK_DOCUMENTS:
@@ -72,11 +76,18 @@ def peek_corpus(run: Pipeline) -> Corpus:
     return Corpus(
         files=len(files),
         bytes=size,
-        rows=rows * size / read_bytes if rows <= _PEEK_MOST_DOCUMENTS else None,
+        rows=rows * size / read_bytes if whole_files else None,
         rows_per_second=rows / (time.perf_counter() - start),
-        lengths=np.round(_TOKENS_PER_WORD * np.array(words)),
+        lengths=_token_counts(run, texts[:: max(len(texts) // 500, 1)]),
         mean_text_bytes=text_bytes / rows,
     )
+
+
+def _token_counts(run: Pipeline, texts: list[str]) -> np.ndarray:
+    """A long text is taken to go on as it starts."""
+    heads = [text[:_TOKENISED_CHARS] for text in texts]
+    tokens = load_tokenizer(pinned_model(run, "documents"))(heads, verbose=False)["input_ids"]
+    return np.round([len(ids) * max(len(text) / _TOKENISED_CHARS, 1) for ids, text in zip(tokens, texts, strict=True)])
 
 
 def expected_sample(run: Pipeline, corpus: Corpus) -> Sample:

@@ -65,7 +65,8 @@ class Preflight(Stage):
     tables = {"model_modules": MODEL_MODULES}
 
     def recipe(self, run: Pipeline, key: str) -> Recipe:
-        settings = run.study.attribution.model_dump(include={"engine", "max_tokens", "max_query_tokens"})
+        keys = {"engine", "max_tokens", "max_query_tokens", "projections", "projection_dim", "preconditioner"}
+        settings = run.study.attribution.model_dump(include=keys)
         return {"documents": pinned_model(run, "documents"), "queries": pinned_model(run, "queries"), **settings}
 
     def build(self, run: Pipeline, key: str, out: Path) -> Facts:

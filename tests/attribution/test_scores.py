@@ -147,6 +147,7 @@ def test_only_what_changes_a_score_rescores(tmp_path, tiny_model):
     assert rescored() == 36
     assert rescored(docs=6) == 18
     assert rescored({"batch_tokens": 7, "checkpoint_seconds": 1, "top_k": 3}) == 0
+    assert rescored({"preconditioner": WHITENED | {"docs_per_partition": 30}}) == 0
     before = scores(study(tmp_path, tiny_model))
     renamed = {"zeta": BENCHMARKS["alpha"], "beta": BENCHMARKS["beta"]}
     assert rescored(benchmarks=renamed, evaluation={"enabled": False}) == 0
@@ -176,11 +177,43 @@ def test_a_copy_of_the_query_is_first_in_every_ranking_and_export(tmp_path, tiny
     assert wide.score_alpha.idxmax() == "copy"
     assert_same(wide.score_beta.to_dict(), {doc: ours["beta", doc] for doc in ranked})
     assert wide.score_again.idxmax() == "copy"
+    write_jsonl(tmp_path / "out/documents/shard_000_of_001.jsonl", [{"id": "from an earlier export"}])
     files = export(run, "documents", tmp_path / "out")
+    assert sorted((tmp_path / "out/documents").iterdir()) == files
     lines = [[json.loads(line) for line in file.read_text().splitlines()] for file in files]
     assert max(map(len, lines)) - min(map(len, lines)) <= 1
     assert {row["id"] for rows in lines for row in rows} == set(ranked)
     assert any({"id": "copy", "text": text} in rows for rows in lines)
+
+
+def test_nothing_is_transposed_with_as_many_queries_as_documents_and_bins(tmp_path, tiny_model):
+    rows = corpus_rows(2, 2, 1)
+    write_jsonl(tmp_path / "corpus.jsonl", rows)
+    write_jsonl(tmp_path / "alpha.jsonl", question_rows(4))
+    run = study(tmp_path, tiny_model, {"projections": 4, "preconditioner": None})
+    run.run("query_bin_scores")
+    documents, queries = encoded(run, rows, tiny_model)
+    model = load_fresh_model(pin_model(str(tiny_model)))
+    left, right = (
+        torch.nn.functional.normalize(naive_gradients(model, examples, (None, 1, 2, 3)).flatten(2), dim=-1)
+        for examples in (queries["alpha"], documents.values())
+    )
+    products = torch.einsum("qpk,dpk->qd", left, right) / 4
+    ids = run.output("benchmark_results", "alpha").table("benchmark_queries")["query_id"].to_pylist()
+    expected = {
+        (q, r["topic"], r["format"]): float(products[i, j]) for i, q in enumerate(ids) for j, r in enumerate(rows)
+    }
+    stored = run.output("query_bin_scores", "alpha").table("query_bin_scores").to_pylist()
+    assert_same({(row["query_id"], row["topic"], row["format"]): row["score"] for row in stored}, expected)
+
+
+def test_every_stage_runs_in_bf16_and_stays_near_fp32(tmp_path, tiny_model):
+    rough = study(tmp_path, tiny_model, {"precision": "bf16", "keep_index": True}, evaluation={"precision": "bf16"})
+    rough.run("index_scores")
+    rough.run("bin_matrices")
+    ours, exact = scores(rough), scores(study(tmp_path, tiny_model))
+    assert ours != exact
+    assert_same(ours, exact, tolerance=0.1)
 
 
 def test_short_documents_are_excluded_and_counted_and_ids_stay_aligned(tmp_path, tiny_model):

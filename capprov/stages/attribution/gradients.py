@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from capprov.errors import CapprovError
 from capprov.models import beside_model, load_model, load_tokenizer
@@ -137,9 +140,12 @@ class ValueCurvature(GradientStage):
     def enabled(self, study: Study) -> bool:
         return study.attribution.preconditioner is not None
 
+    @staticmethod
+    def shared_recipe(run: Pipeline) -> dict[str, Any]:
+        return {"max_tokens": run.study.attribution.max_tokens, **gradient_recipe(run, "documents")}
+
     def recipe(self, run: Pipeline, key: str) -> Recipe:
-        cut = run.study.attribution.max_tokens
-        return {"part": key, "documents": part_digest(run, key), "max_tokens": cut, **gradient_recipe(run, "documents")}
+        return {"part": key, "documents": part_digest(run, key), **self.shared_recipe(run)}
 
     def build(self, run: Pipeline, key: str, out: Path) -> Facts:
         import torch
@@ -163,12 +169,19 @@ class ValueCurvature(GradientStage):
         return facts
 
 
+def _sample_digest(run: Pipeline) -> str:
+    """Of the whole preconditioner sample, so that how it is split into jobs rescores nothing."""
+    wanted = {"columns": ["doc_id", "text_hash"], "filters": [("sample", "=", "preconditioner")], "partitioning": None}
+    rows = pa.concat_tables(pq.read_table(path, **wanted) for path in run.table_files("sampling_plan"))
+    return fingerprint(rows.sort_by("doc_id").to_pydict())
+
+
 class Preconditioner(GradientStage):
     """TrackStar's mixed preconditioner, from the documents' and the benchmarks' second moments. One row for each
     projection."""
 
     name = "preconditioner"
-    deps = ("value_curvature", "query_gradients")
+    deps = ("value_curvature", "query_gradients", "working_set_manifest")
     tables = {"preconditioner": PRECONDITIONER}
 
     def enabled(self, study: Study) -> bool:
@@ -178,7 +191,8 @@ class Preconditioner(GradientStage):
         settings = run.study.attribution.preconditioner
         assert settings
         return {
-            "value": run.outputs("value_curvature"),
+            "documents": run.cached("sample digest", lambda: _sample_digest(run)),
+            "value": ValueCurvature.shared_recipe(run) | {"code": ValueCurvature.version},
             "benchmarks": list(benchmark_order(run).values()),
             **settings.model_dump(include={"downweight_components", "damping"}),
         }

@@ -1,0 +1,50 @@
+import json
+import shutil
+
+import pytest
+from support import save_tiny_model
+
+from capprov import CapprovError
+from capprov.attribution.preflight import inspect_model
+from capprov.models import load_fresh_model, pin_model
+from capprov.study.attribution import AttributionSettings
+
+
+@pytest.fixture
+def folder(tmp_path, tiny_model):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def test_a_pin_covers_the_weights_and_not_the_place_or_a_trainers_logs(folder, tiny_model):
+    for name in ("trainer_state.json", "training_args.bin", "notes.txt"):
+        (folder / name).write_text("{}")
+    pin = pin_model(str(folder))
+    assert pin.fingerprint == pin_model(str(tiny_model)).fingerprint
+    save_tiny_model(folder, seed=1)
+    assert pin_model(str(folder)).fingerprint != pin.fingerprint
+    with pytest.raises(CapprovError, match="changed after it was pinned"):
+        load_fresh_model(pin)
+
+
+def test_cut_off_weights_and_a_missing_folder_are_named(folder):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(CapprovError, match=r"model\.safetensors is damaged or cut off"):
+        pin_model(str(folder))
+    with pytest.raises(CapprovError, match="nowhere is not a model folder"):
+        pin_model(str(folder / "nowhere"))
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "message"),
+    [
+        ({"vocab_size": 100}, {}, r"tokenizer of .* has \d+ tokens, but its model 100"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, {}, "is quantised"),
+        ({}, {"projection_dim": 512}, "the preconditioner would take 15,393 GB"),
+    ],
+)
+def test_preflight_refuses_what_would_fail_after_the_long_work(folder, config, settings, message):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    with pytest.raises(CapprovError, match=message):
+        inspect_model(pin_model(str(folder)), AttributionSettings(**settings))
