@@ -17,7 +17,7 @@ from capprov.stages.analysis.inputs import report_inputs
 from capprov.stages.evaluation import load_benchmark
 from capprov.stages.models import pinned_model
 
-TRAINER = {"learning_rate": 0.05, "max_steps": 2, "evaluate_every": 1, "batch_size": 4, "check_docs": 4}
+TRAINER = {"learning_rate": 0.05, "max_steps": 2, "batch_size": 4, "check_docs": 4}
 QUERY = {"prompt": "a river sings under the green window because", "completion": " winter opens the market"}
 BENCHMARKS = {name: {"kind": "jsonl", "path": f"{name}.jsonl"} for name in ("alpha", "echo")}
 EVERYTHING = {
@@ -74,7 +74,7 @@ def test_all_six_experiments_give_outcomes_net_of_the_control(finished):
     (row,) = (row for row in outcomes if row["target"] == "electronics_and_hardware")
     assert row["baseline"] == rows(finished, "benchmark_gate", benchmark="held")[0]["accuracy"]
     assert row["gamma_net"] == pytest.approx((row["unlearned"] - control["unlearned"]) / row["baseline"])
-    assert [r["step"] for r in rows(finished, "unlearning_curves", run=row["run"], benchmark="held")] == [0, 1, 2]
+    assert [r["step"] for r in rows(finished, "unlearning_curves", run=row["run"], benchmark="held")] == [0, 2]
 
 
 def test_topics_with_too_few_documents_end_clearly_and_block_nothing(finished):
