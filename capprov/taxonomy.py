@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,12 +20,20 @@ def _without_case(text: str) -> str:
     return unicodedata.normalize("NFKD", text).strip().casefold().removeprefix("__label__")
 
 
-def _letters_alone(text: str) -> str:
-    return re.sub(r"[\W_]+", "", _without_case(text).replace("&", "and"))
+def signs(text: str) -> str:
+    """Punctuation that makes another label, as in `C++`, `C#`, `A-`, `-1` and `1.5`."""
+    if re.fullmatch(r"-\d+|-?\d*\.\d+", text):
+        return text
+    return "".join(re.findall(r"(?<=\w)(?:[+#]+(?!\w)|-+$)", text))
 
 
-# From strict to loose. The first that fits one label decides, so `C`, `C++` and `C#` stay three labels.
-_SPELLINGS = (str, _without_case, _letters_alone)
+def _letters_and_signs(text: str) -> str:
+    text = _without_case(text)
+    return re.sub(r"[\W_]+", "", text.replace("&", "and")) + signs(text)
+
+
+# From strict to loose. The first that fits one label decides.
+_SPELLINGS: tuple[Callable[[str], str], ...] = (str, _without_case, _letters_and_signs)
 
 
 @dataclass(frozen=True)

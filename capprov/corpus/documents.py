@@ -63,7 +63,7 @@ class Documents:
     def urls(self, paths: Sequence[str]) -> list[str | None]:
         """Each document's first value under `paths` that is a text."""
         candidates = zip(*(self.values[path] for path in paths), [None] * len(self), strict=True)
-        return [next((url.strip() for url in row if isinstance(url, str) and url.strip()), None) for row in candidates]
+        return [next(filter(None, map(_url, row)), None) for row in candidates]
 
     def take(self, positions: np.ndarray) -> Documents:
         values = {path: [column[i] for i in positions] for path, column in self.values.items()}
@@ -89,7 +89,12 @@ def reread_documents(file: SourceFile, layout: Layout, max_line_bytes: int, rows
     """The given sorted rows of a file that was scanned before, which is when its bad rows were dealt with."""
     if len(rows) == 0:
         return
-    for documents in _Reader(file, layout, ReadPolicy(max_line_bytes, lambda problem: None), rows).read():
+
+    def refuse_if_wanted(problem: BadRow) -> None:
+        if rows[min(int(np.searchsorted(rows, problem.line)), len(rows) - 1)] == problem.line:
+            raise problem from None
+
+    for documents in _Reader(file, layout, ReadPolicy(max_line_bytes, refuse_if_wanted), rows).read():
         wanted = rows[np.searchsorted(rows, documents.rows[0]) : np.searchsorted(rows, documents.rows[-1], "right")]
         if len(wanted) == len(documents):
             yield documents
@@ -136,8 +141,9 @@ class _Reader:
             elif lines is block:
                 yield from self._strict(parse_lines(self.file.path, line, block, self.policy))
             else:
-                records = parse_lines(self.file.path, 0, lines, self.policy)
-                yield from self._strict((int(rows[i]), record) for i, record in records)
+                numbered = zip(rows.tolist(), lines.split(b"\n"), strict=True)
+                records = (parse_lines(self.file.path, row, raw, self.policy) for row, raw in numbered)
+                yield from self._strict(chain.from_iterable(records))
 
     def _parquet(self) -> Iterator[Documents]:
         paths = [*self._paths(), *self.layout.optional_values]
@@ -208,6 +214,11 @@ class _Reader:
         values = {path: [field(record, path) for record in records] for path in paths}
         arrays = pa.array(ids, pa.string()), pa.array(texts, pa.large_string())
         return Documents([self.file] * len(rows), np.array(rows), *arrays, values)
+
+
+def _url(value: Any) -> str:
+    """JSON can spell half of a character, which no table or tokenizer takes."""
+    return value.strip().encode(errors="replace").decode() if isinstance(value, str) else ""
 
 
 def _holds_text(array: pa.Array) -> bool:

@@ -112,9 +112,11 @@ class FieldLabeller:
             return position
         return NO_LABEL if text is None or text.strip().casefold() in _BLANKS else _UNKNOWN
 
-    def _spelled(self, value: Any) -> str:
-        if isinstance(value, list) and len(value) == 1:  # as fastText returns it
-            value = value[0]
+    def _spelled(self, value: Any) -> str | None:
+        if isinstance(value, list) and len(value) <= 1:  # as fastText returns it
+            value = value[0] if value else None
+        if value is None:
+            return None
         if isinstance(value, Mapping | list):
             raise ValueError(
                 f"the field {self.field!r} holds several values. Name the field with the one label, or give a "

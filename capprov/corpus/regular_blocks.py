@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import orjson
 import pyarrow as pa
 import pyarrow.json
@@ -18,9 +19,11 @@ _SMALL_BLOCK_LINES = 16
 
 def read_json_block(block: bytes, lines: int, paths: Sequence[str], optional: Sequence[str]) -> Columns | None:
     """Takes the type of each path from the first line. Arrow then refuses any line that differs."""
-    if lines < _SMALL_BLOCK_LINES:
+    if lines < _SMALL_BLOCK_LINES or not _each_line_opens_an_object(block):
         return None
     try:
+        if not block.isascii():  # Arrow does not look at the fields that it leaves out
+            pa.array([block], pa.large_binary()).cast(pa.large_string())
         first = orjson.loads(block[: block.find(b"\n")])
         shape: dict[str, Any] = {}
         for path in (*paths, *optional):
@@ -37,11 +40,17 @@ def read_json_block(block: bytes, lines: int, paths: Sequence[str], optional: Se
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
             pyarrow.json.ParseOptions(explicit_schema=pa.schema(_fields(shape)), unexpected_field_behavior="ignore"),
         )
-    except (ValueError, KeyError, TypeError, pa.ArrowException):
+    except (ValueError, KeyError, TypeError, AttributeError, pa.ArrowException):
         return None
-    if len(table) != lines:  # blank lines, or two records on one
+    if len(table) != lines:  # two records on one line
         return None
     return table_columns(table.combine_chunks().to_batches()[0], paths, optional)
+
+
+def _each_line_opens_an_object(block: bytes) -> bool:
+    """Otherwise a blank line could make up for a line of two records, and shift the rows between them."""
+    codes = np.frombuffer(block, np.uint8)
+    return bool((codes[np.flatnonzero(codes[:-1] == ord("\n")) + 1] == ord("{")).all())
 
 
 def _fields(shape: dict[str, Any]) -> list[tuple[str, pa.DataType]]:

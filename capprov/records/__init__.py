@@ -51,7 +51,7 @@ def open_parquet(path: str) -> Iterator[pq.ParquetFile]:
 def read_records(
     path: str, policy: ReadPolicy = STRICT, wanted: str | None = None
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each record after its line number, which in Parquet is its row from 1. CSV cells stay text.
+    """Each record after its line number, or its position from 1 if it has no line of its own. CSV cells stay text.
 
     `wanted` names a column that a CSV header must have, which helps to tell the header from titles above it.
     """

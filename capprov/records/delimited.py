@@ -14,26 +14,33 @@ from capprov.records.fields import spelling
 from capprov.records.streams import STRICT, BadRow, ReadPolicy, read_blocks
 
 _SNIFFED_LINES = 500
+_NO_NAME = re.compile(r"^[\d\W]+$|[.?!]$")
 _Row = tuple[int, list[str]]
 
 
 def _lines(path: str, policy: ReadPolicy) -> Iterator[str]:
     """The first line that is not ASCII decides between UTF-8 and Windows-1252, which Excel writes."""
-    encoding, line = None, 0
+    encoding, line, decided_at = None, 0, 0
     # A long line may be part of a quoted cell, so it cannot be skipped.
     for _, _, block in read_blocks(path, ReadPolicy(policy.max_line_bytes)):
         for raw in block.splitlines(keepends=True):
             line += 1
             if encoding is None and not raw.isascii():
-                encoding = _guess_encoding(raw)
+                encoding, decided_at = _guess_encoding(raw), line
                 if encoding == "cp1252":
                     console.print(f"{path}:{line}: not UTF-8, so the file is read as Windows-1252")
+            if encoding == "cp1252" and not raw.isascii() and _is_utf8(raw):
+                raise CapprovError(f"{path}:{line}: this line is UTF-8, but line {decided_at} is not. Save as UTF-8.")
             try:
                 text = raw.decode(encoding or "ascii")
             except UnicodeDecodeError:
                 raise CapprovError(f"{path}:{line}: not UTF-8 text: cut off, or in another encoding") from None
             if text != "\x1a":
                 yield text.replace("\r\n", "\n")
+
+
+def _is_utf8(raw: bytes) -> bool:
+    return raw.decode(errors="ignore").encode() == raw
 
 
 def _guess_encoding(raw: bytes) -> str:
@@ -51,10 +58,11 @@ def _reader(lines: Iterable[str], delimiter: str) -> Any:
 
 
 def _with_padding(head: list[str], delimiter: str) -> str:
-    """Spaces that begin a cell are part of its text, unless the rows have one after its first delimiter."""
+    """Spaces that begin a cell are part of its text, unless header and rows have one after its first delimiter."""
     rests = [line.partition(delimiter)[2] for line in head if delimiter in line.rstrip(f"{delimiter}\r\n")]
-    padded = sum(rest.startswith(" ") for rest in rests)
-    return f"{delimiter} " if padded > 0.9 * len(rests) else delimiter  # not all: some lines lie inside cells
+    if sum(rest.startswith(" ") for rest in rests) <= 0.9 * len(rests):  # not all: some lines lie inside cells
+        return delimiter
+    return f"{delimiter} " if rests[0].startswith(" ") or any(rest.startswith(' "') for rest in rests) else delimiter
 
 
 def _reach(cells: list[str]) -> int:
@@ -62,7 +70,21 @@ def _reach(cells: list[str]) -> int:
     return max((i + 1 for i, cell in enumerate(cells) if cell.strip()), default=0)
 
 
+def _could_be_names(cells: list[str]) -> bool:
+    """Two or more short cells, none of them a number or a piece of a sentence."""
+    filled = [cell for cell in cells if cell.strip()]
+    if len(filled) < 2 or len({cell.startswith(" ") for cell in filled[1:]}) > 1:
+        return False
+    return not any(len(cell.split()) > 5 or _NO_NAME.search(cell.strip()) for cell in filled)
+
+
 def _header_position(rows: list[list[str]], wanted: str | None) -> int:
+    """The row that fits best, unless it looks like data under a row of names, as when each row has a stray comma."""
+    position = _best_fitting_row(rows, wanted)
+    return next((above for above in range(position, -1, -1) if _could_be_names(rows[above])), position)
+
+
+def _best_fitting_row(rows: list[list[str]], wanted: str | None) -> int:
     """The first row that names the wanted column, or else the first as wide as most, which a title is not."""
     for position, cells in enumerate(rows):
         if wanted and spelling(wanted) in map(spelling, cells):
@@ -108,6 +130,15 @@ def read_rows(path: str, policy: ReadPolicy = STRICT, wanted: str | None = None)
         ) from None
 
 
+def _has_split_cell(cells: list[str], header: list[str]) -> bool:
+    """Blank cells past the header are a trailing separator, unless a comma and a space seem to have split a text."""
+    extra = cells[len(header) :]
+    return bool(extra) and (
+        any(cell.strip() for cell in extra)
+        or any(cell.startswith(" ") and not name.startswith(" ") for cell, name in zip(cells, header, strict=False))
+    )
+
+
 def read_delimited(path: str, policy: ReadPolicy, wanted: str | None) -> Iterator[tuple[int, dict[str, str]]]:
     rows = read_rows(path, policy, wanted)
     head = list(islice(rows, 50))
@@ -122,8 +153,10 @@ def read_delimited(path: str, policy: ReadPolicy, wanted: str | None) -> Iterato
     for line, cells in chain(head[position + 1 :], rows):
         if cells == header:  # joined exports repeat it
             continue
-        if len(cells) < width or any(cell.strip() for cell in cells[len(names) :]):
+        if len(cells) < width or _has_split_cell(cells, header):
             reason = f"this row has {len(cells)} cells, and the header on line {header_line} has {len(names)}"
+            if len(cells) > len(names):
+                reason += ": put a cell that holds the separator in quotes"
             policy.on_bad_row(BadRow(path, line, reason))
         else:
             yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}

@@ -22,6 +22,8 @@ def _child(value: Any, name: str) -> Any:
             value = orjson.loads(value)
         except orjson.JSONDecodeError:
             return _ABSENT
+    if isinstance(value, list) and value and isinstance(value[0], tuple):  # a Parquet map
+        value = {str(key): child for key, child in value}
     if isinstance(value, list):
         return value[int(name)] if name.isdecimal() and int(name) < len(value) else _ABSENT
     if not isinstance(value, Mapping):

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import orjson
@@ -13,17 +13,25 @@ from capprov.records.streams import BadRow, ReadPolicy
 
 _ARRAY_START = re.compile(rb"\s*\[\s*[{\]]")
 _SPACE = re.compile(r"\s*")
+_UNREADABLE = "not readable JSON: it is nested too deeply or holds an endless number"
 
 
 def starts_an_array(block: bytes) -> bool:
     return _ARRAY_START.match(block) is not None
 
 
+def _may_be_rounded(record: dict[str, Any]) -> bool:
+    return any(
+        abs(value) >= 2**63 if type(value) is float else type(value) is dict and _may_be_rounded(value)
+        for value in record.values()
+    )
+
+
 def _loads(raw: bytes) -> Any:
     # orjson refuses a bare NaN, and rounds an integer beyond 64 bits, which would merge two ids.
     try:
         value = orjson.loads(raw)
-        if not isinstance(value, dict) or not any(type(v) is float and abs(v) >= 2**63 for v in value.values()):
+        if not isinstance(value, dict) or not _may_be_rounded(value):
             return value
     except orjson.JSONDecodeError:
         pass
@@ -42,7 +50,7 @@ def parse_lines(path: str, first_line: int, block: bytes, policy: ReadPolicy) ->
         except json.JSONDecodeError as error:
             reason = f"not one whole JSON object ({error.msg.removesuffix(' at')} at column {error.colno})"
         except (RecursionError, ValueError):
-            reason = "not readable JSON: it is nested too deeply or holds an endless number"
+            reason = _UNREADABLE
         else:
             if isinstance(record, dict):
                 yield line, record
@@ -66,15 +74,27 @@ def parse_array(path: str, blocks: Iterable[bytes], policy: ReadPolicy) -> Itera
         raise CapprovError(f"{path}:{line}: not UTF-8 text") from None
     except json.JSONDecodeError as error:
         raise CapprovError(f"{path}:{error.lineno}: not a whole JSON array ({error.msg})") from None
-    decoder, line, start, end = json.JSONDecoder(), 1, 0, text.index("[")
-    for record in records:
-        previous, start = start, _after_space(text, end + 1)
-        line += text.count("\n", previous, start)
-        end = _after_space(text, decoder.raw_decode(text, start)[1])
+    except (RecursionError, ValueError):
+        raise CapprovError(f"{path}:1: {_UNREADABLE}") from None
+    for line, record in zip(_places(text, len(records)), records, strict=True):
         if isinstance(record, dict):
             yield line, record
         else:
             policy.on_bad_row(BadRow(path, line, "not a JSON object"))
+
+
+def _places(text: str, count: int) -> Sequence[int]:
+    """The line of each element of an array, or its position if two share a line: a place must name one record."""
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, text.index("[")
+    lines: list[int] = []
+    for _ in range(count):
+        previous, start = start, _after_space(text, end + 1)
+        line += text.count("\n", previous, start)
+        if lines and line == lines[-1]:
+            return range(1, count + 1)
+        lines.append(line)
+        end = _after_space(text, decoder.raw_decode(text, start)[1])
+    return lines
 
 
 def _after_space(text: str, position: int) -> int:

@@ -12,7 +12,8 @@ from capprov.errors import CapprovError
 
 MAX_LINE_BYTES = 64 * 2**20
 _READ_BYTES = 2**20
-_MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd", b"BZh9": "bz2"}
+_MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
+_MAGIC |= {b"BZh%d" % level: "bz2" for level in range(1, 10)}
 _UNREADABLE = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xfd7zXZ": "compressed with xz. Use gzip or zstd",

@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from capprov.study.base import ModelName, OneOrMany, Settings, StudyPath
-from capprov.taxonomy import WEB_ORGANIZER, Axis, Label, Taxonomy, single_label_axis
+from capprov.taxonomy import WEB_ORGANIZER, Axis, Label, Taxonomy, signs, single_label_axis
 
 LabelSource = Literal["fields", "classifier", "zero_shot"]
 AxisName = Literal["topic", "format"]
 FieldPaths = Annotated[list[str], OneOrMany]
 
 _DOLMA3_URLS = ["metadata.warc_url", "metadata.url", "metadata.source_url", "metadata.WARC-Target-URI"]
-_DOLMA3_LABELS = {"topic": "metadata.weborganizer_max", "format": "metadata.weborganizer_format_max"}
+DOLMA3_LABELS = {"topic": "metadata.weborganizer_max", "format": "metadata.weborganizer_format_max"}
 _AXES: tuple[AxisName, ...] = ("topic", "format")
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -118,15 +118,13 @@ class TaxonomySettings(Settings):
 
 
 def _custom_axis(name: str, labels: list[CustomLabel]) -> Axis:
-    """A slug is the name in lower case with `_` for spaces and punctuation, unless that would merge two labels."""
+    """A slug is the name in lower case with `_` for spaces and punctuation, unless that could merge two labels."""
     slugs = [re.sub(r"[^a-z0-9\x80-\U0010ffff]+", "_", label.name.lower()).strip("_") for label in labels]
-    axis = Axis(
-        name,
-        tuple(
-            Label(slug if slug and slugs.count(slug) == 1 else label.name, label.name, tuple(label.aliases))
-            for slug, label in zip(slugs, labels, strict=True)
-        ),
-    )
+    made = []
+    for slug, custom in zip(slugs, labels, strict=True):
+        is_safe = slug and slugs.count(slug) == 1 and not signs(custom.name)
+        made.append(Label(slug if is_safe else custom.name, custom.name, tuple(custom.aliases)))
+    axis = Axis(name, tuple(made))
     for position, label in enumerate(axis.labels):
         for text in (label.name, *label.aliases):
             if axis.find(text) != position:
@@ -193,7 +191,7 @@ class LabelSettings(Settings):
                 continue
             defaults: dict[str, str] = {"source": axis.source or self.source}
             if defaults["source"] == "fields":
-                path = axis.field or (_DOLMA3_LABELS[name] if preset == "dolma3" else name)
+                path = axis.field or (DOLMA3_LABELS[name] if preset == "dolma3" else name)
                 defaults |= {"field": path, "confidence": axis.confidence or f"{path}_confidence"}
             elif axis.model is None and defaults["source"] == "zero_shot":
                 defaults["model"] = EMBEDDING_MODEL

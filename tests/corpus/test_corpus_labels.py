@@ -134,3 +134,24 @@ def test_token_counts_come_from_the_document_models_tokenizer(tmp_path, tiny_mod
     run.run(until="corpus_manifest")
     expected = [len(tokenizer.encode(row["text"])) for row in corpus_rows()]
     assert run.table("corpus_manifest")["token_count"].to_pylist() == expected
+
+
+@pytest.mark.parametrize(
+    ("known", "others"), [("C", ["C++", "C#"]), ("C++", ["C"]), ("1", [-1]), ("-1", [1]), ("15", [1.5]), ("1.5", [15])]
+)
+def test_a_label_outside_the_taxonomy_is_not_taken_for_a_similar_one(tmp_path, known, others):
+    write_rows(tmp_path / "data/a.jsonl", [page(i, topic=topic) for i, topic in enumerate([known, *others])])
+    run = open_corpus(tmp_path, labels={"taxonomy": {"topics": [known]}, "skip_unknown": True})
+    assert table(run, "corpus_manifest", "bin_id") == [(1,)] + [(None,)] * len(others)
+
+
+def test_an_empty_list_is_no_label(tmp_path):
+    write_rows(tmp_path / "data/a.jsonl", [page(0, topic=["games"]), page(1, topic=[]), page(2, topic=[None])])
+    run = open_corpus(tmp_path, labels={"taxonomy": {"topics": ["games", "None"]}})
+    assert table(run, "corpus_manifest", "topic") == [("games",), (None,), (None,)]
+
+
+def test_dolma3_folders_do_not_fill_in_a_field_of_your_own(tmp_path):
+    write_rows(tmp_path / "data/common_crawl-health-0016/a.jsonl", [page(0), page(1, topic=None)])
+    run = open_corpus(tmp_path, {"preset": "dolma3"}, labels={"topic": "topic", "format": None})
+    assert table(run, "corpus_manifest", "topic") == [("games",), (None,)]

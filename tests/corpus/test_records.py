@@ -1,3 +1,4 @@
+import bz2
 import codecs
 import gzip
 import math
@@ -35,8 +36,9 @@ def test_every_format_gives_the_same_records(tmp_path, suffix):
         jsonl(ROWS).decode().encode("utf-16"),
         gzip.compress(jsonl(ROWS[:1])) + gzip.compress(jsonl(ROWS[1:])),
         zstandard.compress(jsonl(ROWS)[:20]) + zstandard.compress(b"") + zstandard.compress(jsonl(ROWS)[20:]),
+        bz2.compress(jsonl(ROWS), 1),
     ],
-    ids=["bom", "crlf and blanks", "cr", "no last newline", "utf-16", "gzip members", "zstd frames"],
+    ids=["bom", "crlf and blanks", "cr", "no last newline", "utf-16", "gzip members", "zstd frames", "bzip2"],
 )
 def test_jsonl_as_it_gets_saved(tmp_path, data):
     assert records(tmp_path / "f.jsonl", data) == ROWS
@@ -61,7 +63,34 @@ def test_csv_as_spreadsheets_save_it(tmp_path, data):
 
 
 def test_a_cell_keeps_its_leading_space(tmp_path):
-    assert records(tmp_path / "f.csv", b"prompt,completion\nsay, yes\n") == [{"prompt": "say", "completion": " yes"}]
+    found = records(tmp_path / "f.csv", b"prompt,completion\n" + b"say, yes\n" * 30)
+    assert found == [{"prompt": "say", "completion": " yes"}] * 30
+
+
+@pytest.mark.parametrize(
+    ("data", "line"),
+    [
+        (b"prompt,completion\nWell, what now?,Sleep\nOh, and then?,Eat\nYes, and?,Go\n", 2),
+        (b"Our items\n\nid,text\n1,one,two\n2,three,four\n", 4),
+        (b"id,text,url\n1,whole,\n2,cut here, and lost,\n", 3),
+        (b"id,text,,\n1,whole,,\n2,cut here, and lost,,\n", 3),
+    ],
+)
+def test_an_unquoted_comma_is_named(tmp_path, data, line):
+    with pytest.raises(CapprovError, match=rf"f\.csv:{line}: this row has .* header on line .* in quotes"):
+        records(tmp_path / "f.csv", data)
+
+
+@pytest.mark.parametrize("title", ["Our pages, May", "Exported by,Sam", "Exported,2024-05-01", "Pages\nSource:,web"])
+@pytest.mark.parametrize("wanted", [None, "text"])
+def test_a_title_of_two_cells_is_no_header(tmp_path, title, wanted):
+    data = f"{title}\nid,text,url\n1,one,\n2,two,u\n3,three,u\n".encode()
+    assert [row["text"] for row in records(tmp_path / "f.csv", data, wanted=wanted)] == ["one", "two", "three"]
+
+
+def test_a_cell_that_says_text_is_no_header(tmp_path):
+    found = records(tmp_path / "f.csv", b"id,body,kind\n1,A page.,code\n2,Another.,text\n", wanted="text")
+    assert [row["body"] for row in found] == ["A page.", "Another."]
 
 
 def test_line_numbers_are_those_of_an_editor(tmp_path):
@@ -103,6 +132,7 @@ def test_a_cut_frame_names_the_first_line_that_is_lost(tmp_path):
         ("f.csv", b"a,b\n1,2\n3,caf\xc3", "f.csv:3: not UTF-8"),
         ("f.csv", b"a,b\n1,2\n3,4\n5,6,7\n", "f.csv:4: this row has 3 cells"),
         ("f.csv", b"a,b\n1,2,3\n4,5,6\n7,8,9\n", "f.csv:2: this row has 3 cells"),
+        ("f.csv", b"a,b\n1,caf\xe9!\n2,caf\xc3\xa9\n", "f.csv:3: this line is UTF-8, but line 2 is not"),
         ("f.csv", b"a,a\n1,2\n", "f.csv:1: the column 'a' appears twice"),
         ("f.csv", b"PK\x03\x04", "Excel workbook"),
         ("f.parquet", b"PAR1 and no more", "f.parquet: the Parquet file is cut off"),

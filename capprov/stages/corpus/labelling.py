@@ -21,7 +21,7 @@ from capprov.schemas.corpus import LABEL_MODELS
 from capprov.stage import Facts, Stage
 from capprov.store import Output
 from capprov.study import Study
-from capprov.study.corpus import AxisName, AxisSettings
+from capprov.study.corpus import DOLMA3_LABELS, AxisName, AxisSettings
 from capprov.taxonomy import Axis
 
 _PREDICTION_VERSION = 1
@@ -86,7 +86,7 @@ def axis_recipe(run: Pipeline, name: AxisName) -> Recipe | None:
     settings, axis = label_axes(run.study).get(name), _axis(run.study, name)
     if settings is None:
         return None
-    recipe = {"source": settings.source, "labels": fingerprint(axis)}
+    recipe: dict[str, object] = {"source": settings.source, "labels": fingerprint(axis)}
     if settings.source == "fields":
         paths = [settings.field, settings.confidence, settings.probabilities]
         return recipe | {"fields": paths, "skip_unknown": run.study.labels.skip_unknown}
@@ -107,7 +107,7 @@ def make_labeller(run: Pipeline, name: AxisName) -> Labeller:
     if settings is None:
         return SingleLabel()
     if settings.field and settings.confidence:
-        from_folder = name == "topic" and study.corpus.preset == "dolma3"
+        from_folder = name == "topic" and study.corpus.preset == "dolma3" and settings.field == DOLMA3_LABELS[name]
         paths = settings.field, settings.confidence, settings.probabilities
         return FieldLabeller(_axis(study, name), *paths, from_folder, study.labels.skip_unknown)
     predict = _remembered(run, name, cache(lambda: _load_predictor(run, name, settings)))

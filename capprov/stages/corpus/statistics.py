@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -60,10 +61,10 @@ class CorpusStatistics(Stage):
             "empty_bins_proportional": int((proportional == 0).sum()),
         }
         topics, formats = zip(*taxonomy.bins, strict=True)
-        bins = {"topic": topics, "format": formats, "bin_id": range(1, taxonomy.size + 1)}
+        bins: dict[str, Any] = {"topic": topics, "format": formats, "bin_id": range(1, taxonomy.size + 1)}
         bins |= {"doc_count": counts.documents, "token_count": counts.tokens, "eligible": counts.eligible}
         bins |= {"sampled": sampled, "stratified": stratified, "proportional": proportional}
-        tables = {
+        tables: dict[str, Any] = {
             "corpus_bins": bins,
             "corpus_summary": [{"statistic": name, "value": float(value)} for name, value in summary.items()],
             "corpus_marginals": statistics.marginals(counts, taxonomy),
