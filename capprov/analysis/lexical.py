@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -37,6 +38,12 @@ def url_host(url: str | None) -> str | None:
     except ValueError:
         return None
     return host.removeprefix("www.") if host else None
+
+
+def source_name(file: str, dolma3: bool = False) -> str:
+    """The file's folder. Dolma3 has one for each topic and quality band, as in `common_crawl-games-0019`."""
+    folder = PurePosixPath(file).parent.name
+    return folder.partition("-")[0] if dolma3 else folder
 
 
 class LexicalSample:

@@ -11,9 +11,10 @@ from capprov.store import atomic_file
 
 def export_bins(run: Pipeline, out: Path) -> list[Path]:
     inputs, paths = report_inputs(run), []
+    label = "_partial" if inputs.partial else ""
     for name in run.study.query_sets:
         rows = inputs.rows("bin_matrices", benchmark=name)
-        paths.append(out / f"zscored_{inputs.stem(name)}.csv")
+        paths.append(out / f"zscored_{inputs.stem(name)}{label}.csv")
         with atomic_file(paths[-1]) as temporary:
             write_bin_file(temporary, rows)
     # The layout has no place for these.

@@ -6,7 +6,7 @@ from itertools import combinations
 from capprov.report.heatmaps import bin_heatmap, matrix_heatmap
 from capprov.report.plots import interval_panels, interval_plot, interval_row
 from capprov.report.sections import Block, Figure, Folded, Heading, ReportInputs, Row, Section, Table
-from capprov.report.trust import LEVELS, is_noise, noise_notes, verdict_notes
+from capprov.report.trust import LEVELS, VERDICTS, is_noise, noise_notes, verdict_notes, verdict_of
 from capprov.report.wording import listing, number, probability, signed, with_interval
 
 _PATTERNS = {
@@ -17,7 +17,7 @@ _PATTERNS = {
 }
 _BINS_NAMED = 4
 _TWO_INTERVALS = (
-    "The line is a 95% interval over documents, queries and projections. The pale bar resamples bins, as the paper "
+    "The line is a 95% interval over all measured sources of noise. The pale bar resamples bins, as the paper "
     "does. A filled dot excludes zero in both"
 )
 
@@ -54,6 +54,12 @@ def _correlation_table(inputs: ReportInputs, names: Sequence[str]) -> Table:
     return Table("Correlations", ["", "", "Pearson", "Spearman", "Across halves"], rows, note)
 
 
+def stands_apart(inputs: ReportInputs, delta: Row) -> bool:
+    """A map of pure noise resembles no other, and would pass both tests."""
+    noisy = verdict_of(inputs, delta["benchmark"], delta["level"]) == "mostly_noise"
+    return (delta["low"] or 0) > 0 and delta["p_value"] < 0.05 and not noisy
+
+
 def _finding(inputs: ReportInputs, names: Sequence[str]) -> list[str]:
     r = [value for pair in combinations(names, 2) if (value := pairs(inputs)[pair]["pearson"]) is not None]
     if not r:
@@ -64,13 +70,15 @@ def _finding(inputs: ReportInputs, names: Sequence[str]) -> list[str]:
         which = "They are all" if len(noisy) == len(names) else f"{listing(noisy)} {'is' if len(noisy) == 1 else 'are'}"
         return [f"{text} {which} mostly noise, so r says little about the capabilities."]
     for row in inputs.rows("deltas", level="grid"):
-        if (row["low"] or 0) > 0 and row["p_value"] < 0.05:
+        if stands_apart(inputs, row):
             (heaviest,) = inputs.rows("leverage", benchmark=row["benchmark"])
             text += (
                 f" {row['benchmark']} stands apart from the others (Δ = "
                 f"{with_interval(row['delta'], row['low'], row['high'])}, p = {probability(row['p_value'])}; "
                 f"{signed(heaviest['delta_without'])} without its heaviest bin)."
             )
+            if (verdict := verdict_of(inputs, row["benchmark"])) != "reliable":
+                text += f" But its map is {VERDICTS[verdict]}, and noise alone raises Δ."
     return [text]
 
 
@@ -78,10 +86,15 @@ def _delta_blocks(inputs: ReportInputs, names: Sequence[str]) -> list[Block]:
     rows = [row for row in inputs.rows("deltas") if row["level"] == "grid" or len(inputs.axes) > 1]
     if not rows:
         return ["Δ, which says whether one benchmark stands apart, needs three benchmarks and three filled bins."]
-    points = [interval_row(row["benchmark"], row, "delta", LEVELS[row["level"]].capitalize()) for row in rows]
+    points = [
+        interval_row(row["benchmark"], row, "delta", LEVELS[row["level"]].capitalize())
+        | {"side": "above" if stands_apart(inputs, row) else "unclear"}
+        for row in rows
+    ]
     caption = (
         "Δ is the mean r among the other benchmarks minus this benchmark's mean r to them. The 95% interval resamples "
-        "bins. A noisier map also has a higher Δ, so read this beside the reliabilities."
+        "bins. A noisier map also has a higher Δ, so a filled dot needs an interval above zero, a permutation test at "
+        "p < 0.05, and a map that is not mostly noise."
     )
     table = [
         [

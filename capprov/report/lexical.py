@@ -55,7 +55,8 @@ def _profile_figure(inputs: ReportInputs) -> list[Block]:
     points = [interval_row(LEXICAL_FEATURES[row["feature"]], row, "zscore", row["benchmark"]) for row in rows]
     caption = (
         "The top bins' mean against the corpus's, in standard deviations of the corpus's documents. The 95% interval "
-        "is over those bins. The proxies are not LIWC."
+        "is over those bins. A filled dot excludes zero, with no allowance for the number of features. The proxies are "
+        "not LIWC."
     )
     chart, notes = interval_panels(points, "z against the corpus"), noise_notes(inputs, names)
     return [Figure("lexical", "Language of the top bins", caption, chart, names, notes=notes)]
@@ -108,7 +109,8 @@ def _cue_table(inputs: ReportInputs) -> list[Block]:
         if (found := inputs.rows("provenance_cues", benchmark=name, cue=cue))
     ]
     columns = ["", "Cue", "Share of the top bins' documents (and of the corpus)"]
-    return [Table("Where their documents come from", columns, rows, "A source is the corpus file's folder.")]
+    note = "A source is the corpus file's folder, or with the dolma3 preset the collection that starts its name."
+    return [Table("Where their documents come from", columns, rows, note)]
 
 
 def lexical_section(inputs: ReportInputs) -> Section:

@@ -10,34 +10,43 @@ from capprov.report.sections import Block, Code, Folded, ReportInputs, Section, 
 from capprov.study import Study
 
 _NO_EFFECT_ON_RESULTS = {"batch_tokens", "checkpoint_seconds"}
+# A secret key may hold a slash. Digits after the colon are a port, and a later @ then starts a revision.
+_CREDENTIALS = re.compile(r"://(?:[^/]*|[^/:]*:(?!\d+/)[^@]*)@")
 
 
-def public_location(text: str) -> str:
-    """A report gets shared, so a local path loses its folders, and a URL its password and query."""
-    if text.startswith("/"):
-        return f"…/{text.rstrip('/').rpartition('/')[2]}"
+def public_location(text: str, publishing: bool = False) -> str:
+    """A report gets shared, so a local path loses its folders, and a URL its password and query.
+
+    For publishing, a URL loses its host and folders too.
+    """
     if "://" in text:
-        return re.sub(r"://[^/]*@", "://", text).partition("?")[0]
+        text = _CREDENTIALS.sub("://", text).partition("?")[0]
+    if text.startswith(("/", "file://")) or (publishing and "://" in text):
+        return f"…/{text.rstrip('/').rpartition('/')[2]}"
     return text
 
 
-def _public(value: Any, names: bool = False) -> Any:
+def _public(value: Any, publishing: bool) -> Any:
     if isinstance(value, dict):
-        return {key: _public(child) for key, child in value.items() if names or key not in _NO_EFFECT_ON_RESULTS}
+        if publishing and value.get("known_answer"):  # its text is a document's
+            value = value | {"known_answer": value["known_answer"] | {"text": "…"}}
+        return {key: _public(child, publishing) for key, child in value.items() if key not in _NO_EFFECT_ON_RESULTS}
     if isinstance(value, list):
-        return [_public(child) for child in value]
-    return public_location(value) if isinstance(value, str) else value
+        return [_public(child, publishing) for child in value]
+    return public_location(value, publishing) if isinstance(value, str) else value
 
 
 def settings_text(study: Study) -> str:
     """Every setting that bears on a result, with its default filled in."""
-    settings = _public(study.model_dump(mode="json", by_alias=True, exclude={"compute", "schedule"}))
-    for section in ("benchmarks", "probes"):
+    publishing, sections = not study.report.include_documents, ("benchmarks", "probes")
+    everything = study.model_dump(mode="json", by_alias=True, exclude={"compute", "schedule"})
+    settings = _public(everything | dict.fromkeys(sections), publishing)
+    for section in sections:
         # Their unset keys follow the study's own sections, so the defaults here would mislead.
-        written = {
-            name: own.model_dump(mode="json", exclude_unset=True) for name, own in getattr(study, section).items()
+        settings[section] = {
+            name: _public(own.model_dump(mode="json", exclude_unset=True), publishing)
+            for name, own in getattr(study, section).items()
         }
-        settings[section] = _public(written, names=True)
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, width=110, default_flow_style=None)
 
 

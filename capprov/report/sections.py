@@ -79,6 +79,8 @@ class ReportInputs:
     """By query set: why the gate flags it."""
     notices: Sequence[str] = ()
     """What holds for the whole study, such as that it is synthetic or partial. Printed on every figure."""
+    partial: bool = False
+    """Whether some waves of documents are not scored."""
 
     def rows(self, table: str, **equal: Any) -> list[Row]:
         """The rows of a table that have the given values."""

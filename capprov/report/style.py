@@ -64,7 +64,7 @@ def figure_spec(figure: Figure, notices: Sequence[str] = (), warnings: Mapping[s
     flagged = {name: warnings[name] for name in figure.benchmarks if warnings and name in warnings}
     flags = [f"{name}: {warning}" for name, warning in flagged.items()]
     if len(flags) > 2:
-        flags = [f"Not shown to be above chance, so flagged by the gate: {listing(flagged)}."]
+        flags = [f"Flagged by the accuracy gate, so the model may be unable to do them: {listing(flagged)}."]
     subtitle = [line for note in (*notices, *flags, *figure.notes) for line in textwrap.wrap(note, _SUBTITLE_WIDTH)]
     spec: Spec = figure.chart.to_dict(validate=False)
     title = {"text": figure.title, "subtitle": subtitle} if subtitle else {"text": figure.title}

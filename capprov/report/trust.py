@@ -19,7 +19,6 @@ VERDICTS = {
 LEVELS = {"grid": "map", "topic": "topic marginal", "format": "format marginal"}
 _SOURCES = ("documents", "queries", "projections")
 _REMEDIES = {
-    "documents": "more documents in each bin (sample.docs_per_bin)",
     "queries": "more queries (a higher limit, or a larger benchmark)",
     "projections": "more projections (attribution.projections)",
 }
@@ -59,8 +58,29 @@ def verdict_notes(noun: str, row: Row) -> list[str]:
     return [] if row["verdict"] == "reliable" else [f"This {noun} is {short_verdict(row)}{faded}."]
 
 
-def advice(row: Row) -> str:
-    """What could not be measured, and which setting would help most."""
+def blind_spots(inputs: ReportInputs, row: Row) -> list[str]:
+    """What a bin that stands out in this map was not tested against."""
+    notes = []
+    if unmeasured := [name for name in _SOURCES if row[name] is None]:
+        notes.append(f"The tests of bins leave out noise from {listing(unmeasured)}.")
+    if inputs.study.attribution.projections == 2:
+        notes.append("With only two projections, more than 5% of the bins that stand out may be false.")
+    return notes
+
+
+def _more_documents(inputs: ReportInputs) -> str:
+    if inputs.partial:
+        return "more documents in each bin (score the remaining waves)"
+    filled = sum(row["sampled"] > 0 for row in inputs.rows("corpus_bins"))
+    if sum(row["doc_count"] > 0 for row in inputs.rows("underfilled_bins")) > filled / 2:
+        return "more documents in each bin (most have run out: add to the corpus, or lower sample.min_tokens)"
+    sample = inputs.study.sample
+    key = next(key for key in ("tokens_per_bin", "proportional_docs", "docs_per_bin") if getattr(sample, key))
+    return f"more documents in each bin (sample.{key})"
+
+
+def advice(inputs: ReportInputs, row: Row, named: bool = False) -> str:
+    """What could not be measured, and which setting would help most. `named` says whose map the amount is for."""
     source = row["limited_by"]
     if source is None:
         return "" if row["verdict"] == "reliable" else "It has too few filled bins, or they all score alike."
@@ -69,14 +89,16 @@ def advice(row: Row) -> str:
     if unmeasured:
         reasons = listing(_NEEDS[name] for name in unmeasured)
         sentences.append(f"Noise from {listing(unmeasured)} cannot be estimated with {reasons}.")
-    growth = row["growth"]
-    amount = f": about {ceil(growth)} times as many would lift that source's figure to 0.8" if growth else ""
-    sentences.append(f"What would help most is {_REMEDIES[source]}{amount}.")
+    remedy = _more_documents(inputs) if source == "documents" else _REMEDIES[source]
+    if growth := row["growth"]:
+        whose = f"{row['benchmark']}'s" if named else "the"
+        remedy += f": about {ceil(growth)} times as many would lift {whose} reliability against that source to 0.8"
+    sentences.append(f"What would help most is {remedy}.")
     return " ".join(sentences)
 
 
-def trust_sentence(row: Row) -> str:
-    return f"The {LEVELS[row['level']]} of {row['benchmark']} is {short_verdict(row)}. {advice(row)}".strip()
+def trust_sentence(inputs: ReportInputs, row: Row) -> str:
+    return f"The {LEVELS[row['level']]} of {row['benchmark']} is {short_verdict(row)}. {advice(inputs, row)}".strip()
 
 
 def _reliability_rows(inputs: ReportInputs) -> list[Row]:
@@ -191,7 +213,7 @@ def trust_section(inputs: ReportInputs) -> Section:
     columns = ["", "", "Verdict", "Together", "Documents", "Queries", "Projections", "Needs more"]
     blocks: list[Block] = [
         "Three things were drawn at random: the documents of each bin, the queries, and the projections that "
-        "compress the gradients. Each adds noise, and each is measured here.",
+        "compress the gradients. Each adds noise, which can be measured wherever at least two were drawn.",
         reliability_figure(inputs),
         Table("Reliability of each map and marginal", columns, rows),
         _agreement_table(inputs),

@@ -286,7 +286,7 @@ LEXICAL_BINS = pa.schema(
 PROVENANCE_CUES = pa.schema(
     [
         BENCHMARK,
-        _text("cue", "`format_cluster`, `source` (the corpus file's folder) or `host` (of the URL)."),
+        _text("cue", "`format_cluster`, `source` (the file's folder, or Dolma3's collection) or `host` (of the URL)."),
         _text("value", "The cluster, folder or host."),
         _real("top_share", "Its share of the top bins' documents, with bins weighted equally."),
         _real("corpus_share", "Its share of the corpus."),

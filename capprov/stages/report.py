@@ -24,6 +24,7 @@ class Report(Stage):
     """One offline HTML page with every figure, and one row for each of the findings that open it."""
 
     name = "report"
+    version = 2
     deps = (
         "stability",
         "contrasts",

@@ -17,7 +17,7 @@ class AnalysisSettings(Settings):
     top_bins: PositiveInt = 20
     """How many of a map's strongest bins are checked for rank consistency and profiled. At most a quarter of them."""
     consensus: Annotated[list[str], OneOrMany] | None = None
-    """The benchmarks and probes that vote on consensus bins. Default: those that the gate does not flag."""
+    """The benchmarks and probes that vote on consensus bins. Default: those of the main tier."""
     lexical_docs_per_bin: PositiveInt = 50
     """Documents of each bin that lexical profiles read."""
 

@@ -12,9 +12,10 @@ from support import question_rows, sentence, write_jsonl, write_study
 
 from capprov import Pipeline, open_study
 from capprov.analysis.compare import compare_files
+from capprov.analysis.lexical import source_name
 from capprov.exports import export
 from capprov.report import documents
-from capprov.report.recipe import public_location
+from capprov.report.recipe import public_location, settings_text
 from capprov.report.sections import ReportInputs
 from capprov.stages import all_stages
 from capprov.stages.analysis import inputs
@@ -232,6 +233,34 @@ def test_an_index_gives_probes_documents_and_variants_are_compared(study):
     assert "correlates with its own at r = +1.00." in " ".join(run.table("findings")["finding"].to_pylist())
 
 
+def test_a_partial_map_says_so_wherever_it_is_shown(study, tmp_path):
+    sections = {
+        "sample": {"docs_per_bin": 3, "min_tokens": 2, "wave_size": 2},
+        "attribution": {"max_tokens": 32, "projections": 2, "preconditioner": None, "allow_partial": True},
+        "benchmarks": {"beta": {"kind": "jsonl", "path": "beta.jsonl"}},
+        "probes": {},
+        "analysis": {"draws": 100},
+    }
+    run = study(**sections)
+    run.run(until="shard_scores")
+    lost = next(row["shard"] for row in run.table("shards").to_pylist() if row["wave"] == 1)
+    shutil.rmtree(run.output("shard_scores", lost).location)
+    run = study(**sections)
+    for name in run.order("report"):
+        for key in run.keys(name) if name != "shard_scores" else ():
+            run.build(name, key)
+
+    notice = "Partial map: only 1 of 2 waves of documents are scored."
+    assert f'<p class="notice">{notice}</p>' in run.output("report").file("report.html").read_text(encoding="utf-8")
+    assert {spec["title"]["subtitle"][0] for spec in figures_of(run).values()} == {notice}
+    for name in ("stability", "report"):
+        assert notice in run.output(name).file("summary.md").read_text(encoding="utf-8").replace("\\", "")
+    assert [path.name for path in export(run, "bins", tmp_path)] == ["zscored_beta_partial.csv"]
+    assert max(run.table("bin_matrices")["doc_count"].to_pylist()) == 2
+
+    assert "Partial map" not in page_of(study(**sections))
+
+
 def test_the_drill_down_is_bounded_at_the_papers_scale(run):
     rows = [
         {"benchmark": "beta", "bin_id": cell, "side": "top", "place": place, "doc_id": f"{cell}-{place}", "score": 1.0}
@@ -251,3 +280,24 @@ def test_the_recipe_holds_the_settings_but_no_password(run):
     settings = yaml.safe_load(run.output("report").recipe["inputs"]["settings"])
     assert (settings["attribution"]["projection_dim"], settings["corpus"]["paths"]) == (16, ["…/corpus.jsonl"])
     assert public_location("https://me:pw@host.example/a.jsonl?signature=1") == "https://host.example/a.jsonl"
+    assert public_location("s3://key:se/cret@bucket/a.jsonl") == "s3://bucket/a.jsonl"
+    assert public_location("file:///home/me/a.jsonl") == "…/a.jsonl"
+    for kept in ("hf://datasets/owner/name@v1/a.jsonl", "https://host.example:8080/name@v1/a.jsonl"):
+        assert public_location(kept) == kept
+
+
+def test_the_published_recipe_has_no_bucket_and_no_known_answer(study):
+    topic = {"source": "classifier", "model": "owner/model", "known_answer": {"text": "A page.", "label": "=cats"}}
+    sections = {
+        "corpus": {"paths": ["s3://our-bucket/our-folder/*.jsonl"]},
+        "labels": SECTIONS["labels"] | {"topic": topic},
+    }
+    for included in (True, False):
+        text = settings_text(study(**sections, report={"include_documents": included}).study)
+        assert [private in text for private in ("our-bucket", "our-folder", "A page.")] == [included] * 3
+
+
+def test_a_dolma3_source_is_its_collection():
+    files = ["data/common_crawl-games-0019/a.jsonl.zst", "olmocr_science_pdfs-health-part1/a.jsonl.zst"]
+    assert [source_name(file, dolma3=True) for file in files] == ["common_crawl", "olmocr_science_pdfs"]
+    assert source_name("web-2024/a.jsonl") == "web-2024"

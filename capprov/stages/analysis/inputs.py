@@ -39,7 +39,8 @@ def report_inputs(run: Pipeline, fresh: Mapping[str, list[Row]] | None = None) -
             tables[table] = run.table(table).to_pylist() if table in known else []
         return tables[table]
 
-    return ReportInputs(run.study, run.study.taxonomy, read, gate_warnings(run), notices(run))
+    partial = bool(run.output("document_scores").facts.get("partial"))
+    return ReportInputs(run.study, run.study.taxonomy, read, gate_warnings(run), notices(run), partial)
 
 
 def labelling(run: Pipeline) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The stages that describe the scores and the text behind the maps, and what the query sets share."""
 
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 import orjson
@@ -110,15 +110,17 @@ class LexicalProfiles(Stage):
 
     def recipe(self, run: Pipeline, key: str) -> Recipe:
         settings = run.study.analysis.model_dump(include={"top_bins", "lexical_docs_per_bin"})
-        return {"maps": run.output("bin_matrices"), "texts": _scored_shards(run), **settings}
+        preset = run.study.corpus.preset
+        return {"maps": run.output("bin_matrices"), "texts": _scored_shards(run), "preset": preset, **settings}
 
     def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        from capprov.analysis.lexical import Document, LexicalSample
+        from capprov.analysis.lexical import Document, LexicalSample, source_name
         from capprov.analysis.maps import Bins
         from capprov.analysis.reliability import is_top, top_count
 
+        dolma3 = run.study.corpus.preset == "dolma3"
         documents = (
-            Document(row["bin_id"], row["text"], row["url"], PurePosixPath(row["source_file"]).parent.name)
+            Document(row["bin_id"], row["text"], row["url"], source_name(row["source_file"], dolma3))
             for row in self._first_documents(run)
         )
         sample = LexicalSample(documents, Bins.of(run.study.taxonomy), inputs.corpus_counts(run))

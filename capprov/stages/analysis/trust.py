@@ -47,7 +47,7 @@ class Stability(Stage):
         inputs.write_tables(self, out, tables)
         report = inputs.report_inputs(run, tables)
         maps = report.rows("map_reliability", level="grid")
-        inputs.write_summary(out, [*report.notices, *(trust_sentence(row) for row in maps)])
+        inputs.write_summary(out, [*report.notices, *(trust_sentence(report, row) for row in maps)])
         inputs.write_preview(out, report, reliability_figure(report))
         verdicts = [row["verdict"] for row in maps]
         return {f"{verdict}_maps": verdicts.count(verdict) for verdict in dict.fromkeys(verdicts)}
