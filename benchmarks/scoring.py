@@ -19,6 +19,7 @@ os.environ.setdefault("TQDM_DISABLE", "1")
 
 import torch
 from scoring_inputs import OLMO3_7B, random_inputs, real_inputs
+from scoring_limit import timed_with_rate
 from scoring_peer import Bergson
 
 from capprov.attribution.cost import clock, matmul_rate
@@ -91,10 +92,11 @@ def timed(device, title, work):
     return seconds, result
 
 
-def fastest(device, title, work, batchings):
+def fastest(device, title, work, batchings, before=lambda: None):
     """Bergson's best (seconds, result, batching). A batching that does not fit the GPU is left out."""
     tries = []
     for batching in batchings:
+        before()
         with contextlib.suppress(torch.OutOfMemoryError):
             tries.append((*timed(device, f"{title} {batching}", lambda b=batching: work(b)), batching))
     return min(tries, key=lambda attempt: attempt[0])
@@ -109,7 +111,6 @@ def speed(inputs, folder, precision, everything=True):
     ours, peer, batchings = Ours(model, folder, precision=precision), Bergson(model, folder), BATCHINGS[device.type]
     ours.build(inputs.queries[0][:2])  # the first call of each makes its projections
     peer.build(inputs.queries[0][:2], batchings["queries"][0])
-    rate = matmul_rate(device, precision)
 
     # All queries in one call, so that Bergson pays its set-up once and has enough lengths to batch with little padding.
     queries, each = list(chain(*inputs.queries)), len(inputs.queries[0])
@@ -121,11 +122,18 @@ def speed(inputs, folder, precision, everything=True):
     )
     peer_gradients = [{name: g[i : i + each] for name, g in by_module.items()} for i in range(0, len(queries), each)]
     vectors = [peer.reduce(query_set) for query_set in peer_gradients]
-    seconds, scores = timed(device, "capprov", ours.scorer(documents, gradients, Metric("global")))
+    score, passes = ours.scorer(documents, gradients, Metric("global")), []
+    ours.build(documents[-1:])  # a shard is hundreds of batches, so neither side should pay for growing the heap
+
+    def our_pass():
+        passes.append(timed_with_rate(score, device, precision))
+        console.print(f"capprov: {passes[-1][0]:.2f} s at {passes[-1][2] / 1e9:.1f} GFLOP/s of matmul")
+
+    # The two sides take turns and each keeps its best, so that a slow spell of the machine decides nothing.
     peer_seconds, peer_scores, batching = fastest(
-        device, "Bergson", lambda b: peer.score(documents, vectors, b), batchings["documents"]
+        device, "Bergson", lambda b: peer.score(documents, vectors, b), batchings["documents"], before=our_pass
     )
-    rate = max(rate, matmul_rate(device, precision))
+    seconds, scores, rate = min(passes, key=lambda attempt: attempt[0])
     lengths = [len(example.ids) - 1 for example in documents]  # neither side needs the last token's position
     flops = model_size(model).gradient_flops(sum(lengths), sum(n * n for n in lengths), sum(lengths))
     tokens = sum(lengths) + len(lengths)
@@ -140,7 +148,8 @@ def speed(inputs, folder, precision, everything=True):
         "flops": flops,
         "matmul_flops_per_second": rate,
         "share_of_matmul_limit": flops / seconds / rate,
-        "bergson_share_of_matmul_limit": flops / peer_seconds / rate,
+        "share_in_each_pass": [flops / time / its_rate for time, _, its_rate in passes],
+        "best_single_matmul_flops_per_second": matmul_rate(device, precision),
         "query_speedup_vs_bergson": peer_query_seconds / query_seconds,
         "max_relative_error_unpreconditioned": error(scores, peer_scores),
     }

@@ -66,10 +66,10 @@ def _blocked(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Bac
     blocks = [(start, min(start + _BLOCK, tokens)) for start in range(0, tokens, _BLOCK)]
     kept, outs = [], []
     for start, end in blocks:
-        scores = q[:, start * group : end * group] @ k[:, :end].mT
-        scores[:, :, start:] += _diagonal_mask(group, q.dtype)[: (end - start) * group, : end - start]
-        kept.append(scores.softmax(-1))
-        outs.append(kept[-1] @ v[:, :end])
+        scores = torch.bmm(q[:, start * group : end * group], k[:, :end].mT)
+        scores[:, :, start:].add_(_diagonal_mask(group, q.dtype)[: (end - start) * group, : end - start])
+        kept.append(torch.softmax(scores, -1, out=scores))
+        outs.append(torch.bmm(scores, v[:, :end]))
 
     def backward(d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         d_out = by_key_head(d_out)
@@ -77,8 +77,9 @@ def _blocked(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Bac
         for (start, end), weights in zip(blocks, kept, strict=True):
             rows = slice(start * group, end * group)
             d_v[:, :end].baddbmm_(weights.mT, d_out[:, rows])
-            d_scores = torch.ops.aten._softmax_backward_data(d_out[:, rows] @ v[:, :end].mT, weights, -1, q.dtype)
-            d_q.append(d_scores @ k[:, :end])
+            d_scores = torch.bmm(d_out[:, rows], v[:, :end].mT)
+            torch._softmax_backward_data(d_scores, weights, -1, q.dtype, grad_input=d_scores)
+            d_q.append(torch.bmm(d_scores, k[:, :end]))
             d_k[:, :end].baddbmm_(d_scores.mT, q[:, rows], alpha=scale)
         return by_token(torch.cat(d_q, dim=1)), by_token(d_k), by_token(d_v)
 

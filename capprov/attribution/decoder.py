@@ -13,14 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from capprov.attribution.attention import attend
-from capprov.attribution.loss import Targets, logit_gradient
+from capprov.attribution.loss import Targets, hidden_gradient
 from capprov.attribution.projections import Projections
 from capprov.tokens import Example
 
 Backward = Callable[[Tensor], Tensor]
 _NORM_FIRST = {"llama", "mistral", "qwen2", "qwen3"}
 _NORM_AFTER = {"olmo2", "olmo3"}
-_LOGIT_ROWS = 512
 
 
 class DecoderLoop:
@@ -28,6 +27,7 @@ class DecoderLoop:
 
     def __init__(self, model: Any, projections: Projections) -> None:
         self.model, self.projections = model, projections
+        self.joined: dict[tuple[nn.Linear, ...], Tensor] = {}
         body = model.base_model
         self.slots = {body.get_submodule(module.name): slot for slot, module in enumerate(projections.modules)}
 
@@ -48,7 +48,7 @@ class DecoderLoop:
 
 class _Pass:
     def __init__(self, loop: DecoderLoop, batch: Sequence[Example]) -> None:
-        self.model, self.projections, self.slots = loop.model, loop.projections, loop.slots
+        self.model, self.projections, self.slots, self.joined = loop.model, loop.projections, loop.slots, loop.joined
         self.dtype, device = loop.model.dtype, loop.model.device
         lengths = [len(example.ids) - 1 for example in batch]  # the last token is only a target
         starts = [0, *accumulate(lengths)]
@@ -80,10 +80,28 @@ class _Pass:
         parts = tensor.split([count * length for count, length in self.runs], dim=axis)
         return [part.unflatten(axis, run) for part, run in zip(parts, self.runs, strict=True)]
 
-    def _linear(self, layer: nn.Linear, inputs: Tensor) -> Tensor:
-        slot = self.slots[layer]
-        torch.mm(inputs, self.projections.right[slot], out=self.right[slot])
-        return F.linear(inputs, layer.weight, layer.bias)
+    def _linear(self, layers: tuple[nn.Linear, ...], inputs: Tensor) -> list[Tensor]:
+        """The outputs of layers that share one input."""
+        self._record_input(layers, inputs)
+        return [F.linear(inputs, layer.weight, layer.bias) for layer in layers]
+
+    def _add_linear(self, stream: Tensor, layer: nn.Linear, inputs: Tensor, norm: Any) -> Backward:
+        """Adds a layer's output to the stream, by way of a norm if there is one."""
+        if norm is None and layer.bias is None and inputs.dtype == stream.dtype:
+            self._record_input((layer,), inputs)
+            stream.addmm_(inputs, layer.weight.T)
+            return lambda d_out: d_out
+        out, backward = self._norm(norm, *self._linear((layer,), inputs))
+        stream += out
+        return backward
+
+    def _record_input(self, layers: tuple[nn.Linear, ...], inputs: Tensor) -> None:
+        """A thin product costs little more than reading its input, so the layers share one."""
+        slots = [self.slots[layer] for layer in layers]
+        if layers not in self.joined:
+            self.joined[layers] = torch.cat([self.projections.right[slot] for slot in slots], dim=1)
+        for slot, part in zip(slots, (inputs @ self.joined[layers]).chunk(len(slots), dim=1), strict=True):
+            self.right[slot] = part
 
     def _record(self, layer: nn.Linear, d_out: Tensor) -> None:
         slot = self.slots[layer]
@@ -137,15 +155,14 @@ class _Pass:
         by_head = (len(stream), -1, attention.head_dim)
 
         inputs, back_inputs = self._norm(layer.input_layernorm if norm_first else None, stream)
-        q, k, v = (self._linear(entry, inputs) for entry in entries)
+        q, k, v = self._linear(entries, inputs)
         q, back_q = self._norm(getattr(attention, "q_norm", None), q)
         k, back_k = self._norm(getattr(attention, "k_norm", None), k)
         q, k = (self._rotate(attention, heads.view(by_head), 1) for heads in (q, k))
         runs = zip(self._split(q), self._split(k), self._split(v.view(by_head)), strict=True)
         outs, back_runs = zip(*(attend(*run, attention.scaling, window) for run in runs), strict=True)
-        out = self._linear(attention.o_proj, _join(outs).flatten(1))
-        out, back_out = self._norm(None if norm_first else layer.post_attention_layernorm, out)
-        stream += out
+        norm = None if norm_first else layer.post_attention_layernorm
+        back_out = self._add_linear(stream, attention.o_proj, _join(outs).flatten(1), norm)
 
         def backward(d_stream: Tensor, pass_on: bool) -> None:
             d_out = self._linear_back([attention.o_proj], [back_out(d_stream).to(self.dtype)])
@@ -165,10 +182,9 @@ class _Pass:
     def _mlp(self, layer: Any, stream: Tensor) -> Callable[[Tensor, bool], None]:
         mlp, norm_first = layer.mlp, self.model.config.model_type in _NORM_FIRST
         inputs, back_inputs = self._norm(layer.post_attention_layernorm if norm_first else None, stream)
-        gate, up = self._linear(mlp.gate_proj, inputs), self._linear(mlp.up_proj, inputs)
-        out = self._linear(mlp.down_proj, F.silu(gate).mul_(up))
-        out, back_out = self._norm(None if norm_first else layer.post_feedforward_layernorm, out)
-        stream += out
+        gate, up = self._linear((mlp.gate_proj, mlp.up_proj), inputs)
+        norm = None if norm_first else layer.post_feedforward_layernorm
+        back_out = self._add_linear(stream, mlp.down_proj, F.silu(gate).mul_(up), norm)
 
         def backward(d_stream: Tensor, pass_on: bool) -> None:
             d_hidden = self._linear_back([mlp.down_proj], [back_out(d_stream).to(self.dtype)])
@@ -179,16 +195,10 @@ class _Pass:
         return backward
 
     def _head(self, stream: Tensor) -> Tensor:
-        """The loss's gradient at the end of the stream. Logits exist only for labelled tokens, a block at a time."""
+        """The loss's gradient at the end of the stream. Only labelled tokens have logits."""
         weight, targets = self.model.lm_head.weight, self.targets
         hidden, back_hidden = self._norm(self.model.base_model.norm, stream[targets.rows])
-        logits = hidden.new_empty(min(len(hidden), _LOGIT_ROWS), len(weight))
-        blocks = -(-len(hidden) // _LOGIT_ROWS)
-        d_hidden = [
-            logit_gradient(torch.mm(rows, weight.T, out=logits[: len(rows)]), ids).to(self.dtype) @ weight
-            for rows, ids in zip(hidden.tensor_split(blocks), targets.ids.tensor_split(blocks), strict=True)
-        ]
-        d_rows = back_hidden(torch.cat(d_hidden) * targets.weights[:, None])
+        d_rows = back_hidden(hidden_gradient(hidden, weight, targets.ids).mul_(targets.weights[:, None]))
         return torch.zeros_like(stream).index_copy_(0, targets.rows, d_rows)
 
 

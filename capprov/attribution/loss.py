@@ -8,6 +8,8 @@ from torch import Tensor
 
 from capprov.tokens import Example
 
+_VOCABULARY_BLOCK = {"cpu": 1024, "cuda": 16384}
+
 
 @dataclass(frozen=True)
 class Targets:
@@ -37,3 +39,28 @@ def logit_gradient(logits: Tensor, ids: Tensor) -> Tensor:
         gradient = logits.softmax(-1, dtype=torch.float32)
     gradient[torch.arange(len(ids), device=ids.device), ids] -= 1
     return gradient
+
+
+def hidden_gradient(hidden: Tensor, head: Tensor, ids: Tensor) -> Tensor:
+    """(softmax(hidden @ head^T) - one-hot) @ head, in fp32, without ever holding all logits.
+
+    The vocabulary goes by in blocks that stay in cache, under a running maximum. The right token is kept out of the
+    sums, so that a probability near 1 loses no digits to the subtraction.
+    """
+    size = _VOCABULARY_BLOCK[hidden.device.type]
+    right = head[ids].float()
+    right_logit = torch.linalg.vecdot(hidden.float(), right).unsqueeze_(1)
+    peak, wrong_mass, wrong_sum = right_logit, torch.zeros_like(right_logit), torch.zeros_like(right)
+    blocks, columns = (ids // size).unsqueeze_(1), (ids % size).unsqueeze_(1)
+    for block, weights in enumerate(head.split(size)):
+        logits = (hidden @ weights.T).float()
+        logits.scatter_add_(1, columns.clamp_max(len(weights) - 1), torch.where(blocks == block, -torch.inf, 0.0))
+        before, peak = peak, torch.maximum(peak, logits.amax(1, keepdim=True))
+        odds, rescale = logits.sub_(peak).exp_(), (before - peak).exp_()
+        wrong_mass.mul_(rescale).add_(odds.sum(1, keepdim=True))
+        wrong_sum.mul_(rescale)
+        if weights.dtype == torch.float32:
+            wrong_sum.addmm_(odds, weights)
+        else:
+            wrong_sum += odds.to(weights.dtype) @ weights
+    return wrong_sum.addcmul_(right, wrong_mass, value=-1).div_(wrong_mass + (right_logit - peak).exp_())

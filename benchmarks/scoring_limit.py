@@ -1,0 +1,47 @@
+"""The matmul rate at the very time of a measurement.
+
+On a shared machine the rate drifts by a third within seconds, so one taken before or after a pass says little.
+"""
+
+import signal
+import time
+
+import torch
+
+from capprov.attribution.cost import clock, matmul_rate
+
+_EVERY_SECONDS = 0.4
+_PRODUCTS = 3
+
+
+def timed_with_rate(work, device, precision):
+    """(seconds, result, FLOP/s). On a CPU a timer interrupts the work to multiply matrices; that time is taken out."""
+    if device.type == "cuda" or not hasattr(signal, "setitimer"):
+        start = clock(device)
+        result = work()
+        return clock(device) - start, result, matmul_rate(device, precision)
+    left, right, out = torch.randn(1024, 576), torch.randn(576, 1536), torch.empty(1024, 1536)
+    rates, pauses = [], []
+
+    def sample(*_):
+        paused = time.perf_counter()
+        torch.mm(left, right, out=out)  # untimed, so that the limit is that of a warm cache
+        start = time.perf_counter()
+        for _ in range(_PRODUCTS):
+            torch.mm(left, right, out=out)
+        rates.append(_PRODUCTS * 2 * left.numel() * right.shape[1] / (time.perf_counter() - start))
+        pauses.append(time.perf_counter() - paused)
+
+    def sample_and_wait(*_):
+        sample()
+        signal.setitimer(signal.ITIMER_REAL, _EVERY_SECONDS)
+
+    before = signal.signal(signal.SIGALRM, sample_and_wait)
+    start = time.perf_counter()
+    try:
+        sample_and_wait()
+        result = work()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    return time.perf_counter() - start - sum(pauses), result, sum(rates) / len(rates)
