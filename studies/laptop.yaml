@@ -13,7 +13,7 @@ model:
   documents: HuggingFaceTB/SmolLM2-135M
   queries: HuggingFaceTB/SmolLM2-135M-Instruct
 sample: {docs_per_bin: 2, wave_size: 2, min_tokens: 64, seed: 42}
-attribution: {max_tokens: 128, projections: 4, preconditioner: {docs: 200}}
+attribution: {max_tokens: 64, max_query_tokens: 256, projections: 4, preconditioner: {docs: 200}}
 evaluation: {form: cloze, shots: 0}  # a model this small cannot pick letters
 benchmarks:
   socialiqa: {kind: socialiqa, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/socialiqa", limit: 100}
