@@ -12,6 +12,8 @@ import json
 import os
 import sys
 import tempfile
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -35,8 +37,8 @@ from capprov.study.attribution import AttributionSettings
 SECTIONS = ("speed", "projections", "bf16", "untied")
 BATCHINGS = {
     "cpu": {
-        "documents": [{"tokens": 1024}, {"tokens": 2048}, {"tokens": 1024, "examples": 1}],
-        "queries": [{"tokens": 256}, {"tokens": 512}, {"tokens": 1024}],
+        "documents": [{"tokens": 1024}, {"tokens": 1024, "examples": 1}],  # larger batches only add padding
+        "queries": [{"tokens": 256}, {"tokens": 512}],
     },
     "cuda": {
         "documents": [{"tokens": 1024}, {"tokens": 2048}, {"tokens": 4096}],
@@ -69,19 +71,58 @@ class Ours:
         whitening = [mix(*pair, 1000, 0.1, lambda _: None).whitening for pair in zip(*sides, strict=True)]
         return Metric("global", torch.stack(whitening))
 
-    def scorer(self, documents, query_sets, metric):
-        """A function that scores the documents, giving [documents, benchmarks]."""
+    def scorer(self, query_sets, metric):
+        """A function from documents to their [documents, benchmarks] scores."""
         device = self.engine.device
         means = [query_groups(parts, metric, sum(len(rows) for rows, _ in parts))[0] for parts in query_sets]
+        means = torch.stack(means).to(device)
         metric = Metric("global", None if metric.whitening is None else metric.whitening.to(device))
 
-        def score():
-            bins, ranks = [1] * len(documents), range(len(documents))
-            scorer = ShardScorer(metric, torch.stack(means).to(device), bins, ranks, keep=False)
+        def score(documents):
+            scorer = ShardScorer(metric, means, [1] * len(documents), range(len(documents)), keep=False)
             self._run(documents, scorer.totals, scorer.update)
             return scorer.totals["scores"].mean(-1).cpu()
 
         return score
+
+
+@dataclass
+class Race:
+    """Both sides score the same documents, taking turns by batch, so that a slow spell of the machine hits both."""
+
+    batching: dict
+    seconds: float = 0
+    peer_seconds: float = 0
+    matmul_flops: float = 0
+    """What plain matrix products would have done in our seconds."""
+    error: float = 0
+
+    @property
+    def speedup(self):
+        return self.peer_seconds / self.seconds
+
+    def run(self, score, peer, documents, passes, preconditioner=None):
+        """`passes` lists the vectors of each of Bergson's passes. Ours is one pass, spread over them."""
+        device, scores, theirs = peer.model.device, {}, []
+
+        def our_turn(number, rows):
+            start = clock(device)
+            if rows := [row for row in rows if row % len(passes) == number]:
+                seconds, result, rate = timed_with_rate(lambda: score([documents[row] for row in rows]), device)
+                self.seconds, self.matmul_flops = self.seconds + seconds, self.matmul_flops + seconds * rate
+                scores.update(zip(rows, result, strict=True))
+            self.peer_seconds -= clock(device) - start
+
+        for number, vectors in enumerate(passes):
+            start = clock(device)
+            theirs.append(peer.score(documents, vectors, self.batching, preconditioner, partial(our_turn, number)))
+            self.peer_seconds += clock(device) - start
+        ours, theirs = torch.stack([scores[row] for row in range(len(documents))]), torch.cat(theirs, dim=1)
+        self.error = float(((ours - theirs).abs().amax(0) / theirs.abs().amax(0)).max())
+        console.print(
+            f"{len(passes)} x {self.batching}: capprov {self.seconds:.1f} s, Bergson {self.peer_seconds:.1f} s"
+        )
+        return self
 
 
 def timed(device, title, work):
@@ -92,18 +133,12 @@ def timed(device, title, work):
     return seconds, result
 
 
-def fastest(device, title, work, batchings, before=lambda: None):
-    """Bergson's best (seconds, result, batching). A batching that does not fit the GPU is left out."""
-    tries = []
+def those_that_fit(work, batchings):
+    results = []
     for batching in batchings:
-        before()
         with contextlib.suppress(torch.OutOfMemoryError):
-            tries.append((*timed(device, f"{title} {batching}", lambda b=batching: work(b)), batching))
-    return min(tries, key=lambda attempt: attempt[0])
-
-
-def error(ours, theirs):
-    return float(((ours - theirs).abs().amax(0) / theirs.abs().amax(0)).max())
+            results.append(work(batching))
+    return results
 
 
 def speed(inputs, folder, precision, everything=True):
@@ -117,69 +152,58 @@ def speed(inputs, folder, precision, everything=True):
     query_seconds, parts = timed(device, "capprov queries", lambda: ours.build(queries))
     rows, values = (torch.cat(side) for side in zip(*parts, strict=True))
     gradients = [[(torch.arange(each), part)] for part in values[rows.argsort()].split(each)]
-    peer_query_seconds, by_module, query_batching = fastest(
-        device, "Bergson queries", lambda b: peer.build(queries, b), batchings["queries"]
+    tries = those_that_fit(
+        lambda b: (*timed(device, f"Bergson queries {b}", lambda: peer.build(queries, b)), b), batchings["queries"]
     )
+    peer_query_seconds, by_module, query_batching = min(tries, key=lambda attempt: attempt[0])
     peer_gradients = [{name: g[i : i + each] for name, g in by_module.items()} for i in range(0, len(queries), each)]
     vectors = [peer.reduce(query_set) for query_set in peer_gradients]
-    score, passes = ours.scorer(documents, gradients, Metric("global")), []
-    ours.build(documents[-1:])  # a shard is hundreds of batches, so neither side should pay for growing the heap
-
-    def our_pass():
-        passes.append(timed_with_rate(score, device, precision))
-        console.print(f"capprov: {passes[-1][0]:.2f} s at {passes[-1][2] / 1e9:.1f} GFLOP/s of matmul")
-
-    # The two sides take turns and each keeps its best, so that a slow spell of the machine decides nothing.
-    peer_seconds, peer_scores, batching = fastest(
-        device, "Bergson", lambda b: peer.score(documents, vectors, b), batchings["documents"], before=our_pass
-    )
-    seconds, scores, rate = min(passes, key=lambda attempt: attempt[0])
+    score = ours.scorer(gradients, Metric("global"))
+    score(documents[-1:])  # a shard is hundreds of batches, so neither side should pay for growing the heap
+    races = those_that_fit(lambda b: Race(b).run(score, peer, documents, [vectors]), batchings["documents"])
+    race = min(races, key=lambda race: race.speedup)
     lengths = [len(example.ids) - 1 for example in documents]  # neither side needs the last token's position
     flops = model_size(model).gradient_flops(sum(lengths), sum(n * n for n in lengths), sum(lengths))
-    tokens = sum(lengths) + len(lengths)
+    tokens, best_rate = sum(lengths) + len(lengths), matmul_rate(device, precision)
+    rate = sum(each.matmul_flops for each in races) / sum(each.seconds for each in races) or best_rate
     figures = {
         "document_tokens": [len(example.ids) for example in documents],
         "queries": len(queries),
+        "tokens_per_second": tokens / race.seconds,
+        "bergson_tokens_per_second": tokens / race.peer_seconds,
+        "bergson_batching": {"documents": race.batching, "queries": query_batching},
         "bergson_query_padding": peer.padding(queries, query_batching),
-        "tokens_per_second": tokens / seconds,
-        "bergson_tokens_per_second": tokens / peer_seconds,
-        "bergson_batching": {"documents": batching, "queries": query_batching},
-        "speedup_vs_bergson": peer_seconds / seconds,
+        "speedup_vs_bergson": race.speedup,
         "flops": flops,
         "matmul_flops_per_second": rate,
-        "share_of_matmul_limit": flops / seconds / rate,
-        "share_in_each_pass": [flops / time / its_rate for time, _, its_rate in passes],
-        "best_single_matmul_flops_per_second": matmul_rate(device, precision),
+        "best_single_matmul_flops_per_second": best_rate,
+        "share_of_matmul_limit": len(races) * flops / sum(each.seconds for each in races) / rate,
         "query_speedup_vs_bergson": peer_query_seconds / query_seconds,
-        "max_relative_error_unpreconditioned": error(scores, peer_scores),
+        "max_relative_error_unpreconditioned": race.error,
     }
     if not everything:
         return figures
-    paper_seconds, _ = timed(
-        device, "Bergson, a pass a benchmark", lambda: [peer.score(documents, [v], batching) for v in vectors]
-    )
+    paper = Race(race.batching).run(score, peer, documents, [[vector] for vector in vectors])
     white = peer.preconditioner(inputs.value, queries, query_batching)
     vectors = [peer.reduce(query_set, white) for query_set in peer_gradients]
-    score = ours.scorer(documents, gradients, ours.metric(inputs.value, gradients))
-    white_seconds, scores = timed(device, "capprov, preconditioned", score)
-    peer_white_seconds, peer_scores = timed(
-        device, "Bergson, preconditioned", lambda: peer.score(documents, vectors, batching, white)
-    )
+    score = ours.scorer(gradients, ours.metric(inputs.value, gradients))
+    whitened = Race(race.batching).run(score, peer, documents, [vectors], white)
     return figures | {
-        "speedup_vs_paper_recipe": paper_seconds / seconds,
-        "speedup_vs_bergson_preconditioned": peer_white_seconds / white_seconds,
-        "max_relative_error_preconditioned": error(scores, peer_scores),
-        "max_relative_error": max(error(scores, peer_scores), figures["max_relative_error_unpreconditioned"]),
+        "speedup_vs_paper_recipe": paper.speedup,
+        "speedup_vs_bergson_preconditioned": whitened.speedup,
+        "max_relative_error_preconditioned": whitened.error,
+        "max_relative_error": max(whitened.error, race.error),
     }
 
 
 def projection_cost(inputs, folder, precision):
-    seconds = []
-    for count in (1, 4):
-        ours = Ours(inputs.model, folder, projections=count, precision=precision)
-        score = ours.scorer(inputs.documents, [ours.build(q[:1]) for q in inputs.queries], Metric("global"))
-        seconds.append(timed(inputs.model.device, f"capprov, {count} projections", score)[0])
-    return {"four_projections_cost": seconds[1] / seconds[0]}
+    sides = [Ours(inputs.model, folder, projections=count, precision=precision) for count in (1, 4)]
+    scorers = [ours.scorer([ours.build(q[:1]) for q in inputs.queries], Metric("global")) for ours in sides]
+    scorers[1](inputs.documents[-1:])
+    device = inputs.model.device
+    turns = [[timed_with_rate(partial(score, [page]), device)[0] for score in scorers] for page in inputs.documents]
+    one, four = map(sum, zip(*turns, strict=True))
+    return {"four_projections_cost": four / one}
 
 
 def bf16_agreement(inputs, folder):
@@ -191,7 +215,7 @@ def bf16_agreement(inputs, folder):
                 weight.data = weight.data.bfloat16()
         ours = Ours(inputs.model, folder, precision=precision)
         gradients = [ours.build(queries[:4]) for queries in inputs.queries]
-        score = ours.scorer(documents, gradients, ours.metric(inputs.value, gradients))
+        score = partial(ours.scorer(gradients, ours.metric(inputs.value, gradients)), documents)
         scores = timed(inputs.model.device, f"capprov, {precision}", score)[1]
         maps.append(torch.stack([part.mean(0) for part in scores.split([len(each) for each in inputs.bins])]))
     pairs = zip(maps[0].T, maps[1].T, strict=True)

@@ -8,18 +8,21 @@ import time
 
 import torch
 
-from capprov.attribution.cost import clock, matmul_rate
+from capprov.attribution.cost import clock
 
 _EVERY_SECONDS = 0.4
 _PRODUCTS = 3
 
 
-def timed_with_rate(work, device, precision):
-    """(seconds, result, FLOP/s). On a CPU a timer interrupts the work to multiply matrices; that time is taken out."""
+def timed_with_rate(work, device):
+    """(seconds, result, FLOP/s). A timer interrupts the work to multiply matrices, and that time is taken out.
+
+    A GPU is steady and asynchronous, so there it gives a rate of 0, and the caller measures one apart.
+    """
     if device.type == "cuda" or not hasattr(signal, "setitimer"):
         start = clock(device)
         result = work()
-        return clock(device) - start, result, matmul_rate(device, precision)
+        return clock(device) - start, result, 0
     left, right, out = torch.randn(1024, 576), torch.randn(576, 1536), torch.empty(1024, 1536)
     rates, pauses = [], []
 

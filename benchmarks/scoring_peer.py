@@ -80,14 +80,17 @@ class Bergson:
         gradients = preconditioner.apply(gradients) if preconditioner else gradients
         return normalize_and_aggregate_grads(gradients, self.modules, True, self.model.device, "mean")
 
-    def score(self, documents, vectors, batching, preconditioner=None):
-        """[documents, benchmarks], in one pass."""
+    def score(self, documents, vectors, batching, preconditioner, after_batch):
+        """[documents, benchmarks], in one pass. `after_batch` gets the rows of each finished batch."""
         device = self.model.device
         writer = InMemorySequenceScoreWriter(len(documents), len(vectors))
+
+        def write(rows, *scores, **options):
+            writer(rows, *scores, **options)
+            after_batch(rows)
+
         split = preconditioner and _make_split_hessian(preconditioner.h_inv, self.modules, device, torch.float32)
         stacked = {name: torch.cat([vector[name] for vector in vectors]) for name in self.modules}
-        scorer = Scorer(
-            stacked, self.modules, writer, device, torch.float32, unit_normalize=True, index_transform=split
-        )
+        scorer = Scorer(stacked, self.modules, write, device, torch.float32, unit_normalize=True, index_transform=split)
         self._collect(documents, batching, scorer)
         return writer.scores

@@ -10,7 +10,7 @@ from capprov.study.base import OneOrMany, Settings
 
 
 class AnalysisSettings(Settings):
-    draws: int = Field(1000, ge=100)
+    draws: int = Field(default=1000, ge=100)
     """Bootstrap draws and permutations behind every interval and test."""
     seed: NonNegativeInt = 0
     """Seeds those draws."""
@@ -30,7 +30,7 @@ class AnalysisSettings(Settings):
 class ReportSettings(Settings):
     include_documents: bool = True
     """`false` leaves all document text, ids, URLs and hosts out of the report and its figures, for publishing."""
-    documents_per_cell: int = Field(3, ge=1, le=20)
+    documents_per_cell: int = Field(default=3, ge=1, le=20)
     """Supporting documents, and as many opposing ones, that a click on a cell shows."""
-    excerpt_chars: int = Field(300, ge=20, le=10_000)
+    excerpt_chars: int = Field(default=300, ge=20, le=10_000)
     """How much of each is shown."""

@@ -31,9 +31,9 @@ class PreconditionerSettings(Settings):
 
 
 class AttributionSettings(Settings):
-    max_tokens: int = Field(1024, ge=2)
+    max_tokens: int = Field(default=1024, ge=2)
     """Documents are cut to this many tokens."""
-    max_query_tokens: int | None = Field(None, ge=2)
+    max_query_tokens: int | None = Field(default=None, ge=2)
     """A longer query loses the start of its prompt. Default: `max_tokens`."""
     projections: PositiveInt = 4
     """Independent random projections, computed in the same pass and averaged."""
@@ -57,5 +57,5 @@ class AttributionSettings(Settings):
     """Aggregates the complete waves when some shards are missing, and labels every map as partial."""
     batch_tokens: PositiveInt | None = None
     """Tokens in one pass. It changes no result. Default: chosen for the device."""
-    checkpoint_seconds: float = Field(300, ge=0)
+    checkpoint_seconds: float = Field(default=300, ge=0)
     """How much work a killed job can lose."""

@@ -39,7 +39,7 @@ class CorpusSettings(Settings):
     """`hash` gives a record without an id the hash of its text."""
     skip_bad_rows: bool = False
     """Lists unreadable rows in the table `skipped_rows` and goes on. A cut-off compressed file still fails."""
-    max_line_mb: int = Field(64, ge=1, le=1024)
+    max_line_mb: int = Field(default=64, ge=1, le=1024)
     """A longer line or text file is a bad row. In MiB."""
     dedup: Literal["exact", "bloom"] = "exact"
     """`bloom` is the paper's filter, which loses up to 0.1% of unique documents."""
@@ -224,7 +224,7 @@ class SampleSettings(Settings):
     """Instead, draws this many documents in all, each bin in proportion to its size."""
     min_tokens: NonNegativeInt = 512
     """Shorter documents are not drawn."""
-    seed: int = Field(42, ge=-(2**63), lt=2**64)
+    seed: int = Field(default=42, ge=-(2**63), lt=2**64)
     """Keys the hash that orders the documents."""
     wave_size: PositiveInt = 500
     """Documents of each bin in one shard. It changes no score."""

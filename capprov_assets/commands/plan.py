@@ -1,6 +1,7 @@
 """`capprov plan`."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Annotated
 
@@ -42,7 +43,7 @@ def plan(
     print("", *result.notes, sep="\n")
 
 
-def _short(value: float | None, units: list[tuple[float, str]]) -> str:
+def _short(value: float | None, units: Sequence[tuple[float, str]]) -> str:
     if not value:
         return "-"
     if units is _COUNTS and value < units[-1][0]:
