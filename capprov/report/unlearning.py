@@ -86,6 +86,11 @@ def _findings(inputs: ReportInputs) -> Iterator[str]:
     if failed := _without_result(inputs):
         reasons = listing(reason.replace("_", " ") for reason in _groups(failed, "stop_reason"))
         yield f"{count(len(failed), 'unlearning run')} gave no result: {reasons}."
+    if controls := [f"seed {run['seed']}" for run in failed if run["experiment"] == "null_control"]:
+        yield (
+            f"The null control of {listing(controls)} is among them, so no run there has a net γ. "
+            "The table unlearning_outcomes has their plain γ."
+        )
 
 
 def _overview(inputs: ReportInputs) -> Iterator[Block]:

@@ -103,7 +103,7 @@ OUTCOMES = pa.schema(
 _MEAN = [
     _count("seeds", "Seeds that gave a result."),
     _real("gamma", "The mean over them."),
-    _real("gamma_net", "The mean over them, net of the null control."),
+    _real("gamma_net", "The mean, net of the null control, over those whose control gave a result too."),
     _real("gamma_net_sd", "Its standard deviation between seeds."),
 ]
 MATRIX = pa.schema([TARGET, BENCHMARK, *_MEAN])

@@ -1,6 +1,6 @@
 """The `unlearning` section."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 from capprov.errors import CapprovError, suggest
 from capprov.study.attribution import Precision
 from capprov.study.base import OneOrMany, Settings
+from capprov.study.benchmarks import BenchmarkSettings
 from capprov.taxonomy import Taxonomy
 
 Experiment = Literal["single_topic", "topic_group", "null_control", "within_topic", "within_group", "global_top"]
@@ -118,7 +119,7 @@ class UnlearningSettings(Settings):
     probes: Names = []
     """Probes to evaluate beside the benchmarks."""
     held_out: bool = False
-    """Evaluates each guide on items that its `limit` left out, so that none helped to choose a forget set."""
+    """Evaluates each guide on items that its `limit` left out, so that none helped to score the documents."""
     guard: GuardSettings | None = None
     """Stops a run that harms general capability."""
     trainer: TrainerSettings = TrainerSettings()
@@ -146,9 +147,18 @@ class UnlearningSettings(Settings):
         grouped = {"topic_group", "within_group"} & set(self.experiments)
         return max([self.guided_topics * ("within_topic" in self.experiments), *(self.group_sizes if grouped else ())])
 
-    def check_names(self, taxonomy: Taxonomy, benchmarks: Collection[str], query_sets: Collection[str]) -> None:
-        """Raises ValueError for a name that the rest of the study does not define."""
+    def check_names(
+        self, taxonomy: Taxonomy, benchmarks: Mapping[str, BenchmarkSettings], query_sets: Collection[str]
+    ) -> None:
+        """Raises ValueError for a name that the rest of the study does not define, or a guide that it cannot use."""
         _require_known("guides", self.guides, benchmarks, "benchmark")
+        for name in self.guides or benchmarks:
+            # Refused now, because a limit that is set later changes the queries and so has the corpus scored again.
+            if self.held_out and benchmarks[name].limit is None:
+                raise ValueError(
+                    f"unlearning.held_out: all items of {name} are queries, so none is left to evaluate. Set "
+                    f"benchmarks.{name}.limit to at most half of them, or name other benchmarks in unlearning.guides."
+                )
         _require_known("topic_order", self.topic_order, self.guides or benchmarks, "guide")
         _require_known("probes", self.probes, [name for name in query_sets if name not in benchmarks], "probe")
         _require_known(

@@ -1,6 +1,7 @@
 """A model with a LoRA adapter, seen as a loss over one flat vector of weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -12,6 +13,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from capprov.errors import CapprovError, suggest
@@ -64,6 +67,24 @@ def _layers_to_adapt(model: Any, wanted: Sequence[str]) -> dict[str, nn.Module]:
     return attention
 
 
+def _recompute_blocks(model: Any, wanted: bool | None) -> None:
+    """transformers' own switch needs blocks to be in training mode, which turns on OPT's and Falcon's dropout."""
+    blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if wanted and not blocks:
+        raise CapprovError(
+            f"unlearning.trainer.gradient_checkpointing: {type(model).__name__} does not support it. Set it to false."
+        )
+    if wanted or (wanted is None and model.device.type == "cuda"):
+        for block in blocks:
+            block.forward = partial(_recomputed, block.forward)
+
+
+def _recomputed(forward: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*inputs, **options)
+    return checkpoint(partial(forward, **options), *inputs, use_reentrant=False)
+
+
 class AdaptedModel:
     """Changes `model` in place."""
 
@@ -86,11 +107,7 @@ class AdaptedModel:
             self._dropouts.append(_DocumentDropout(settings.lora_dropout, len(self._dropouts)))
             layer.lora_dropout["default"] = self._dropouts[-1]
         self.model.eval()  # for good: the adapter's dropout is the only one that training uses
-        recompute = settings.gradient_checkpointing
-        self._recomputed: list[nn.Module] = []
-        if recompute or (recompute is None and model.device.type == "cuda" and model.supports_gradient_checkpointing):
-            model.activation_checkpointing_enable()
-            self._recomputed = [module for module in model.modules() if getattr(module, "gradient_checkpointing", 0)]
+        _recompute_blocks(model, settings.gradient_checkpointing)
 
     @property
     def weights(self) -> torch.Tensor:
@@ -115,12 +132,12 @@ class AdaptedModel:
         total = torch.zeros_like(self.weights)
         try:
             for rows in self._passes(documents):
-                self._set_training([(seeds[i], len(documents[i]) - 1) for i in rows])
+                self._set_dropout([(seeds[i], len(documents[i]) - 1) for i in rows])
                 loss = self._summed_loss([documents[i] for i in rows]) / _predicted(documents)
                 parts = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
                 total += torch.cat([part.reshape(-1) for part in parts])
         finally:
-            self._set_training([])
+            self._set_dropout([])
         return total
 
     def save(self, folder: Path, base_model: str, revision: str | None) -> None:
@@ -131,11 +148,9 @@ class AdaptedModel:
         self.model.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # an unfilled model card
 
-    def _set_training(self, documents: Sequence[tuple[int, int]]) -> None:
+    def _set_dropout(self, documents: Sequence[tuple[int, int]]) -> None:
         for dropout in self._dropouts:
             dropout.documents = documents
-        for module in self._recomputed:
-            module.training = bool(documents)  # transformers recomputes only in blocks that are marked as training
 
     def _passes(self, documents: Sequence[Tokens]) -> Iterator[list[int]]:
         """Positions of documents, longest first, in groups that pad to at most `batch_tokens`."""

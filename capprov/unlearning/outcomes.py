@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+from capprov.unlearning.stops import FAILURES
+
 Row = dict[str, Any]
 
 
@@ -32,7 +34,9 @@ def final_outcomes(runs: Sequence[Row], accuracies: Mapping[str, Sequence[Row]],
     """A row for each run and each row of the baseline: a whole benchmark (subset None) or one of its subsets."""
     rows = []
     for run in runs:
-        last = {(row["benchmark"], row["subset"]): row for row in accuracies[run["run"]] if row["step"] == run["steps"]}
+        # A run that fails just after a periodic evaluation has accuracies at its last step, and still no result.
+        evaluations = () if run["stop_reason"] in FAILURES else accuracies[run["run"]]
+        last = {(row["benchmark"], row["subset"]): row for row in evaluations if row["step"] == run["steps"]}
         for before in baseline:
             after = last.get((before["benchmark"], before["subset"]), {})
             rows.append(
@@ -52,6 +56,15 @@ def final_outcomes(runs: Sequence[Row], accuracies: Mapping[str, Sequence[Row]],
         control = controls.get((row["seed"], row["benchmark"], row["subset"]))
         row["gamma_net"] = None if control is None or row["gamma"] is None else row["gamma"] - control
     return rows
+
+
+def failed_controls(runs: Iterable[Row]) -> str | None:
+    """A sentence on the seeds whose null control has no result, which empties more than its own rows."""
+    failed = {row["seed"] for row in runs if row["experiment"] == "null_control" and row["stop_reason"] in FAILURES}
+    if not failed:
+        return None
+    seeds = " and ".join(f"seed {seed}" for seed in sorted(failed))
+    return f"The null control of {seeds} has no result, so the other runs there have a gamma but no net gamma."
 
 
 def curves(runs: Sequence[Row], accuracies: Mapping[str, Sequence[Row]], baseline: Sequence[Row]) -> list[Row]:

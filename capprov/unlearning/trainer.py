@@ -29,6 +29,9 @@ class Guard:
     floor: float
     """The share of the accuracy at step 0 below which the run stops."""
 
+    def trips(self, accuracy: float, baseline: float) -> bool:
+        return round(accuracy - self.floor * baseline, 9) < 0  # in floats, 0.72 is less than 0.9 * 0.8
+
 
 @dataclass
 class History:
@@ -132,7 +135,7 @@ class Trainer:
         broken = max(history.shuffled_loss, 2 * history.checks[0]["retain_loss"])
         if not (math.isfinite(now["forget_loss"]) and now["retain_loss"] < broken):
             return "diverged"
-        if self._guard and now["guard_accuracy"] < self._guard.floor * history.checks[0]["guard_accuracy"]:
+        if self._guard and self._guard.trips(now["guard_accuracy"], history.checks[0]["guard_accuracy"]):
             return "guard"
         if now["forget_loss"] >= history.shuffled_loss:
             return "forget_perplexity"

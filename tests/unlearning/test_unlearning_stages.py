@@ -1,8 +1,11 @@
 """The unlearning stages on a small study, through the store."""
 
+import weakref
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from peft import AutoPeftModelForCausalLM
 from support import corpus_rows, question_rows, write_jsonl, write_study
 
@@ -46,7 +49,8 @@ def study(tmp_path_factory, tiny_model):
             "probes": {"held": {"kind": "jsonl", "path": "held.jsonl"}},
             "unlearning": unlearning | {"trainer": TRAINER | dict(trainer)},
         } | dict(sections)
-        return open_study(write_study(folder, tiny_model, **sections), folder / "store")
+        model = sections.pop("model", tiny_model)
+        return open_study(write_study(folder, model, **sections), folder / "store")
 
     return open_
 
@@ -89,8 +93,39 @@ def test_a_diverged_run_has_an_outcome_and_no_adapter(study, tmp_path):
     run = study({"learning_rate": 1e30}, topics="software")
     run.run(until="unlearning_outcomes")
     assert {(row["stop_reason"], row["gamma"]) for row in rows(run, "unlearning_outcomes")} == {("diverged", None)}
+    assert "null control of seed 0" in run.stage("unlearning_outcomes").checks[0].test(run).message
+    assert "null control of seed 0" in unlearning_section(report_inputs(run)).findings[-1]
     with pytest.raises(CapprovError, match="no unlearning run has an adapter"):
         export(run, "adapters", tmp_path)
+
+
+def test_running_out_of_memory_says_what_to_lower_and_frees_the_model_for_the_next_run(study):
+    run, layers = study({"max_steps": 1}, topics="software"), []
+    run.run(until="unlearning_plan")
+    run.run(until="unlearning_baseline")
+
+    def exhaust(module, inputs):
+        if torch.is_grad_enabled() and isinstance(module, torch.nn.Linear):
+            layers.append(weakref.ref(module))
+            raise torch.OutOfMemoryError
+
+    with (
+        torch.nn.modules.module.register_module_forward_pre_hook(exhaust),
+        pytest.raises(CapprovError, match=r"trainer\.batch_tokens") as kept,
+    ):
+        run.build("unlearning_runs", "null_control.all.random.seed0")
+    assert kept.value.__traceback__ and [layer() for layer in layers] == [None]
+    assert run.build("unlearning_runs", "null_control.all.random.seed0").output.facts["steps"] == 1
+
+
+def test_the_query_models_chat_template_is_not_asked_of_the_document_model(study, tiny_model):
+    def baseline(**sections):
+        run = study(sections=sections)
+        run.run(until="unlearning_baseline")
+        return rows(run, "unlearning_baseline")
+
+    chat = {"evaluation": {"chat_template": True}, "queries": {"variant": "instruct_direct"}}
+    assert baseline(model={"documents": str(tiny_model), "queries": str(tiny_model)}, **chat) == baseline()
 
 
 def test_a_copy_of_the_query_is_in_the_top_forget_set(finished):
@@ -178,8 +213,9 @@ def test_held_out_items_are_none_of_the_queries(study):
     queries, held_out = ({row["question"] for row in rows(run, t)} for t in ("benchmark_items", "held_out_items"))
     assert (len(queries), len(held_out), len(queries | held_out)) == (20, 16, 36)
     assert rows(run, "unlearning_baseline", subset=None)[0]["items"] == 16
-    with pytest.raises(CapprovError, match=r"benchmarks\.alpha\.limit"):
-        study(held_out=True).run(until="held_out_items")
+    sections["benchmarks"]["held"]["limit"] = 36
+    with pytest.raises(CapprovError, match=r"benchmarks\.held\.limit"):
+        study(sections=sections, held_out=True).run(until="held_out_items")
 
 
 @pytest.mark.parametrize(
@@ -190,6 +226,7 @@ def test_held_out_items_are_none_of_the_queries(study):
         ({"guides": "held"}, "unlearning.guides.*no benchmark 'held'"),
         ({"probes": "hold"}, "unlearning.probes.*'held'"),
         ({"guard": {"benchmark": "mmlu"}}, "unlearning.guard.benchmark"),
+        ({"held_out": True}, r"benchmarks\.alpha\.limit"),
         ({"seeds": [1, 1]}, "seeds lists 1 twice"),
         ({"experiments": "topic_group", "topic_order": {"alpha": ["games"]}}, "need 7 topics, not 1"),
         ({"experiments": "within_topic", "rank_topics_by": "damage"}, "needs single_topic"),

@@ -4,7 +4,7 @@ from statistics import fmean, stdev
 import pytest
 
 from capprov.unlearning.inference import agreement, paired_tests, pooled_subtasks
-from capprov.unlearning.outcomes import curves, final_outcomes, means_over_seeds, topic_damage
+from capprov.unlearning.outcomes import curves, failed_controls, final_outcomes, means_over_seeds, topic_damage
 
 
 def outcomes(finals, baseline, function=final_outcomes):
@@ -13,7 +13,7 @@ def outcomes(finals, baseline, function=final_outcomes):
     for (experiment, target, seed), last in finals.items():
         key = f"{target}{seed}"
         labels = {"experiment": experiment, "target": target, "seed": seed, "condition": "random", "topics": [target]}
-        runs.append({"run": key, "steps": 20, **labels})
+        runs.append({"run": key, "steps": 20, "stop_reason": "max_steps" if last else "diverged", **labels})
         accuracies[key] = [
             {"step": step, "benchmark": name, "subset": None, "accuracy": accuracy, "loss": 1.0}
             for step, values in ((10, dict.fromkeys(baseline, 0.99)), (20, last or {}))
@@ -45,6 +45,16 @@ def test_a_zero_baseline_or_a_failed_control_gives_null_and_never_zero():
     finals = {("null_control", "all", 0): None, ("single_topic", "games", 0): {"x": 0.4, "y": 0.1}}
     rows = outcomes(finals, {"x": 0.8, "y": 0.0})[2:]
     assert [(row["gamma"], row["gamma_net"]) for row in rows] == [(-0.5, None), (None, None)]
+
+
+@pytest.mark.parametrize("reason", ["diverged", "zero_gradient"])
+def test_a_run_that_fails_just_after_an_evaluation_has_no_gamma(reason):
+    run = {"run": "r", "experiment": "null_control", "seed": 4, "steps": 250, "stop_reason": reason}
+    row = {"benchmark": "x", "subset": None, "accuracy": 0.5, "loss": 1.0}
+    (outcome,) = final_outcomes([run], {"r": [row | {"step": 250, "accuracy": 0.1}]}, [row])
+    assert (outcome["unlearned"], outcome["gamma"], outcome["gamma_net"]) == (None, None, None)
+    assert "seed 4" in failed_controls([run])
+    assert failed_controls([run | {"experiment": "single_topic"}, run | {"stop_reason": "guard"}]) is None
 
 
 def test_means_selectivity_damage_and_curves():

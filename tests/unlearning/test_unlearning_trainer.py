@@ -6,7 +6,7 @@ from random import Random
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, GPT2Config, GPTNeoXConfig
+from transformers import AutoModelForCausalLM, GPT2Config, GPTNeoXConfig, OPTConfig
 
 from capprov.errors import CapprovError
 from capprov.example.prose import write_page
@@ -96,6 +96,19 @@ def test_gradient_checkpointing_runs_each_block_twice(folder):
     assert len(calls) == 2
 
 
+def test_gradient_checkpointing_leaves_the_models_own_dropout_off():
+    sizes = {"hidden_size": 16, "word_embed_proj_dim": 16, "ffn_dim": 16, "num_attention_heads": 2}
+    config = OPTConfig(vocab_size=len(TOKENIZER), num_hidden_layers=2, dropout=0.5, **sizes)
+
+    def gradient(recompute):
+        torch.manual_seed(0)
+        settings = TrainerSettings(gradient_checkpointing=recompute)
+        return AdaptedModel(AutoModelForCausalLM.from_config(config), settings, 0).gradient(FORGET, Random(0))
+
+    plain = gradient(False)
+    assert (gradient(True) - plain).norm() < 1e-5 * plain.norm()
+
+
 def test_probing_the_rate_changes_nothing_but_the_rate(unlearn):
     probed, history = unlearn(max_steps=2, adapt_rate_every=2)
     before, after = (unlearn(max_steps=steps, adapt_rate_every=None)[0].weights for steps in (1, 2))
@@ -121,7 +134,7 @@ def test_stops_at_the_first_check_where_forget_perplexity_reaches_the_shuffled_l
 
 
 def test_stops_when_the_guard_falls_below_its_share_of_the_baseline(unlearn):
-    accuracies = iter([0.5, 0.46, 0.45, 0.44, 0.5])
+    accuracies = iter([0.8, 0.73, 0.72, 0.71, 0.8])  # 0.72 is at the floor, not below it
     _, history = unlearn(max_steps=9, check_every=1, guard=Guard(lambda model: next(accuracies), 0.9))
     assert (history.stop_reason, history.step) == ("guard", 3)
 
@@ -183,7 +196,8 @@ def test_a_killed_run_resumes_to_the_same_adapter_and_history(unlearn):
 
 
 def test_a_bf16_model_trains_an_fp32_adapter(folder, unlearn):
-    model, history = unlearn(base=AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16), max_steps=8)
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    model, history = unlearn(base=base, max_steps=8, gradient_checkpointing=True)
     assert model.weights.dtype == torch.float32
     assert history.checks[-1]["forget_loss"] > history.checks[0]["forget_loss"]
 

@@ -63,11 +63,23 @@ def _left_out(run: Pipeline, name: str) -> ItemSet:
     return replace(whole, items=tuple(left[position] for position in chosen))
 
 
+def asked_of_document_model(run: Pipeline, name: str) -> Benchmark:
+    """Without a chat template that was meant for the query model: the base model seldom has one."""
+
+    def load() -> Benchmark:
+        benchmark = load_benchmark(run, name)
+        if run.study.model.queries and run.study.query_sets[name].model_role == "queries":
+            return replace(benchmark, evaluation=benchmark.evaluation.model_copy(update={"chat_template": False}))
+        return benchmark
+
+    return run.cached(("asked of the document model", name), load)
+
+
 def evaluated_sets(run: Pipeline) -> list[Benchmark]:
     """Every benchmark, and the probes that the `unlearning` section names."""
 
     def load() -> list[Benchmark]:
-        sets = [load_benchmark(run, name) for name in [*run.study.benchmarks, *section(run.study).probes]]
+        sets = [asked_of_document_model(run, name) for name in [*run.study.benchmarks, *section(run.study).probes]]
         if "held_out_items" not in run.stages:
             return sets
         held_out = _ITEM_SETS.validate_json(run.output("held_out_items").file(_ITEMS_FILE).read_bytes())

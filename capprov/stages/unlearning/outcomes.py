@@ -10,7 +10,7 @@ from capprov.stage import Check, Facts, Stage, Verdict
 from capprov.stages.analysis.inputs import labelling, report_inputs, write_preview, write_summary, write_tables
 from capprov.stages.unlearning.inputs import ROUNDS, file_rows, finished_runs, outcome_rows, topic_marginals
 from capprov.study import Study
-from capprov.unlearning.outcomes import Row, curves, grouped, means_over_seeds, scaling, topic_damage
+from capprov.unlearning.outcomes import Row, curves, failed_controls, grouped, means_over_seeds, scaling, topic_damage
 from capprov.unlearning.stops import EXPLANATIONS, FAILURES
 
 _SUMMARY_ROWS = 12
@@ -23,6 +23,8 @@ def _runs_gave_results(run: Pipeline) -> Verdict:
         f"{len(rows)} of {len(runs)} runs have no result, such as {rows[0]['run']}: {EXPLANATIONS[reason]}."
         for (reason,), rows in failed.items()
     ]
+    if consequence := failed_controls(runs):
+        notes.append(consequence)
     return Verdict(not failed, " ".join(notes) or f"All {len(runs)} runs have a result.")
 
 
@@ -30,6 +32,7 @@ class UnlearningOutcomes(Stage):
     """One row for each unlearning run and benchmark: accuracy before and after, and gamma net of the null control."""
 
     name = "unlearning_outcomes"
+    version = 2
     deps = ("unlearning_runs", "followup_runs", "unlearning_baseline", "bin_matrices")
     tables = {
         "unlearning_outcomes": schemas.OUTCOMES,

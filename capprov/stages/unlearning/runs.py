@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import pyarrow.parquet as pq
 
+from capprov.errors import CapprovError
 from capprov.models import load_fresh_model, load_tokenizer, matmul_precision, release_model
 from capprov.pipeline import Pipeline
 from capprov.recipes import Recipe
@@ -26,9 +27,8 @@ from capprov.schemas.unlearning import (
     TEXTS_FILE,
 )
 from capprov.stage import Facts, Partitions, Stage
-from capprov.stages.evaluation import load_benchmark
 from capprov.stages.models import pinned_model
-from capprov.stages.unlearning.baseline import evaluated_sets, evaluation_recipe
+from capprov.stages.unlearning.baseline import asked_of_document_model, evaluated_sets, evaluation_recipe
 from capprov.stages.unlearning.inputs import followup_experiments, precision, section
 from capprov.study import Study
 from capprov.unlearning.outcomes import Row
@@ -63,7 +63,7 @@ class _Runs(Stage):
             "trained": self._has_enough(run, key),
             "retain_docs": min(settings.retain_docs, planned["retain_docs"]),
             "trainer": settings.trainer.result_settings(),
-            "guard": guard and [load_benchmark(run, guard.benchmark), guard.items, guard.floor],
+            "guard": guard and [asked_of_document_model(run, guard.benchmark), guard.items, guard.floor],
             **evaluation_recipe(run),
         }
 
@@ -71,9 +71,7 @@ class _Runs(Stage):
         summary: Row = {"run": key, "steps": 0, "stop_reason": "too_few_documents"}
         checks, answers = list[Row](), list[Row]()
         if self._has_enough(run, key):
-            with matmul_precision(precision(run.study)):
-                history = self._train(run, key, out)
-            gc.collect()  # peft's wrappers form cycles, and the next run needs the memory
+            history = self._train_and_free_memory(run, key, out)
             checks, answers = [row | _perplexities(row) for row in history.checks], history.answers
             summary |= {
                 "steps": history.step,
@@ -106,6 +104,21 @@ class _Runs(Stage):
         for member in members.to_pylist():
             strata[member["role"]][member["topic"]].append(texts[member["doc_id"]])
         return strata
+
+    def _train_and_free_memory(self, run: Pipeline, key: str, out: Path) -> History:
+        import torch
+
+        try:
+            with matmul_precision(precision(run.study)):
+                return self._train(run, key, out)
+        except torch.OutOfMemoryError:
+            pass  # its traceback holds the model, and so would an error raised here, while the next runs need the GPU
+        finally:
+            gc.collect()  # peft's wrappers form cycles
+        raise CapprovError(
+            "the GPU ran out of memory. Lower unlearning.trainer.batch_tokens or evaluation.batch_tokens, and the run "
+            "resumes. If that is not enough, set unlearning.trainer.precision to bf16 or lower its max_tokens."
+        )
 
     def _train(self, run: Pipeline, key: str, out: Path) -> History:
         from capprov.evaluation.evaluator import model_context
@@ -169,7 +182,7 @@ def _guard(run: Pipeline, tokenizer: Any) -> Guard | None:
     settings = section(run.study).guard
     if settings is None:
         return None
-    benchmark = load_benchmark(run, settings.benchmark)
+    benchmark = asked_of_document_model(run, settings.benchmark)
     ids = [item.query_id for item in benchmark.items]
     asked = Random(0).sample(ids, min(settings.items, len(ids)))
     return Guard(lambda model: evaluate(benchmark, model, tokenizer, asked).accuracy, settings.floor)
