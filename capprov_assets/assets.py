@@ -67,7 +67,8 @@ def _group(stage: Stage) -> str:
 def _materialize(context: dg.AssetExecutionContext, run: Pipeline, name: str) -> Iterator[Any]:
     """Builds the run's partitions in turn. One that fails does not stop the rest."""
     keys = list(context.partition_keys) if name in run.stages and run.stage(name).partitions else [""]
-    errors: dict[str, Exception] = {}
+    causes: dict[str, str] = {}  # not the exceptions, whose tracebacks would keep a model on the GPU
+    crashed = False
     with progress(name, len(keys), "partitions") if len(keys) > 1 else nullcontext(lambda _: None) as advance:
         for key in keys:
             try:
@@ -76,20 +77,20 @@ def _materialize(context: dg.AssetExecutionContext, run: Pipeline, name: str) ->
                 _raise_if_interrupted(error)
                 if not isinstance(error, CapprovError):
                     context.log.error(traceback.format_exc())
-                    if not errors:
+                    if not crashed:
                         console.print(traceback.format_exc())
-                errors[key] = error
+                    crashed = True
+                causes[key] = describe_error(error)
                 if isinstance(error, DiskFull):
                     break
             else:
                 yield from events
             advance(1)
-    if errors:
-        causes = {key: describe_error(error) for key, error in errors.items()}
+    if causes:
         raise dg.Failure(
             "\n".join(f"{name}[{key}]: {cause}" if key else cause for key, cause in causes.items()),
             metadata={CAUSES: dg.MetadataValue.json(causes)},
-            allow_retries=not all(isinstance(error, CapprovError) for error in errors.values()),
+            allow_retries=crashed,
         )
 
 

@@ -17,7 +17,7 @@ sample:
 
 attribution:
   max_tokens: 128
-  projections: 8                       # in a model this small, nearly all noise comes from the projections
+  projections: 8                       # a model this small needs more than the default 4
   preconditioner: {docs: 1000}
 
 benchmarks:                            # the paper's 2 x 2 design
