@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from capprov.errors import suggest
-from capprov.study.base import OneOrMany, Settings
+from capprov.study.base import KeyMistake, OneOrMany, Settings
 
 
 class AnalysisSettings(Settings):
@@ -24,7 +24,8 @@ class AnalysisSettings(Settings):
     def check_names(self, query_sets: Collection[str]) -> None:
         for name in self.consensus or ():
             if name not in query_sets:
-                raise ValueError(f"analysis.consensus: no benchmark or probe is {name!r}. {suggest(name, query_sets)}")
+                message = f"no benchmark or probe is {name!r}. {suggest(name, query_sets)}"
+                raise KeyMistake(message, "analysis", "consensus")
 
 
 class ReportSettings(Settings):

@@ -1,12 +1,30 @@
 """What every section of a study file shares."""
 
 import os
-from typing import Annotated, Any
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from capprov.errors import suggest
+
+
+class KeyMistake(ValueError):
+    """Points at keys below the section that found it, so that the message can give their line."""
+
+    def __init__(self, message: str, *keys: Any) -> None:
+        super().__init__(message)
+        self.keys = keys
 
 
 class Settings(BaseModel):
@@ -16,17 +34,53 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, data: Any) -> Any:
-        known = [field.alias or name for name, field in cls.model_fields.items()]
-        for key in data if isinstance(data, dict) else ():
-            if key not in known:
-                context = {"key": key, "hint": suggest(str(key), known)}
-                raise PydanticCustomError("unknown_key", "unknown key. {hint}", context)
-        return data
+    def _read_keys(cls, data: Any) -> Any:
+        """A blank value counts as left out, except where the key has a default that it may be meant to replace."""
+        if not isinstance(data, dict):
+            return data
+        for key, value in data.items():
+            if key not in cls.model_fields:
+                raise KeyMistake(f"unknown key. {cls._hint(str(key))}", key)
+            field = cls.model_fields[key]
+            if value != "" or field.default in (None, "", [], {}):
+                continue
+            if type(None) in get_args(field.annotation):
+                raise KeyMistake("no value. Write `null` to turn it off, or remove the line for the default", key)
+            if not isinstance(field.default, Settings):
+                raise KeyMistake("no value", key)
+        return {key: value for key, value in data.items() if value != ""}
+
+    @classmethod
+    def _hint(cls, key: str) -> str:
+        if re.fullmatch(r"\d{3}", key):
+            return "Write numbers without commas."
+        if ":" in key:
+            return "Put a space after the colon."
+        if homes := list(_sections_with(cls, key)):
+            return f"It belongs under {' or '.join(f'`{home}`' for home in homes)}."
+        return suggest(key, cls.model_fields)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _refuse_thousands_points(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        result = handler(value)
+        if type(result) is int and isinstance(value, str) and value.endswith(".000"):
+            raise ValueError(f"{value} could be {result} or {result * 1000}. Write it without the point")
+        return result
+
+
+def _sections_with(section: type[Settings], key: str) -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Settings) and get_origin(field.annotation) is not dict:
+                below = [f"{name}.{home}" for home in _sections_with(kind, key)]
+                yield from [name] if key in kind.model_fields else below
 
 
 def resolve_path(path: str, info: ValidationInfo) -> str:
     """A URL as it is, and a relative path from the study file's folder."""
+    if not path:
+        raise ValueError("the path is empty")
     if "://" in path:
         return path
     folder = (info.context or {}).get("folder", os.getcwd())

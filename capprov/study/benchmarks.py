@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from capprov.errors import CapprovError, suggest
+from capprov.errors import suggest
 from capprov.study.attribution import Precision, Role
-from capprov.study.base import ModelName, OneOrMany, Settings, StudyPath
+from capprov.study.base import KeyMistake, ModelName, OneOrMany, Settings, StudyPath
 
 Form = Literal["multiple_choice", "cloze"]
 Metric = Literal["acc_raw", "acc_per_token", "acc_per_char", "acc_uncond"]
@@ -178,7 +178,7 @@ class BenchmarkSettings(Settings):
                 ("queries", QueryStyle.model_fields),
             ):
                 if key in keys:
-                    raise ValueError(f"unknown key {key!r}. Did you mean `{section}: {{{key}: ...}}`?")
+                    raise KeyMistake(f"unknown key. Did you mean `{section}: {{{key}: ...}}`?", key)
         kind, subjects = str(data.get("kind")), data.get("subjects")
         if kind == "mmlu" and subjects:
             kind += f"_{subjects[0] if isinstance(subjects, list) and len(subjects) == 1 else subjects}"
@@ -253,7 +253,8 @@ def expand_query_sets(
                 continue
             repeat = f"{name}.{variant}"
             if repeat.casefold() in taken:
-                raise CapprovError(f"queries.compare_variants needs the name {repeat!r}, which the study already uses")
+                message = f"it needs the name {repeat!r}, which the study already uses"
+                raise KeyMistake(message, "queries", "compare_variants")
             style = sets[name].queries.model_copy(update={"variant": variant})
             sets[repeat] = _Repeat.model_construct(**{**dict(sets[name]), "queries": style, "original": name})
     return sets

@@ -12,23 +12,40 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from capprov.errors import CapprovError
+from capprov.study.base import KeyMistake, Settings
 from capprov.study.example import ExampleSettings
 from capprov.study.study import Study
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_SYNTAX_HINTS = {
+    r"\$\{": "Inside [...] or {...}, put quotes around a value with ${VAR}.",
+    r"[\s\[,]\*": "Put quotes around a value that starts with *.",
+    r'".*\\': "Use single quotes around a value with backslashes.",
+    r"^[ \t]*\t": "Indent with spaces.",
+}
+_PLAIN_MESSAGES = {
+    "model_type": "expected a mapping of keys to values",
+    "dict_type": "expected a mapping of keys to values",
+    "int_parsing": "expected a whole number in plain digits",
+    "missing": "this key is required",
+}
 _Section = TypeVar("_Section", bound=BaseModel)
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads scalars as text, so that `no`, `007` and `1e-5` mean what each key's type says they mean."""
+    """Reads scalars as text, so that `no`, `007`, `1e-5` and a blank mean what each key's type says they mean."""
 
     yaml_implicit_resolvers = {
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+        if first
+    }
+    yaml_constructors = yaml.SafeLoader.yaml_constructors | {
+        f"tag:yaml.org,2002:{tag}": yaml.SafeLoader.construct_yaml_str for tag in ("int", "float", "bool", "timestamp")
     }
 
 
-class _ExampleOnly(BaseModel):
+class _ExampleOnly(Settings):
     example: ExampleSettings | None = None
 
 
@@ -57,6 +74,9 @@ def _parse(path: Path) -> yaml.MappingNode:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise CapprovError(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise CapprovError(f"{path}:{line}: remove the control character U+{error.character:04X}") from None
     except yaml.YAMLError as error:
         raise _yaml_error(path, error) from None
     if not isinstance(root, yaml.MappingNode):
@@ -68,8 +88,10 @@ def _yaml_error(path: Path, error: yaml.YAMLError) -> CapprovError:
     if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
         return CapprovError(f"{path}: not valid YAML: {error}")
     mark = error.problem_mark
-    hint = " Inside [...] or {...}, put quotes around a value with ${VAR}." if "$" in (mark.get_snippet() or "") else ""
-    return CapprovError(f"{path}:{mark.line + 1}: not valid YAML: {error.problem}.{hint}")
+    line = "".join((mark.buffer or "").splitlines()[mark.line : mark.line + 1])
+    hint = next((f" {hint}" for pattern, hint in _SYNTAX_HINTS.items() if re.search(pattern, line)), "")
+    problem = ", ".join(filter(None, (error.context, error.problem)))
+    return CapprovError(f"{path}:{mark.line + 1}: not valid YAML: {problem}.{hint}")
 
 
 def _expand(path: Path, node: yaml.Node, variables: Mapping[str, str], parents: tuple[yaml.Node, ...] = ()) -> None:
@@ -109,17 +131,13 @@ def _validate(section: type[_Section], path: Path, root: yaml.Node) -> _Section:
 
 
 def _describe(path: Path, root: yaml.Node, problem: ErrorDetails) -> str:
-    location: list[Any] = list(problem["loc"])
-    message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "unknown_key":
-        location.append(problem["ctx"]["key"])
-    elif problem["type"] == "model_type":
-        message = "expected a mapping of keys to values"
-    elif isinstance(problem["input"], str) and problem["input"] not in message:
-        message += f", not {problem['input']!r}"
-    line, keys = _locate(root, location)
+    mistake, given = problem.get("ctx", {}).get("error"), problem["input"]
+    message = _PLAIN_MESSAGES.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
+    if isinstance(given, str) and given and not (mistake and given in message):
+        message += f", not {given!r}"
+    line, keys = _locate(root, [*problem["loc"], *(mistake.keys if isinstance(mistake, KeyMistake) else ())])
     if problem["type"] == "missing":
-        keys, message = [*keys, str(location[-1])], "this key is required"
+        keys.append(str(problem["loc"][-1]))
     return f"{path}:{line}: {'.'.join(keys)}{': ' if keys else ''}{message}"
 
 
@@ -128,10 +146,10 @@ def _locate(node: yaml.Node, location: Sequence[Any]) -> tuple[int, list[str]]:
     line, keys = node.start_mark.line, []
     for step in location:
         if isinstance(node, yaml.MappingNode):
-            for key, value in node.value:
-                if key.value == step:
-                    line, node = key.start_mark.line, value
-                    keys.append(str(step))
+            # The last of a name counts, since those merged in with `<<` come first.
+            if found := [(key, value) for key, value in node.value if key.value == step]:
+                line, node = found[-1][0].start_mark.line, found[-1][1]
+                keys.append(str(step))
         elif isinstance(node, yaml.SequenceNode) and isinstance(step, int) and step < len(node.value):
             node = node.value[step]
             line = node.start_mark.line

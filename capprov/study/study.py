@@ -6,7 +6,7 @@ from pydantic import Field, StringConstraints, model_validator
 
 from capprov.study.analysis import AnalysisSettings, ReportSettings
 from capprov.study.attribution import AttributionSettings, ModelSettings
-from capprov.study.base import Settings
+from capprov.study.base import KeyMistake, Settings
 from capprov.study.benchmarks import BenchmarkSettings, EvaluationSettings, QuerySettings, expand_query_sets
 from capprov.study.corpus import CorpusSettings, LabelSettings, SampleSettings
 from capprov.study.example import ExampleSettings
@@ -41,10 +41,12 @@ class Study(Settings):
     @model_validator(mode="after")
     def _names_differ(self) -> Self:
         seen: set[str] = set()
-        for name in [*self.benchmarks, *self.probes]:
-            if name.casefold() in seen:
-                raise ValueError(f"{name!r} is used twice among benchmarks and probes (letter case does not count)")
-            seen.add(name.casefold())
+        for section in ("benchmarks", "probes"):
+            for name in getattr(self, section):
+                if name.casefold() in seen:
+                    message = f"{name!r} is used twice among benchmarks and probes (letter case does not count)"
+                    raise KeyMistake(message, section, name)
+                seen.add(name.casefold())
         return self
 
     @model_validator(mode="after")

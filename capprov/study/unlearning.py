@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from capprov.errors import CapprovError, suggest
 from capprov.study.attribution import Precision
-from capprov.study.base import OneOrMany, Settings
+from capprov.study.base import KeyMistake, OneOrMany, Settings
 from capprov.study.benchmarks import BenchmarkSettings
 from capprov.taxonomy import Taxonomy
 
@@ -31,7 +31,7 @@ def _require_known(key: str, names: Iterable[str], known: Collection[str], kind:
     for name in names:
         if name not in known:
             hint = suggest(name, known) if known else "It has none."
-            raise ValueError(f"unlearning.{key}: the study has no {kind} {name!r}. {hint}")
+            raise KeyMistake(f"the study has no {kind} {name!r}. {hint}", "unlearning", *key.split("."))
 
 
 class TrainerSettings(Settings):
@@ -150,29 +150,30 @@ class UnlearningSettings(Settings):
     def check_names(
         self, taxonomy: Taxonomy, benchmarks: Mapping[str, BenchmarkSettings], query_sets: Collection[str]
     ) -> None:
-        """Raises ValueError for a name that the rest of the study does not define, or a guide that it cannot use."""
+        """Raises KeyMistake for a name that the rest of the study does not define, or a guide that it cannot use."""
         _require_known("guides", self.guides, benchmarks, "benchmark")
         for name in self.guides or benchmarks:
             # Refused now, because a limit that is set later changes the queries and so has the corpus scored again.
             if self.held_out and benchmarks[name].limit is None:
-                raise ValueError(
-                    f"unlearning.held_out: all items of {name} are queries, so none is left to evaluate. Set "
-                    f"benchmarks.{name}.limit to at most half of them, or name other benchmarks in unlearning.guides."
+                message = (
+                    f"all items of {name} are queries, so none is left to evaluate. Set benchmarks.{name}.limit to at "
+                    "most half of them, or name other benchmarks in unlearning.guides."
                 )
+                raise KeyMistake(message, "unlearning", "held_out")
         _require_known("topic_order", self.topic_order, self.guides or benchmarks, "guide")
         _require_known("probes", self.probes, [name for name in query_sets if name not in benchmarks], "probe")
         _require_known(
             "guard.benchmark", [self.guard.benchmark] if self.guard else [], query_sets, "benchmark or probe"
         )
-        key = "topics"
+        keys = ["topics"]
         try:
             for text in self.topics:
                 parse_region(text, taxonomy)
             for guide, topics in self.topic_order.items():
-                key = f"topic_order.{guide}"
+                keys = ["topic_order", guide]
                 if len({taxonomy.topics.index(topic) for topic in topics}) < len(topics):
                     raise CapprovError("a topic is listed twice")
                 if len(topics) < self.leading_topics_needed:
                     raise CapprovError(f"the experiments need {self.leading_topics_needed} topics, not {len(topics)}")
         except CapprovError as error:
-            raise ValueError(f"unlearning.{key}: {error}") from None
+            raise KeyMistake(str(error), "unlearning", *keys) from None
