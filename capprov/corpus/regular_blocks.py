@@ -1,14 +1,17 @@
 """The fast path: columns of a block of records, or None if the strict reader has to look at it."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import orjson
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
 from capprov.records import field
+from capprov.records.fields import spelling
 
 Columns = dict[str, pa.Array]
 """By dotted path."""
@@ -28,7 +31,7 @@ def read_json_block(block: bytes, lines: int, paths: Sequence[str], optional: Se
         shape: dict[str, Any] = {}
         for path in (*paths, *optional):
             value = field(first, path)
-            if value is None and path in paths:
+            if value is None and (path in paths or _may_have_key(block, path)):
                 return None
             *parents, leaf = path.split(".")
             branch = shape
@@ -45,6 +48,14 @@ def read_json_block(block: bytes, lines: int, paths: Sequence[str], optional: Se
     if len(table) != lines:  # two records on one line
         return None
     return table_columns(table.combine_chunks().to_batches()[0], paths, optional)
+
+
+def _may_have_key(block: bytes, path: str) -> bool:
+    """Arrow passes over a key in another spelling, and inside JSON that is stored as a string."""
+    last = re.sub(r"(\.\d+)+$", "", path).rpartition(".")[2]
+    ending = re.split(r"[^a-z0-9]", spelling(last))[-1]  # any other character may be written as an escape
+    pattern = "".join(rf"{letter}[\s_-]*" for letter in ending) + r'\\*"\s*:'
+    return pc.match_substring_regex(pa.array([block], pa.large_binary()), pattern, ignore_case=True)[0].as_py()
 
 
 def _each_line_opens_an_object(block: bytes) -> bool:
@@ -65,13 +76,20 @@ def table_columns(batch: pa.RecordBatch, paths: Sequence[str], optional: Sequenc
         return None
     whole, columns = batch.to_struct_array(), {}
     for path in (*paths, *optional):
-        column = whole
-        for name in path.split("."):
-            position = column.type.get_field_index(name) if pa.types.is_struct(column.type) else -1
-            column = column.flatten()[position] if position >= 0 else pa.nulls(len(batch))
-        if column.null_count and (path in paths or column.type != pa.null()):
-            return None
-        if column.null_count and field(batch.slice(0, 1).to_pylist()[0], path) is not None:
+        column = _column(whole, path)
+        if column is None or (column.null_count and (path in paths or column.type != pa.null())):
             return None
         columns[path] = column
     return columns
+
+
+def _column(parent: pa.Array, path: str) -> pa.Array | None:
+    """All null if no row can have this path, and None if one may have it in a form that only `field` follows."""
+    if not pa.types.is_struct(parent.type):
+        return parent if parent.type == pa.null() else None
+    name, dot, rest = path.partition(".")
+    alike = [child.name for child in parent.type if spelling(child.name) in (spelling(name), spelling(path))]
+    if alike != [name]:
+        return None if alike else pa.nulls(len(parent))
+    child = parent.flatten()[parent.type.get_field_index(name)]
+    return _column(child, rest) if dot else child

@@ -2,11 +2,12 @@ import json
 
 import pyarrow.parquet as pq
 import pytest
-from corpus_support import build, open_corpus, page, table, write_rows
+from corpus_support import build, jsonl, open_corpus, page, table, write_rows
 from support import corpus_rows, write_study
 
 import capprov
 from capprov import CapprovError
+from capprov.corpus.regular_blocks import read_json_block
 from capprov.taxonomy import WEB_ORGANIZER, Axis, Label
 
 
@@ -35,9 +36,29 @@ def test_confidences_and_probabilities_from_fields(tmp_path):
     ]
 
 
-def test_a_confidence_that_only_later_rows_have_is_read(tmp_path):
-    write_rows(tmp_path / "data/a.jsonl", [*map(page, range(30)), page(30, topic_confidence=0.5)])
-    assert table(open_corpus(tmp_path), "enriched_sidecars", "topic_confidence") == [(None,)] * 30 + [(0.5,)]
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize(
+    ("path", "key", "value"),
+    [
+        (None, "topic_confidence", 0.5),
+        (None, "Topic Confidence", 0.5),
+        ("meta.sure", "Meta", {"SURE": 0.5}),
+        ("meta.sure", "Meta", '{"sure": 0.5}'),
+        ("meta.sure", "meta.sure", 0.5),
+        ("scores.0", "Scores", [0.5]),
+        ("sûreté", "SÛRETÉ", 0.5),
+    ],
+)
+def test_a_confidence_that_only_later_rows_have_is_read(tmp_path, name, path, key, value):
+    absent = {key: None} if name == "a.parquet" else {}
+    write_rows(tmp_path / "data" / name, [*(page(i, **absent) for i in range(30)), page(30, **{key: value})])
+    run = open_corpus(tmp_path, labels={"topic": {"confidence": path}})
+    assert table(run, "enriched_sidecars", "topic_confidence") == [(None,)] * 30 + [(0.5,)]
+
+
+def test_a_corpus_without_confidences_is_read_by_arrow():
+    block = jsonl(page(i, text='my topic confidence: "topic_confidence" is low') for i in range(30))
+    assert read_json_block(block, 30, ["id", "topic"], ["topic_confidence"])["topic_confidence"].null_count == 30
 
 
 def test_each_large_file_has_its_own_sidecar(tmp_path):

@@ -19,7 +19,14 @@ from capprov.schemas.corpus import CORPUS_MANIFEST, ENRICHED_SIDECARS
 from capprov.stage import Facts, Stage
 from capprov.stages.corpus.checks import SIDECARS_MATCH_SOURCES
 from capprov.stages.corpus.dedup import kept_digest
-from capprov.stages.corpus.labelling import axis_recipe, label_axes, make_labeller, url_paths, uses_models
+from capprov.stages.corpus.labelling import (
+    axis_recipe,
+    label_axes,
+    make_labeller,
+    no_labels_advice,
+    url_paths,
+    uses_models,
+)
 from capprov.stages.corpus.sources import BATCHES, batch_recipe, rereader, source_batches
 from capprov.stages.models import pinned_model
 from capprov.study import Study
@@ -35,6 +42,7 @@ class EnrichedSidecars(Stage):
     """One row for each first copy in a batch of source files: its labels, their probabilities and its token count."""
 
     name = "enriched_sidecars"
+    version = 2
     deps = ("dedup_manifest", "model_pins", "preflight", "label_models")
     partitions = BATCHES
     tables = {"enriched_sidecars": ENRICHED_SIDECARS}
@@ -102,9 +110,6 @@ class CorpusManifest(Stage):
 def _why_no_bins(study: Study, facts: Facts) -> str:
     for name, axis in label_axes(study).items():
         if facts[f"without_{name}"] == facts["documents"]:
-            return (
-                f"labels.{name}: no document has a known {name} in the field {axis.field!r}. Name another field, "
-                f"compute the labels with `{name}: {{source: zero_shot}}` or `{{source: classifier}}`, "
-                f"or do without them with `{name}: null`."
-            )
+            advice = no_labels_advice(name)
+            return f"labels.{name}: no document has a known {name} in the field {axis.field!r}. {advice}"
     return "labels: no document has both a topic and a format, so every bin is empty."

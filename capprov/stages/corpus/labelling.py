@@ -114,6 +114,13 @@ def make_labeller(run: Pipeline, name: AxisName) -> Labeller:
     return ModelLabeller(predict, study.corpus.url_fields if settings.url_model else [])
 
 
+def no_labels_advice(name: str) -> str:
+    return (
+        f"Name another field, compute the labels with `{name}: {{source: zero_shot}}` or `{{source: classifier}}`, "
+        f"or do without them with `{name}: null`."
+    )
+
+
 def _load_predictor(run: Pipeline, name: AxisName, settings: AxisSettings) -> Predict:
     axis, pins = _axis(run.study, name), _pins(run, name)
     if settings.source == "zero_shot":
