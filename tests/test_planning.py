@@ -121,3 +121,33 @@ def test_the_papers_studies_have_its_sizes(monkeypatch):
     assert (final.sample.docs_per_bin // final.sample.wave_size, final.attribution.projections) == (20, 1)
     assert studies["paper-exploratory"].attribution.preconditioner is None
     assert studies["laptop"].corpus.paths == ["/data/corpus/web_pages/*.jsonl.gz"]
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"unlearning": {"trainer": {"lora_modules": ["q_proj", "vproj"]}}}, r"lora_modules.*'vproj'.*'v_proj'"),
+        ({"labels": {"topic": "format"}}, r"corpus\.jsonl:1: unknown topic"),
+        ({"labels": {"format": "genre"}}, r"labels\.format: none of the 54 documents .* field 'genre'"),
+        ({"labels": {"topic": {"source": "zero_shot", "model": "./none"}}}, r"labels\.topic\.model: .*none"),
+    ],
+)
+def test_plan_refuses_what_would_fail_after_long_work(tmp_path, tiny_model, sections, message):
+    good = {"unlearning": {"trainer": {"lora_modules": ["q_proj", "mlp.up_proj"]}}}
+    plan_study(open_study(write_study(tmp_path, tiny_model, **good), tmp_path / "store"), tflops=1)
+    with pytest.raises(CapprovError, match=message):
+        plan_study(open_study(write_study(tmp_path, tiny_model, **sections), tmp_path / "store"), tflops=1)
+
+
+def test_a_run_refuses_an_adapter_that_does_not_fit_before_any_gradient(tmp_path, tiny_model):
+    study = write_study(tmp_path, tiny_model, unlearning={"trainer": {"lora_modules": "qproj"}})
+    with pytest.raises(CapprovError, match=r"lora_modules.*'qproj'"):
+        open_study(study, tmp_path / "store").run()
+    assert not {"enriched_sidecars", "query_gradients"} & {path.name for path in (tmp_path / "store/outputs").iterdir()}
+
+
+def test_plan_warns_of_an_empty_sample_and_counts_every_benchmarks_top_topics(tmp_path, tiny_model):
+    study = write_study(tmp_path, tiny_model, sample={}, unlearning={"top_topics": 3, "guides": "alpha"})
+    plan = plan_study(open_study(study, tmp_path / "store"), tflops=1)
+    assert plan.notes[-1].startswith("Warning: sample.min_tokens is 512, but the longest of 54 documents")
+    assert plan.stages[-1].partitions == 1 + 2 * 3

@@ -50,8 +50,9 @@ class Plan:
 
 def plan_study(run: Pipeline, tflops: float | None = None, tokens_per_second: float | None = None) -> Plan:
     """Checks the models, the benchmarks and a few corpus files. It loads no weights."""
-    run.run("preflight")
-    run.run("benchmark_items")
+    for stage in ("preflight", "label_models", "benchmark_items", "held_out_items"):
+        if stage in run.stages:
+            run.run(stage)
     corpus = peek_corpus(run)
     sample = expected_sample(run, corpus)
     estimate = _Estimate(run, corpus, sample)
@@ -73,7 +74,7 @@ def plan_study(run: Pipeline, tflops: float | None = None, tokens_per_second: fl
     if run.study.unlearning:
         notes.append("Unlearning is counted as if every run went to `max_steps`. Most stop earlier.")
     timed = [replace(cost, seconds=(cost.seconds or 0) + cost.flops / rate) if cost.flops else cost for cost in costs]
-    return Plan(timed, rate, notes)
+    return Plan(timed, rate, [*notes, *(f"Warning: {warning}" for warning in corpus.warnings)])
 
 
 def _rate(run: Pipeline, per_token: float, tflops: float | None, tokens_per_second: float | None) -> tuple[float, str]:
@@ -183,7 +184,7 @@ class _Estimate:
             return
         trainer, guides = settings.trainer, len(settings.guides or self.study.benchmarks)
         topics, groups = len(self.study.taxonomy.topics), guides * len(settings.group_sizes)
-        chosen = len(settings.topics) + guides * (settings.top_topics or 0)
+        chosen = len(settings.topics) + min(len(self.study.benchmarks) * (settings.top_topics or 0), topics)
         runs_of = {
             "single_topic": chosen or topics,
             "topic_group": groups,

@@ -7,12 +7,14 @@ import numpy as np
 from upath import UPath
 
 from capprov.corpus.documents import read_documents
+from capprov.corpus.labels import NO_LABEL, FieldLabeller
 from capprov.corpus.listing import list_corpus
 from capprov.corpus.sources import SourceFile
 from capprov.errors import CapprovError, NotBuilt
 from capprov.models import load_tokenizer
 from capprov.pipeline import Pipeline
 from capprov.records import ReadPolicy
+from capprov.stages.corpus.labelling import label_axes, make_labeller, no_labels_advice
 from capprov.stages.corpus.sources import record_layout
 from capprov.stages.models import pinned_model
 
@@ -33,6 +35,7 @@ class Corpus:
     rows_per_second: float
     lengths: np.ndarray
     mean_text_bytes: float
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -59,9 +62,14 @@ def peek_corpus(run: Pipeline) -> Corpus:
     texts: list[str] = []
     whole_files = True
     rows = read_bytes = text_bytes = 0
+    labellers = [one for name in label_axes(run.study) if isinstance(one := make_labeller(run, name), FieldLabeller)]
+    paths = tuple(path for one in labellers for path in (one.field, one.probabilities) if path)
+    layout, unlabelled = record_layout(run, paths, tuple(one.confidence for one in labellers)), labellers
     start = time.perf_counter()
     for file in (by_size[place] for place in order[:_PEEK_FILES]):
-        for documents in read_documents(file, record_layout(run), policy):
+        for documents in read_documents(file, layout, policy):
+            labelled = [one for one in labellers if (one.label(documents).positions != NO_LABEL).any()]
+            unlabelled = [one for one in unlabelled if one not in labelled]
             rows, text_bytes = rows + len(documents), text_bytes + documents.texts.nbytes
             texts += documents.texts[: _PEEK_DOCUMENTS - len(texts)].to_pylist()
             if rows >= _PEEK_DOCUMENTS and time.perf_counter() - start > _PEEK_SECONDS:
@@ -73,13 +81,27 @@ def peek_corpus(run: Pipeline) -> Corpus:
     if not rows:
         raise CapprovError(f"corpus.paths: found no document in {by_size[order[0]].path}")
     size = sum(file.size for file in files)
+    rate, lengths = rows / (time.perf_counter() - start), _token_counts(run, texts[:: max(len(texts) // 500, 1)])
+    warnings = [
+        f"labels.{one.axis.name}: none of the {rows:,} documents read has a known {one.axis.name} in the field "
+        f"{one.field!r}."
+        for one in unlabelled
+    ]
+    if warnings and whole_files and read_bytes == size:
+        raise CapprovError(f"{warnings[0]} {no_labels_advice(unlabelled[0].axis.name)}")
+    if lengths.max() < run.study.sample.min_tokens:
+        warnings.append(
+            f"sample.min_tokens is {run.study.sample.min_tokens}, but the longest of {len(lengths):,} documents "
+            f"measured has {lengths.max():.0f} tokens, so few or none will be drawn."
+        )
     return Corpus(
         files=len(files),
         bytes=size,
         rows=rows * size / read_bytes if whole_files else None,
-        rows_per_second=rows / (time.perf_counter() - start),
-        lengths=_token_counts(run, texts[:: max(len(texts) // 500, 1)]),
+        rows_per_second=rate,
+        lengths=lengths,
         mean_text_bytes=text_bytes / rows,
+        warnings=warnings,
     )
 
 

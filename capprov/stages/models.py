@@ -13,6 +13,7 @@ from capprov.recipes import Recipe
 from capprov.schemas import column, write_table
 from capprov.stage import Facts, Stage
 from capprov.study.attribution import Role
+from capprov.study.unlearning import TrainerSettings
 
 MODEL_PINS = pa.schema(
     [
@@ -57,8 +58,8 @@ def pinned_model(run: Pipeline, role: Role) -> ModelPin:
 
 
 class Preflight(Stage):
-    """One row for each linear layer that gets a gradient. Fails if the two models' layers differ, or if a layer
-    cannot be covered. It reads no weights."""
+    """One row for each linear layer that gets a gradient. Fails if the two models' layers differ, if a layer
+    cannot be covered, or if unlearning's adapter does not fit. It reads no weights."""
 
     name = "preflight"
     deps = ("model_pins",)
@@ -67,6 +68,8 @@ class Preflight(Stage):
     def recipe(self, run: Pipeline, key: str) -> Recipe:
         keys = {"engine", "max_tokens", "max_query_tokens", "projections", "projection_dim", "preconditioner"}
         settings = run.study.attribution.model_dump(include=keys)
+        if unlearning := run.study.unlearning:
+            settings["adapter"] = unlearning.trainer.model_dump(include={"lora_modules", "gradient_checkpointing"})
         return {"documents": pinned_model(run, "documents"), "queries": pinned_model(run, "queries"), **settings}
 
     def build(self, run: Pipeline, key: str, out: Path) -> Facts:
@@ -75,11 +78,24 @@ class Preflight(Stage):
         model = inspect_model(pinned_model(run, "documents"), run.study.attribution)
         if run.study.model.queries:
             require_same_modules(model, inspect_model(pinned_model(run, "queries"), run.study.attribution))
+        if run.study.unlearning:
+            _require_adaptable(pinned_model(run, "documents"), run.study.unlearning.trainer)
         if model.uncovered:
             console.print(f"warning: these weights get no gradient: {', '.join(model.uncovered)}")
         rows = [{"module": module.name, **asdict(module)} for module in model.modules]
         write_table(out / "model_modules.parquet", rows, MODEL_MODULES)
         return {"loop": model.loop, **asdict(model.size), "uncovered": model.uncovered}
+
+
+def _require_adaptable(pin: ModelPin, trainer: TrainerSettings) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from capprov.unlearning.adapter import require_adaptable
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(pin.load(AutoConfig), trust_remote_code=pin.trust_remote_code)
+    require_adaptable(model, trainer)
 
 
 STAGES: list[Stage] = [ModelPins(), Preflight()]

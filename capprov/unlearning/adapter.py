@@ -67,16 +67,19 @@ def _layers_to_adapt(model: Any, wanted: Sequence[str]) -> dict[str, nn.Module]:
     return attention
 
 
-def _recompute_blocks(model: Any, wanted: bool | None) -> None:
-    """transformers' own switch needs blocks to be in training mode, which turns on OPT's and Falcon's dropout."""
+def _blocks_to_recompute(model: Any, wanted: bool | None) -> Sequence[nn.Module]:
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if wanted and not blocks:
         raise CapprovError(
             f"unlearning.trainer.gradient_checkpointing: {type(model).__name__} does not support it. Set it to false."
         )
-    if wanted or (wanted is None and model.device.type == "cuda"):
-        for block in blocks:
-            block.forward = partial(_recomputed, block.forward)
+    return blocks if wanted or (wanted is None and model.device.type == "cuda") else []
+
+
+def require_adaptable(model: Any, settings: TrainerSettings) -> None:
+    """Refuses what `AdaptedModel` would. The model needs no weights."""
+    _layers_to_adapt(model, settings.lora_modules)
+    _blocks_to_recompute(model, settings.gradient_checkpointing)
 
 
 def _recomputed(forward: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
@@ -107,7 +110,9 @@ class AdaptedModel:
             self._dropouts.append(_DocumentDropout(settings.lora_dropout, len(self._dropouts)))
             layer.lora_dropout["default"] = self._dropouts[-1]
         self.model.eval()  # for good: the adapter's dropout is the only one that training uses
-        _recompute_blocks(model, settings.gradient_checkpointing)
+        # transformers' own switch needs blocks to be in training mode, which turns on OPT's and Falcon's dropout.
+        for block in _blocks_to_recompute(model, settings.gradient_checkpointing):
+            block.forward = partial(_recomputed, block.forward)
 
     @property
     def weights(self) -> torch.Tensor:
