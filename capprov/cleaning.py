@@ -1,5 +1,6 @@
 """Finding what no study on a store needs any more."""
 
+import re
 import time
 from collections import Counter
 from contextlib import suppress
@@ -12,6 +13,8 @@ from capprov.storage import Folder
 from capprov.store import Store
 
 _IDLE_SECONDS = 24 * 3600
+_OURS = re.compile(r"outputs/\w+/{0}|work/\w+-{0}|damaged/\w+-{0}-\w+|tmp/{0}@.+".format("[0-9a-f]{32}"))
+"""The names that a store gives. The root may be a folder with an `outputs`, `work` or `tmp` of the user's own."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ def find_leftovers(store: Store, forgetting: list[Ledger]) -> list[Leftover]:
     keep = {f"outputs/{stage}/{address}" for stage, address in wanted}
     keep |= {f"work/{stage}-{address}" for stage, address in wanted}
     found = {**outputs, **work, **_sizes(store, "damaged", depth=1), **_abandoned_scratch(store)}
-    return [Leftover(name, size) for name, size in sorted(found.items()) if name not in keep]
+    return [Leftover(name, size) for name, size in sorted(found.items()) if name not in keep and _OURS.fullmatch(name)]
 
 
 def remove_leftovers(store: Store, leftovers: list[Leftover], forgetting: list[Ledger]) -> None:
@@ -87,7 +90,7 @@ def _current(ledger: Ledger) -> set[tuple[str, str]]:
 def _abandoned_scratch(store: Store) -> dict[str, int]:
     """Another machine's lock may not show here, so a folder must also have lain untouched for a day."""
     found = {}
-    for folder in (store.root / "tmp").glob("*"):
+    for folder in (store.root / "tmp").glob("*@*"):
         with suppress(FileNotFoundError):
             stats = [path.stat() for path in [folder, *folder.rglob("*")]]
             if time.time() - max(stat.st_mtime for stat in stats) > _IDLE_SECONDS and not store.is_locked(folder.name):

@@ -1,6 +1,7 @@
 """One study on one store: addresses of its outputs, and building those that are missing."""
 
 import time
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from capprov.ledger import Ledger
 from capprov.progress import console, quiet_libraries
 from capprov.recipes import fingerprint, plain
 from capprov.stage import Check, Stage, Verdict
-from capprov.storage import explaining_full_disk
+from capprov.storage import DiskFull, explaining_full_disk
 from capprov.store import DamagedOutput, Output, Store, describe_files, table_files
 from capprov.study import Study
 
@@ -187,16 +188,26 @@ class Pipeline:
         return verdict
 
     def run(self, until: str | None = None) -> list[Built]:
-        """Builds everything that is missing, in this process and without Dagster."""
+        """Builds everything that is missing, in this process and without Dagster.
+
+        After a partition fails it builds the rest of that stage, and then raises an error with each cause.
+        """
         built = []
         for name in self.order(until):
-            for key in self.keys(name):
+            keys = self.keys(name)
+            causes = []  # not the exceptions, whose tracebacks would keep a model on the GPU
+            for key in keys:
                 try:
                     built.append(self.build(name, key))
                 except Exception as error:
-                    if not self.may_be_incomplete(name):
+                    if isinstance(error, DiskFull) or (len(keys) == 1 and not self.may_be_incomplete(name)):
                         raise
-                    console.print(f"warning: going on without {name}[{key}]: {describe_error(error)}")
+                    if not isinstance(error, CapprovError):
+                        console.print(traceback.format_exc())
+                    causes.append(f"{name}[{key}]: {describe_error(error)}")
+                    console.print(f"warning: going on without {causes[-1]}")
+            if causes and not self.may_be_incomplete(name):
+                raise CapprovError("\n".join(causes))
             self.require_checks(name)
             self.refresh()
         return built

@@ -15,6 +15,10 @@ class DiskFull(CapprovError):
     """There is no room to write."""
 
 
+class Unreachable(CapprovError):
+    """The bucket's server gave an error or no answer. That may pass."""
+
+
 @contextmanager
 def explaining_full_disk(folder: Path) -> Iterator[None]:
     """Turns whatever a library raises when `folder` has no room into one plain message."""
@@ -65,10 +69,15 @@ class Folder:
         self.path, self.url = path, str(path)
 
     def read(self, name: str) -> bytes | None:
-        try:
+        with suppress(FileNotFoundError):
             return (self.path / name).read_bytes()
-        except FileNotFoundError:
-            return None
+        with suppress(FileNotFoundError):
+            # NFS remembers for up to a minute that a name was absent, though another machine has since written it.
+            # Opening a folder makes it ask the server again.
+            for folder in reversed(Path(name).parents):
+                os.close(os.open(self.path / folder, os.O_RDONLY))
+            return (self.path / name).read_bytes()
+        return None
 
     def write(self, name: str, data: bytes) -> None:
         with atomic_file(self.path / name) as temporary:
@@ -116,7 +125,7 @@ class Bucket:
                 return
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            raise CapprovError(
+            raise Unreachable(
                 f"{self.url}: cannot use this store: {error}. Check the bucket, the AWS keys and AWS_ENDPOINT_URL."
             ) from None
 

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from operations_support import flip_a_bit, toy
 
@@ -45,7 +47,7 @@ def test_status_gives_a_failure_until_its_recipe_changes(tmp_path):
     with pytest.raises(CapprovError):
         toy(tmp_path).run()
     shards = status(toy(tmp_path))["shard_scores"]
-    assert (shards.done, shards.failed, shards.missing) == (["a"], ["b"], ["c"])
+    assert (shards.done, shards.failed, shards.missing) == (["a", "c"], ["b"], [])
     assert shards.notes == {"failed: shard b is cursed": ["b"]}
     assert status(toy(tmp_path, seed=2))["shard_scores"].failed == []
 
@@ -57,7 +59,7 @@ def test_cleaning_keeps_what_any_study_uses(tmp_path):
     old = [built.output.prefix for built in toy(tmp_path, seed=1).run()[1:]]
     run = toy(tmp_path, seed=2)
     run.run()
-    run.store.files.write("outputs/label_predictions/1/answers", b"a cache")
+    run.store.files.write(f"outputs/label_predictions/{'1' * 32}/answers", b"a cache")
     leftovers = find_leftovers(run.store, [])
     assert [leftover.name for leftover in leftovers] == sorted(old)
     remove_leftovers(run.store, leftovers, [])
@@ -73,10 +75,21 @@ def test_cleaning_keeps_what_any_study_uses(tmp_path):
 
 def test_cleaning_keeps_the_checkpoints_and_last_results_of_an_unfinished_change(tmp_path):
     toy(tmp_path).run()
-    (tmp_path / "fail-a").touch()
+    for key in "abc":
+        (tmp_path / f"fail-{key}").touch()
     run = toy(tmp_path, seed=2)
     with pytest.raises(CapprovError):
         run.run()
     with run.output("shard_scores", "a").checkpoints.saving("state") as path:
         path.write_text("half")
     assert find_leftovers(run.store, []) == []
+
+
+def test_cleaning_leaves_the_files_of_a_user_whose_folder_is_the_root(tmp_path):
+    run = toy(tmp_path)
+    scratch = f"tmp/{'0' * 32}@another-host"
+    for folder in ("outputs/figures/final", "work/draft", "damaged/scans", "tmp/notes", "tmp/me@home", scratch):
+        run.store.files.write(f"{folder}/file", b"x")
+        for name in (f"{folder}/file", folder):
+            os.utime(run.store.root / name, (0, 0))
+    assert [leftover.name for leftover in find_leftovers(run.store, [])] == [scratch]

@@ -43,6 +43,15 @@ def test_a_failed_build_leaves_nothing(tmp_path):
         run.table("scores")
 
 
+def test_failed_partitions_spare_the_rest_and_each_is_named(tmp_path):
+    run = toy(tmp_path)
+    for key in "ab":
+        (tmp_path / f"fail-{key}").touch()
+    with pytest.raises(CapprovError, match=r"\[a\]: shard a is cursed\n.*\[b\]: shard b is cursed"):
+        run.run()
+    assert [output.exists for output in run.outputs("shard_scores")] == [False, False, True]
+
+
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_is_detected_not_read_and_a_rerun_repairs_it(tmp_path, damage):
     run = toy(tmp_path)
