@@ -19,7 +19,7 @@ def reason_to_skip(run: Pipeline) -> str | None:
     """None if re-aggregating would build something."""
     leave = left_alone(run)
     usable: set[str] = set()
-    waiting = []
+    obstacles = []
     for name in run.order():
         try:
             present = [_exists(run, name, key) for key in run.keys(name)]
@@ -28,11 +28,18 @@ def reason_to_skip(run: Pipeline) -> str | None:
         if all(present) or (any(present) and run.may_be_incomplete(name)):
             usable.add(name)
         elif name in leave:
-            waiting.append(name)
+            obstacles.append(f"{name} is not complete, and run_study builds it.")
         elif usable.issuperset(run.deps(name)) and (_SCORES in usable or _SCORES not in run.stages):
-            return None
-    if waiting:
-        return f"No input changed that can be used yet: {waiting[0]} is not complete, and run_study builds it."
+            try:  # what would fail a run at every tick, such as scores with no complete wave
+                for dep in run.deps(name):
+                    run.require_checks(dep)
+                run.outputs(name)
+            except CapprovError as error:
+                obstacles.append(str(error))
+            else:
+                return None
+    if obstacles:
+        return f"No input changed that can be used yet: {obstacles[0]}"
     return "No input changed since the matrices and the report were built."
 
 

@@ -12,11 +12,12 @@ from capprov import CapprovError, Pipeline
 from capprov.pipeline import describe_error
 from capprov.progress import console, progress
 from capprov.stage import Stage
-from capprov.storage import DiskFull
+from capprov.storage import DiskFull, Unreachable
 from capprov.store import Output
 from capprov.study.operations import PodSettings
 from capprov_assets.metadata import check_fields, materialization, output_metadata, table_schema
 from capprov_assets.partitions import partition_mapping, partitions_definition, register_keys_found_by
+from capprov_assets.records import REPORT, copy_report
 from capprov_resources.pods import pod_config
 
 CAUSES = "causes"
@@ -55,7 +56,16 @@ def build_asset(run: Pipeline, name: str, retries: bool = True) -> dg.AssetsDefi
         output_required=stage.partitions is None,
     )
     def materialize(context: dg.AssetExecutionContext) -> Iterator[Any]:
-        yield from _materialize(context, context.resources.study.open(), name)
+        try:
+            yield from _materialize(context, context.resources.study.open(), name)
+        except (KeyboardInterrupt, dg.DagsterExecutionInterruptedError):
+            if not context.resources.compute.is_cluster(context.instance):
+                raise
+            # The pod reports its own end before its Job fails, so the executor never looks up the cause.
+            raise dg.DagsterExecutionInterruptedError(
+                f"The pod was told to stop. It was evicted, passed the study's deadline_seconds "
+                f"({pod.deadline_seconds}, with the wait for a node), or its run was terminated."
+            ) from None
 
     return materialize
 
@@ -68,7 +78,7 @@ def _materialize(context: dg.AssetExecutionContext, run: Pipeline, name: str) ->
     """Builds the run's partitions in turn. One that fails does not stop the rest."""
     keys = list(context.partition_keys) if name in run.stages and run.stage(name).partitions else [""]
     causes: dict[str, str] = {}  # not the exceptions, whose tracebacks would keep a model on the GPU
-    crashed = False
+    crashed = unreachable = False
     with progress(name, len(keys), "partitions") if len(keys) > 1 else nullcontext(lambda _: None) as advance:
         for key in keys:
             try:
@@ -80,6 +90,7 @@ def _materialize(context: dg.AssetExecutionContext, run: Pipeline, name: str) ->
                     if not crashed:
                         console.print(traceback.format_exc())
                     crashed = True
+                unreachable |= isinstance(error, Unreachable)
                 causes[key] = describe_error(error)
                 if isinstance(error, DiskFull):
                     break
@@ -90,7 +101,7 @@ def _materialize(context: dg.AssetExecutionContext, run: Pipeline, name: str) ->
         raise dg.Failure(
             "\n".join(f"{name}[{key}]: {cause}" if key else cause for key, cause in causes.items()),
             metadata={CAUSES: dg.MetadataValue.json(causes)},
-            allow_retries=crashed,
+            allow_retries=crashed or unreachable,
         )
 
 
@@ -109,6 +120,8 @@ def _build(context: dg.AssetExecutionContext, run: Pipeline, name: str, key: str
         raise
     output = run.build(name, key).output
     register_keys_found_by(run, context.instance, name)
+    if name == REPORT:
+        copy_report(run)
     return output
 
 

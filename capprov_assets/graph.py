@@ -3,9 +3,9 @@
 import dagster as dg
 
 from capprov_assets.assets import build_asset
-from capprov_assets.jobs import reaggregate, run_study
+from capprov_assets.jobs import reaggregate, refresh_assets, run_study
 from capprov_assets.schedules import build_schedule
-from capprov_assets.sensors import housekeeping
+from capprov_assets.sensors import housekeeping, study_changes
 from capprov_resources import ComputeResource, ModelsResource, OpenStudy, StoreResource, StudyResource
 from capprov_resources.compute import step_executor
 
@@ -15,9 +15,9 @@ def build_definitions(study: StudyResource | OpenStudy) -> dg.Definitions:
     root = run.store.files.url
     return dg.Definitions(
         assets=[build_asset(run, name) for name in run.order()],
-        jobs=[run_study, reaggregate],
+        jobs=[run_study, reaggregate, refresh_assets],
         schedules=[build_schedule(run.study.schedule)],
-        sensors=[housekeeping],
+        sensors=[housekeeping, study_changes],
         resources={
             "study": dg.ResourceDefinition.hardcoded_resource(study, f"{run.study.name}: {run.file or 'built in'}"),
             "store": dg.ResourceDefinition.hardcoded_resource(StoreResource(root), root),

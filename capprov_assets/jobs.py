@@ -1,11 +1,12 @@
-"""The jobs that walk the graph: the whole study, and re-aggregation."""
+"""The jobs that walk the graph: the whole study, re-aggregation, and renewing what the UI shows."""
 
 import dagster as dg
 
 from capprov import CapprovError, Pipeline
 from capprov.reaggregation import left_alone
 from capprov.summary import closing_words
-from capprov_assets.launchers import InProcess, Queued
+from capprov_assets.launchers import InProcess, Queued, cancel_abandoned_runs
+from capprov_assets.records import record_study
 from capprov_assets.walk import Walk
 from capprov_resources.compute import process_executor
 from capprov_resources.instance import without_capture
@@ -23,7 +24,11 @@ def _walk(context: dg.OpExecutionContext, run: Pipeline, names: list[str], leave
     compute = context.resources.compute
     if compute.is_cluster(context.instance):
         compute.size_gpu_pool(context.instance, run.study.compute.gpu)
-        outcome = Walk(run, context.instance, Queued(run, context), context.log.info).go(names, leave)
+        cancel_abandoned_runs(context.instance)  # or this walk would wait for runs that are about to be cancelled
+        try:
+            outcome = Walk(run, context.instance, Queued(run, context), context.log.info).go(names, leave)
+        finally:
+            cancel_abandoned_runs(context.instance, ending=context.run.run_id)
     else:
         with without_capture(context.instance) as instance:
             outcome = Walk(run, instance, InProcess(run, instance), context.log.info).go(names, leave)
@@ -52,6 +57,14 @@ def walk_without_gpu(context: dg.OpExecutionContext) -> None:
         raise dg.Failure(str(error)) from None
 
 
+@dg.op(required_resource_keys={"study"}, out=dg.Out(dg.Nothing))
+def record_stored_outputs(context: dg.OpExecutionContext) -> None:
+    try:
+        record_study(context.resources.study.open(), context.instance)
+    except CapprovError as error:
+        raise dg.Failure(str(error)) from None
+
+
 @dg.job(executor_def=process_executor)
 def run_study() -> None:
     """Runs the whole study, finding its partitions as it goes. It builds only what failed or is missing."""
@@ -62,3 +75,9 @@ def run_study() -> None:
 def reaggregate() -> None:
     """Rebuilds the matrices and the report from the scores that exist. It starts no GPU step."""
     walk_without_gpu()
+
+
+@dg.job(executor_def=process_executor)
+def refresh_assets() -> None:
+    """Makes the asset pages show what the store holds for the study as it is now. It builds nothing."""
+    record_stored_outputs()

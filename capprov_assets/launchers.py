@@ -14,6 +14,9 @@ from capprov_resources import ComputeResource, ModelsResource, OpenStudy
 from capprov_resources.instance import process_tags
 
 STUDY_TAG = "capprov/study"
+_PARENT_TAG = "capprov/launched_by"
+_OWN_ID_TAG = "capprov/launched_as"
+"""A run that a user launches again from the UI inherits the tags. This one tells it from the walk's own."""
 UNDER_WAY = [dg.DagsterRunStatus[name] for name in ("QUEUED", "STARTING", "STARTED")]
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
@@ -46,7 +49,7 @@ class InProcess:
         job, runs = self._job(name), {}
         for stretch in ranges(order, keys, len(keys)):
             run_id = str(uuid.uuid4())
-            tags = {STUDY_TAG: self.run.study.name, **process_tags(), **range_tags(stretch)}
+            tags = {STUDY_TAG: self.run.study.name, **process_tags(run_id), **range_tags(stretch)}
             try:
                 job.execute_in_process(_QUIET, instance=self.instance, run_id=run_id, tags=tags)
             except dg.DagsterExecutionInterruptedError:
@@ -73,19 +76,38 @@ class Queued:
     def _submit(self, name: str, keys: list[str]) -> str:
         tags = {STUDY_TAG: self.run.study.name, "capprov/asset": name, **range_tags(keys)}
         if under_way := self.instance.get_runs(dg.RunsFilter(tags=tags, statuses=UNDER_WAY), limit=1):
-            return under_way[0].run_id  # left by a walk that died; a second pod would only wait for it
+            return under_way[0].run_id  # another walk's; a second pod would only wait for it
         location: Any = self.parent.remote_job_origin
         code: Any = self.parent.job_code_origin
+        run_id = str(uuid.uuid4())
         child = self.instance.create_run_for_job(
             self.job,
+            run_id=run_id,
             asset_selection={dg.AssetKey(name)},
-            tags={**tags, "capprov/launched_by": self.parent.run_id},
+            tags={**tags, **child_tags(self.parent.run_id, run_id)},
             remote_job_origin=type(location)(repository_origin=location.repository_origin, job_name=self.job.name),
             job_code_origin=type(code)(job_name=self.job.name, repository_origin=code.repository_origin),
         )
         no_workspace: Any = None  # the queue needs none
         self.instance.run_coordinator.submit_run(SubmitRunContext(child, no_workspace))
         return child.run_id
+
+
+def child_tags(parent_id: str, run_id: str) -> dict[str, str]:
+    return {_PARENT_TAG: parent_id, _OWN_ID_TAG: run_id}
+
+
+def cancel_abandoned_runs(instance: dg.DagsterInstance, ending: str | None = None) -> list[str]:
+    """Cancels the runs that a walk submitted if that walk is over, deleted or has the id `ending`, and names them."""
+    under_way = instance.get_runs(dg.RunsFilter(statuses=UNDER_WAY))
+    runs = [run for run in under_way if run.tags.get(_OWN_ID_TAG) == run.run_id]
+    parents = [instance.get_run_by_id(parent) for parent in {run.tags[_PARENT_TAG] for run in runs} - {ending}]
+    alive = {parent.run_id for parent in parents if parent and not parent.is_finished}
+    abandoned = [run for run in runs if run.tags[_PARENT_TAG] not in alive]
+    # The queued ones first, or they would start on the GPUs that the others give up.
+    for run in sorted(abandoned, key=lambda run: run.status != dg.DagsterRunStatus.QUEUED):
+        instance.run_coordinator.cancel_run(run.run_id)
+    return [run.run_id for run in abandoned]
 
 
 def failure_causes(instance: dg.DagsterInstance, run_id: str, keys: list[str]) -> dict[str, str]:

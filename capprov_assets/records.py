@@ -8,8 +8,11 @@ import dagster as dg
 from capprov import CapprovError, Pipeline
 from capprov.progress import console
 from capprov.store import DamagedOutput, Output
+from capprov.summary import Outcome, closing_words
 from capprov_assets.metadata import DATA_VERSION_TAG, check_fields, materialization
 from capprov_assets.partitions import register_keys
+
+REPORT = "report"
 
 
 def _recorded_versions(instance: dg.DagsterInstance, name: str, partitioned: bool) -> dict[str, str | None]:
@@ -68,3 +71,16 @@ def record_as_found(run: Pipeline, instance: dg.DagsterInstance, name: str) -> N
     outputs = {key: output for key in keys if (output := run.find(name, key))}
     missing = [key for key in keys if key not in outputs and not run.failure(name, key)]
     record(run, instance, name, outputs, missing)
+
+
+def record_study(run: Pipeline, instance: dg.DagsterInstance) -> None:
+    """The same for every stage, and for the copy of the report."""
+    for name in run.order():
+        record_as_found(run, instance, name)
+    if REPORT in run.stages and run.find(REPORT):
+        copy_report(run)
+
+
+def copy_report(run: Pipeline) -> None:
+    """Renews the copy in `reports/`, as the end of a whole run does."""
+    closing_words(run, Outcome(complete={REPORT}))

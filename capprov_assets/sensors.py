@@ -1,7 +1,11 @@
-"""Tidying up after runs that died."""
+"""Tidying up after runs that died, and after changes to the study."""
 
 import dagster as dg
 
+from capprov import CapprovError
+from capprov.recipes import fingerprint
+from capprov_assets.jobs import refresh_assets
+from capprov_assets.launchers import UNDER_WAY, cancel_abandoned_runs
 from capprov_resources.instance import fail_dead_runs
 
 
@@ -18,5 +22,30 @@ def housekeeping(context: dg.SensorEvaluationContext) -> dg.SkipReason:
     from capprov_resources.cluster import remove_orphaned_steps
 
     removed = remove_orphaned_steps(context.instance)
+    removed += [f"run {run_id}" for run_id in cancel_abandoned_runs(context.instance)]
     compute.size_gpu_pool(context.instance, context.resources.study.open().study.compute.gpu)
     return dg.SkipReason(f"Removed {', '.join(removed)}." if removed else "No pod has outlived its run.")
+
+
+@dg.sensor(
+    job=refresh_assets,
+    minimum_interval_seconds=30,
+    default_status=dg.DefaultSensorStatus.RUNNING,
+    required_resource_keys={"study"},
+)
+def study_changes(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+    """Renews the asset pages when the study changes, so that old results neither show as done nor escape backfills."""
+    try:
+        run = context.resources.study.open()
+    except CapprovError as error:
+        return dg.SkipReason(str(error))
+    settings = run.study.model_dump(mode="json", exclude={"compute", "schedule"})
+    versions = {name: stage.version for name, stage in run.stages.items()}
+    before, now = context.cursor, fingerprint([run.store.files.url, settings, versions])
+    if before in (None, now):
+        context.update_cursor(now)
+        return dg.SkipReason("The study has not changed.")
+    if context.instance.get_runs(dg.RunsFilter(statuses=UNDER_WAY), limit=1):  # it may still go by the old settings
+        return dg.SkipReason("The study has changed. Waiting for the runs under way to end.")
+    context.update_cursor(now)
+    return dg.RunRequest()

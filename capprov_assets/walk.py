@@ -43,22 +43,35 @@ class Walk:
         built = 0
         for _ in range(_MOST_REPAIRS):
             self.outcome, self._done = Outcome(built=built), {}
-            try:
-                self._walk(names, leave)
-            finally:
-                for started in self._started.values():
-                    for run_id in started.runs:
-                        self.instance.run_coordinator.cancel_run(run_id)
+            self._walk(names, leave)
             built = self.outcome.built
-            if not self.outcome.failures or all(out.exists for done in self._done.values() for out in done.values()):
+            if self.outcome.failures and not all(out.exists for done in self._done.values() for out in done.values()):
+                self.say("An input was damaged and is set aside. Building it again.")
+            elif self._overtaken():
+                self.say("More shards were scored meanwhile. Taking them in.")
+            else:
                 break
-            self.say("An input was damaged and is set aside. Building it again.")
         for name in self.run.stages:
             if name not in self._done:
                 record_as_found(self.run, self.instance, name)
         for name in self.run.ledger.stages() - set(self.run.stages):  # turned off in the study
             self.run.ledger.keep_only(name, [])
         return self.outcome
+
+    def _overtaken(self) -> bool:
+        """Whether other runs have added to an incomplete stage, and so moved the addresses of what follows it."""
+        run = self.run
+        partial = [name for name in self._done if run.may_be_incomplete(name)]
+        try:
+            if not any(
+                run.find(name, key) for name in partial for key in run.keys(name) if key not in self._done[name]
+            ):
+                return False
+        except CapprovError:
+            return False
+        run.refresh()
+        moved = (not run.find(name, key) for name, done in self._done.items() for key in done)
+        return bool(self.outcome.failures) or any(moved)
 
     def _walk(self, names: list[str], leave: Collection[str]) -> None:
         waiting = list(names)

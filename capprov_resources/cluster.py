@@ -11,6 +11,8 @@ from dagster_k8s.container_context import K8sContainerContext
 from dagster_k8s.executor import K8sStepHandler
 from kubernetes import client
 
+_OUR_STEPS = "app.kubernetes.io/component=step_worker,dagster/code-location=capprov"
+
 
 def _launcher(instance: dg.DagsterInstance) -> K8sRunLauncher:
     """Making it also loads the credentials of the Kubernetes client."""
@@ -65,14 +67,14 @@ def pod_executor(instance: dg.DagsterInstance) -> dg.Executor:
 
 
 def remove_orphaned_steps(instance: dg.DagsterInstance) -> list[str]:
-    """Deletes the unfinished step Jobs of finished runs, which would otherwise keep their GPUs, and names them."""
+    """Deletes the unfinished step Jobs of finished or deleted runs, which would keep their GPUs, and names them."""
     namespace, jobs = _launcher(instance).job_namespace, client.BatchV1Api()
     removed = []
-    for job in jobs.list_namespaced_job(namespace, label_selector="app.kubernetes.io/component=step_worker").items:
+    for job in jobs.list_namespaced_job(namespace, label_selector=_OUR_STEPS).items:
         if job.status.succeeded or job.status.failed:
             continue
         run = instance.get_run_by_id(job.metadata.labels.get("dagster/run-id", ""))
-        if run is not None and run.is_finished:
+        if run is None or run.is_finished:
             try:
                 jobs.delete_namespaced_job(job.metadata.name, namespace, propagation_policy="Background")
             except client.ApiException as error:

@@ -38,7 +38,7 @@ class _TaggedProcessExecutor(InProcessExecutor):
 
     def execute(self, plan_context: Any, execution_plan: Any) -> Iterator[dg.DagsterEvent]:
         if not on_kubernetes(plan_context.instance):
-            plan_context.instance.add_run_tags(plan_context.run_id, process_tags())
+            plan_context.instance.add_run_tags(plan_context.run_id, process_tags(plan_context.run_id))
         yield from super().execute(plan_context, execution_plan)
 
 

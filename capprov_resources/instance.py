@@ -44,13 +44,17 @@ def without_capture(instance: dg.DagsterInstance) -> dg.DagsterInstance:
     return dg.DagsterInstance.from_ref(instance.get_ref()._replace(compute_logs_data=data))
 
 
-def process_tags() -> dict[str, str]:
+def process_tags(run_id: str) -> dict[str, str]:
+    """The tag names its run too, since a run that is launched again from the UI inherits it."""
     process = psutil.Process()
-    return {_PROCESS_TAG: f"{socket.gethostname()} {process.pid} {process.create_time():.0f}"}
+    return {_PROCESS_TAG: f"{socket.gethostname()} {process.pid} {process.create_time():.0f} {run_id}"}
 
 
-def _has_died(tag: str) -> bool:
-    host, pid, created = tag.rsplit(" ", 2)
+def _has_died(run: dg.DagsterRun) -> bool:
+    process_name, _, run_id = run.tags.get(_PROCESS_TAG, "").rpartition(" ")
+    if run_id != run.run_id:
+        return False
+    host, pid, created = process_name.rsplit(" ", 2)
     if host != socket.gethostname():
         return False
     try:
@@ -63,7 +67,7 @@ def _has_died(tag: str) -> bool:
 def fail_dead_runs(instance: dg.DagsterInstance) -> list[str]:
     """Fails the local runs whose process was killed, which would otherwise hold up the queue, and names them."""
     runs = instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED))
-    dead = [run for run in runs if _PROCESS_TAG in run.tags and _has_died(run.tags[_PROCESS_TAG])]
+    dead = [run for run in runs if _has_died(run)]
     for run in dead:
         instance.report_run_failed(run, "The process that ran this was killed.")
     return [run.run_id for run in dead]

@@ -20,6 +20,8 @@ def pod_config(settings: PodSettings) -> dict[str, Any]:
     }
     if isinstance(settings, GpuPodSettings):
         limits[settings.resource] = "1"
+        if settings.runtime_class:
+            pod["runtime_class_name"] = settings.runtime_class
         container["volume_mounts"] = [{"name": "shared-memory", "mount_path": "/dev/shm"}]
         pod["volumes"] = [
             {"name": "shared-memory", "empty_dir": {"medium": "Memory", "size_limit": settings.shared_memory}}

@@ -1,4 +1,4 @@
-# One image for every pod. From the repository's root: docker build -f k8s/Dockerfile -t IMAGE .
+# One image for every pod. From the repository's root: docker build --platform linux/amd64 -f k8s/Dockerfile -t IMAGE .
 # PyPI's torch brings its own CUDA libraries; the node gives the driver.
 FROM python:3.11-slim-bookworm
 RUN apt-get update && apt-get install --yes --no-install-recommends tini && rm -rf /var/lib/apt/lists/*
@@ -9,6 +9,11 @@ COPY capprov capprov
 COPY capprov_assets capprov_assets
 COPY capprov_resources capprov_resources
 RUN pip install --no-cache-dir --constraint constraints.txt . && useradd --uid 1000 --home-dir /tmp capprov
+
+# Some device plugins, such as GKE's, mount the driver here and leave it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# On a GPU torch would compile some operators with Triton at first use, and this image has no C compiler.
+ENV TORCH_DISABLE_NATIVE_JIT=1
 
 USER 1000
 WORKDIR /tmp

@@ -37,7 +37,7 @@ metadata: {name: capprov-webserver}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: capprov-webserver}
 subjects: [{kind: ServiceAccount, name: capprov-webserver}]
 ---
-# The code location's sensor removes the step Jobs of dead runs.
+# The code location's sensor removes the step Jobs of dead runs, and stops the runs of a dead run_study.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: capprov-code}
@@ -47,6 +47,7 @@ kind: Role
 metadata: {name: capprov-code}
 rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [list, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -41,6 +41,10 @@ run_launcher:
     run_k8s_config: # of both
       job_spec_config:
         ttl_seconds_after_finished: 3600
+      pod_template_spec_metadata:
+        annotations: # a run's pod looks idle, and evicting it to save a node would stop its GPU work
+          cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+          karpenter.sh/do-not-disrupt: "true"
       pod_spec_config:
         enable_service_links: false
         security_context:

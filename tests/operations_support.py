@@ -201,10 +201,11 @@ def running(command, log, **options):
 
 
 def launch_asset(url, name, key):
-    params = {
-        "selector": {**find_job(url, "__ASSET_JOB"), "assetSelection": [{"path": [name]}]},
-        "executionMetadata": {"tags": [{"key": "dagster/partition", "value": key}]},
-    }
+    selector = {**find_job(url, "__ASSET_JOB"), "assetSelection": [{"path": [name]}]}
+    return launch_run(url, selector=selector, executionMetadata={"tags": [{"key": "dagster/partition", "value": key}]})
+
+
+def launch_run(url, **params):
     launch = """mutation($p: ExecutionParams!) {
         launchRun(executionParams: $p) { ... on LaunchRunSuccess { run { id } } }
     }"""

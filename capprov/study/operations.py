@@ -1,10 +1,10 @@
 """The `compute` and `schedule` sections. Neither changes any result."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from capprov.study.base import Settings
 
@@ -15,6 +15,7 @@ _CRON_FIELDS = (
     ("month", 1, 12, "jan feb mar apr may jun jul aug sep oct nov dec"),
     ("weekday", 0, 7, "sun mon tue wed thu fri sat"),
 )
+_SHORT_MONTHS = {"2": 29, "feb": 29} | dict.fromkeys(["4", "apr", "6", "jun", "9", "sep", "11", "nov"], 30)
 
 
 def _check_cron(cron: str) -> str:
@@ -26,6 +27,10 @@ def _check_cron(cron: str) -> str:
         value = "|".join([*(f"0?{number}" for number in range(low, high + 1)), *names.split()])
         if not all(re.fullmatch(rf"(\*|({value})(-({value}))?)(/[1-9]\d*)?", part) for part in text.split(",")):
             raise ValueError(f"the {field} must be from {low} to {high}, or a list, range or step of those")
+    days, months = (text.split(",") for text in cron.lower().split()[2:4])
+    longest = max(_SHORT_MONTHS.get(month.lstrip("0"), 31) for month in months)
+    if all(day.isdigit() and int(day) > longest for day in days):
+        raise ValueError("that month has no such day")
     return cron
 
 
@@ -62,6 +67,12 @@ class Toleration(Settings):
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
     """Default: any effect."""
 
+    @model_validator(mode="after")
+    def _exists_takes_no_value(self) -> Self:
+        if self.operator == "Exists" and self.value:
+            raise ValueError("the operator Exists takes no value")
+        return self
+
 
 class PodSettings(Settings):
     """The pod of an asset that needs no GPU."""
@@ -87,6 +98,8 @@ class GpuPodSettings(PodSettings):
 
     resource: str = "nvidia.com/gpu"
     """The name under which nodes advertise their GPUs."""
+    runtime_class: str | None = None
+    """Such as `nvidia`, where the nodes' default container runtime gives no access to GPUs."""
     node_selector: dict[str, str] = {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}
     """Labels that the node must have."""
     tolerations: list[Toleration] = [Toleration(key="nvidia.com/gpu", effect="NoSchedule")]

@@ -27,13 +27,12 @@ def ui(
     """Serve the Dagster UI and its daemon. It has no login, so it listens on this machine only."""
     run = open_study(study, root)
     _require_free(port)
-    from capprov_assets.records import record_as_found
+    from capprov_assets.records import record_study
     from capprov_resources.instance import fail_dead_runs, instance_home, open_instance
 
     with open_instance(run.store) as instance:
         fail_dead_runs(instance)
-        for name in run.order():
-            record_as_found(run, instance, name)
+        record_study(run, instance)
     home = instance_home(run.store)
     os.environ.update(DAGSTER_HOME=str(home), CAPPROV_ROOT=run.store.files.url, CAPPROV_STUDY=str(run.file or ""))
     os.environ.setdefault("PYTHONWARNINGS", "ignore")

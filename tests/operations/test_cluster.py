@@ -4,15 +4,26 @@ import io
 import json
 import os
 import subprocess
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
 from cluster_support import IMAGE, Deployment
-from operations_support import REPOSITORY, capprov, launch_asset, quick_example, require, run_log, run_state, wait_for
+from operations_support import (
+    REPOSITORY,
+    capprov,
+    launch_asset,
+    launch_run,
+    quick_example,
+    require,
+    run_log,
+    run_state,
+    wait_for,
+)
 
 from capprov import open_study
-from capprov_assets.remote import graphql
+from capprov_assets.remote import find_job, graphql
 
 pytestmark = [pytest.mark.cluster, pytest.mark.skipif(not os.environ.get("KUBECONFIG"), reason="KUBECONFIG is not set")]
 
@@ -110,6 +121,36 @@ def test_a_killed_run_pod_leaves_no_gpu_pod_and_frees_its_slot(cluster):
         wait_for(lambda: run_state(url, run_id) == "FAILURE", "run monitoring", 300)
         wait_for(lambda: not cluster.pods(step), "the GPU pod to go", 300)
         wait_for(lambda: claimed_slots(url) == (0, 2), "the slot to be freed", 300)
+
+
+def suspended_step(cluster, name, location):
+    """A step Job of a run that this instance does not know."""
+    labels = dict([STEPS.split("=")]) | {"dagster/code-location": location, "dagster/run-id": str(uuid.uuid4())}
+    pod = {"restartPolicy": "Never", "containers": [{"name": "step", "image": "none"}]}
+    job = {"metadata": {"name": name, "labels": labels}, "spec": {"suspend": True, "template": {"spec": pod}}}
+    cluster.kubectl("create", "--filename", "-", input=json.dumps({"apiVersion": "batch/v1", "kind": "Job", **job}))
+
+
+def test_the_runs_of_a_killed_study_are_stopped_and_only_our_jobs_are_removed(cluster):
+    suspended_step(cluster, "of-a-deleted-run", "capprov")
+    suspended_step(cluster, "of-another-deployment", "other")
+    with cluster.webserver() as url:
+        study_id = launch_run(url, selector=find_job(url, "run_study"))
+        step = wait_for(lambda: cluster.running_pod(STEPS), "a step", 600)
+        cluster.signal(step["name"], "SIGSTOP")
+        child_id = step["labels"]["dagster/run-id"]
+        cluster.signal(cluster.running_pod(f"dagster/run-id={study_id}")["name"], "SIGKILL")
+        wait_for(lambda: run_state(url, child_id) == "CANCELED", "its run to be stopped", 300)
+        wait_for(lambda: not cluster.pods(f"dagster/run-id={child_id}"), "its pods to go", 300)
+    jobs = cluster.kubectl("get", "jobs", "--output", "name")
+    assert "of-another-deployment" in jobs
+    assert "of-a-deleted-run" not in jobs
+
+
+def test_deploying_again_does_not_fall_back_to_the_example(cluster):
+    script = [REPOSITORY / "k8s/deploy.sh", "-n", cluster.namespace, "-k", cluster.overlay, IMAGE or "image"]
+    done = subprocess.run(script, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "error: a study is deployed. Give -s again.\n")
 
 
 @pytest.mark.parametrize(

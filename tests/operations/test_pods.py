@@ -73,13 +73,15 @@ def test_the_deploy_script_puts_in_the_image_and_the_study(tmp_path):
     require("kubectl")
     study = tmp_path / "my study.yaml"
     study.write_text("name: '$HOME `x`'\n")
-    options = ["-p", "-n", "lab", "-s", study, "-r", "s3://bucket/store", "registry:5000/capprov:1"]
+    options = ["-p", "-n", "lab", "-s", study, "-r", "s3://bucket/store", "-c", "nfs", "registry:5000/capprov:1"]
     manifests = list(yaml.safe_load_all(subprocess.check_output([K8S / "deploy.sh", *options])))
     for manifest in manifests:
         validate(manifest)
     maps = {manifest["metadata"]["name"]: manifest.get("data") for manifest in manifests}
     assert maps["capprov-study"] == {"study.yaml": study.read_text()}
     assert maps["capprov-settings"]["CAPPROV_ROOT"] == "s3://bucket/store"
+    [claim] = [manifest for manifest in manifests if manifest["kind"] == "PersistentVolumeClaim"]
+    assert claim["spec"]["storageClassName"] == "nfs"
     pods = [manifest["spec"]["template"]["spec"] for manifest in manifests if manifest["kind"] == "Deployment"]
     assert {pod["containers"][0]["image"] for pod in pods} == {maps["capprov-settings"]["DAGSTER_CURRENT_IMAGE"]}
 
@@ -103,9 +105,10 @@ def test_a_gpu_asset_gets_an_h100_and_a_cpu_asset_none(tmp_path):
 
 def test_another_label_scheme_replaces_the_default(tmp_path):
     gpu = {"node_selector": {"accelerator": "h200"}, "tolerations": [{"key": "sku", "value": "gpu"}], "retries": 7}
-    run = toy(tmp_path, compute={"gpu": gpu})
+    run = toy(tmp_path, compute={"gpu": {**gpu, "runtime_class": "nvidia"}})
     pod = step_job(run, "shard_scores")["spec"]["template"]["spec"]
     assert pod["nodeSelector"] == {"accelerator": "h200"}
+    assert pod["runtimeClassName"] == "nvidia"
     assert pod["tolerations"] == [{"key": "sku", "operator": "Equal", "value": "gpu"}]
     assert build_asset(run, "shard_scores").op.retry_policy.max_retries == 7
 
@@ -115,6 +118,8 @@ def test_another_label_scheme_replaces_the_default(tmp_path):
     [
         ({"compute": {"gpu": {"memory": "64GB"}}}, "compute.gpu.memory: expected an amount"),
         ({"schedule": {"cron": "0 25 * * *"}}, "schedule.cron: the hour must be from 0 to 23"),
+        ({"schedule": {"cron": "0 0 30 feb *"}}, "schedule.cron: that month has no such day"),
+        ({"compute": {"cpu": {"tolerations": [{"key": "a", "operator": "Exists", "value": "b"}]}}}, "takes no value"),
         ({"schedule": {"cron": "hourly"}}, "five fields"),
         ({"schedule": {"timezone": "Paris"}}, "schedule.timezone"),
     ],
@@ -124,9 +129,10 @@ def test_a_bad_setting_is_named(tmp_path, section, message):
         toy(tmp_path, **section)
 
 
-@pytest.mark.parametrize("cron", ["*/15 * * * *", "0 6,18 * jan-mar MON-FRI", "@daily"])
+@pytest.mark.parametrize("cron", ["*/15 * * * *", "0 6,18 * jan-mar MON-FRI", "0 0 30,31 2,4 *", "@daily"])
 def test_the_schedule_runs_on_the_cron_of_the_study(tmp_path, cron):
-    schedule = build_definitions(OpenStudy(toy(tmp_path, schedule={"cron": cron}))).get_schedule_def("reaggregation")
+    definitions = build_definitions(OpenStudy(toy(tmp_path, schedule={"cron": cron})))
+    schedule = definitions.resolve_schedule_def("reaggregation")
     assert (schedule.cron_schedule, schedule.default_status) == (cron, dg.DefaultScheduleStatus.RUNNING)
 
 

@@ -2,14 +2,18 @@ import signal
 
 import dagster as dg
 import pytest
-from operations_support import ShardScores, builds, flip_a_bit, total, toy
+from operations_support import ShardScores, Total, builds, flip_a_bit, total, toy
 
+from capprov import CapprovError
 from capprov.reaggregation import left_alone, reason_to_skip
+from capprov.storage import Unreachable
 from capprov.summary import closing_words
+from capprov_assets.assets import build_asset
 from capprov_assets.graph import build_definitions
 from capprov_assets.local import run_locally
 from capprov_assets.partitions import partitions_definition, ranges
-from capprov_resources import OpenStudy
+from capprov_assets.sensors import study_changes
+from capprov_resources import ComputeResource, ModelsResource, OpenStudy
 from capprov_resources.instance import open_instance
 
 PARTIAL = {"attribution": {"allow_partial": True}}
@@ -21,7 +25,7 @@ def shown(run):
         definition = partitions_definition(run, "shard_scores")
         keys = instance.get_dynamic_partitions(definition.name)
         states = instance.get_status_by_partition(dg.AssetKey("shard_scores"), keys, definition)
-    return {key: state and state.name for key, state in states.items()}
+    return {key: state and state.name for key, state in (states or dict.fromkeys(keys)).items()}
 
 
 def latest(run, name):
@@ -134,6 +138,76 @@ def test_reaggregation_uses_new_scores_and_never_makes_any(tmp_path):
     run.build("shard_scores", "c")
     assert reason_to_skip(toy(tmp_path, **PARTIAL)) is None
     assert "shard_scores is not complete" in reason_to_skip(toy(tmp_path))
+
+
+def test_the_schedule_skips_what_would_fail_at_every_tick(tmp_path):
+    run = toy(tmp_path, words={"a": ""})
+    run_locally(run)
+    assert reason_to_skip(run).endswith("total failed the check positive: It is 0.")
+
+
+def test_reaggregation_takes_in_a_shard_that_is_scored_meanwhile(tmp_path, monkeypatch):
+    run, other, build = toy(tmp_path, **PARTIAL), toy(tmp_path, **PARTIAL), Total.build
+    run.run(until="words")
+    run.build("shard_scores", "a")
+
+    def overtaken(*arguments):
+        facts = build(*arguments)
+        other.build("shard_scores", "c")
+        return facts
+
+    monkeypatch.setattr(Total, "build", overtaken)
+    with open_instance(run.store) as instance:
+        build_definitions(OpenStudy(run)).resolve_job_def("reaggregate").execute_in_process(instance=instance)
+    assert (tmp_path / "root/reports/tiny/report.html").read_text() == "<p>4</p>"
+
+
+def test_a_changed_study_renews_the_asset_pages_and_the_report(tmp_path):
+    toy(tmp_path, seed=3).run()
+    run_locally(toy(tmp_path))
+    cursor = None
+
+    def renews(**settings):
+        nonlocal cursor
+        study = OpenStudy(toy(tmp_path, **settings))
+        with open_instance(study.run.store) as instance:
+            context = dg.build_sensor_context(instance, cursor, resources={"study": study})
+            tick = study_changes.evaluate_tick(context)
+            asked, cursor = bool(tick.run_requests), tick.cursor
+            if asked:
+                build_definitions(study).resolve_job_def("refresh_assets").execute_in_process(instance=instance)
+        return asked
+
+    assert [renews(), renews(compute={"gpu": {"max_pods": 1}}), renews(seed=2), renews(seed=2)] == [0, 0, 1, 0]
+    assert set(shown(toy(tmp_path, seed=2)).values()) == {None}
+    assert renews(seed=3)
+    assert set(shown(toy(tmp_path, seed=3)).values()) == {"MATERIALIZED"}
+    assert (tmp_path / "root/reports/tiny/report.html").read_text() == "<p>18</p>"
+
+
+def materialize(run, name):
+    resources = {"study": OpenStudy(run), "models": ModelsResource(), "compute": ComputeResource()}
+    return dg.materialize([build_asset(run, name)], resources=resources, raise_on_error=False)
+
+
+def test_materializing_the_report_renews_its_copy(tmp_path):
+    run = toy(tmp_path)
+    run.run(until="total")
+    assert materialize(run, "report").success
+    assert (tmp_path / "root/reports/tiny/report.html").read_text() == "<p>6</p>"
+
+
+@pytest.mark.parametrize(("error", "retried"), [(Unreachable, True), (CapprovError, False)])
+def test_a_store_that_did_not_answer_is_tried_again_and_a_mistake_is_not(tmp_path, monkeypatch, error, retried):
+    run, build = toy(tmp_path), Total.build
+    run.run(until="shard_scores")
+
+    def fail_once(*_):
+        monkeypatch.setattr(Total, "build", build)
+        raise error("not now")
+
+    monkeypatch.setattr(Total, "build", fail_once)
+    assert materialize(run, "total").success == retried
 
 
 def test_ranges_are_unbroken_and_bounded():
