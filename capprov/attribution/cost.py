@@ -4,6 +4,7 @@ import time
 
 import torch
 
+from capprov.attribution.products import product
 from capprov.models import matmul_precision
 from capprov.study.attribution import Precision
 
@@ -19,10 +20,10 @@ def matmul_rate(device: torch.device, precision: Precision) -> float:
         for rows, inner, columns in shapes:
             left = torch.randn(rows, inner, dtype=dtype, device=device)
             right = torch.randn(inner, columns, dtype=dtype, device=device)
-            out = left @ right
+            product(left, right)
             deadline = clock(device) + 0.5
             while (start := clock(device)) < deadline:
-                torch.mm(left, right, out=out)
+                product(left, right)
                 best = max(best, 2 * rows * inner * columns / (clock(device) - start))
     return best
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from capprov.attribution.attention import attend
 from capprov.attribution.loss import Targets, hidden_gradient
+from capprov.attribution.products import add_product, product
 from capprov.attribution.projections import Projections
 from capprov.tokens import Example
 
@@ -83,13 +84,13 @@ class _Pass:
     def _linear(self, layers: tuple[nn.Linear, ...], inputs: Tensor) -> list[Tensor]:
         """The outputs of layers that share one input."""
         self._record_input(layers, inputs)
-        return [F.linear(inputs, layer.weight, layer.bias) for layer in layers]
+        return [product(inputs, layer.weight.T, layer.bias) for layer in layers]
 
     def _add_linear(self, stream: Tensor, layer: nn.Linear, inputs: Tensor, norm: Any) -> Backward:
         """Adds a layer's output to the stream, by way of a norm if there is one."""
         if norm is None and layer.bias is None and inputs.dtype == stream.dtype:
             self._record_input((layer,), inputs)
-            stream.addmm_(inputs, layer.weight.T)
+            add_product(stream, inputs, layer.weight.T)
             return lambda d_out: d_out
         out, backward = self._norm(norm, *self._linear((layer,), inputs))
         stream += out
@@ -100,19 +101,19 @@ class _Pass:
         slots = [self.slots[layer] for layer in layers]
         if layers not in self.joined:
             self.joined[layers] = torch.cat([self.projections.right[slot] for slot in slots], dim=1)
-        for slot, part in zip(slots, (inputs @ self.joined[layers]).chunk(len(slots), dim=1), strict=True):
+        for slot, part in zip(slots, product(inputs, self.joined[layers]).chunk(len(slots), dim=1), strict=True):
             self.right[slot] = part
 
     def _record(self, layer: nn.Linear, d_out: Tensor) -> None:
         slot = self.slots[layer]
-        torch.mm(d_out, self.projections.left[slot], out=self.left[slot])
+        self.left[slot] = product(d_out, self.projections.left[slot])
 
     def _linear_back(self, layers: Sequence[nn.Linear], d_outs: Sequence[Tensor]) -> Tensor:
         """The gradient of the one input that these layers share."""
         d_inputs = None
         for layer, d_out in zip(layers, d_outs, strict=True):
             self._record(layer, d_out)
-            d_inputs = d_out @ layer.weight if d_inputs is None else d_inputs.addmm_(d_out, layer.weight)
+            d_inputs = product(d_out, layer.weight) if d_inputs is None else add_product(d_inputs, d_out, layer.weight)
         assert d_inputs is not None
         return d_inputs
 

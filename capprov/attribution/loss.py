@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from capprov.attribution.products import add_product, product
 from capprov.tokens import Example
 
 _VOCABULARY_BLOCK = {"cpu": 1024, "cuda": 16384}
@@ -53,14 +54,14 @@ def hidden_gradient(hidden: Tensor, head: Tensor, ids: Tensor) -> Tensor:
     peak, wrong_mass, wrong_sum = right_logit, torch.zeros_like(right_logit), torch.zeros_like(right)
     blocks, columns = (ids // size).unsqueeze_(1), (ids % size).unsqueeze_(1)
     for block, weights in enumerate(head.split(size)):
-        logits = (hidden @ weights.T).float()
+        logits = product(hidden, weights.T).float()
         logits.scatter_add_(1, columns.clamp_max(len(weights) - 1), torch.where(blocks == block, -torch.inf, 0.0))
         before, peak = peak, torch.maximum(peak, logits.amax(1, keepdim=True))
         odds, rescale = logits.sub_(peak).exp_(), (before - peak).exp_()
         wrong_mass.mul_(rescale).add_(odds.sum(1, keepdim=True))
         wrong_sum.mul_(rescale)
         if weights.dtype == torch.float32:
-            wrong_sum.addmm_(odds, weights)
+            add_product(wrong_sum, odds, weights)
         else:
             wrong_sum += odds.to(weights.dtype) @ weights
     return wrong_sum.addcmul_(right, wrong_mass, value=-1).div_(wrong_mass + (right_logit - peak).exp_())

@@ -62,6 +62,17 @@ def test_gradients_equal_autograd(kind):
     assert max(relative_error(a, b) for a, b in zip(ours, expected, strict=True)) < 1e-4
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "olmo3"])
+def test_either_cpu_kernel_equals_autograd(monkeypatch, kind, onednn):
+    monkeypatch.setattr("capprov.attribution.products.prefers_onednn", lambda: onednn)
+    model, examples = make_model(kind), mixed_examples()
+    assert isinstance(Engine(model, AttributionSettings()).loop, DecoderLoop)
+    ours, expected = engine_gradients(model, examples, projections=2), naive_gradients(model, examples, (None, 1))
+    assert relative_error(ours, expected) < 1e-4
+
+
 def test_the_bergson_engine_agrees_and_leaves_the_model_frozen():
     model, examples = make_model(), mixed_examples()
     stock = engine_gradients(model, examples, engine="bergson", projections=2)
