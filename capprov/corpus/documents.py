@@ -35,7 +35,8 @@ _Record = tuple[int, dict[str, Any]]
 class Layout:
     """Dotted paths of what to read from each record."""
 
-    id: str = "id"
+    id: str | None = "id"
+    """None for the hash of the text."""
     text: str = "text"
     hash_missing_ids: bool = False
     values: tuple[str, ...] = ()
@@ -119,7 +120,7 @@ class _Reader:
         if kind == "parquet":
             return self._parquet()
         if kind == "text":
-            return replace(self, layout=replace(self.layout, id="id", text="text"))._text()
+            return replace(self, layout=replace(self.layout, id=self.layout.id and "id", text="text"))._text()
         return self._strict(read_records(self.file.path, self.policy, wanted=self.layout.text))
 
     def _json(self) -> Iterator[Documents]:
@@ -178,13 +179,19 @@ class _Reader:
         yield from self._strict([(1, {"id": self.file.name, "text": text, "folders": self.file.name.split("/")[:-1]})])
 
     def _paths(self) -> tuple[str, ...]:
-        return (self.layout.id, self.layout.text, *self.layout.values)
+        return tuple(path for path in (self.layout.id, self.layout.text, *self.layout.values) if path is not None)
 
     def _regular(self, rows: np.ndarray, columns: Columns | None) -> Documents | None:
         if columns is None:
             return None
-        ids, texts = columns[self.layout.id], columns[self.layout.text]
-        if not _holds_text(texts) or not (_holds_text(ids) or pa.types.is_integer(ids.type)):
+        texts = columns[self.layout.text]
+        if not _holds_text(texts):
+            return None
+        if self.layout.id is None:
+            ids = pa.array(map(_hashed_id, texts.cast(pa.large_binary()).to_pylist()), pa.string())
+        else:
+            ids = columns[self.layout.id]
+        if not (_holds_text(ids) or pa.types.is_integer(ids.type)):
             return None
         ids = ids.cast(pa.string())
         if not pc.min(pc.binary_length(ids)).as_py():
@@ -245,11 +252,17 @@ def _text_of(record: dict[str, Any], path: str) -> bytes:
     return _utf8(text, "text")
 
 
+def _hashed_id(text: bytes) -> str:
+    return hashlib.blake2b(text, digest_size=16).hexdigest()
+
+
 def _id_of(record: dict[str, Any], layout: Layout, text: bytes) -> str:
+    if layout.id is None:
+        return _hashed_id(text)
     value = field(record, layout.id)
     if value is None or value == "" or value != value:  # the last is NaN
         if layout.hash_missing_ids:
-            return hashlib.blake2b(text, digest_size=16).hexdigest()
+            return _hashed_id(text)
         raise ValueError(
             f"{_absent(record, layout.id)}. Name the id's field in corpus.fields.id, or set corpus.missing_ids: hash"
         )

@@ -20,8 +20,8 @@ EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class FieldSettings(Settings):
-    id: str = "id"
-    """The dotted path of a record's id."""
+    id: str | None = "id"
+    """The dotted path of a record's id. With `null` it is the hash of the text."""
     text: str = "text"
     """The dotted path of its text."""
     url: FieldPaths | None = None

@@ -1,4 +1,5 @@
 import codecs
+import hashlib
 import os
 import shutil
 
@@ -7,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
-from corpus_support import build, jsonl, open_corpus, page, stored_documents, table, write_rows
+from corpus_support import FORMATS, build, jsonl, open_corpus, page, stored_documents, table, write_rows
 
 from capprov import CapprovError
 from capprov.corpus.listing import list_corpus
@@ -230,3 +231,13 @@ def test_rows_without_ids_take_the_hash_of_their_text(tmp_path):
     write_rows(tmp_path / "data/a.csv", [page(1, id=""), page(2), page(1, id=""), page(3, id="")])
     found = table(open_corpus(tmp_path, {"missing_ids": "hash"}), "dedup_manifest", "doc_id", "copies")
     assert [(len(doc_id), copies) for doc_id, copies in found] == [(32, 2), (2, 1), (32, 1)]
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_null_id_tells_documents_apart_by_their_text(tmp_path, kind):
+    rows = [page(i % 30) | {"id": "same"} for i in range(40)]
+    write_rows(tmp_path / "data" / f"a.{kind}", rows)
+    run = open_corpus(tmp_path, {"fields": {"id": None}})
+    build(run)
+    expected = {hashlib.blake2b(row["text"].encode(), digest_size=16).hexdigest(): row["text"] for row in rows}
+    assert {document["id"]: document["text"] for document in stored_documents(run)} == expected

@@ -66,7 +66,10 @@ class DedupManifest(Stage):
         if skipped_count := totals["bad_rows"] + totals["removed_texts"]:
             console.print(f"Rows left out: {skipped_count:,}. The table skipped_rows lists them.")
         if conflicts := counts["text_conflicts"]:
-            console.print(f"Ids with two or more texts: {conflicts:,}. See text_conflict in the table dedup_manifest.")
+            console.print(
+                f"Ids with two or more texts: {conflicts:,}. Only the first is kept: see text_conflict in the table "
+                "dedup_manifest. To tell documents apart by their text, set corpus.fields.id: null."
+            )
         return totals | counts
 
 
