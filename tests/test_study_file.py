@@ -76,6 +76,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("pages/*.jsonl.gz", "''", r":3: corpus\.paths\.0: the path is empty"),
         ("pages/", "", r":3: not valid YAML.*starts with \*"),
         ("128", "128\x1a", r":8: remove the control character U\+001A"),
+        ("  max_tokens", "\xa0\xa0max_tokens", r":8: replace the no-break spaces"),
+        ("name: ", "name:\xa0", r":1: replace the no-break spaces"),
         (STUDY, "", "a study is a mapping"),
     ],
 )

@@ -68,6 +68,10 @@ def _parse(path: Path) -> yaml.MappingNode:
     try:
         raw = path.read_bytes()
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        # YAML takes one for a letter, and would complain of another line or read a key as part of a value.
+        if space := re.search(r"^[ -]*\xa0[\xa0 ]*[^\s#]|^[ -]*[\w\"']+:\xa0", text, re.MULTILINE):
+            line = text.count("\n", 0, space.start()) + 1
+            raise CapprovError(f"{path}:{line}: replace the no-break spaces with plain ones")
         root = yaml.compose(text, Loader=_Loader)
     except OSError as error:
         raise CapprovError(f"{path}: cannot read the study file: {error.strerror}") from None
