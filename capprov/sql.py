@@ -46,17 +46,21 @@ def connection_for(run: Pipeline, sql: str) -> Iterator[duckdb.DuckDBPyConnectio
             yield db
         except duckdb.Error as error:
             unknown = re.search(r'Table with name "?(\w+)"? does not exist', str(error))
-            raise CapprovError(_explain(unknown[1].lower(), names, problems) if unknown else str(error)) from None
+            raise CapprovError(_explain(run, unknown[1].lower(), problems) if unknown else str(error)) from None
 
 
-def _explain(table: str, names: list[str], problems: dict[str, CapprovError]) -> str:
-    problem = problems.get(table)
+def _explain(run: Pipeline, table: str, problems: dict[str, CapprovError]) -> str:
+    problem, names = problems.get(table), table_names(run)
+    if problem is None and table in names:
+        return f"write the name of the table {table} in full: only the tables that a query names are opened."
     if problem is None:
+        if table.startswith("unlearning_") and not run.study.unlearning:
+            return f"this study has no table {table!r}, since it has no `unlearning` section."
         return f"this study has no table {table!r}. {suggest(table, names)}"
     if not isinstance(problem, NotBuilt):
         return f"the table {table} is not built: {problem}"
     lacking = problem.stage if problem.key is None else f"{problem.stage}[{problem.key}]"
     return (
-        f"the table {table} is not built for this study's current settings: {lacking} is missing. "
-        "`capprov status` says why, and `capprov run` builds it."
+        f"the table {table} is not built for the current settings of the study {run.study.name!r}: {lacking} is "
+        f"missing from {run.store.root}. `capprov status` says why, and `capprov run` builds it."
     )

@@ -1,6 +1,8 @@
 """`capprov plan`, `capprov init` and the shipped studies."""
 
 import json
+import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -114,6 +116,100 @@ def test_init_labels_an_unlabelled_corpus_zero_shot_and_refuses_what_is_not_ther
     assert not (tmp_path / "t.yaml").exists()
 
 
+def run_after_init(folder, model, **files):
+    for name, rows in files.items():
+        write_jsonl(folder / "data" / f"{name}.jsonl", rows)
+    capprov("init", folder / "study.yaml", "--corpus", folder / "data", "--model", model)
+    run = open_study(folder / "study.yaml", folder / "store")
+    run.run("working_set_manifest")
+    return run.table("corpus_manifest").to_pandas()
+
+
+@pytest.mark.parametrize(
+    ("values", "topics"),
+    [
+        (["Law", "law", "Law ", "C++", "C", "N/A", float("nan")], {"law": 3, "C++": 1, "C": 1}),
+        (["health", "null", "Games"], {"health": 1, "games": 1}),
+        ([["__label__games"], ["__label__games"], []], {"games": 2}),
+        (["__label__law", "__label__art"], {"law": 1, "art": 1}),
+        ([0.0, 1.0, 1], {"0": 1, "1": 2}),
+        (["law"] * 2500 + ["medicine"], {"law": 2500, "medicine": 1}),
+    ],
+)
+def test_init_reads_labels_as_the_run_does(tmp_path, tiny_model, values, topics):
+    rows = [{"id": i, "text": "the river sings", "topic": value} for i, value in enumerate(values)]
+    manifest = run_after_init(tmp_path, tiny_model, a=rows)
+    assert (manifest.topic.value_counts().to_dict(), set(manifest.format)) == (topics, {"all"})
+
+
+def test_init_finds_the_labels_of_every_file(tmp_path, tiny_model):
+    files = {f"f{i}": [{"id": i, "text": "the river sings", "topic": f"t{i}"}] for i in range(30)}
+    assert run_after_init(tmp_path, tiny_model, **files).topic.nunique() == 30
+
+
+@pytest.mark.parametrize("doc_id", [lambda i: i % 27, lambda i: "", lambda i: i or None])
+def test_init_loses_no_document_to_poor_ids_and_finds_a_nested_text(tmp_path, tiny_model, doc_id):
+    rows = [
+        {"id": doc_id(i), "page": {"words": row["text"]}, "vector": [0.123] * 99, "topic": row["topic"]}
+        for i, row in enumerate(corpus_rows())
+    ]
+    assert len(run_after_init(tmp_path, tiny_model, a=rows[:27], b=rows[27:], copies=rows[:5])) == 54
+
+
+def test_init_passes_over_a_broken_line_and_a_rare_label_and_says_so(tmp_path):
+    corpus = write_jsonl(tmp_path / "a.jsonl", [{"id": i, "text": "Hello.", "topic": "games"} for i in range(3)])
+    corpus.write_text(corpus.read_text() + '{"id": 3,\n{"id": 4, "text": "Hello.", "format": "pdf"}\n')
+    result = CliRunner().invoke(app, ["init", str(tmp_path), "--corpus", str(corpus)], catch_exceptions=False)
+    assert re.search(r"a\.jsonl:4: .*skip_bad_rows.*\n.*most have no 'format'", result.stderr)
+    assert list(load_study(tmp_path / "study.yaml").labels.axes()) == ["topic"]
+
+
+def test_init_gives_each_benchmark_its_own_name(tmp_path):
+    files = [write_jsonl(tmp_path / name, question_rows()) for name in ("a/q.jsonl", "b/Q.jsonl", "c.data")]
+    capprov("init", tmp_path / "s.yaml", *(f"--benchmark={name}" for name in (*files[:2], f"jsonl={files[2]}")))
+    assert [Path(one.path) for one in load_study(tmp_path / "s.yaml").benchmarks.values()] == files
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--corpus", "chat.jsonl"], "'messages', which is a list"),
+        (["--benchmark", "gsm8k=none"], "gsm8k=none: no such file"),
+        (["--benchmark", "tombench"], "tombench=PATH"),
+        (["--model", "./none"], r"\./none: no such folder"),
+        (["--example", "--model", "gpt2"], "generates its own"),
+    ],
+)
+def test_init_writes_no_study_that_cannot_run(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "chat.jsonl", [{"id": "a", "messages": [{"role": "user", "content": "Hello."}]}])
+    with pytest.raises(CapprovError, match=message):
+        capprov("init", *arguments)
+    assert [path.name for path in tmp_path.iterdir()] == ["chat.jsonl"]
+
+
+def test_plan_warns_of_shared_ids_and_of_a_model_without_weights(tmp_path, tiny_model):
+    model = shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    rows = [row | {"id": i % 50} for i, row in enumerate(corpus_rows())]
+    write_jsonl(tmp_path / "corpus.jsonl", rows + rows[:9])
+    ids, weights = plan_study(open_study(write_study(tmp_path, model), tmp_path / "store"), tflops=1).notes[-2:]
+    assert ids.startswith("Warning: corpus.fields.id: 4 of the documents")
+    assert weights.startswith(f"Warning: the model {model} has no weights")
+
+
+@pytest.mark.parametrize(
+    ("query", "message"),
+    [
+        ("-- nothing", "--query is empty"),
+        ("FROM unlearning_outcomes", "no `unlearning` section"),
+        ("FROM bin_matrices", "the study 'tiny': .* is missing from .*elsewhere"),
+    ],
+)
+def test_sql_says_why_it_has_no_answer(tmp_path, tiny_model, query, message):
+    with pytest.raises(CapprovError, match=message):
+        capprov("sql", write_study(tmp_path, tiny_model), "--root", tmp_path / "elsewhere", "--csv", "--query", query)
+
+
 def test_the_papers_studies_have_its_sizes(monkeypatch):
     monkeypatch.setenv("CAPPROV_REFERENCE_DATA", "/data")
     studies = {path.stem: load_study(path) for path in STUDIES.glob("*.yaml")}
@@ -127,6 +223,7 @@ def test_the_papers_studies_have_its_sizes(monkeypatch):
     ("sections", "message"),
     [
         ({"unlearning": {"trainer": {"lora_modules": ["q_proj", "vproj"]}}}, r"lora_modules.*'vproj'.*'v_proj'"),
+        ({"model": {"documents": "./none"}}, r"model\.documents: .*none is not a model folder"),
         ({"labels": {"topic": "format"}}, r"corpus\.jsonl:1: unknown topic"),
         ({"labels": {"format": "genre"}}, r"labels\.format: none of the 54 documents .* field 'genre'"),
         ({"labels": {"topic": {"source": "zero_shot", "model": "./none"}}}, r"labels\.topic\.model: .*none"),
@@ -136,7 +233,7 @@ def test_plan_refuses_what_would_fail_after_long_work(tmp_path, tiny_model, sect
     good = {"unlearning": {"trainer": {"lora_modules": ["q_proj", "mlp.up_proj"]}}}
     plan_study(open_study(write_study(tmp_path, tiny_model, **good), tmp_path / "store"), tflops=1)
     with pytest.raises(CapprovError, match=message):
-        plan_study(open_study(write_study(tmp_path, tiny_model, **sections), tmp_path / "store"), tflops=1)
+        plan_study(open_study(write_study(tmp_path, **{"model": tiny_model} | sections), tmp_path / "store"), tflops=1)
 
 
 def test_a_run_refuses_an_adapter_that_does_not_fit_before_any_gradient(tmp_path, tiny_model):

@@ -61,6 +61,20 @@ def _place(documents: Documents, position: int) -> str:
     return f"{documents.files[position].path}:{documents.rows[position]}"
 
 
+def is_blank(text: str) -> bool:
+    return text.strip().casefold() in _BLANKS
+
+
+def label_text(value: Any, field: str) -> str | None:
+    if isinstance(value, list) and len(value) <= 1:  # as fastText returns it
+        value = value[0] if value else None
+    if value is None:
+        return None
+    if isinstance(value, Mapping | list):
+        raise ValueError(f"the field {field!r} holds several values")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 @dataclass
 class FieldLabeller:
     axis: Axis
@@ -92,7 +106,7 @@ class FieldLabeller:
 
     def _positions(self, documents: Documents, values: list[Any]) -> np.ndarray:
         if not set(map(type, values)) <= {str, type(None)}:
-            values = self._each(documents, values, self._spelled)
+            values = self._each(documents, values, self._text)
         lookup = {value: self._position(value) for value in set(values)}
         positions = np.fromiter(map(lookup.__getitem__, values), np.int32, len(values))
         unknown = np.flatnonzero(positions == _UNKNOWN)
@@ -110,19 +124,16 @@ class FieldLabeller:
         position = None if text is None else self.axis.find(text)
         if position is not None:
             return position
-        return NO_LABEL if text is None or text.strip().casefold() in _BLANKS else _UNKNOWN
+        return NO_LABEL if text is None or is_blank(text) else _UNKNOWN
 
-    def _spelled(self, value: Any) -> str | None:
-        if isinstance(value, list) and len(value) <= 1:  # as fastText returns it
-            value = value[0] if value else None
-        if value is None:
-            return None
-        if isinstance(value, Mapping | list):
+    def _text(self, value: Any) -> str | None:
+        try:
+            return label_text(value, self.field)
+        except ValueError as error:
             raise ValueError(
-                f"the field {self.field!r} holds several values. Name the field with the one label, or give a "
-                f"mapping from labels to scores as labels.{self.axis.name}.probabilities"
-            )
-        return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+                f"{error}. Name the field with the one label, or give a mapping from labels to scores as "
+                f"labels.{self.axis.name}.probabilities"
+            ) from None
 
     def _vector(self, value: Any) -> list[float] | None:
         """From a mapping or a list of pairs. Labels that it leaves out get 0."""
@@ -158,7 +169,7 @@ def _probability(value: Any) -> float | None:
     try:
         if isinstance(value, str):
             text = value.strip().replace(",", ".")  # no probability has thousands
-            if text.casefold() in _BLANKS:
+            if is_blank(text):
                 return None
             value = float(text[:-1]) / 100 if text.endswith("%") else text
         number = float(value)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from capprov.stages.models import pinned_model
 from capprov.tokens import encode_query
 
 _SHARE_OF_MATMUL = 0.8
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 _ITEMS_MEASURED = 200
 _LABEL_MODELS = {"classifier": (140e6, 8192), "zero_shot": (11e6, 256)}
 """Weights and context of the default models, which stand in for any other."""
@@ -74,7 +76,16 @@ def plan_study(run: Pipeline, tflops: float | None = None, tokens_per_second: fl
     if run.study.unlearning:
         notes.append("Unlearning is counted as if every run went to `max_steps`. Most stop earlier.")
     timed = [replace(cost, seconds=(cost.seconds or 0) + cost.flops / rate) if cost.flops else cost for cost in costs]
-    return Plan(timed, rate, [*notes, *(f"Warning: {warning}" for warning in corpus.warnings)])
+    return Plan(
+        timed, rate, [*notes, *(f"Warning: {warning}" for warning in [*corpus.warnings, *_lacking_weights(run)])]
+    )
+
+
+def _lacking_weights(run: Pipeline) -> Iterator[str]:
+    """Not an error, since a model's configuration and tokenizer are enough to plan with."""
+    for pin in dict.fromkeys([pinned_model(run, "documents"), pinned_model(run, "queries")]):
+        if pin.is_local and not any(any(Path(pin.name).glob(name)) for name in _WEIGHTS):
+            yield f"the model {pin.name} has no weights ({' or '.join(_WEIGHTS)}), so a run will fail."
 
 
 def _rate(run: Pipeline, per_token: float, tflops: float | None, tokens_per_second: float | None) -> tuple[float, str]:

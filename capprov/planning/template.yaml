@@ -6,24 +6,30 @@ name: {{ name | quoted }}
 corpus:
   # Files, folders or globs, also under hf:// and s3://. JSONL (plain, .gz, .zst), Parquet, CSV or text files.
   paths: {{ paths | quoted }}
-{% if dolma3 %}
+{% if found.is_dolma3 %}
   preset: dolma3  # URLs and topics come from each record's metadata
 {% endif %}
-  fields: {id: {{ id_field | quoted }}, text: {{ text_field | quoted }}}  # dotted paths are allowed
-{% if hash_ids %}
-  missing_ids: hash  # the records have no id, so each takes the hash of its text
+  fields: {id: {{ found.id_field | quoted }}, text: {{ found.text_field | quoted }}}  # dotted paths; a null id is the hash of the text
+{% if found.some_lack_ids %}
+  missing_ids: hash  # some records have no id, and take the hash of their text
 {% endif %}
 
 labels:
   # Each axis comes from a record field, from `zero_shot` (a small embedding model; rough, but fine on a CPU) or
   # from `classifier` (WebOrganizer's, as in the paper; add `trust_remote_code: true` to this section).
-{% for axis, field in labels.items() %}
-  {{ axis }}: {{ (field | quoted) if field else "{source: zero_shot}" }}
+{% for axis, field in found.label_fields.items() %}
+{% if field %}
+  {{ axis }}: {{ field | quoted }}
+{% elif axis == "format" and found.label_fields.topic %}
+  format: null  # the records have none, so the map is of topics alone; or write {source: zero_shot}
+{% else %}
+  {{ axis }}: {source: zero_shot}
+{% endif %}
 {% endfor %}
-{% if taxonomy %}
-  taxonomy:  # the labels of the first records; add any that are missing
-    topics: {{ taxonomy.topic | quoted }}
-    formats: {{ taxonomy.format | quoted }}
+{% if found.own_labels.topic or found.own_labels.format %}
+  taxonomy:  # the labels of the records that were read; add any that are missing
+    topics: {{ (found.own_labels.topic or "weborganizer") | quoted }}
+    formats: {{ (found.own_labels.format or "weborganizer") | quoted }}
 {% else %}
   # The labels are WebOrganizer's 24 topics and 24 formats. For your own:
   # taxonomy: {topics: [law, medicine], formats: [article, forum]}
@@ -41,7 +47,7 @@ model:
 sample:
   docs_per_bin: 2  # the paper explores with 500 and reports 10,000
   wave_size: 2  # raising docs_per_bin by a multiple of this scores only the new documents; use 500 on a cluster
-  min_tokens: {{ min_tokens }}  # shorter documents are not drawn; the paper uses 512
+  min_tokens: {{ 64 if found.median_words >= 100 else 2 }}  # shorter documents are not drawn; the paper uses 512
 
 attribution:
   max_tokens: 128  # documents are cut here; the paper uses 1,024

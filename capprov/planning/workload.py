@@ -19,6 +19,7 @@ from capprov.stages.corpus.sources import record_layout
 from capprov.stages.models import pinned_model
 
 _PEEK_DOCUMENTS = 2000
+_PEEK_IDS = 100_000
 _PEEK_FILES = 200
 _PEEK_SECONDS = 20
 _TOKENISED_CHARS = 20_000
@@ -60,7 +61,7 @@ def peek_corpus(run: Pipeline) -> Corpus:
     by_size = sorted(files, key=lambda file: file.size)
     order = sorted(range(len(files)), key=lambda place: abs(place - len(files) // 2))
     texts: list[str] = []
-    whole_files = True
+    whole_files, ids, documents_seen = True, set[str](), set[tuple[str, int]]()
     rows = read_bytes = text_bytes = 0
     labellers = [one for name in label_axes(run.study) if isinstance(one := make_labeller(run, name), FieldLabeller)]
     paths = tuple(path for one in labellers for path in (one.field, one.probabilities) if path)
@@ -70,6 +71,9 @@ def peek_corpus(run: Pipeline) -> Corpus:
         for documents in read_documents(file, layout, policy):
             labelled = [one for one in labellers if (one.label(documents).positions != NO_LABEL).any()]
             unlabelled = [one for one in unlabelled if one not in labelled]
+            if rows < _PEEK_IDS:
+                ids.update(own := documents.ids.to_pylist())
+                documents_seen.update(zip(own, documents.text_hashes().tolist(), strict=True))
             rows, text_bytes = rows + len(documents), text_bytes + documents.texts.nbytes
             texts += documents.texts[: _PEEK_DOCUMENTS - len(texts)].to_pylist()
             if rows >= _PEEK_DOCUMENTS and time.perf_counter() - start > _PEEK_SECONDS:
@@ -89,6 +93,11 @@ def peek_corpus(run: Pipeline) -> Corpus:
     ]
     if warnings and whole_files and read_bytes == size:
         raise CapprovError(f"{warnings[0]} {no_labels_advice(unlabelled[0].axis.name)}")
+    if lost := len(documents_seen) - len(ids):
+        warnings.append(
+            f"corpus.fields.id: {lost:,} of the documents read have the id of a different text, and will be dropped "
+            "as copies. To tell documents apart by their text, set it to null."
+        )
     if lengths.max() < run.study.sample.min_tokens:
         warnings.append(
             f"sample.min_tokens is {run.study.sample.min_tokens}, but the longest of {len(lengths):,} documents "

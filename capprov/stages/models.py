@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from capprov.errors import CapprovError
 from capprov.models import ModelPin, pin_model
 from capprov.pipeline import Pipeline
 from capprov.progress import console
@@ -44,8 +45,15 @@ class ModelPins(Stage):
 
     def build(self, run: Pipeline, key: str, out: Path) -> Facts:
         model = run.study.model
-        documents = pin_model(model.documents, model.trust_remote_code)
-        queries = pin_model(model.queries, model.trust_remote_code) if model.queries else documents
+
+        def pin(role: Role, name: str) -> ModelPin:
+            try:
+                return pin_model(name, model.trust_remote_code)
+            except CapprovError as error:
+                raise CapprovError(f"model.{role}: {error}") from None
+
+        documents = pin("documents", model.documents)
+        queries = pin("queries", model.queries) if model.queries else documents
         pins = {"documents": asdict(documents), "queries": asdict(queries)}
         (out / "pins.json").write_text(json.dumps(pins))
         write_table(out / "model_pins.parquet", [{"role": role, **pin} for role, pin in pins.items()], MODEL_PINS)

@@ -21,7 +21,7 @@ Names = Annotated[list[str], OneOrMany]
 
 FILE_KINDS = ("jsonl", "csv", "parquet")
 IMPORT_KINDS = ("olmes", "lm_eval")
-_NOT_ON_THE_HUB = (*FILE_KINDS, *IMPORT_KINDS, "tombench", "negotiationtom")
+NOT_ON_THE_HUB = (*FILE_KINDS, *IMPORT_KINDS, "tombench", "negotiationtom")
 _RIVAL_COLUMNS = (("question", "prompt"), ("choices", "fixed_choices", "completion"))
 _DESIGN = {
     "socialiqa": ("social", "reasoning"),
@@ -197,7 +197,7 @@ class BenchmarkSettings(Settings):
             raise ValueError("kind hub needs `dataset`, the data set's id on the Hub")
         if self.path and self.dataset:
             raise ValueError("give `path` or `dataset`, not both")
-        if self.kind in _NOT_ON_THE_HUB and not self.path:
+        if self.kind in NOT_ON_THE_HUB and not self.path:
             raise ValueError(f"kind {self.kind} needs `path`")
         if self.path and (self.config or self.shots_split):
             raise ValueError(

@@ -11,15 +11,15 @@ from capprov.progress import console
 from capprov.stages.example import STUDY_FILE
 from capprov.store import atomic_file
 
+_SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M"
+
 
 def init(
     study: Annotated[Path, typer.Argument(metavar="[STUDY]", help="The file to write, or its folder.")] = Path(
         "study.yaml"
     ),
     corpus: Annotated[list[str] | None, typer.Option(help="A file, folder or quoted glob. Repeat for more.")] = None,
-    model: Annotated[
-        str, typer.Option(help="The model trained on it: a Hub id or a folder.")
-    ] = "HuggingFaceTB/SmolLM2-135M",
+    model: Annotated[str, typer.Option(help="The model trained on it: a Hub id or a folder.")] = _SMALL_MODEL,
     query_model: Annotated[str | None, typer.Option(help="Another model to answer the benchmarks.")] = None,
     benchmark: Annotated[
         list[str] | None, typer.Option(help="Your file, a built-in kind, or KIND=PATH. Repeat for more.")
@@ -31,7 +31,7 @@ def init(
 
     if study.is_dir() or not study.suffix:
         study /= "study.yaml"
-    if example and (corpus or benchmark or query_model):
+    if example and (corpus or benchmark or query_model or model != _SMALL_MODEL):
         raise CapprovError("--example generates its own corpus, model and benchmarks")
     files = (
         {study: STUDY_FILE.read_text()}

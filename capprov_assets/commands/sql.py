@@ -22,9 +22,9 @@ def sql(
     """Query a study's finished tables."""
     from capprov.sql import connection_for
 
-    if not query.strip():
-        raise CapprovError("--query is empty. `SHOW TABLES` lists the tables.")
     with connection_for(open_study(study, root), query) as db:
+        if not db.extract_statements(query):
+            raise CapprovError("--query is empty. `SHOW TABLES` lists the tables.")
         if not as_csv:
             if (table := db.sql(query)) is not None:
                 table.show(max_rows=_MOST_ROWS_SHOWN, max_width=shutil.get_terminal_size((10_000, 0)).columns)

@@ -1,0 +1,147 @@
+"""Finds a corpus's text, ids and labels, for the first study over it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from capprov.corpus.labels import is_blank, label_text
+from capprov.corpus.listing import list_corpus
+from capprov.errors import CapprovError
+from capprov.progress import console, progress
+from capprov.records import BadRow, ReadPolicy, field, file_kind, read_records
+from capprov.study.corpus import DOLMA3_LABELS
+from capprov.taxonomy import WEB_ORGANIZER, Axis, Label
+
+_FILES = 200
+_CHARACTERS = 100_000_000
+_RECORDS = 100_000
+_SHAPE_RECORDS = 1000
+_MOST_OWN_LABELS = 100
+_ID_FIELDS = ("id", "doc_id", "document_id", "_id", "uuid")
+_TEXT_FIELDS = ("text", "content", "body", "document", "raw_content")
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Survey:
+    text_field: str
+    id_field: str | None
+    """None if no field tells the documents apart."""
+    some_lack_ids: bool
+    is_dolma3: bool
+    label_fields: dict[str, str | None]
+    own_labels: dict[str, list[str]]
+    """By axis, and empty where the labels are WebOrganizer's."""
+    median_words: float
+    notes: list[str]
+
+
+def read_some(patterns: Sequence[str]) -> list[Record]:
+    """All of a small corpus, and the starts of files from all over a large one, since it may be sorted by label."""
+    files = list_corpus(patterns).files
+    files = files[:: -(-len(files) // _FILES)]
+    records: list[Record] = []
+    characters, bad_rows = 0, list[BadRow]()
+    with progress("Reading the corpus", len(files), "files") as advance:
+        for done, file in enumerate(files, 1):
+            if file_kind(file.path) == "text":
+                records.append({"id": file.name, "text": ""})
+                continue
+            for _, record in read_records(file.path, ReadPolicy(on_bad_row=bad_rows.append)):
+                records.append(record)
+                characters += len(str(record))
+                if max(len(records) / _RECORDS, characters / _CHARACTERS) >= done / len(files):
+                    break
+            advance(1)
+    if not records:
+        raise bad_rows[0] if bad_rows else CapprovError(f"{files[0].path} holds no record")
+    if bad_rows:  # not an error, since the remedy is a key of the study that is yet to be written
+        console.print(f"warning: {bad_rows[0]}. A run stops there unless you set corpus.skip_bad_rows: true.")
+    return records
+
+
+def survey(records: list[Record]) -> Survey:
+    few = records[:: -(-len(records) // _SHAPE_RECORDS)]
+    text_field, notes = _text_field(few), list[str]()
+    id_field = _most_filled(few, _ID_FIELDS)
+    ids = [field(record, id_field) for record in records] if id_field else []
+    texts = defaultdict(set)
+    for doc_id, record in zip(ids, records, strict=False):
+        if doc_id not in (None, ""):
+            texts[str(doc_id)].add(hash(str(field(record, text_field))))
+    if sum(map(len, texts.values())) > 1.01 * len(texts):  # such as row numbers, which restart in each file
+        notes.append(f"Different texts share a value of {id_field!r}, so a document's id is the hash of its text.")
+        id_field = None
+
+    label_fields, own_labels = dict[str, str | None](), dict[str, list[str]]()
+    for axis, dolma3 in zip((WEB_ORGANIZER.topics, WEB_ORGANIZER.formats), DOLMA3_LABELS.values(), strict=True):
+        path = _most_filled(few, (axis.name, f"metadata.{axis.name}", dolma3))
+        try:
+            if path and path != dolma3 and 2 * _filled(few, path) < len(few):
+                raise ValueError(f"most have no {path!r}")
+            own = _own_labels(axis, (field(record, path) for record in records), path) if path else []
+        except ValueError as error:
+            notes.append(f"The {axis.name}s are not taken from the records: {error}.")
+            path, own = None, []
+        label_fields[axis.name], own_labels[axis.name] = path, own
+    return Survey(
+        text_field=text_field,
+        id_field=id_field,
+        some_lack_ids=id_field is not None and any(doc_id in (None, "") for doc_id in ids),
+        is_dolma3=_most_filled(few, [DOLMA3_LABELS["topic"]]) is not None,
+        label_fields=label_fields,
+        own_labels=own_labels,
+        median_words=median(len(str(field(record, text_field, "")).split()) for record in few),
+        notes=notes,
+    )
+
+
+def _filled(records: list[Record], path: str) -> int:
+    return sum(field(record, path) not in (None, "") for record in records)
+
+
+def _most_filled(records: list[Record], paths: Sequence[str]) -> str | None:
+    filled = {path: _filled(records, path) for path in paths}
+    return max(filled, key=filled.__getitem__) if any(filled.values()) else None
+
+
+def _text_field(records: list[Record]) -> str:
+    """A field of a usual name, or else the one that holds the most."""
+    for path in _TEXT_FIELDS:
+        if 2 * sum(isinstance(field(record, path), str | bytes) for record in records) >= len(records):
+            return path
+    sizes = Counter[tuple[str, type]]()
+    for record in records:
+        for path, value in _leaves(record):
+            is_numbers = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
+            if isinstance(value, str | bytes | list) and not is_numbers:
+                sizes[path, type(value)] += len(str(value))
+    if not sizes:
+        raise CapprovError(f"--corpus: no field holds a text. The fields are {', '.join(records[0])}.")
+    path, kind = sizes.most_common(1)[0][0]
+    if kind is list:
+        raise CapprovError(f"--corpus: the text seems to be in {path!r}, which is a list. Join it into one string.")
+    return path
+
+
+def _leaves(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in record.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def _own_labels(standard: Axis, values: Iterable[Any], path: str) -> list[str]:
+    """Each label in its commonest spelling, or none if all are the standard axis's."""
+    counts = Counter(text for value in values if not is_blank(text := label_text(value, path) or ""))
+    if all(standard.find(text) is not None for text in counts):
+        return []
+    names: list[str] = []
+    axis = Axis(standard.name, ())
+    for text, _ in counts.most_common():
+        if axis.find(text) is None:
+            if len(names) == _MOST_OWN_LABELS:
+                raise ValueError(f"the field {path!r} has more than {_MOST_OWN_LABELS} different values")
+            names.append(text.strip().removeprefix("__label__"))
+            axis = Axis(standard.name, tuple(Label(name, name) for name in names))
+    return sorted(names)
