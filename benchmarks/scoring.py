@@ -3,7 +3,7 @@
     python benchmarks/scoring.py --json            SmolLM2-135M on real pages; needs CAPPROV_REFERENCE_DATA
     python benchmarks/scoring.py --json --cuda     a random model shaped like OLMo-3-7B; needs no download
 
-Both sides share one process, model, thread count and memory allocator, and both get tokenised input.
+Both sides share one process, set of weights, thread count and memory allocator, and both get tokenised input.
 """
 
 import argparse
@@ -12,13 +12,14 @@ import json
 import os
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
 os.environ.setdefault("TQDM_DISABLE", "1")
 
+import numpy as np
 import torch
 from scoring_inputs import OLMO3_7B, random_inputs, real_inputs
 from scoring_limit import timed_with_rate
@@ -93,8 +94,8 @@ class Race:
     batching: dict
     seconds: float = 0
     peer_seconds: float = 0
-    matmul_flops: float = 0
-    """What plain matrix products would have done in our seconds."""
+    matmul_flops: np.ndarray = field(default_factory=lambda: np.zeros(2))
+    """What `torch.mm` and capprov's kernel would have done in our seconds."""
     error: float = 0
 
     @property
@@ -103,14 +104,18 @@ class Race:
 
     def run(self, score, peer, documents, passes, preconditioner=None):
         """`passes` lists the vectors of each of Bergson's passes. Ours is one pass, spread over them."""
-        device, scores, theirs = peer.model.device, {}, []
+        device, scores, theirs, waiting = peer.model.device, {}, [], []
 
         def our_turn(number, rows):
             start = clock(device)
-            if rows := [row for row in rows if row % len(passes) == number]:
-                seconds, result, rate = timed_with_rate(lambda: score([documents[row] for row in rows]), device)
-                self.seconds, self.matmul_flops = self.seconds + seconds, self.matmul_flops + seconds * rate
-                scores.update(zip(rows, result, strict=True))
+            waiting.extend(row for row in rows if row % len(passes) == number)
+            # We wait for a batch's worth, so that Bergson's batching does not become ours.
+            tokens = sum(len(documents[row].ids) for row in waiting)
+            if waiting and (tokens >= self.batching["tokens"] or len(scores) + len(waiting) == len(documents)):
+                seconds, result, rates = timed_with_rate(lambda: score([documents[row] for row in waiting]), device)
+                self.seconds, self.matmul_flops = self.seconds + seconds, self.matmul_flops + seconds * rates
+                scores.update(zip(waiting, result, strict=True))
+                waiting.clear()
             self.peer_seconds -= clock(device) - start
 
         for number, vectors in enumerate(passes):
@@ -165,7 +170,8 @@ def speed(inputs, folder, precision, everything=True):
     lengths = [len(example.ids) - 1 for example in documents]  # neither side needs the last token's position
     flops = model_size(model).gradient_flops(sum(lengths), sum(n * n for n in lengths), sum(lengths))
     tokens, best_rate = sum(lengths) + len(lengths), matmul_rate(device, precision)
-    rate = sum(each.matmul_flops for each in races) / sum(each.seconds for each in races) or best_rate
+    seconds = sum(each.seconds for each in races)
+    rates = [rate or best_rate for rate in sum(each.matmul_flops for each in races) / seconds]
     figures = {
         "document_tokens": [len(example.ids) for example in documents],
         "queries": len(queries),
@@ -175,9 +181,11 @@ def speed(inputs, folder, precision, everything=True):
         "bergson_query_padding": peer.padding(queries, query_batching),
         "speedup_vs_bergson": race.speedup,
         "flops": flops,
-        "matmul_flops_per_second": rate,
+        "matmul_flops_per_second": max(rates),
+        "torch_mm_flops_per_second": rates[0],
         "best_single_matmul_flops_per_second": best_rate,
-        "share_of_matmul_limit": len(races) * flops / sum(each.seconds for each in races) / rate,
+        "share_of_matmul_limit": len(races) * flops / seconds / max(rates),
+        "share_of_torch_mm": len(races) * flops / seconds / rates[0],
         "query_speedup_vs_bergson": peer_query_seconds / query_seconds,
         "max_relative_error_unpreconditioned": race.error,
     }

@@ -5,38 +5,42 @@ On a shared machine the rate drifts by a third within seconds, so one taken befo
 
 import signal
 import time
+from functools import partial
 
+import numpy as np
 import torch
 
 from capprov.attribution.cost import clock
+from capprov.attribution.products import product
 
 _EVERY_SECONDS = 0.4
 _PRODUCTS = 3
 
 
 def timed_with_rate(work, device):
-    """(seconds, result, FLOP/s). A timer interrupts the work to multiply matrices, and that time is taken out.
+    """(seconds, result, FLOP/s of `torch.mm` and of capprov's kernel, which may be the same one).
 
-    A GPU is steady and asynchronous, so there it gives a rate of 0, and the caller measures one apart.
+    A timer interrupts the work to multiply matrices, and that time is taken out. A GPU is steady and asynchronous, so
+    there the rates are 0, and the caller measures one apart.
     """
     if device.type == "cuda" or not hasattr(signal, "setitimer"):
         start = clock(device)
         result = work()
-        return clock(device) - start, result, 0
+        return clock(device) - start, result, np.zeros(2)
     left, right, out = torch.randn(1024, 576), torch.randn(576, 1536), torch.empty(1024, 1536)
     rates, pauses = [], []
 
-    def sample(*_):
-        paused = time.perf_counter()
-        torch.mm(left, right, out=out)  # untimed, so that the limit is that of a warm cache
+    def rate(multiply):
+        multiply(left, right)  # untimed, so that the limit is that of a warm cache
         start = time.perf_counter()
         for _ in range(_PRODUCTS):
-            torch.mm(left, right, out=out)
-        rates.append(_PRODUCTS * 2 * left.numel() * right.shape[1] / (time.perf_counter() - start))
-        pauses.append(time.perf_counter() - paused)
+            multiply(left, right)
+        return _PRODUCTS * 2 * left.numel() * right.shape[1] / (time.perf_counter() - start)
 
     def sample_and_wait(*_):
-        sample()
+        paused = time.perf_counter()
+        rates.append([rate(partial(torch.mm, out=out)), rate(product)])
+        pauses.append(time.perf_counter() - paused)
         signal.setitimer(signal.ITIMER_REAL, _EVERY_SECONDS)
 
     before = signal.signal(signal.SIGALRM, sample_and_wait)
@@ -47,4 +51,4 @@ def timed_with_rate(work, device):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
-    return time.perf_counter() - start - sum(pauses), result, sum(rates) / len(rates)
+    return time.perf_counter() - start - sum(pauses), result, np.mean(rates, axis=0)

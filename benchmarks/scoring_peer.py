@@ -1,5 +1,6 @@
 """Stock Bergson on a loaded model and tokenised data, so that neither loading nor tokenising counts against it."""
 
+import copy
 import tempfile
 from pathlib import Path
 
@@ -23,7 +24,9 @@ disable_progress_bars()
 
 class Bergson:
     def __init__(self, model, folder):
-        self.model, self.folder = model, folder
+        # Its own modules over the same weights, because its hooks stay attached while capprov takes a turn.
+        shared = {id(weight): torch.nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
+        self.model, self.folder = copy.deepcopy(model, shared), folder
         self.processor = GradientProcessor(projection_dim=16)
         self.modules = list(AutocorrelationCollector.discover_targets(model.base_model))
 
@@ -49,7 +52,7 @@ class Bergson:
     def _collect(self, examples, batching, scorer=None):
         data, config, batches = self._job(examples, batching)
         collect_gradients(self.model, data, self.processor, config, batches=batches, scorer=scorer)
-        self.model.requires_grad_(False)
+        self.model.zero_grad()
         return config.partial_run_path
 
     def build(self, examples, batching):
@@ -68,7 +71,7 @@ class Bergson:
             CollectorComputer(
                 self.model, data, collector=collector, batches=batches, cfg=config
             ).run_with_collector_hooks()
-        self.model.requires_grad_(False)
+        self.model.zero_grad()
         query, value = sides
         share = compute_lambda(query.hessians_eigen, value.hessians_eigen, 1000)
         mixed = {name: share * query.hessians[name] + (1 - share) * value.hessians[name] for name in self.modules}
