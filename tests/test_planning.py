@@ -59,11 +59,19 @@ def test_the_flop_count_is_no_more_than_torch_counts_for_the_pass(tiny_model):
     loop = Engine(model, AttributionSettings(projections=1, projection_dim=1)).loop
     in_place = {"addmm_": lambda _, a, b, **kw: 2 * a[0] * a[1] * b[1]}
     in_place["baddbmm_"] = lambda _, a, b, **kw: 2 * a[0] * a[1] * a[2] * b[2]
-    with FlopCounterMode(
-        display=False, custom_mapping={getattr(torch.ops.aten, k): f for k, f in in_place.items()}
-    ) as count:
+    formulas = {getattr(torch.ops.aten, name): formula for name, formula in in_place.items()}
+    if torch.backends.mkldnn.is_available():
+        formulas[torch.ops.mkldnn._linear_pointwise] = lambda a, b, *_, **kw: 2 * a[0] * a[1] * b[0]
+    with FlopCounterMode(display=False, custom_mapping=formulas) as count:
         loop(random_examples([1025]))
     assert 0.92 < model_size(model).gradient_flops(1024, 1024**2, 1024) / count.get_total_flops() <= 1
+
+
+def test_the_plan_counts_the_time_of_tokenising_the_corpus(tmp_path, tiny_model):
+    for method in ("tokenizer", "estimate"):
+        study = write_study(tmp_path, tiny_model, corpus={"paths": "corpus.jsonl", "token_count": method})
+        reading, enriching = plan_study(open_study(study, tmp_path / "store"), tflops=1).stages[:2]
+        assert (enriching.seconds > reading.seconds) == (method == "tokenizer")
 
 
 def test_plan_prints_a_table_or_json(tmp_path, tiny_model):

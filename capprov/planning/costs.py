@@ -134,7 +134,8 @@ class _Estimate:
             disk = {stage: rows * size for stage, size in _BYTES_PER_ROW.items()}
             yield StageCost("dedup_manifest", 1, rows, None, None, reading, disk["id_scan"] + disk["dedup_manifest"])
             labels = disk["enriched_sidecars"] + disk["corpus_manifest"]
-            yield StageCost("enriched_sidecars", None, rows, tokens, flops or None, reading, labels)
+            counting = tokens / corpus.tokens_per_second if self.study.corpus.token_count == "tokenizer" else 0
+            yield StageCost("enriched_sidecars", None, rows, tokens, flops or None, reading + counting, labels)
         tokens = sample.documents * sample.lengths.mean()
         text = 1.5 * tokens * corpus.mean_text_bytes / max(corpus.lengths.mean(), 1)  # as JSONL, and compressed
         yield StageCost("working_set", sample.shards, sample.documents, tokens, None, rows and reading, text)

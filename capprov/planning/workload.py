@@ -35,6 +35,8 @@ class Corpus:
     """None if even one file is too long to read for an estimate."""
     rows_per_second: float
     lengths: np.ndarray
+    tokens_per_second: float
+    """Of the document model's tokenizer."""
     mean_text_bytes: float
     warnings: list[str]
 
@@ -85,7 +87,8 @@ def peek_corpus(run: Pipeline) -> Corpus:
     if not rows:
         raise CapprovError(f"corpus.paths: found no document in {by_size[order[0]].path}")
     size = sum(file.size for file in files)
-    rate, lengths = rows / (time.perf_counter() - start), _token_counts(run, texts[:: max(len(texts) // 500, 1)])
+    rate = rows / (time.perf_counter() - start)
+    lengths, tokens_per_second = _token_counts(run, texts[:: max(len(texts) // 500, 1)])
     warnings = [
         f"labels.{one.axis.name}: none of the {rows:,} documents read has a known {one.axis.name} in the field "
         f"{one.field!r}."
@@ -109,16 +112,20 @@ def peek_corpus(run: Pipeline) -> Corpus:
         rows=rows * size / read_bytes if whole_files else None,
         rows_per_second=rate,
         lengths=lengths,
+        tokens_per_second=tokens_per_second,
         mean_text_bytes=text_bytes / rows,
         warnings=warnings,
     )
 
 
-def _token_counts(run: Pipeline, texts: list[str]) -> np.ndarray:
-    """A long text is taken to go on as it starts."""
+def _token_counts(run: Pipeline, texts: list[str]) -> tuple[np.ndarray, float]:
+    """Each text's length, taking a long one to go on as it starts, and the tokenizer's rate."""
     heads = [text[:_TOKENISED_CHARS] for text in texts]
-    tokens = load_tokenizer(pinned_model(run, "documents"))(heads, verbose=False)["input_ids"]
-    return np.round([len(ids) * max(len(text) / _TOKENISED_CHARS, 1) for ids, text in zip(tokens, texts, strict=True)])
+    tokenizer = load_tokenizer(pinned_model(run, "documents"))
+    start = time.perf_counter()
+    counts = np.array([len(ids) for ids in tokenizer(heads, verbose=False)["input_ids"]])
+    rate = max(counts.sum(), 1) / (time.perf_counter() - start)
+    return np.round(counts * [max(len(text) / _TOKENISED_CHARS, 1) for text in texts]), rate
 
 
 def expected_sample(run: Pipeline, corpus: Corpus) -> Sample:
