@@ -1,7 +1,11 @@
 """A model with a LoRA adapter, seen as a loss over one flat vector of weights."""
 
+import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -88,6 +92,21 @@ def _recomputed(forward: Callable[..., Any], /, *inputs: Any, **options: Any) ->
     return checkpoint(partial(forward, **options), *inputs, use_reentrant=False)
 
 
+def _import_bitsandbytes_offline() -> None:
+    """peft imports it if it is installed. On CPUs with bf16 it would then ask the Hub for a kernel, which we never
+    use, and complain when it got none."""
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # makes importing it fail
+    try:
+        with suppress(ImportError):
+            import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
+
+
 class AdaptedModel:
     """Changes `model` in place."""
 
@@ -101,6 +120,7 @@ class AdaptedModel:
             target_modules=sorted(layers),
             fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
         )
+        _import_bitsandbytes_offline()
         torch.manual_seed(seed)
         self.model = get_peft_model(model, config)
         self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
