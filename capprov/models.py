@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from textwrap import shorten
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
@@ -56,8 +57,11 @@ class ModelPin:
             raise CapprovError(f"the files of the model {self.name} changed after it was pinned. Run the study again.")
         try:
             return auto_class.from_pretrained(self.name, trust_remote_code=self.trust_remote_code, **options)
-        except (OSError, ValueError, SafetensorError) as error:
-            raise CapprovError(f"cannot load the model {self.name}: {str(error).splitlines()[0]}") from None
+        except MemoryError:
+            raise
+        except Exception as error:  # a malformed file can raise anything, and tokenizers raises a bare Exception
+            cause = f"a file lacks the key {error}" if isinstance(error, KeyError) else shorten(str(error), 400)
+            raise CapprovError(f"cannot load the model {self.name} ({auto_class.__name__}): {cause}") from None
 
 
 def _folder_digest(folder: Path) -> str:
@@ -121,7 +125,9 @@ def load_fresh_model(pin: ModelPin, precision: Precision = "fp32") -> Any:
     from transformers import AutoModelForCausalLM
 
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    model, report = pin.load(AutoModelForCausalLM, dtype=dtype, output_loading_info=True)
+    model, report = pin.load(AutoModelForCausalLM, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True)
+    for name, stored, expected in sorted(report["mismatched_keys"]):  # transformers' own error does not say which
+        raise CapprovError(f"{pin.name}: {name} has the shape {list(stored)}, but config.json needs {list(expected)}")
     if missing := sorted(report["missing_keys"]):
         raise CapprovError(f"{pin.name} is not a whole causal language model: it has no weights for {missing[0]}")
     try:

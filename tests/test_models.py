@@ -6,7 +6,7 @@ from support import save_tiny_model
 
 from capprov import CapprovError
 from capprov.attribution.preflight import inspect_model
-from capprov.models import load_fresh_model, pin_model
+from capprov.models import load_fresh_model, load_tokenizer, pin_model
 from capprov.study.attribution import AttributionSettings
 
 
@@ -33,6 +33,24 @@ def test_cut_off_weights_and_a_missing_folder_are_named(folder):
         pin_model(str(folder))
     with pytest.raises(CapprovError, match="nowhere is not a model folder"):
         pin_model(str(folder / "nowhere"))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("{}", "lacks the key"), ('{"added_tokens": []}', "Model missing"), ("{", "line 1"), (None, "serialization file")],
+)
+def test_a_broken_tokenizer_is_named_with_the_cause(folder, text, cause):
+    path = folder / "tokenizer.json"
+    path.write_text(text) if text else path.unlink()
+    with pytest.raises(CapprovError, match=rf"{folder} \(AutoTokenizer\): .*{cause}"):
+        load_tokenizer(pin_model(str(folder)))
+
+
+def test_weights_of_another_shape_than_the_configuration_are_named(folder):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"intermediate_size": 7}))
+    with pytest.raises(CapprovError, match=r"layers\.0\.mlp\.down_proj\.weight has the shape .* needs \[\d+, 7\]"):
+        load_fresh_model(pin_model(str(folder)))
 
 
 @pytest.mark.parametrize(
