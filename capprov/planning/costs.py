@@ -16,7 +16,7 @@ from capprov.stages.evaluation import load_benchmark, query_token_limit
 from capprov.stages.models import pinned_model
 from capprov.tokens import encode_query
 
-_SHARE_OF_MATMUL = 0.8
+_SHARE_OF_MATMUL = 0.7
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 _ITEMS_MEASURED = 200
 _LABEL_MODELS = {"classifier": (140e6, 8192), "zero_shot": (11e6, 256)}
