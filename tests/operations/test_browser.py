@@ -121,3 +121,10 @@ def test_the_heatmap_shows(site, page):
     heatmap = page.get_by_role("dialog").locator("img[src^='data:image/png']")
     expect(heatmap).to_be_visible()
     assert heatmap.evaluate("image => image.naturalWidth") > 200
+
+
+def test_after_an_edit_of_the_study_old_scores_no_longer_show_as_done(site, page):
+    site.study.write_text(site.study.read_text().replace("max_tokens: 64", "max_tokens: 32"))
+    wait_for(lambda: site.runs(pipelineName="refresh_assets", statuses=["SUCCESS"]), "the sensor", PATIENCE)
+    page.goto("/assets/shard_scores?view=partitions")
+    expect(page.get_by_text("Missing (3)")).to_be_visible()
