@@ -108,7 +108,9 @@ def _choose_loop(model: Any, settings: AttributionSettings) -> Loop:
     if not DecoderLoop.supports(model):
         return general
     # The fast loop restates the architecture, so it must first agree with the model's own code.
-    fast, trial = DecoderLoop(model, projections), [Example(list(range(1, 9)))]
+    # The trial avoids the ends of the vocabulary: a run of special tokens has a gradient that bf16 rounding swamps.
+    middle = model.config.vocab_size // 2
+    fast, trial = DecoderLoop(model, projections), [Example([middle + i % middle for i in range(16)])]
     agreement = F.cosine_similarity(fast(trial).flatten(), general(trial).flatten(), dim=0)
     if agreement >= (0.999 if model.dtype == torch.float32 else 0.9):
         return fast

@@ -73,6 +73,14 @@ def test_either_cpu_kernel_equals_autograd(monkeypatch, kind, onednn):
     assert relative_error(ours, expected) < 1e-4
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_the_fast_loop_misreads_gets_the_general_one(dtype):
+    model = make_model("llama").to(dtype)
+    for layer in model.model.layers:
+        layer.mlp.act_fn = torch.nn.Tanh()
+    assert isinstance(Engine(model, AttributionSettings()).loop, HookedLoop)
+
+
 def test_the_bergson_engine_agrees_and_leaves_the_model_frozen():
     model, examples = make_model(), mixed_examples()
     stock = engine_gradients(model, examples, engine="bergson", projections=2)

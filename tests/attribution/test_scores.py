@@ -16,8 +16,11 @@ from attribution_support import bergson_scores, naive_gradients, naive_scores, r
 from support import SMOL, corpus_rows, question_rows, save_tiny_model, sentence, write_jsonl, write_study
 
 from capprov import CapprovError, open_study
+from capprov.attribution.decoder import DecoderLoop
+from capprov.attribution.engine import Engine
 from capprov.exports import export
 from capprov.models import load_fresh_model, load_tokenizer, pin_model
+from capprov.study.attribution import AttributionSettings
 from capprov.tokens import Example, encode_query
 
 WHITENED = {"docs": 1000, "docs_per_partition": 20, "downweight_components": 50}
@@ -107,6 +110,11 @@ def test_scores_on_smollm2_equal_both_oracles(tmp_path):
     naive = naive_scores(naive_gradients(model, examples)[:, 0], naive_gradients(model, queries["alpha"])[:, 0])
     assert relative_error(ours, naive) < 2e-3
     assert relative_error(ours, bergson_scores(tmp_path, SMOL, examples, queries["alpha"])) < 2e-3
+
+
+def test_smollm2_keeps_the_fast_loop_in_bf16():
+    model = load_fresh_model(pin_model(SMOL), "bf16")
+    assert isinstance(Engine(model, AttributionSettings(precision="bf16")).loop, DecoderLoop)
 
 
 def test_scores_do_not_depend_on_engine_batch_size_shard_size_or_order(tmp_path, tiny_model):
