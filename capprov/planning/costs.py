@@ -62,9 +62,7 @@ def plan_study(run: Pipeline, tflops: float | None = None, tokens_per_second: fl
     scoring = next(cost for cost in costs if cost.stage == "shard_scores")
     rate, origin = _rate(run, (scoring.flops or 0) / (scoring.tokens or 1), tflops, tokens_per_second)
     notes = [f"Times are for one device at {rate / 1e12:.3g} TFLOP/s: {origin}. Partitions can run side by side."]
-    notes.append(
-        f"The corpus has {corpus.files:,} files. Its counts are extrapolated from a few, before deduplication."
-    )
+    notes.append(f"Corpus files: {corpus.files:,}. The counts are extrapolated from a few, before deduplication.")
     if corpus.rows is None:
         notes[-1] = (
             "The corpus's files are too long to count here, so the total leaves out deduplication and labelling."
