@@ -1,5 +1,6 @@
 """The `capprov` program."""
 
+import signal
 import sys
 
 import typer
@@ -39,6 +40,8 @@ app.command()(clean)
 
 
 def main() -> None:
+    # A script's `capprov ... &` starts with SIGINT ignored. Dagster copies that to SIGTERM, so `kill` would do nothing.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         app()
     except CapprovError as error:
