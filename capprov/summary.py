@@ -10,7 +10,7 @@ from capprov.store import Output
 
 _MOST_FACTS = 6
 _MOST_PARTITIONS = 6
-_REPORT = "report"
+REPORT = "report"
 _VERDICT = "planted_ranks"
 
 
@@ -86,10 +86,15 @@ def closing_words(run: Pipeline, outcome: Outcome) -> str:
     lines = [outcome.tally()]
     if _VERDICT in outcome.complete:
         lines.append(run.output(_VERDICT).file("summary.md").read_text(encoding="utf-8").strip())
-    if _REPORT in outcome.complete:
-        report, folder = run.output(_REPORT), f"reports/{slug(run.study.name)}"
-        for name in report.names:
-            if name.endswith(".html"):
-                run.store.files.write(f"{folder}/{name}", report.file(name).read_bytes())
-                lines.append(f"Report: {run.store.files.url}/{folder}/{name}")
+    if REPORT in outcome.complete:
+        lines += [f"Report: {url}" for url in copy_report(run)]
     return "\n".join(lines)
+
+
+def copy_report(run: Pipeline) -> list[str]:
+    """Renews the copy in `reports/`, and gives each page's path."""
+    report, folder = run.output(REPORT), f"reports/{slug(run.study.name)}"
+    pages = [name for name in report.names if name.endswith(".html")]
+    for name in pages:
+        run.store.files.write(f"{folder}/{name}", report.file(name).read_bytes())
+    return [f"{run.store.files.url}/{folder}/{name}" for name in pages]

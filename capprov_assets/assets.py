@@ -15,9 +15,9 @@ from capprov.stage import Stage
 from capprov.storage import DiskFull, Unreachable
 from capprov.store import Output
 from capprov.study.operations import PodSettings
+from capprov.summary import REPORT, copy_report
 from capprov_assets.metadata import check_fields, materialization, output_metadata, table_schema
 from capprov_assets.partitions import partition_mapping, partitions_definition, register_keys_found_by
-from capprov_assets.records import REPORT, copy_report
 from capprov_resources.pods import pod_config
 
 CAUSES = "causes"

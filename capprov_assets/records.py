@@ -8,11 +8,9 @@ import dagster as dg
 from capprov import CapprovError, Pipeline
 from capprov.progress import console
 from capprov.store import DamagedOutput, Output
-from capprov.summary import Outcome, closing_words
+from capprov.summary import REPORT, copy_report
 from capprov_assets.metadata import DATA_VERSION_TAG, check_fields, materialization
 from capprov_assets.partitions import register_keys
-
-REPORT = "report"
 
 
 def _recorded_versions(instance: dg.DagsterInstance, name: str, partitioned: bool) -> dict[str, str | None]:
@@ -79,8 +77,3 @@ def record_study(run: Pipeline, instance: dg.DagsterInstance) -> None:
         record_as_found(run, instance, name)
     if REPORT in run.stages and run.find(REPORT):
         copy_report(run)
-
-
-def copy_report(run: Pipeline) -> None:
-    """Renews the copy in `reports/`, as the end of a whole run does."""
-    closing_words(run, Outcome(complete={REPORT}))
