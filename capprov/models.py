@@ -23,9 +23,10 @@ if TYPE_CHECKING:
     import torch
 
 _Value = TypeVar("_Value")
+WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 _MODEL_FILES = (
     "*config.json", "*Pooling/config.json", "modules.json", "*.py",
-    "*.safetensors", "pytorch_model*.bin", "*.index.json",
+    *WEIGHT_FILES, "*.index.json",
     "tokenizer*", "*tokens*.json", "vocab*", "merges.txt", "*.model", "*.tiktoken", "chat_template*",
 )  # fmt: skip
 """What loading reads. A trainer's logs and notes in the same folder do not count."""

@@ -9,7 +9,7 @@ import numpy as np
 from capprov.errors import NotBuilt
 from capprov.evaluation.prompts import evaluation_request, query_request
 from capprov.flops import ModelSize
-from capprov.models import load_tokenizer
+from capprov.models import WEIGHT_FILES, load_tokenizer
 from capprov.pipeline import Pipeline
 from capprov.planning.workload import Corpus, Sample, expected_sample, peek_corpus
 from capprov.stages.evaluation import load_benchmark, query_token_limit
@@ -17,7 +17,6 @@ from capprov.stages.models import pinned_model
 from capprov.tokens import encode_query
 
 _SHARE_OF_MATMUL = 0.7
-_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 _ITEMS_MEASURED = 200
 _LABEL_MODELS = {"classifier": (140e6, 8192), "zero_shot": (11e6, 256)}
 """Weights and context of the default models, which stand in for any other."""
@@ -82,8 +81,8 @@ def plan_study(run: Pipeline, tflops: float | None = None, tokens_per_second: fl
 def _lacking_weights(run: Pipeline) -> Iterator[str]:
     """Not an error, since a model's configuration and tokenizer are enough to plan with."""
     for pin in dict.fromkeys([pinned_model(run, "documents"), pinned_model(run, "queries")]):
-        if pin.is_local and not any(any(Path(pin.name).glob(name)) for name in _WEIGHTS):
-            yield f"the model {pin.name} has no weights ({' or '.join(_WEIGHTS)}), so a run will fail."
+        if pin.is_local and not any(any(Path(pin.name).glob(name)) for name in WEIGHT_FILES):
+            yield f"the model {pin.name} has no weights ({' or '.join(WEIGHT_FILES)}), so a run will fail."
 
 
 def _rate(run: Pipeline, per_token: float, tflops: float | None, tokens_per_second: float | None) -> tuple[float, str]:
