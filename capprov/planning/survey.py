@@ -48,6 +48,7 @@ def read_some(patterns: Sequence[str]) -> list[Record]:
         for done, file in enumerate(files, 1):
             if file_kind(file.path) == "text":
                 records.append({"id": file.name, "text": ""})
+                advance(1)
                 continue
             for _, record in read_records(file.path, ReadPolicy(on_bad_row=bad_rows.append)):
                 records.append(record)
