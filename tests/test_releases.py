@@ -1,0 +1,143 @@
+"""What each release stored, and each program written against it, works with today's code."""
+
+import csv
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+
+import pyarrow.parquet as pq
+import pytest
+from operations_support import CAPPROV, REPOSITORY, capprov, quick_example
+from support import question_rows, write_jsonl, write_study
+
+import capprov as package
+
+RELEASES = ["5f8daaf"]
+"""Add each release's commit here, and to `STUDIES` a study that uses the keys which it brought."""
+
+# Runs under the released code, and uses only its public interface.
+SAVE_TABLES = """
+import sys, capprov, pyarrow.parquet as pq
+study, root, folder, *tables = sys.argv[1:]
+assert capprov.__file__.startswith(folder), capprov.__file__
+pipeline = capprov.open_study(study, root=root)
+for table in tables:
+    pq.write_table(pipeline.table(table), f"{root}-tables/{table}.parquet")
+"""
+
+
+def everything(folder, model):
+    write_jsonl(folder / "held.jsonl", question_rows(12, 3))
+    return write_study(
+        folder,
+        model,
+        sample={"docs_per_bin": 4, "wave_size": 2, "min_tokens": 2},
+        attribution={"max_tokens": 64, "projections": 2, "preconditioner": {"docs": 20}, "keep_index": True},
+        benchmarks={name: {"kind": "jsonl", "path": f"{name}.jsonl", "limit": 3} for name in ("alpha", "beta")},
+        probes={"a probe": {"kind": "jsonl", "path": "held.jsonl"}},
+        queries={"compare_variants": ["base"]},
+        analysis={"draws": 100},
+        unlearning={
+            "experiments": ["single_topic", "within_topic"],
+            "guides": "alpha",
+            "rank_topics_by": "damage",
+            "guided_topics": 1,
+            "top_k": 2,
+            "held_out": True,
+            "probes": "a probe",
+            "guard": {"benchmark": "beta"},
+            "trainer": {"learning_rate": 0.05, "max_steps": 2, "batch_size": 4, "check_docs": 4},
+        },
+    )
+
+
+def the_other_choices(folder, model):
+    return write_study(
+        folder,
+        {"documents": str(model), "queries": str(model)},
+        corpus={"paths": ["corpus.jsonl"], "dedup": "bloom", "token_count": "estimate", "skip_bad_rows": True},
+        labels={"topic": {"source": "zero_shot"}, "format": None},
+        sample={"proportional_docs": 30, "min_tokens": 2},
+        attribution={"max_tokens": 64, "preconditioner": None, "normalization": "per_module", "allow_partial": True},
+        evaluation={"enabled": False},
+        analysis={"draws": 100},
+        report={"include_documents": False},
+    )
+
+
+def example(folder, model):
+    trainer = {"max_steps": 2, "check_docs": 4, "max_tokens": 32}
+    return quick_example(folder, analysis={"draws": 100}, unlearning={"topics": ["social_life"], "trainer": trainer})
+
+
+STUDIES = [everything, *(pytest.param(study, marks=pytest.mark.slow) for study in (the_other_choices, example))]
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request, tmp_path_factory):
+    """A folder with that release's code."""
+    archive = subprocess.run(["git", "archive", request.param], cwd=REPOSITORY, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this copy lacks the history back to {request.param}")
+    folder = tmp_path_factory.mktemp(request.param)
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(scope="module", params=STUDIES)
+def stored(request, release, tmp_path_factory, tiny_model):
+    """A study, the store in which the release ran it, and its tables as the release read them."""
+    folder = tmp_path_factory.mktemp("stored")
+    study, root = request.param(folder, tiny_model), folder / "store"
+    released = {"cwd": release, "env": os.environ | {"PYTHONPATH": str(release)}}
+    capprov("run", study, "--root", root, program=CAPPROV, **released)
+    listing = capprov("sql", study, "--root", root, "--csv", "--query", "SHOW TABLES", **released).stdout
+    names = [row["name"] for row in csv.DictReader(io.StringIO(listing))]
+    assert len(names) > 50
+    (folder / "store-tables").mkdir()
+    subprocess.run([sys.executable, "-c", SAVE_TABLES, study, root, release, *names], check=True, **released)
+    return study, root, {name: folder / "store-tables" / f"{name}.parquet" for name in names}
+
+
+def receipts(root):
+    return {path.parent: json.loads(path.read_text()) for path in root.glob("outputs/*/*/receipt.json")}
+
+
+def test_every_table_is_there_and_equal_before_any_run(stored):
+    study, root, tables = stored
+    pipeline = package.open_study(study, root=root)
+    for name, path in tables.items():
+        before = pq.read_table(path)
+        # As text, since NaN differs from itself.
+        assert str(pipeline.table(name, before.column_names).to_pylist()) == str(before.to_pylist()), name
+        assert sum(pq.read_metadata(file).num_rows for file in pipeline.table_files(name)) == len(before)
+
+
+def test_nothing_is_paid_for_again(stored):
+    study, root, _ = stored
+    before = receipts(root)
+    pipeline = package.open_study(study=str(study), root=str(root))
+    assert [str(built.output) for built in pipeline.run(until="bin_matrices") + pipeline.run() if not built.reused] == []
+    assert "Recomputed nothing" in capprov("run", study, "--root", root).stdout
+    assert receipts(root) == before
+    with pytest.raises(package.CapprovError, match="bin_matrices"):
+        pipeline.table("bin_matrix")
+
+
+def test_the_commands_work(stored, tmp_path):
+    study, root, tables = stored
+    on_store = (study, "--root", root)
+    status = capprov("status", *on_store).stdout
+    assert "shard_scores" in status and "out of date" not in status
+    counted = capprov("sql", *on_store, "--csv", "--query", "SELECT count(*) AS n FROM document_scores").stdout
+    assert counted.split() == ["n", str(pq.read_metadata(tables["document_scores"]).num_rows)]
+    assert "shard_scores" in capprov("plan", *on_store, "--tflops", "1").stdout
+    before = receipts(root)
+    capprov("clean", "--root", root, "--remove")
+    assert receipts(root) == before
+    capprov("export", *on_store, "--what", "bins", "--out", tmp_path)
+    assert "pearson" in json.loads(capprov("compare", *sorted(tmp_path.rglob("zscored_*.csv")), "--json").stdout)
