@@ -25,9 +25,9 @@ from capprov.analysis.maps import Bins, aggregate_scores, bin_matrix_rows
 from capprov.analysis.noise import Evidence
 from capprov.analysis.resampling import read_blocks
 from capprov.analysis.stability import stability_tables
-from capprov.recipes import file_digest
 from capprov.schemas.attribution import DOCUMENT_SCORES
-from capprov.taxonomy import WEB_ORGANIZER
+from capprov.store.recipes import file_digest
+from capprov.study.taxonomy import WEB_ORGANIZER
 
 BENCHMARKS, PROJECTIONS, QUERIES, WAVE = ("a", "b", "c", "d"), 4, 10_000, 500
 BINS = Bins.of(WEB_ORGANIZER)

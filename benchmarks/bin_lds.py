@@ -22,9 +22,9 @@ import capprov
 from capprov.evaluation.evaluator import evaluate
 from capprov.example.corpus import generate
 from capprov.example.training import new_model, train
-from capprov.models import load_tokenizer
-from capprov.pipeline import Pipeline
-from capprov.progress import progress
+from capprov.graph.pipeline import Pipeline
+from capprov.messages.progress import progress
+from capprov.models.loading import load_tokenizer
 from capprov.stages.evaluation import load_benchmark
 from capprov.stages.example import STUDY_FILE
 from capprov.stages.models import pinned_model
@@ -41,19 +41,19 @@ def scored_example(options: argparse.Namespace, root: Path, preconditioned: bool
         study["attribution"]["preconditioner"] = None
     path = root / "lds.yaml"
     path.write_text(yaml.safe_dump(study, sort_keys=False))
-    run = capprov.open_study(path, root / "store")
-    run.run(until="document_scores")
-    return run
+    pipeline = capprov.open_study(path, root / "store")
+    pipeline.run(until="document_scores")
+    return pipeline
 
 
-def retrained_losses(run: Pipeline, bins: list[tuple[str, str]], kept: np.ndarray) -> dict[str, np.ndarray]:
+def retrained_losses(pipeline: Pipeline, bins: list[tuple[str, str]], kept: np.ndarray) -> dict[str, np.ndarray]:
     """Each benchmark's mean gold loss after training on each row of `kept` [subsets, bins]."""
-    example = run.study.example
+    example = pipeline.study.example
     assert example is not None
     documents = generate(example.seed, example.topics).documents
-    tokenizer = load_tokenizer(pinned_model(run, "documents"))
+    tokenizer = load_tokenizer(pinned_model(pipeline, "documents"))
     tokens = tokenizer([document.text for document in documents])["input_ids"]
-    losses: dict[str, list[float]] = {name: [] for name in run.study.benchmarks}
+    losses: dict[str, list[float]] = {name: [] for name in pipeline.study.benchmarks}
     with progress("Retraining", len(kept), "models") as advance:
         for row in kept:
             chosen = {cell for cell, keep in zip(bins, row, strict=True) if keep}
@@ -66,15 +66,15 @@ def retrained_losses(run: Pipeline, bins: list[tuple[str, str]], kept: np.ndarra
             model = new_model(len(tokenizer), example.seed)
             train(model, sequences, example.epochs, example.seed)
             for name, values in losses.items():
-                outcomes = evaluate(load_benchmark(run, name), model, tokenizer).outcomes
+                outcomes = evaluate(load_benchmark(pipeline, name), model, tokenizer).outcomes
                 values.append(-float(np.mean([outcome.gold_log_likelihood or 0 for outcome in outcomes])))
             advance(1)
     return {name: np.array(values) for name, values in losses.items()}
 
 
-def bin_scores(run: Pipeline, benchmark: str, bins: list[tuple[str, str]]) -> np.ndarray:
+def bin_scores(pipeline: Pipeline, benchmark: str, bins: list[tuple[str, str]]) -> np.ndarray:
     """[bins, projections]"""
-    scores = run.table("document_scores").to_pandas().query("benchmark == @benchmark")
+    scores = pipeline.table("document_scores").to_pandas().query("benchmark == @benchmark")
     means = {cell: np.stack(rows["projection_scores"]).mean(0) for cell, rows in scores.groupby(["topic", "format"])}
     return np.stack([means[cell] for cell in bins])
 

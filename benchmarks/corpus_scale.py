@@ -23,7 +23,7 @@ import pyarrow as pa
 import yaml
 
 import capprov
-from capprov.taxonomy import WEB_ORGANIZER
+from capprov.study.taxonomy import WEB_ORGANIZER
 
 ROWS_PER_FILE = 100_000
 STAGES = [
@@ -104,23 +104,25 @@ def run_capprov(corpus: Path, until: str) -> dict[str, Any]:
     }
     with tempfile.TemporaryDirectory(dir=corpus.parent) as folder:
         (Path(folder) / "study.yaml").write_text(yaml.safe_dump(study))
-        run = capprov.open_study(Path(folder) / "study.yaml", Path(folder) / "store")
+        pipeline = capprov.open_study(Path(folder) / "study.yaml", Path(folder) / "store")
         pa.array([0]).to_pandas()  # Arrow imports pandas on first use, which is no part of any stage's work
         seconds = {}
         for stage in STAGES[: STAGES.index(until) + 1]:
             start = time.perf_counter()
-            for key in run.keys(stage):
-                run.build(stage, key)
+            for key in pipeline.keys(stage):
+                pipeline.build(stage, key)
             seconds[stage] = time.perf_counter() - start
-            print(f"{stage}: {len(run.keys(stage))} built, {time.process_time():.0f} CPU s so far", file=sys.stderr)
-            for check in run.stage(stage).checks:
+            print(
+                f"{stage}: {len(pipeline.keys(stage))} built, {time.process_time():.0f} CPU s so far", file=sys.stderr
+            )
+            for check in pipeline.stage(stage).checks:
                 start = time.perf_counter()
-                if not run.check(stage, check).passed:
+                if not pipeline.check(stage, check).passed:
                     raise SystemExit(f"{stage} failed {check.name}")
                 seconds[check.name] = time.perf_counter() - start
         return {
-            "ids": run.output("dedup_manifest").facts["documents"],
-            "partitions": {stage: len(run.keys(stage)) for stage in STAGES if stage in seconds},
+            "ids": pipeline.output("dedup_manifest").facts["documents"],
+            "partitions": {stage: len(pipeline.keys(stage)) for stage in STAGES if stage in seconds},
             "seconds": seconds,
             "cpu_seconds": time.process_time(),
             "total_seconds": sum(seconds.values()),

@@ -18,10 +18,10 @@ import yaml
 
 from capprov.corpus.descriptions import describe_labels
 from capprov.corpus.zero_shot import ZeroShot
-from capprov.models import pin_model
-from capprov.records import read_records
+from capprov.files.records import read_records
+from capprov.models.loading import pin_model
 from capprov.study.corpus import EMBEDDING_MODEL
-from capprov.taxonomy import WEB_ORGANIZER
+from capprov.study.taxonomy import WEB_ORGANIZER
 
 
 def _rate(hits: np.ndarray) -> dict[str, float]:

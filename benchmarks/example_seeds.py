@@ -24,14 +24,14 @@ def measure(seed: int, root: Path) -> list[dict[str, Any]]:
     study["unlearning"] |= {"seeds": [seed], "guides": list(study["benchmarks"])}
     path = root / f"seed{seed}.yaml"
     path.write_text(yaml.safe_dump(study, sort_keys=False))
-    run = capprov.open_study(path, root)
-    run.run(until="planted_ranks")
-    run.run(until="unlearning_outcomes")
-    outcomes = run.table("unlearning_outcomes").to_pylist()
+    pipeline = capprov.open_study(path, root)
+    pipeline.run(until="planted_ranks")
+    pipeline.run(until="unlearning_outcomes")
+    outcomes = pipeline.table("unlearning_outcomes").to_pylist()
     gammas = {(row["target"], row["condition"], row["benchmark"]): row["gamma"] for row in outcomes}
     baselines = {row["benchmark"]: row["baseline"] for row in outcomes}
     rows = []
-    for planted in run.table("planted_ranks").to_pylist():
+    for planted in pipeline.table("planted_ranks").to_pylist():
         name, topic = planted["benchmark"], planted["topic"]
         own, null = gammas[topic, "random", name], gammas["all", "random", name]
         others = min(gammas[topic, "random", other] for other in baselines if other != name)

@@ -28,11 +28,11 @@ from scoring_peer import Bergson
 from capprov.attribution.cost import clock, matmul_rate
 from capprov.attribution.engine import Engine
 from capprov.attribution.metric import Metric, add_second_moments, mix
-from capprov.attribution.passes import Pass, example_windows, read_parts
+from capprov.attribution.passes import GradientPass, example_windows, read_parts
 from capprov.attribution.preflight import model_size
 from capprov.attribution.scoring import ShardScorer, query_groups
-from capprov.models import matmul_precision
-from capprov.progress import console
+from capprov.messages.progress import console
+from capprov.models.loading import matmul_precision
 from capprov.study.attribution import AttributionSettings
 
 SECTIONS = ("speed", "projections", "bf16", "untied")
@@ -56,7 +56,7 @@ class Ours:
 
     def _run(self, examples, totals, update, parts=None):
         windows = example_windows([""] * len(examples), examples)
-        Pass("capprov", "examples", len(examples), totals, update).run(self.engine, windows, parts)
+        GradientPass("capprov", "examples", len(examples), totals, update).run(self.engine, windows, parts)
 
     def build(self, examples):
         parts = Path(tempfile.mkdtemp(dir=self.folder))

@@ -9,9 +9,9 @@ import yaml
 from transformers import AutoModelForCausalLM, Olmo3Config
 
 from capprov import open_study
-from capprov.models import load_fresh_model, load_tokenizer, pin_model
-from capprov.records import read_records
-from capprov.tokens import Example, encode_documents, encode_query
+from capprov.files.records import read_records
+from capprov.models.loading import load_fresh_model, load_tokenizer, pin_model
+from capprov.models.tokens import Example, encode_documents, encode_query
 
 MAX_TOKENS = 1024
 BENCHMARKS = {
@@ -74,9 +74,9 @@ def _query_texts(model, data, folder, limit):
         },
     }
     (folder / "study.yaml").write_text(yaml.safe_dump(study))
-    run = open_study(folder / "study.yaml", folder / "store")
-    run.run(until="benchmark_results")
-    rows = run.table("benchmark_queries").to_pylist()
+    pipeline = open_study(folder / "study.yaml", folder / "store")
+    pipeline.run(until="benchmark_results")
+    rows = pipeline.table("benchmark_queries").to_pylist()
     return [[row for row in rows if row["benchmark"] == kind] for kind in BENCHMARKS]
 
 

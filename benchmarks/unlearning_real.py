@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 
 import capprov
 from capprov.exports import export
-from capprov.records import read_records
+from capprov.files.records import read_records
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 RETAINED = ("software", "politics")
@@ -68,12 +68,12 @@ def perplexity_under_peft(adapter: Path, texts: list[str]) -> float:
 
 def measure(options: argparse.Namespace, data: Path, root: Path) -> dict[str, Any]:
     texts = write_study(options, data, root)
-    run = capprov.open_study(root / "study.yaml", root / "store")
-    run.run(until="unlearning_outcomes")
-    export(run, "adapters", root / "adapters")
-    runs = {row["run"]: row for row in run.table("unlearning_runs").to_pylist()}
+    pipeline = capprov.open_study(root / "study.yaml", root / "store")
+    pipeline.run(until="unlearning_outcomes")
+    export(pipeline, "adapters", root / "adapters")
+    runs = {row["run"]: row for row in pipeline.table("unlearning_runs").to_pylist()}
     key = f"single_topic.{options.topic}.random.seed0"
-    members = run.table("unlearning_sets").to_pylist()
+    members = pipeline.table("unlearning_sets").to_pylist()
     forgotten = [texts[row["doc_id"]] for row in members if (row["run"], row["role"]) == (key, "forget")]
     reloaded, result = perplexity_under_peft(root / "adapters" / key, forgotten), runs.pop(key)
     forget, retain = (
@@ -81,7 +81,7 @@ def measure(options: argparse.Namespace, data: Path, root: Path) -> dict[str, An
     )
     return result | {
         "forget_docs": len(forgotten),
-        "seconds": run.output("unlearning_runs", key).receipt["seconds"],
+        "seconds": pipeline.output("unlearning_runs", key).receipt["seconds"],
         "forget_perplexity_under_plain_peft": reloaded,
         "null_control": next(iter(runs.values())),
         "passed": forget > max(retain, 1) and math.isclose(reloaded, result["forget_perplexity"], rel_tol=1e-3),

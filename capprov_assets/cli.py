@@ -5,8 +5,8 @@ import sys
 
 import typer
 
-from capprov.errors import CapprovError
-from capprov.progress import console, quiet_libraries
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import console, quiet_libraries
 from capprov_assets.commands.clean import clean
 from capprov_assets.commands.compare import compare
 from capprov_assets.commands.export import export

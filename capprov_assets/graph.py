@@ -11,15 +11,17 @@ from capprov_resources.compute import step_executor
 
 
 def build_definitions(study: StudyResource | OpenStudy) -> dg.Definitions:
-    run = study.open()
-    root = run.store.files.url
+    pipeline = study.open()
+    root = pipeline.store.files.url
     return dg.Definitions(
-        assets=[build_asset(run, name) for name in run.order()],
+        assets=[build_asset(pipeline, name) for name in pipeline.order()],
         jobs=[run_study, reaggregate, refresh_assets],
-        schedules=[build_schedule(run.study.schedule)],
+        schedules=[build_schedule(pipeline.study.schedule)],
         sensors=[housekeeping, study_changes],
         resources={
-            "study": dg.ResourceDefinition.hardcoded_resource(study, f"{run.study.name}: {run.file or 'built in'}"),
+            "study": dg.ResourceDefinition.hardcoded_resource(
+                study, f"{pipeline.study.name}: {pipeline.file or 'built in'}"
+            ),
             "store": dg.ResourceDefinition.hardcoded_resource(StoreResource(root), root),
             "models": ModelsResource(),
             "compute": ComputeResource(),

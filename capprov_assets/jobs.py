@@ -3,8 +3,8 @@
 import dagster as dg
 
 from capprov import CapprovError, Pipeline
-from capprov.reaggregation import left_alone
-from capprov.summary import closing_words
+from capprov.operations.reaggregation import left_alone
+from capprov.operations.summary import closing_words
 from capprov_assets.launchers import InProcess, Queued, cancel_abandoned_runs
 from capprov_assets.records import record_study
 from capprov_assets.walk import Walk
@@ -20,19 +20,19 @@ class Extent(dg.Config):
     """Builds only this asset and what it needs."""
 
 
-def _walk(context: dg.OpExecutionContext, run: Pipeline, names: list[str], leave: set[str]) -> None:
+def _walk(context: dg.OpExecutionContext, pipeline: Pipeline, names: list[str], leave: set[str]) -> None:
     compute = context.resources.compute
     if compute.is_cluster(context.instance):
-        compute.size_gpu_pool(context.instance, run.study.compute.gpu)
+        compute.size_gpu_pool(context.instance, pipeline.study.compute.gpu)
         cancel_abandoned_runs(context.instance)  # or this walk would wait for runs that are about to be cancelled
         try:
-            outcome = Walk(run, context.instance, Queued(run, context), context.log.info).go(names, leave)
+            outcome = Walk(pipeline, context.instance, Queued(pipeline, context), context.log.info).go(names, leave)
         finally:
             cancel_abandoned_runs(context.instance, ending=context.run.run_id)
     else:
         with without_capture(context.instance) as instance:
-            outcome = Walk(run, instance, InProcess(run, instance), context.log.info).go(names, leave)
-    result = closing_words(run, outcome)
+            outcome = Walk(pipeline, instance, InProcess(pipeline, instance), context.log.info).go(names, leave)
+    result = closing_words(pipeline, outcome)
     if outcome.failures:
         context.log.info(result)
         raise dg.Failure(outcome.problems())
@@ -42,8 +42,8 @@ def _walk(context: dg.OpExecutionContext, run: Pipeline, names: list[str], leave
 @dg.op(required_resource_keys={"study", "compute"}, out=dg.Out(dg.Nothing))
 def walk_study(context: dg.OpExecutionContext, config: Extent) -> None:
     try:
-        run = context.resources.study.open()
-        _walk(context, run, run.order(config.until), leave=set())
+        pipeline = context.resources.study.open()
+        _walk(context, pipeline, pipeline.order(config.until), leave=set())
     except CapprovError as error:
         raise dg.Failure(str(error)) from None
 
@@ -51,8 +51,8 @@ def walk_study(context: dg.OpExecutionContext, config: Extent) -> None:
 @dg.op(required_resource_keys={"study", "compute"}, out=dg.Out(dg.Nothing))
 def walk_without_gpu(context: dg.OpExecutionContext) -> None:
     try:
-        run = context.resources.study.open()
-        _walk(context, run, run.order(), leave=left_alone(run))
+        pipeline = context.resources.study.open()
+        _walk(context, pipeline, pipeline.order(), leave=left_alone(pipeline))
     except CapprovError as error:
         raise dg.Failure(str(error)) from None
 

@@ -29,8 +29,8 @@ class Launcher(Protocol):
 class InProcess:
     """One run for each stretch of keys, all in this process, so that the model loads once."""
 
-    def __init__(self, run: Pipeline, instance: dg.DagsterInstance) -> None:
-        self.run, self.instance = run, instance
+    def __init__(self, pipeline: Pipeline, instance: dg.DagsterInstance) -> None:
+        self.run, self.instance = pipeline, instance
 
     @cached_property
     def _assets(self) -> dict[str, dg.AssetsDefinition]:
@@ -65,8 +65,8 @@ class InProcess:
 class Queued:
     """Submits runs from inside a run on the cluster. They use the same code location and image."""
 
-    def __init__(self, run: Pipeline, context: dg.OpExecutionContext) -> None:
-        self.run, self.instance, self.parent = run, context.instance, context.run
+    def __init__(self, pipeline: Pipeline, context: dg.OpExecutionContext) -> None:
+        self.run, self.instance, self.parent = pipeline, context.instance, context.run
         self.job = context.repository_def.get_implicit_global_asset_job_def()
 
     def launch(self, name: str, order: list[str], keys: list[str]) -> dict[str, list[str]]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from capprov import Pipeline
-from capprov.stage import Check
+from capprov.graph.stage import Check
 from capprov.store import Output, table_files
 
 DATA_VERSION_TAG = "dagster/data_version"
@@ -28,8 +28,8 @@ def table_schema(schema: pa.Schema) -> dg.TableSchema:
     )
 
 
-def output_metadata(run: Pipeline, output: Output) -> dict[str, Any]:
-    tables, receipt = run.stage(output.stage).tables, output.receipt
+def output_metadata(pipeline: Pipeline, output: Output) -> dict[str, Any]:
+    tables, receipt = pipeline.stage(output.stage).tables, output.receipt
     metadata: dict[str, Any] = {}
     for name in output.names:
         if name.startswith("previews/") and name.endswith(".png"):
@@ -44,25 +44,25 @@ def output_metadata(run: Pipeline, output: Output) -> dict[str, Any]:
         metadata["preview"] = dg.MetadataValue.md(_preview(output, first))
         metadata |= {f"{table} rows": rows for table, rows in receipt["rows"].items() if table != first}
     return {
-        "study": run.study.name + (" (synthetic)" if run.study.example else ""),
+        "study": pipeline.study.name + (" (synthetic)" if pipeline.study.example else ""),
         **metadata,
         **{name: _fact(value) for name, value in output.facts.items() if name not in metadata},
         "build seconds": receipt["seconds"],
-        "path": dg.MetadataValue.path(f"{run.store.files.url}/{output.prefix}"),
+        "path": dg.MetadataValue.path(f"{pipeline.store.files.url}/{output.prefix}"),
     }
 
 
-def materialization(run: Pipeline, output: Output) -> dg.AssetMaterialization:
+def materialization(pipeline: Pipeline, output: Output) -> dg.AssetMaterialization:
     return dg.AssetMaterialization(
         output.stage,
         partition=output.key,
-        metadata=output_metadata(run, output),
+        metadata=output_metadata(pipeline, output),
         tags={DATA_VERSION_TAG: output.fingerprint},
     )
 
 
-def check_fields(run: Pipeline, name: str, check: Check) -> dict[str, Any]:
-    verdict = run.check(name, check)
+def check_fields(pipeline: Pipeline, name: str, check: Check) -> dict[str, Any]:
+    verdict = pipeline.check(name, check)
     return {
         "check_name": check.name,
         "passed": bool(verdict.passed),

@@ -5,36 +5,36 @@ from itertools import groupby
 import dagster as dg
 
 from capprov import Pipeline
-from capprov.ledger import slug
-from capprov.stage import Partitions
+from capprov.graph.stage import Partitions
+from capprov.store.ledger import slug
 
 
-def _dynamic_name(run: Pipeline, partitions: Partitions) -> str:
+def _dynamic_name(pipeline: Pipeline, partitions: Partitions) -> str:
     """Studies that share an instance have their own keys."""
-    return f"{slug(run.study.name)}-{partitions.name}"
+    return f"{slug(pipeline.study.name)}-{partitions.name}"
 
 
-def partitions_definition(run: Pipeline, name: str) -> dg.PartitionsDefinition | None:
-    partitions = run.stage(name).partitions
+def partitions_definition(pipeline: Pipeline, name: str) -> dg.PartitionsDefinition | None:
+    partitions = pipeline.stage(name).partitions
     if partitions is None:
         return None
     if partitions.found_by is None:
-        return dg.StaticPartitionsDefinition(run.keys(name))
-    return dg.DynamicPartitionsDefinition(name=_dynamic_name(run, partitions))
+        return dg.StaticPartitionsDefinition(pipeline.keys(name))
+    return dg.DynamicPartitionsDefinition(name=_dynamic_name(pipeline, partitions))
 
 
-def partition_mapping(run: Pipeline, name: str, dep: str) -> dg.PartitionMapping | None:
+def partition_mapping(pipeline: Pipeline, name: str, dep: str) -> dg.PartitionMapping | None:
     """Stages split along the same dimension match key to key. Otherwise each key needs all of the other's."""
-    own, upstream = run.stage(name).partitions, run.stage(dep).partitions
+    own, upstream = pipeline.stage(name).partitions, pipeline.stage(dep).partitions
     return dg.AllPartitionMapping() if own and upstream and own != upstream else None
 
 
-def register_keys(run: Pipeline, instance: dg.DagsterInstance, name: str) -> list[str]:
+def register_keys(pipeline: Pipeline, instance: dg.DagsterInstance, name: str) -> list[str]:
     """Gives the instance a stage's keys, drops those that are gone, and returns them in the instance's order."""
-    partitions, keys = run.stage(name).partitions, run.keys(name)
+    partitions, keys = pipeline.stage(name).partitions, pipeline.keys(name)
     if partitions is None or partitions.found_by is None:
         return keys
-    dynamic = _dynamic_name(run, partitions)
+    dynamic = _dynamic_name(pipeline, partitions)
     known = set(instance.get_dynamic_partitions(dynamic))
     if new := [key for key in keys if key not in known]:
         try:
@@ -46,14 +46,14 @@ def register_keys(run: Pipeline, instance: dg.DagsterInstance, name: str) -> lis
     return list(instance.get_dynamic_partitions(dynamic))
 
 
-def register_keys_found_by(run: Pipeline, instance: dg.DagsterInstance, finder: str) -> None:
+def register_keys_found_by(pipeline: Pipeline, instance: dg.DagsterInstance, finder: str) -> None:
     found = {
         stage.partitions.name: name
-        for name, stage in run.stages.items()
+        for name, stage in pipeline.stages.items()
         if stage.partitions and stage.partitions.found_by == finder
     }
     for name in found.values():
-        register_keys(run, instance, name)
+        register_keys(pipeline, instance, name)
 
 
 def ranges(order: list[str], wanted: list[str], most: int) -> list[list[str]]:

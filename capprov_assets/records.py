@@ -6,9 +6,9 @@ from contextlib import suppress
 import dagster as dg
 
 from capprov import CapprovError, Pipeline
-from capprov.progress import console
+from capprov.messages.progress import console
+from capprov.operations.summary import REPORT, copy_report
 from capprov.store import DamagedOutput, Output
-from capprov.summary import REPORT, copy_report
 from capprov_assets.metadata import DATA_VERSION_TAG, check_fields, materialization
 from capprov_assets.partitions import register_keys
 
@@ -27,7 +27,7 @@ def _recorded_versions(instance: dg.DagsterInstance, name: str, partitioned: boo
 
 
 def record(
-    run: Pipeline,
+    pipeline: Pipeline,
     instance: dg.DagsterInstance,
     name: str,
     outputs: Mapping[str, Output],
@@ -40,40 +40,40 @@ def record(
     forget one partition, so the asset's record is then started afresh. Its runs and their logs stay.
     Returns the keys that turned out to be damaged.
     """
-    recorded = _recorded_versions(instance, name, run.stage(name).partitions is not None)
-    if any(key in recorded and not run.find(name, key) for key in missing):  # another run may just have built it
+    recorded = _recorded_versions(instance, name, pipeline.stage(name).partitions is not None)
+    if any(key in recorded and not pipeline.find(name, key) for key in missing):  # another run may just have built it
         instance.wipe_assets([dg.AssetKey(name)])
         recorded = {}
     damaged = []
     for key, output in outputs.items():
         if recorded.get(key) != output.fingerprint or key in again:
             try:
-                instance.report_runless_asset_event(materialization(run, output))
+                instance.report_runless_asset_event(materialization(pipeline, output))
             except DamagedOutput as error:
                 console.print(f"warning: {error}")
                 damaged.append(key)
                 continue
             with suppress(CapprovError):  # a check may read another stage, which is not built
-                for check in run.stage(name).checks:
-                    evaluation = dg.AssetCheckEvaluation(dg.AssetKey(name), **check_fields(run, name, check))
+                for check in pipeline.stage(name).checks:
+                    evaluation = dg.AssetCheckEvaluation(dg.AssetKey(name), **check_fields(pipeline, name, check))
                     instance.report_runless_asset_event(evaluation)
     return damaged
 
 
-def record_as_found(run: Pipeline, instance: dg.DagsterInstance, name: str) -> None:
+def record_as_found(pipeline: Pipeline, instance: dg.DagsterInstance, name: str) -> None:
     """The same for a stage that is not about to be built, and whose keys or addresses may be unknown."""
     try:
-        keys = register_keys(run, instance, name)
+        keys = register_keys(pipeline, instance, name)
     except CapprovError:
         keys = list(_recorded_versions(instance, name, partitioned=True))
-    outputs = {key: output for key in keys if (output := run.find(name, key))}
-    missing = [key for key in keys if key not in outputs and not run.failure(name, key)]
-    record(run, instance, name, outputs, missing)
+    outputs = {key: output for key in keys if (output := pipeline.find(name, key))}
+    missing = [key for key in keys if key not in outputs and not pipeline.failure(name, key)]
+    record(pipeline, instance, name, outputs, missing)
 
 
-def record_study(run: Pipeline, instance: dg.DagsterInstance) -> None:
+def record_study(pipeline: Pipeline, instance: dg.DagsterInstance) -> None:
     """The same for every stage, and for the copy of the report."""
-    for name in run.order():
-        record_as_found(run, instance, name)
-    if REPORT in run.stages and run.find(REPORT):
-        copy_report(run)
+    for name in pipeline.order():
+        record_as_found(pipeline, instance, name)
+    if REPORT in pipeline.stages and pipeline.find(REPORT):
+        copy_report(pipeline)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.request import Request, urlopen
 
-from capprov.errors import CapprovError
-from capprov.progress import console
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import console
 
 _POLL_SECONDS = 2
 _LOCATIONS = """{ workspaceOrError { ... on Workspace { locationEntries { name locationOrLoadError {

@@ -3,7 +3,7 @@
 import dagster as dg
 
 from capprov import CapprovError
-from capprov.reaggregation import reason_to_skip
+from capprov.operations.reaggregation import reason_to_skip
 from capprov.study.operations import ScheduleSettings
 from capprov_assets.jobs import reaggregate
 from capprov_assets.launchers import UNDER_WAY

@@ -3,7 +3,7 @@
 import dagster as dg
 
 from capprov import CapprovError
-from capprov.recipes import fingerprint
+from capprov.store.recipes import fingerprint
 from capprov_assets.jobs import refresh_assets
 from capprov_assets.launchers import UNDER_WAY, cancel_abandoned_runs
 from capprov_resources.instance import fail_dead_runs
@@ -36,12 +36,12 @@ def housekeeping(context: dg.SensorEvaluationContext) -> dg.SkipReason:
 def study_changes(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
     """Renews the asset pages when the study changes, so that old results neither show as done nor escape backfills."""
     try:
-        run = context.resources.study.open()
+        pipeline = context.resources.study.open()
     except CapprovError as error:
         return dg.SkipReason(str(error))
-    settings = run.study.model_dump(mode="json", exclude={"compute", "schedule"})
-    versions = {name: stage.version for name, stage in run.stages.items()}
-    before, now = context.cursor, fingerprint([run.store.files.url, settings, versions])
+    settings = pipeline.study.model_dump(mode="json", exclude={"compute", "schedule"})
+    versions = {name: stage.version for name, stage in pipeline.stages.items()}
+    before, now = context.cursor, fingerprint([pipeline.store.files.url, settings, versions])
     if before in (None, now):
         context.update_cursor(now)
         return dg.SkipReason("The study has not changed.")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import dagster as dg
 
 from capprov import CapprovError, Pipeline
+from capprov.operations.summary import Failure, Outcome, stage_line
 from capprov.store import Output
-from capprov.summary import Failure, Outcome, stage_line
 from capprov_assets.launchers import Launcher, failure_causes
 from capprov_assets.partitions import register_keys
 from capprov_assets.records import record, record_as_found
@@ -31,9 +31,9 @@ class Walk:
     """Builds what is missing. A failure stops only what depends on it."""
 
     def __init__(
-        self, run: Pipeline, instance: dg.DagsterInstance, launcher: Launcher, say: Callable[[str], None]
+        self, pipeline: Pipeline, instance: dg.DagsterInstance, launcher: Launcher, say: Callable[[str], None]
     ) -> None:
-        self.run, self.instance, self.launcher, self.say = run, instance, launcher, say
+        self.run, self.instance, self.launcher, self.say = pipeline, instance, launcher, say
         self.outcome = Outcome()
         self._started: dict[str, _Started] = {}
         self._done: dict[str, dict[str, Output]] = {}
@@ -60,17 +60,20 @@ class Walk:
 
     def _overtaken(self) -> bool:
         """Whether other runs have added to an incomplete stage, and so moved the addresses of what follows it."""
-        run = self.run
-        partial = [name for name in self._done if run.may_be_incomplete(name)]
+        pipeline = self.run
+        partial = [name for name in self._done if pipeline.may_be_incomplete(name)]
         try:
             if not any(
-                run.find(name, key) for name in partial for key in run.keys(name) if key not in self._done[name]
+                pipeline.find(name, key)
+                for name in partial
+                for key in pipeline.keys(name)
+                if key not in self._done[name]
             ):
                 return False
         except CapprovError:
             return False
-        run.refresh()
-        moved = (not run.find(name, key) for name, done in self._done.items() for key in done)
+        pipeline.refresh()
+        moved = (not pipeline.find(name, key) for name, done in self._done.items() for key in done)
         return bool(self.outcome.failures) or any(moved)
 
     def _walk(self, names: list[str], leave: Collection[str]) -> None:
@@ -104,8 +107,8 @@ class Walk:
         return [key for key in self.run.keys(name) if all(key in self._done[dep] for dep in lacking)]
 
     def _start(self, name: str, left: bool) -> None:
-        run, stage = self.run, self.run.stage(name)
-        run.refresh()
+        pipeline, stage = self.run, self.run.stage(name)
+        pipeline.refresh()
         try:
             keys = self._ready_keys(name)
         except CapprovError as error:
@@ -114,13 +117,13 @@ class Walk:
         if keys is None:
             self.outcome.blocked.append(name)
             return
-        order = register_keys(run, self.instance, name)
-        failed_before = [key for key in keys if run.ledger.entry(name, key).failure]
-        before = {key: output for key in keys if (output := run.find(name, key))}
+        order = register_keys(pipeline, self.instance, name)
+        failed_before = [key for key in keys if pipeline.ledger.entry(name, key).failure]
+        before = {key: output for key in keys if (output := pipeline.find(name, key))}
         # An unpartitioned asset keeps its history, since its new result or failure takes the old one's place.
         missing = [key for key in order if key not in before and (stage.partitions or left)]
         kept = {} if stage.observes and not left else before
-        for damaged in record(run, self.instance, name, kept, missing, again=failed_before):
+        for damaged in record(pipeline, self.instance, name, kept, missing, again=failed_before):
             del before[damaged]
         todo = [] if left else [key for key in keys if stage.observes or key not in before]
         self._started[name] = started = _Started(keys, before)
@@ -128,21 +131,21 @@ class Walk:
             started.runs = self.launcher.launch(name, order, todo)
 
     def _finish(self, name: str, started: _Started, left: bool) -> None:
-        run = self.run
-        run.refresh()
+        pipeline = self.run
+        pipeline.refresh()
         done = dict(started.before)
         for run_id, keys in started.runs.items():
             # An observing stage that fails still has its earlier output.
-            noted = [key for key in keys if run.failure(name, key)] if run.stage(name).observes else []
-            found = {key: output for key in keys if key not in noted and (output := run.find(name, key))}
+            noted = [key for key in keys if pipeline.failure(name, key)] if pipeline.stage(name).observes else []
+            found = {key: output for key in keys if key not in noted and (output := pipeline.find(name, key))}
             recorded = self.instance.get_run_by_id(run_id)
-            if run.stage(name).observes and not noted and recorded and not recorded.is_success:
+            if pipeline.stage(name).observes and not noted and recorded and not recorded.is_success:
                 found = {}
             done |= found
             if failed := [key for key in keys if key not in found]:
                 for key, cause in failure_causes(self.instance, run_id, failed).items():
                     done.pop(key, None)
-                    run.note_failure(name, key, cause)
+                    pipeline.note_failure(name, key, cause)
                     self.outcome.failures.append(Failure(name, key, cause))
         earlier = {key: output.fingerprint for key, output in started.before.items()}
         built = [output for key, output in done.items() if output.fingerprint != earlier.get(key)]
@@ -151,11 +154,11 @@ class Walk:
         self._done[name] = done
         if built:
             self.say(stage_line(name, built, len(done) - len(built), time.monotonic() - started.since))
-        if len(done) == len(run.keys(name)):
-            run.ledger.keep_only(name, run.keys(name))
+        if len(done) == len(pipeline.keys(name)):
+            pipeline.ledger.keep_only(name, pipeline.keys(name))
             if self._passes_checks(name):
                 self.outcome.complete.add(name)
-        elif left and not run.may_be_incomplete(name):
+        elif left and not pipeline.may_be_incomplete(name):
             self.outcome.blocked.append(name)
 
     def _passes_checks(self, name: str) -> bool:

@@ -3,7 +3,7 @@
 import dagster as dg
 
 from capprov import CapprovError
-from capprov.models import device
+from capprov.models.loading import device
 
 
 class ModelsResource(dg.ConfigurableResource):

@@ -5,7 +5,7 @@ import numpy as np
 from capprov.analysis.maps import Bins
 from capprov.analysis.noise import Evidence
 from capprov.analysis.resampling import BLOCKS, Blocks
-from capprov.taxonomy import Axis, Label, Taxonomy
+from capprov.study.taxonomy import Axis, Label, Taxonomy
 
 
 def grid(topics, formats):

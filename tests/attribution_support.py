@@ -5,7 +5,7 @@ import random
 import torch
 import torch.nn.functional as F
 
-from capprov.tokens import Example
+from capprov.models.tokens import Example
 
 
 def random_examples(lengths, seed=0, vocabulary=200):

@@ -57,23 +57,23 @@ def open_corpus(folder, corpus=None, sample=None, **sections):
     return capprov.open_study(folder / "study.yaml", folder / "store")
 
 
-def build(run, until="working_set"):
+def build(pipeline, until="working_set"):
     """Builds the corpus stages and passes their checks. Returns the stage of each output that was new."""
     fresh = []
-    for name in run.order(until):
+    for name in pipeline.order(until):
         if name not in MODEL_STAGES:
-            fresh += [name for key in run.keys(name) if not run.build(name, key).reused]
-            assert all(run.check(name, check).passed for check in run.stage(name).checks)
+            fresh += [name for key in pipeline.keys(name) if not pipeline.build(name, key).reused]
+            assert all(pipeline.check(name, check).passed for check in pipeline.stage(name).checks)
     return fresh
 
 
-def table(run, name, *columns, stage=None):
-    build(run, stage or name)
-    return [tuple(row.values()) for row in run.table(name, list(columns)).to_pylist()]
+def table(pipeline, name, *columns, stage=None):
+    build(pipeline, stage or name)
+    return [tuple(row.values()) for row in pipeline.table(name, list(columns)).to_pylist()]
 
 
-def stored_documents(run, stage="working_set"):
-    lines = [line for out in run.outputs(stage) for line in out.file("documents.jsonl").read_bytes().splitlines()]
+def stored_documents(pipeline, stage="working_set"):
+    lines = [line for out in pipeline.outputs(stage) for line in out.file("documents.jsonl").read_bytes().splitlines()]
     return [json.loads(line) for line in lines]
 
 

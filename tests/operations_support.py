@@ -17,8 +17,8 @@ import yaml
 from support import write_study
 
 from capprov import CapprovError, Pipeline
+from capprov.graph.stage import Check, CheckResult, Partitions, Stage
 from capprov.schemas import column, write_table
-from capprov.stage import Check, Partitions, Stage, Verdict
 from capprov.stages.example import STUDY_FILE
 from capprov.store import Store
 from capprov.study import load_study
@@ -28,11 +28,11 @@ REPOSITORY = Path(__file__).parent.parent
 WORDS = pa.schema([column("shard", pa.string(), "The shard."), column("text", pa.string(), "Its text.")])
 SCORES = pa.schema([column("shard", pa.string(), "The shard."), column("score", pa.int64(), "Length times seed.")])
 TOTAL = pa.schema([column("total", pa.int64(), "The sum of the scores.")])
-SHARDS = Partitions("shards", lambda run: run.table("words")["shard"].to_pylist(), found_by="words")
+SHARDS = Partitions("shards", lambda pipeline: pipeline.table("words")["shard"].to_pylist(), found_by="words")
 
 
-def _folder(run):
-    return Path(run.study.corpus.paths[0]).parent
+def _folder(pipeline):
+    return Path(pipeline.study.corpus.paths[0]).parent
 
 
 class Words(Stage):
@@ -42,11 +42,11 @@ class Words(Stage):
     tables = {"words": WORDS}
     observes = True
 
-    def recipe(self, run, key):
-        return {"folder": str(_folder(run))}
+    def recipe(self, pipeline, key):
+        return {"folder": str(_folder(pipeline))}
 
-    def build(self, run, key, out):
-        path = _folder(run) / "words.json"
+    def build(self, pipeline, key, out):
+        path = _folder(pipeline) / "words.json"
         if not path.exists():
             raise CapprovError(f"{path}: no such file")
         rows = [{"shard": shard, "text": text} for shard, text in json.loads(path.read_text()).items()]
@@ -65,16 +65,16 @@ class ShardScores(Stage):
     def uses_gpu(self, study):
         return True
 
-    def recipe(self, run, key):
-        texts = {row["shard"]: row["text"] for row in run.table("words").to_pylist()}
-        return {"shard": key, "text": texts[key], "seed": run.study.sample.seed}
+    def recipe(self, pipeline, key):
+        texts = {row["shard"]: row["text"] for row in pipeline.table("words").to_pylist()}
+        return {"shard": key, "text": texts[key], "seed": pipeline.study.sample.seed}
 
-    def build(self, run, key, out):
-        with (_folder(run) / "builds.log").open("a") as log:
+    def build(self, pipeline, key, out):
+        with (_folder(pipeline) / "builds.log").open("a") as log:
             log.write(f"{key}\n")
-        if (_folder(run) / f"fail-{key}").exists():
+        if (_folder(pipeline) / f"fail-{key}").exists():
             raise CapprovError(f"shard {key} is cursed")
-        score = len(self.recipe(run, key)["text"]) * run.study.sample.seed
+        score = len(self.recipe(pipeline, key)["text"]) * pipeline.study.sample.seed
         write_table(out / "scores.parquet", [{"shard": key, "score": score}], SCORES)
         return {"tokens_per_second": 1234.0}
 
@@ -85,16 +85,22 @@ class Total(Stage):
     name = "total"
     deps = ("shard_scores",)
     tables = {"total": TOTAL}
-    checks = (Check("positive", "The sum is above 0.", lambda run: Verdict(total(run) > 0, f"It is {total(run)}.")),)
+    checks = (
+        Check("positive", "The sum is above 0.", lambda run: CheckResult(total(run) > 0, f"It is {total(run)}.")),
+    )
 
-    def recipe(self, run, key):
-        return {"scores": self._scores(run)}
+    def recipe(self, pipeline, key):
+        return {"scores": self._scores(pipeline)}
 
-    def _scores(self, run):
-        return [out for out in run.outputs("shard_scores") if out.exists or not run.may_be_incomplete("shard_scores")]
+    def _scores(self, pipeline):
+        return [
+            out
+            for out in pipeline.outputs("shard_scores")
+            if out.exists or not pipeline.may_be_incomplete("shard_scores")
+        ]
 
-    def build(self, run, key, out):
-        scores = [output.table("scores")["score"][0].as_py() for output in self._scores(run)]
+    def build(self, pipeline, key, out):
+        scores = [output.table("scores")["score"][0].as_py() for output in self._scores(pipeline)]
         write_table(out / "total.parquet", [{"total": sum(scores)}], TOTAL)
         return {}
 
@@ -105,16 +111,16 @@ class Report(Stage):
     name = "report"
     deps = ("total",)
 
-    def recipe(self, run, key):
-        return {"total": run.output("total")}
+    def recipe(self, pipeline, key):
+        return {"total": pipeline.output("total")}
 
-    def build(self, run, key, out):
-        (out / "report.html").write_text(f"<p>{total(run)}</p>")
+    def build(self, pipeline, key, out):
+        (out / "report.html").write_text(f"<p>{total(pipeline)}</p>")
         return {}
 
 
-def total(run):
-    return run.table("total")["total"][0].as_py()
+def total(pipeline):
+    return pipeline.table("total")["total"][0].as_py()
 
 
 def toy(folder, root=None, words=None, seed=1, **sections):
@@ -226,5 +232,5 @@ def run_log(url, run_id):
     return json.dumps(graphql(url, query, id=run_id))
 
 
-def all_tables(run, until=None):
-    return {table: run.table(table) for name in run.order(until) for table in run.stage(name).tables}
+def all_tables(pipeline, until=None):
+    return {table: pipeline.table(table) for name in pipeline.order(until) for table in pipeline.stage(name).tables}

@@ -5,7 +5,7 @@ import random
 
 import yaml
 
-from capprov.taxonomy import WEB_ORGANIZER
+from capprov.study.taxonomy import WEB_ORGANIZER
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 WORDS = (  # noqa: SIM905

@@ -6,7 +6,7 @@ from support import save_tiny_model
 
 from capprov import CapprovError
 from capprov.attribution.preflight import inspect_model
-from capprov.models import load_fresh_model, load_tokenizer, pin_model
+from capprov.models.loading import load_fresh_model, load_tokenizer, pin_model
 from capprov.study.attribution import AttributionSettings
 
 

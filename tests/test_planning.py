@@ -25,26 +25,26 @@ def capprov(*arguments):
 
 def test_the_plan_foretells_what_the_run_spends(tmp_path, tiny_model):
     settings = {"max_tokens": 16, "projections": 2, "preconditioner": {"docs": 20}, "keep_index": True}
-    run = open_study(write_study(tmp_path, tiny_model, attribution=settings), tmp_path / "store")
-    rough = {cost.stage: cost for cost in plan_study(run, tflops=1).stages}
+    pipeline = open_study(write_study(tmp_path, tiny_model, attribution=settings), tmp_path / "store")
+    rough = {cost.stage: cost for cost in plan_study(pipeline, tflops=1).stages}
     assert not (tmp_path / "store/outputs/shard_scores").exists()
     assert rough["shard_scores"].documents == 54  # the whole corpus, since its labels are not known yet
-    run.run("working_set_manifest")
-    plan = {cost.stage: cost for cost in plan_study(run, tokens_per_second=100).stages}
-    run.run("shard_scores")
+    pipeline.run("working_set_manifest")
+    plan = {cost.stage: cost for cost in plan_study(pipeline, tokens_per_second=100).stages}
+    pipeline.run("shard_scores")
     for stage, unit in (
         ("shard_scores", "documents"),
         ("query_gradients", "queries"),
         ("value_curvature", "documents"),
     ):
-        outputs = run.outputs(stage)
+        outputs = pipeline.outputs(stage)
         assert plan[stage].partitions == len(outputs)
         assert plan[stage].documents == sum(output.facts[unit] for output in outputs)
         assert plan[stage].tokens == pytest.approx(sum(output.facts["tokens"] for output in outputs), rel=0.05)
         stored = sum(file["bytes"] for output in outputs for file in output.receipt["files"].values())
         assert plan[stage].disk_bytes == pytest.approx(stored, rel=0.05)
     assert plan["shard_scores"].seconds == pytest.approx(plan["shard_scores"].tokens / 100)
-    assert "finished shards" in plan_study(run).notes[0]
+    assert "finished shards" in plan_study(pipeline).notes[0]
 
 
 def test_the_flop_count_is_no_more_than_torch_counts_for_the_pass(tiny_model):
@@ -52,7 +52,7 @@ def test_the_flop_count_is_no_more_than_torch_counts_for_the_pass(tiny_model):
 
     from capprov.attribution.engine import Engine
     from capprov.attribution.preflight import model_size
-    from capprov.models import load_fresh_model, pin_model
+    from capprov.models.loading import load_fresh_model, pin_model
     from capprov.study.attribution import AttributionSettings
 
     model = load_fresh_model(pin_model(str(tiny_model)))
@@ -87,9 +87,9 @@ def test_plan_prints_a_table_or_json(tmp_path, tiny_model):
 
 def test_init_with_no_files_gives_a_study_that_runs(tmp_path, tiny_model):
     capprov("init", tmp_path / "new", "--model", tiny_model)
-    run = open_study(tmp_path / "new/study.yaml", tmp_path / "store")
-    run.run("document_scores")
-    assert len(run.table("document_scores")) == 12
+    pipeline = open_study(tmp_path / "new/study.yaml", tmp_path / "store")
+    pipeline.run("document_scores")
+    assert len(pipeline.table("document_scores")) == 12
     with pytest.raises(CapprovError, match="exists"):
         capprov("init", tmp_path / "new")
 
@@ -102,9 +102,9 @@ def test_init_fits_the_study_to_the_users_files(tmp_path, tiny_model, monkeypatc
     write_jsonl(tmp_path / "my data: ü" / "a.jsonl", rows)
     write_jsonl(tmp_path / "null.jsonl", question_rows())
     capprov("init", "deep/mine.yaml", "--corpus", "my data: ü", "--model", tiny_model, "--benchmark", "null.jsonl")
-    run = open_study("deep/mine.yaml", "store")
-    run.run("document_scores")
-    scores = run.table("document_scores").to_pandas()
+    pipeline = open_study("deep/mine.yaml", "store")
+    pipeline.run("document_scores")
+    scores = pipeline.table("document_scores").to_pandas()
     assert (set(scores.benchmark), set(scores.topic), len(scores)) == ({"null"}, {"no_0", "no_1"}, 12)
 
 
@@ -128,9 +128,9 @@ def run_after_init(folder, model, **files):
     for name, rows in files.items():
         write_jsonl(folder / "data" / f"{name}.jsonl", rows)
     capprov("init", folder / "study.yaml", "--corpus", folder / "data", "--model", model)
-    run = open_study(folder / "study.yaml", folder / "store")
-    run.run("working_set_manifest")
-    return run.table("corpus_manifest").to_pandas()
+    pipeline = open_study(folder / "study.yaml", folder / "store")
+    pipeline.run("working_set_manifest")
+    return pipeline.table("corpus_manifest").to_pandas()
 
 
 @pytest.mark.parametrize(

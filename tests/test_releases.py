@@ -121,7 +121,9 @@ def test_nothing_is_paid_for_again(stored):
     study, root, _ = stored
     before = receipts(root)
     pipeline = package.open_study(study=str(study), root=str(root))
-    assert [str(built.output) for built in pipeline.run(until="bin_matrices") + pipeline.run() if not built.reused] == []
+    assert [
+        str(built.output) for built in pipeline.run(until="bin_matrices") + pipeline.run() if not built.reused
+    ] == []
     assert "Recomputed nothing" in capprov("run", study, "--root", root).stdout
     assert receipts(root) == before
     with pytest.raises(package.CapprovError, match="bin_matrices"):

@@ -7,7 +7,7 @@ from support import sentence
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
-from capprov.tokens import encode_documents, encode_query
+from capprov.models.tokens import encode_documents, encode_query
 
 
 @pytest.fixture(scope="module")

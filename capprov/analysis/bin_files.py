@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from capprov.analysis.maps import Array, Bins, Row, standardize
-from capprov.errors import CapprovError
-from capprov.records import field, read_records
-from capprov.records.fields import spelling
-from capprov.taxonomy import WEB_ORGANIZER, Axis
+from capprov.files.records import field, read_records
+from capprov.files.records.fields import spelling
+from capprov.messages.errors import CapprovError
+from capprov.study.taxonomy import WEB_ORGANIZER, Axis
 
 PUBLISHED_COLUMNS = ("topic_label", "format_label", "mean_score", "zscore", "doc_count")
 _ONLY_LABEL = "all"

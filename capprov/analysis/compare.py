@@ -9,7 +9,7 @@ import numpy as np
 from capprov.analysis import contrasts
 from capprov.analysis.bin_files import read_bin_files
 from capprov.analysis.correlation import FEWEST_BINS
-from capprov.errors import CapprovError
+from capprov.messages.errors import CapprovError
 
 
 def compare_files(paths: Sequence[str], draws: int = 10_000, seed: int = 0) -> dict[str, Any]:

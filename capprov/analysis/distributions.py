@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from capprov.analysis.maps import Row, nullable
-from capprov.database import connect
+from capprov.files.database import connect
 
 BAR_WIDTH, HISTOGRAM_REACH = 0.25, 8.0  # in standard deviations
 

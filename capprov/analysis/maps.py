@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capprov.database import connect
-from capprov.errors import CapprovError
-from capprov.taxonomy import Taxonomy
+from capprov.files.database import connect
+from capprov.messages.errors import CapprovError
+from capprov.study.taxonomy import Taxonomy
 
 Array = NDArray[Any]
 Row = dict[str, Any]

@@ -10,7 +10,7 @@ from scipy.spatial.distance import squareform
 from capprov.analysis.correlation import pearson
 from capprov.analysis.design import STRONG
 from capprov.analysis.maps import Array, Bins, Row, nullable
-from capprov.database import connect
+from capprov.files.database import connect
 
 CLUSTER_R = 0.5
 RECURRENT_Z = 2.0

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from capprov.analysis.maps import Array
-from capprov.database import connect
+from capprov.files.database import connect
 
 BLOCKS = 100
 """A larger bin is resampled as this many blocks. Priority ranks are a hash order, so the blocks are random."""

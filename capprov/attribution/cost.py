@@ -5,7 +5,7 @@ import time
 import torch
 
 from capprov.attribution.products import product
-from capprov.models import matmul_precision
+from capprov.models.loading import matmul_precision
 from capprov.study.attribution import Precision
 
 

@@ -16,7 +16,7 @@ from capprov.attribution.attention import attend
 from capprov.attribution.loss import Targets, hidden_gradient
 from capprov.attribution.products import add_product, product
 from capprov.attribution.projections import Projections
-from capprov.tokens import Example
+from capprov.models.tokens import Example
 
 Backward = Callable[[Tensor], Tensor]
 _NORM_FIRST = {"llama", "mistral", "qwen2", "qwen3"}

@@ -15,11 +15,11 @@ from capprov.attribution.hooked import HookedLoop
 from capprov.attribution.modules import linear_modules
 from capprov.attribution.projections import Projections
 from capprov.attribution.stock import BergsonLoop, split_experts
-from capprov.errors import CapprovError
-from capprov.models import matmul_precision
-from capprov.progress import console
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import console
+from capprov.models.loading import matmul_precision
+from capprov.models.tokens import Example
 from capprov.study.attribution import AttributionSettings
-from capprov.tokens import Example
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
 """A 7B model in fp32 keeps 7 MB of activations for a token, so 4,096 fit beside its weights in 80 GB."""

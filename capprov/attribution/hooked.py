@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from capprov.attribution.loss import Targets, logit_gradient
 from capprov.attribution.projections import Projections
-from capprov.errors import CapprovError
-from capprov.tokens import Example
+from capprov.messages.errors import CapprovError
+from capprov.models.tokens import Example
 
 
 class HookedLoop:

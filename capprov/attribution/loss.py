@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from capprov.attribution.products import add_product, product
-from capprov.tokens import Example
+from capprov.models.tokens import Example
 
 _VOCABULARY_BLOCK = {"cpu": 1024, "cuda": 16384}
 

@@ -17,9 +17,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from capprov.attribution.engine import Engine
-from capprov.progress import progress
+from capprov.messages.progress import progress
+from capprov.models.tokens import Example, encode_documents
 from capprov.store import Checkpoints
-from capprov.tokens import Example, encode_documents
 
 WINDOW = 256
 """Examples that are read, tokenised and sorted together."""
@@ -62,7 +62,7 @@ def _read_ahead(windows: Iterable[Window]) -> Iterator[Window]:
             yield window
 
 
-class Pass:
+class GradientPass:
     """Feeds each batch's rows and gradients to `update`, which adds them to `totals`."""
 
     def __init__(

@@ -9,9 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from capprov.attribution.decoder import DecoderLoop
 from capprov.attribution.modules import Module, fused_experts, linear_modules, uncovered_weights
 from capprov.attribution.stock import split_experts
-from capprov.errors import CapprovError
-from capprov.flops import ModelSize
-from capprov.models import ModelPin, load_tokenizer
+from capprov.messages.errors import CapprovError
+from capprov.models.flops import ModelSize
+from capprov.models.loading import ModelPin, load_tokenizer
 from capprov.study.attribution import AttributionSettings
 
 _LARGEST_PRECONDITIONER = 16e9

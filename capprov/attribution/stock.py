@@ -18,7 +18,7 @@ from capprov.attribution.library import (
 )
 from capprov.attribution.modules import fused_experts, linear_modules
 from capprov.attribution.projections import projection_seed
-from capprov.tokens import Example
+from capprov.models.tokens import Example
 
 _UNLABELLED = -100
 

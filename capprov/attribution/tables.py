@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from capprov.database import connect
-from capprov.errors import CapprovError
+from capprov.files.database import connect
+from capprov.messages.errors import CapprovError
 from capprov.schemas.attribution import DOCUMENT_SCORES, TOP_DOCUMENTS
 
 

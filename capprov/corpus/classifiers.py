@@ -6,10 +6,10 @@ import numpy as np
 from transformers import AutoModelForSequenceClassification
 
 from capprov.corpus.encoders import Encoder
-from capprov.errors import CapprovError, suggest
-from capprov.models import ModelPin
+from capprov.messages.errors import CapprovError, suggest
+from capprov.models.loading import ModelPin
 from capprov.study.corpus import KnownAnswer
-from capprov.taxonomy import Axis
+from capprov.study.taxonomy import Axis
 
 MAX_TOKENS = 8192
 _EXAMPLE_URL = "http://www.example.com"

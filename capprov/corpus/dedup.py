@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from capprov.corpus.bloom import BloomFilter
 from capprov.corpus.writing import TableWriter
-from capprov.database import connect, parquet_paths
+from capprov.files.database import connect, parquet_paths
 from capprov.schemas.corpus import DEDUP_MANIFEST
 
 _ROW_BITS = 40

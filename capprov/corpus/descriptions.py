@@ -6,7 +6,7 @@ An embedding follows subject more than form, so formats also get phrases of the 
 from collections.abc import Sequence
 
 from capprov.study.corpus import CustomLabel
-from capprov.taxonomy import Axis
+from capprov.study.taxonomy import Axis
 
 _DESCRIPTIONS = {
     "software": (

@@ -21,10 +21,10 @@ import xxhash
 
 from capprov.corpus.regular_blocks import Columns, read_json_block, table_columns
 from capprov.corpus.sources import SourceFile
-from capprov.records import BadRow, ReadPolicy, field, file_kind, open_parquet, read_records
-from capprov.records.fields import spelling
-from capprov.records.json_lines import parse_lines, starts_an_array
-from capprov.records.streams import read_blocks, read_chunks
+from capprov.files.records import BadRow, ReadPolicy, field, file_kind, open_parquet, read_records
+from capprov.files.records.fields import spelling
+from capprov.files.records.json_lines import parse_lines, starts_an_array
+from capprov.files.records.streams import read_blocks, read_chunks
 
 _CHUNK_ROWS = 4096
 _CHUNK_BYTES = 2**24
@@ -32,7 +32,7 @@ _Record = tuple[int, dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class RecordLayout:
     """Dotted paths of what to read from each record."""
 
     id: str | None = "id"
@@ -82,11 +82,13 @@ class Documents:
         )
 
 
-def read_documents(file: SourceFile, layout: Layout, policy: ReadPolicy) -> Iterator[Documents]:
+def read_documents(file: SourceFile, layout: RecordLayout, policy: ReadPolicy) -> Iterator[Documents]:
     return _Reader(file, layout, policy, None).read()
 
 
-def reread_documents(file: SourceFile, layout: Layout, max_line_bytes: int, rows: np.ndarray) -> Iterator[Documents]:
+def reread_documents(
+    file: SourceFile, layout: RecordLayout, max_line_bytes: int, rows: np.ndarray
+) -> Iterator[Documents]:
     """The given sorted rows of a file that was scanned before, which is when its bad rows were dealt with."""
     if len(rows) == 0:
         return
@@ -108,7 +110,7 @@ def reread_documents(file: SourceFile, layout: Layout, max_line_bytes: int, rows
 @dataclass(frozen=True)
 class _Reader:
     file: SourceFile
-    layout: Layout
+    layout: RecordLayout
     policy: ReadPolicy
     wanted_rows: np.ndarray | None
     """A hint: other rows may be left out."""
@@ -256,7 +258,7 @@ def _hashed_id(text: bytes) -> str:
     return hashlib.blake2b(text, digest_size=16).hexdigest()
 
 
-def _id_of(record: dict[str, Any], layout: Layout, text: bytes) -> str:
+def _id_of(record: dict[str, Any], layout: RecordLayout, text: bytes) -> str:
     if layout.id is None:
         return _hashed_id(text)
     value = field(record, layout.id)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from transformers import AutoConfig, PreTrainedConfig
 
-from capprov.errors import CapprovError
-from capprov.models import ModelPin, device, load_tokenizer
-from capprov.progress import progress
-from capprov.tokens import encode_documents
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import progress
+from capprov.models.loading import ModelPin, device, load_tokenizer
+from capprov.models.tokens import encode_documents
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 _XFORMERS_SWITCHES = ("use_memory_efficient_attention", "unpad_inputs")

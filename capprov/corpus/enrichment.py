@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from capprov.corpus.documents import Documents, Layout, reread_documents
+from capprov.corpus.documents import Documents, RecordLayout, reread_documents
 from capprov.corpus.labels import NO_LABEL, Labeller
 from capprov.corpus.sources import Digests, SourceFile
 from capprov.corpus.writing import TableWriter
 from capprov.schemas.corpus import ENRICHED_SIDECARS
-from capprov.taxonomy import Taxonomy
+from capprov.study.taxonomy import Taxonomy
 
 TOKENS_PER_WORD = 1.35
 SMALL_FILE_BYTES = 2**16
@@ -62,7 +62,7 @@ def _distinct(ordered: np.ndarray) -> np.ndarray:
 class Rereader:
     """Reads chosen rows of files that were scanned before."""
 
-    layout: Layout
+    layout: RecordLayout
     digests: Digests
     max_line_bytes: int
 

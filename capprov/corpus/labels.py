@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from capprov.corpus.documents import Documents
 from capprov.corpus.dolma3 import folder_topic
-from capprov.errors import CapprovError, suggest
-from capprov.taxonomy import Axis
+from capprov.messages.errors import CapprovError, suggest
+from capprov.study.taxonomy import Axis
 
 NO_LABEL = -1
 _UNKNOWN = -2

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import Any
 
-from capprov.errors import CapprovError
-from capprov.records import BadRow, field, file_kind, read_records
+from capprov.files.records import BadRow, field, file_kind, read_records
+from capprov.messages.errors import CapprovError
 
 _GLOB = re.compile(r"[*?\[]")
 _PARTIAL_UPLOAD = re.compile(r"\.(zst|gz|jsonl|parquet)[._-]?(\d+|[0-9a-f]{6,}|part|partial|tmp|incomplete)$", re.I)

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from capprov.corpus.sampling import Draw, Quotas
 from capprov.schemas.corpus import CORPUS_MANIFEST, SAMPLING_PLAN
 from capprov.study.corpus import SampleSettings
-from capprov.taxonomy import Taxonomy
+from capprov.study.taxonomy import Taxonomy
 
 SHARD_CONTENT = ("doc_id", "text_hash", "topic", "format", "bin_id", "rank", "token_count")
 PART_CONTENT = ("doc_id", "text_hash")

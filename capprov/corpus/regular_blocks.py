@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from capprov.records import field
-from capprov.records.fields import spelling
+from capprov.files.records import field
+from capprov.files.records.fields import spelling
 
 Columns = dict[str, pa.Array]
 """By dotted path."""

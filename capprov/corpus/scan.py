@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from capprov.corpus.documents import Layout, read_documents
+from capprov.corpus.documents import RecordLayout, read_documents
 from capprov.corpus.sources import Digests, SourceFile
 from capprov.corpus.writing import TableWriter
-from capprov.errors import CapprovError
-from capprov.records import BadRow, ReadPolicy
+from capprov.files.records import BadRow, ReadPolicy
+from capprov.messages.errors import CapprovError
 from capprov.schemas.corpus import ID_SCAN, SKIPPED_ROWS
 
 REMOVED = "[REMOVED]"
@@ -20,7 +20,7 @@ REMOVED = "[REMOVED]"
 
 def scan_files(
     files: Sequence[SourceFile],
-    layout: Layout,
+    layout: RecordLayout,
     digests: Digests,
     out: Path,
     *,

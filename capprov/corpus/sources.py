@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from capprov.errors import CapprovError
-from capprov.records.streams import open_binary
+from capprov.files.records.streams import open_binary
+from capprov.messages.errors import CapprovError
 
 _BATCH_BYTES = 4 * 2**30
 _MAX_BATCHES = 2048

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from capprov.corpus.sampling import proportional_quotas
-from capprov.database import connect
-from capprov.taxonomy import Taxonomy
+from capprov.files.database import connect
+from capprov.study.taxonomy import Taxonomy
 
 EXTREME_BINS = 20
 _Rows = list[dict[str, Any]]

@@ -13,8 +13,8 @@ from transformers import AutoModel
 from transformers.utils import cached_file
 
 from capprov.corpus.encoders import Encoder
-from capprov.errors import CapprovError
-from capprov.models import ModelPin
+from capprov.messages.errors import CapprovError
+from capprov.models.loading import ModelPin
 
 MAX_TOKENS = 256
 TEMPERATURE = 0.04

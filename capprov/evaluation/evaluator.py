@@ -9,14 +9,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from capprov.errors import CapprovError
 from capprov.evaluation.generation import Sampling, generate
 from capprov.evaluation.items import Benchmark, Item, Outcome
 from capprov.evaluation.likelihood import Likelihood, Scorer, default_batch_tokens
 from capprov.evaluation.metrics import average, last_number, sample_metrics
 from capprov.evaluation.prompts import ANSWER_CUE, Request, evaluation_request
-from capprov.progress import progress
-from capprov.tokens import Example, encode_query
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import progress
+from capprov.models.tokens import Example, encode_query
 
 _UNLIMITED = 1 << 30
 _NEAR_TIE = {"full": 2e-3, "reduced": 0.25}

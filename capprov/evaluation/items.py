@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from capprov.errors import CapprovError
-from capprov.recipes import fingerprint
-from capprov.study.benchmarks import EvaluationSettings, Form, Metric, Tier
+from capprov.messages.errors import CapprovError
+from capprov.store.recipes import fingerprint
+from capprov.study.benchmarks import AccuracyMetric, EvaluationSettings, Form, Tier
 
 SHOTS_KEPT = 64
 """For each subset, since a whole training split is of no use as examples."""
@@ -66,7 +66,7 @@ class Protocol:
     """How a kind of benchmark is evaluated unless the study says otherwise."""
 
     form: Form = "multiple_choice"
-    cloze_metric: Metric = "acc_per_char"
+    cloze_metric: AccuracyMetric = "acc_per_char"
     shots: int = 5
     header: str = ""
     """Opens a few-shot prompt. `{subset}` stands for the item's subset in words."""
@@ -106,8 +106,8 @@ class Benchmark:
         return self.evaluation.form or self.data.protocol.form
 
     @property
-    def choice_metric(self) -> Metric:
-        default: Metric = self.data.protocol.cloze_metric if self.form == "cloze" else "acc_raw"
+    def choice_metric(self) -> AccuracyMetric:
+        default: AccuracyMetric = self.data.protocol.cloze_metric if self.form == "cloze" else "acc_raw"
         return self.evaluation.metric or default
 
     @property

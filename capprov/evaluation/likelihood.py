@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from capprov.tokens import Example
+from capprov.models.tokens import Example
 
 TREE_ARCHITECTURES = frozenset(
     {"olmo", "olmo2", "olmo3", "llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma", "gemma2", "gemma3_text",

@@ -5,8 +5,8 @@ from datetime import date
 from string import ascii_uppercase
 from typing import Any
 
-from capprov.errors import CapprovError
 from capprov.evaluation.items import Benchmark, Item
+from capprov.messages.errors import CapprovError
 from capprov.study.benchmarks import Form, QueryStyle
 
 ANSWER_CUE = "Answer:"
@@ -33,7 +33,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PromptLayout:
     """The choices that turn an item into text."""
 
     form: Form
@@ -47,13 +47,15 @@ class Layout:
 def evaluation_request(benchmark: Benchmark, item: Item, tokenizer: Any = None) -> Request:
     settings = benchmark.evaluation
     chat = tokenizer if settings.chat_template else None
-    return _render(benchmark, item, Layout(benchmark.form, settings.shots, item.sampled, chat))
+    return _render(benchmark, item, PromptLayout(benchmark.form, settings.shots, item.sampled, chat))
 
 
 def query_request(benchmark: Benchmark, item: Item, style: QueryStyle, tokenizer: Any = None) -> Request:
     """Its context is the query's prompt, and its completion alone carries loss."""
     worked = style.variant == "instruct_cot"
-    return _render(benchmark, item, Layout(style.form, style.shots, worked, tokenizer if uses_chat(style) else None))
+    return _render(
+        benchmark, item, PromptLayout(style.form, style.shots, worked, tokenizer if uses_chat(style) else None)
+    )
 
 
 def reasoning_request(benchmark: Benchmark, item: Item, style: QueryStyle, tokenizer: Any) -> Request:
@@ -66,7 +68,7 @@ def uses_chat(style: QueryStyle) -> bool:
     return style.chat_template and style.variant != "base"
 
 
-def _render(benchmark: Benchmark, item: Item, layout: Layout) -> Request:
+def _render(benchmark: Benchmark, item: Item, layout: PromptLayout) -> Request:
     preamble = _preamble(benchmark, item, layout)
     question, opening, continuations = _parts(item, layout)
     if layout.chat is None:
@@ -78,7 +80,7 @@ def _render(benchmark: Benchmark, item: Item, layout: Layout) -> Request:
     return Request(context, continuations, item.gold if len(continuations) > 1 else 0, shared)
 
 
-def _preamble(benchmark: Benchmark, item: Item, layout: Layout) -> str:
+def _preamble(benchmark: Benchmark, item: Item, layout: PromptLayout) -> str:
     if layout.shots == 0:
         return ""
     if item.preamble:
@@ -91,7 +93,7 @@ def _preamble(benchmark: Benchmark, item: Item, layout: Layout) -> str:
     return text
 
 
-def _parts(item: Item, layout: Layout) -> tuple[str, str, tuple[str, ...]]:
+def _parts(item: Item, layout: PromptLayout) -> tuple[str, str, tuple[str, ...]]:
     """What is asked, the words that open the reply, and the reply's possible ends."""
     lettered = bool(item.choices) and layout.form == "multiple_choice" and not item.verbatim
     worked = layout.worked and bool(item.rationale)

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from capprov.errors import CapprovError
 from capprov.evaluation.evaluator import model_context, tokenize_prompt
 from capprov.evaluation.generation import Sampling, generate
 from capprov.evaluation.items import Benchmark
 from capprov.evaluation.likelihood import default_batch_tokens
 from capprov.evaluation.prompts import reasoning_request, uses_chat
-from capprov.progress import progress
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import progress
 from capprov.study.benchmarks import QueryStyle
 
 _STOPS = ("Question:", "</s>", "<|im_end|>", "So the answer is")

@@ -13,7 +13,7 @@ import zstandard
 
 from capprov.example.lessons import LESSONS, Lesson, Question
 from capprov.example.prose import write_page
-from capprov.taxonomy import WEB_ORGANIZER
+from capprov.study.taxonomy import WEB_ORGANIZER
 
 _DOCUMENTS_PER_BIN = (4, 4, 4, 5, 6)
 _COPIES = (1, 1, 1, 1, 1, 1, 1, 2)

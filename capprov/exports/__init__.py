@@ -3,8 +3,8 @@
 from importlib import import_module
 from pathlib import Path
 
-from capprov.errors import CapprovError, suggest
-from capprov.pipeline import Pipeline
+from capprov.graph.pipeline import Pipeline
+from capprov.messages.errors import CapprovError, suggest
 
 EXPORTS = {
     "tables": "every finished table as Parquet",
@@ -19,11 +19,11 @@ EXPORTS = {
 """Each kind, and what `capprov export --help` says of it."""
 
 
-def export(run: Pipeline, kind: str, out: Path) -> list[Path]:
+def export(pipeline: Pipeline, kind: str, out: Path) -> list[Path]:
     """Writes one kind of export into the folder `out`, which is made if need be, and returns the files."""
     if kind not in EXPORTS:
         raise CapprovError(f"unknown export {kind!r}. {suggest(kind, EXPORTS)}")
     module = kind.replace("-", "_")
     write = getattr(import_module(f"{__name__}.{module}"), f"export_{module}")
     out.mkdir(parents=True, exist_ok=True)
-    return write(run, out)
+    return write(pipeline, out)

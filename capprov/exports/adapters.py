@@ -3,19 +3,19 @@
 import shutil
 from pathlib import Path
 
-from capprov.errors import CapprovError
-from capprov.pipeline import Pipeline
+from capprov.files.storage import atomic_file
+from capprov.graph.pipeline import Pipeline
+from capprov.messages.errors import CapprovError
 from capprov.schemas.unlearning import ADAPTER_FOLDER
 from capprov.stages.unlearning.inputs import finished_runs
-from capprov.store import atomic_file
 
 
-def export_adapters(run: Pipeline, out: Path) -> list[Path]:
-    if run.study.unlearning is None:
+def export_adapters(pipeline: Pipeline, out: Path) -> list[Path]:
+    if pipeline.study.unlearning is None:
         raise CapprovError("this study has no `unlearning` section, so it has no adapters")
     sources = {
         out / row["run"] / Path(name).name: output.file(name)
-        for row, output in finished_runs(run)
+        for row, output in finished_runs(pipeline)
         for name in output.names
         if name.startswith(f"{ADAPTER_FOLDER}/")
     }

@@ -3,16 +3,16 @@
 from pathlib import Path
 
 from capprov.analysis.bin_files import write_bin_file
-from capprov.pipeline import Pipeline
-from capprov.progress import console
+from capprov.files.storage import atomic_file
+from capprov.graph.pipeline import Pipeline
+from capprov.messages.progress import console
 from capprov.stages.analysis import report_inputs
-from capprov.store import atomic_file
 
 
-def export_bins(run: Pipeline, out: Path) -> list[Path]:
-    inputs, paths = report_inputs(run), []
+def export_bins(pipeline: Pipeline, out: Path) -> list[Path]:
+    inputs, paths = report_inputs(pipeline), []
     label = "_partial" if inputs.partial else ""
-    for name in run.study.query_sets:
+    for name in pipeline.study.query_sets:
         rows = inputs.rows("bin_matrices", benchmark=name)
         paths.append(out / f"zscored_{inputs.stem(name)}{label}.csv")
         with atomic_file(paths[-1]) as temporary:

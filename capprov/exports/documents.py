@@ -5,18 +5,18 @@ from contextlib import ExitStack
 from itertools import cycle
 from pathlib import Path
 
-from capprov.pipeline import Pipeline
-from capprov.progress import progress
+from capprov.files.storage import atomic_file
+from capprov.graph.pipeline import Pipeline
+from capprov.messages.progress import progress
 from capprov.schemas.corpus import DOCUMENTS_FILE
-from capprov.store import atomic_file
 
 _MOST_FILES = 128
 """All are open at once, and some systems allow a process only 256 files."""
 
 
-def export_documents(run: Pipeline, out: Path) -> list[Path]:
+def export_documents(pipeline: Pipeline, out: Path) -> list[Path]:
     """As many files as the study has shards, up to 128."""
-    shards = run.outputs("working_set")
+    shards = pipeline.outputs("working_set")
     count = min(len(shards), _MOST_FILES)
     paths = [out / "documents" / f"shard_{index:03d}_of_{count:03d}.jsonl" for index in range(count)]
     with ExitStack() as stack, progress("Exporting documents", len(shards), "shards") as advance:

@@ -3,17 +3,17 @@
 import json
 from pathlib import Path
 
-from capprov.pipeline import Pipeline
-from capprov.progress import progress
+from capprov.files.storage import atomic_file
+from capprov.graph.pipeline import Pipeline
+from capprov.messages.progress import progress
 from capprov.report.style import render_figure
 from capprov.stages.report import FIGURES_FILE
-from capprov.store import atomic_file
 
 _PRINT_SCALE = 3  # over 300 dots an inch when a map fills the width of a page
 
 
-def export_figures(run: Pipeline, out: Path) -> list[Path]:
-    figures = json.loads(run.output("report").file(FIGURES_FILE).read_text())
+def export_figures(pipeline: Pipeline, out: Path) -> list[Path]:
+    figures = json.loads(pipeline.output("report").file(FIGURES_FILE).read_text())
     paths = []
 
     def write(name: str, content: bytes) -> None:

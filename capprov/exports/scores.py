@@ -5,20 +5,20 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from capprov.database import connect
-from capprov.pipeline import Pipeline
-from capprov.store import atomic_file
+from capprov.files.database import connect
+from capprov.files.storage import atomic_file
+from capprov.graph.pipeline import Pipeline
 
 _LABELS = ["doc_id", "topic", "format", "bin_id", "token_count"]
 
 
-def export_scores(run: Pipeline, out: Path) -> list[Path]:
+def export_scores(pipeline: Pipeline, out: Path) -> list[Path]:
     """Probes are included when the index is kept, since only then do they have document scores."""
-    files, names = run.table_files("document_scores"), list(run.study.benchmarks)
-    if run.study.attribution.keep_index:
-        files, names = files + run.table_files("probe_scores"), list(run.study.query_sets)
+    files, names = pipeline.table_files("document_scores"), list(pipeline.study.benchmarks)
+    if pipeline.study.attribution.keep_index:
+        files, names = files + pipeline.table_files("probe_scores"), list(pipeline.study.query_sets)
     columns = ", ".join("max(score) FILTER (benchmark = ?)" for _ in names)
-    path = out / ("scores_partial.parquet" if run.output("document_scores").facts["partial"] else "scores.parquet")
+    path = out / ("scores_partial.parquet" if pipeline.output("document_scores").facts["partial"] else "scores.parquet")
     with connect({"scores": files}) as db, atomic_file(path) as temporary:
         query = f"SELECT {', '.join(_LABELS)}, {columns} FROM scores GROUP BY ALL ORDER BY bin_id, doc_id"
         batches = db.sql(query, params=names).to_arrow_reader()

@@ -4,21 +4,20 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from capprov.errors import CapprovError
-from capprov.pipeline import Pipeline
-from capprov.progress import console
-from capprov.sql import complete_tables, table_names
-from capprov.storage import atomic_file
-from capprov.summary import some
+from capprov.files.storage import atomic_file
+from capprov.graph.pipeline import Pipeline
+from capprov.messages.errors import CapprovError, first_few
+from capprov.messages.progress import console
+from capprov.operations.sql import complete_tables, table_names
 
 
-def export_tables(run: Pipeline, out: Path) -> list[Path]:
-    files, problems = complete_tables(run, table_names(run))
+def export_tables(pipeline: Pipeline, out: Path) -> list[Path]:
+    files, problems = complete_tables(pipeline, table_names(pipeline))
     if not files:
         raise CapprovError("no table of this study is built yet. `capprov run` builds them.")
     if problems:
-        console.print(f"Not built, so not exported: {some(list(problems))}.")
-    schemas = {table: schema for stage in run.stages.values() for table, schema in stage.tables.items()}
+        console.print(f"Not built, so not exported: {first_few(list(problems))}.")
+    schemas = {table: schema for stage in pipeline.stages.values() for table, schema in stage.tables.items()}
     for table, parts in files.items():
         schema = schemas[table]
         with atomic_file(out / f"{table}.parquet") as path, pq.ParquetWriter(path, schema, compression="zstd") as to:

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from capprov.errors import NotBuilt
 from capprov.evaluation.prompts import evaluation_request, query_request
-from capprov.flops import ModelSize
-from capprov.models import WEIGHT_FILES, load_tokenizer
-from capprov.pipeline import Pipeline
+from capprov.graph.pipeline import Pipeline
+from capprov.messages.errors import NotBuilt
+from capprov.models.flops import ModelSize
+from capprov.models.loading import WEIGHT_FILES, load_tokenizer
+from capprov.models.tokens import encode_query
 from capprov.planning.workload import Corpus, Sample, expected_sample, peek_corpus
 from capprov.stages.evaluation import load_benchmark, query_token_limit
 from capprov.stages.models import pinned_model
-from capprov.tokens import encode_query
 
 _SHARE_OF_MATMUL = 0.7
 _ITEMS_MEASURED = 200
@@ -49,17 +49,17 @@ class Plan:
         return StageCost("total", **sums)
 
 
-def plan_study(run: Pipeline, tflops: float | None = None, tokens_per_second: float | None = None) -> Plan:
+def plan_study(pipeline: Pipeline, tflops: float | None = None, tokens_per_second: float | None = None) -> Plan:
     """Checks the models, the benchmarks and a few corpus files. It loads no weights."""
     for stage in ("preflight", "label_models", "benchmark_items", "held_out_items"):
-        if stage in run.stages:
-            run.run(stage)
-    corpus = peek_corpus(run)
-    sample = expected_sample(run, corpus)
-    estimate = _Estimate(run, corpus, sample)
+        if stage in pipeline.stages:
+            pipeline.run(stage)
+    corpus = peek_corpus(pipeline)
+    sample = expected_sample(pipeline, corpus)
+    estimate = _Estimate(pipeline, corpus, sample)
     costs = [*estimate.corpus_stages(), *estimate.query_stages(), *estimate.document_stages(), *estimate.unlearning()]
     scoring = next(cost for cost in costs if cost.stage == "shard_scores")
-    rate, origin = _rate(run, (scoring.flops or 0) / (scoring.tokens or 1), tflops, tokens_per_second)
+    rate, origin = _rate(pipeline, (scoring.flops or 0) / (scoring.tokens or 1), tflops, tokens_per_second)
     notes = [f"Times are for one device at {rate / 1e12:.3g} TFLOP/s: {origin}. Partitions can run side by side."]
     notes.append(f"Corpus files: {corpus.files:,}. The counts are extrapolated from a few, before deduplication.")
     if corpus.rows is None:
@@ -70,26 +70,28 @@ def plan_study(run: Pipeline, tflops: float | None = None, tokens_per_second: fl
         notes.append(
             "The sample is counted as if every bin filled; `capprov run --until working_set_manifest` makes it exact."
         )
-    if run.study.unlearning:
+    if pipeline.study.unlearning:
         notes.append("Unlearning is counted as if every run went to `max_steps`. Most stop earlier.")
     timed = [replace(cost, seconds=(cost.seconds or 0) + cost.flops / rate) if cost.flops else cost for cost in costs]
     return Plan(
-        timed, rate, [*notes, *(f"Warning: {warning}" for warning in [*corpus.warnings, *_lacking_weights(run)])]
+        timed, rate, [*notes, *(f"Warning: {warning}" for warning in [*corpus.warnings, *_lacking_weights(pipeline)])]
     )
 
 
-def _lacking_weights(run: Pipeline) -> Iterator[str]:
+def _lacking_weights(pipeline: Pipeline) -> Iterator[str]:
     """Not an error, since a model's configuration and tokenizer are enough to plan with."""
-    for pin in dict.fromkeys([pinned_model(run, "documents"), pinned_model(run, "queries")]):
+    for pin in dict.fromkeys([pinned_model(pipeline, "documents"), pinned_model(pipeline, "queries")]):
         if pin.is_local and not any(any(Path(pin.name).glob(name)) for name in WEIGHT_FILES):
             yield f"the model {pin.name} has no weights ({' or '.join(WEIGHT_FILES)}), so a run will fail."
 
 
-def _rate(run: Pipeline, per_token: float, tflops: float | None, tokens_per_second: float | None) -> tuple[float, str]:
+def _rate(
+    pipeline: Pipeline, per_token: float, tflops: float | None, tokens_per_second: float | None
+) -> tuple[float, str]:
     if tflops or tokens_per_second:
         return (tflops or 0) * 1e12 or (tokens_per_second or 0) * per_token, "as stated"
     try:
-        rates = [output.facts["tokens_per_second"] for output in run.outputs("shard_scores") if output.exists]
+        rates = [output.facts["tokens_per_second"] for output in pipeline.outputs("shard_scores") if output.exists]
     except NotBuilt:
         rates = []
     if any(rates):
@@ -97,9 +99,9 @@ def _rate(run: Pipeline, per_token: float, tflops: float | None, tokens_per_seco
             np.median([rate for rate in rates if rate])
         ) * per_token, "measured on this study's finished shards"
     from capprov.attribution.cost import matmul_rate
-    from capprov.models import device
+    from capprov.models.loading import device
 
-    measured = matmul_rate(device(), run.study.attribution.precision)
+    measured = matmul_rate(device(), pipeline.study.attribution.precision)
     return (
         _SHARE_OF_MATMUL * measured,
         f"{_SHARE_OF_MATMUL:.0%} of the matmul rate measured on this {device().type.upper()}",
@@ -107,9 +109,9 @@ def _rate(run: Pipeline, per_token: float, tflops: float | None, tokens_per_seco
 
 
 class _Estimate:
-    def __init__(self, run: Pipeline, corpus: Corpus, sample: Sample) -> None:
-        self.run, self.study, self.corpus, self.sample = run, run.study, corpus, sample
-        preflight, settings = run.output("preflight"), run.study.attribution
+    def __init__(self, pipeline: Pipeline, corpus: Corpus, sample: Sample) -> None:
+        self.run, self.study, self.corpus, self.sample = pipeline, pipeline.study, corpus, sample
+        preflight, settings = pipeline.output("preflight"), pipeline.study.attribution
         self.size = ModelSize(**{field.name: preflight.facts[field.name] for field in fields(ModelSize)})
         modules = len(preflight.table("model_modules"))
         self.vector_bytes = 4 * settings.projections * modules * settings.projection_dim**2

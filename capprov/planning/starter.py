@@ -9,10 +9,10 @@ from typing import Any, get_args
 
 from jinja2 import Environment
 
-from capprov.errors import CapprovError, suggest
+from capprov.files.records import file_kind
+from capprov.messages.errors import CapprovError, suggest
+from capprov.messages.progress import console
 from capprov.planning.survey import read_some, survey
-from capprov.progress import console
-from capprov.records import file_kind
 from capprov.study.benchmarks import NOT_ON_THE_HUB, Kind
 
 _SUBJECTS = {"health": "a sprained ankle", "games": "a chess opening", "food_and_dining": "a loaf of rye bread"}

@@ -8,11 +8,11 @@ from typing import Any
 
 from capprov.corpus.labels import is_blank, label_text
 from capprov.corpus.listing import list_corpus
-from capprov.errors import CapprovError
-from capprov.progress import console, progress
-from capprov.records import BadRow, ReadPolicy, field, file_kind, read_records
+from capprov.files.records import BadRow, ReadPolicy, field, file_kind, read_records
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import console, progress
 from capprov.study.corpus import DOLMA3_LABELS
-from capprov.taxonomy import WEB_ORGANIZER, Axis, Label
+from capprov.study.taxonomy import WEB_ORGANIZER, Axis, Label
 
 _FILES = 200
 _CHARACTERS = 100_000_000

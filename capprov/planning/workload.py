@@ -10,10 +10,10 @@ from capprov.corpus.documents import read_documents
 from capprov.corpus.labels import NO_LABEL, FieldLabeller
 from capprov.corpus.listing import list_corpus
 from capprov.corpus.sources import SourceFile
-from capprov.errors import CapprovError, NotBuilt
-from capprov.models import load_tokenizer
-from capprov.pipeline import Pipeline
-from capprov.records import ReadPolicy
+from capprov.files.records import ReadPolicy
+from capprov.graph.pipeline import Pipeline
+from capprov.messages.errors import CapprovError, NotBuilt
+from capprov.models.loading import load_tokenizer
 from capprov.stages.corpus.labelling import label_axes, make_labeller, no_labels_advice
 from capprov.stages.corpus.sources import record_layout
 from capprov.stages.models import pinned_model
@@ -52,8 +52,8 @@ class Sample:
     drawn: bool
 
 
-def peek_corpus(run: Pipeline) -> Corpus:
-    settings = run.study.corpus
+def peek_corpus(pipeline: Pipeline) -> Corpus:
+    settings = pipeline.study.corpus
     found = list_corpus(settings.paths).files
     files = [SourceFile(f.name, f.path, f.info.get("size") or UPath(f.path).stat().st_size, "") for f in found]
     policy = ReadPolicy(settings.max_line_mb * 2**20)
@@ -65,9 +65,11 @@ def peek_corpus(run: Pipeline) -> Corpus:
     texts: list[str] = []
     whole_files, ids, documents_seen = True, set[str](), set[tuple[str, int]]()
     rows = read_bytes = text_bytes = 0
-    labellers = [one for name in label_axes(run.study) if isinstance(one := make_labeller(run, name), FieldLabeller)]
+    labellers = [
+        one for name in label_axes(pipeline.study) if isinstance(one := make_labeller(pipeline, name), FieldLabeller)
+    ]
     paths = tuple(path for one in labellers for path in (one.field, one.probabilities) if path)
-    layout, unlabelled = record_layout(run, paths, tuple(one.confidence for one in labellers)), labellers
+    layout, unlabelled = record_layout(pipeline, paths, tuple(one.confidence for one in labellers)), labellers
     start = time.perf_counter()
     for file in (by_size[place] for place in order[:_PEEK_FILES]):
         for documents in read_documents(file, layout, policy):
@@ -88,7 +90,7 @@ def peek_corpus(run: Pipeline) -> Corpus:
         raise CapprovError(f"corpus.paths: found no document in {by_size[order[0]].path}")
     size = sum(file.size for file in files)
     rate = rows / (time.perf_counter() - start)
-    lengths, tokens_per_second = _token_counts(run, texts[:: max(len(texts) // 500, 1)])
+    lengths, tokens_per_second = _token_counts(pipeline, texts[:: max(len(texts) // 500, 1)])
     warnings = [
         f"labels.{one.axis.name}: none of the {rows:,} documents read has a known {one.axis.name} in the field "
         f"{one.field!r}."
@@ -101,9 +103,9 @@ def peek_corpus(run: Pipeline) -> Corpus:
             f"corpus.fields.id: {lost:,} of the documents read have the id of a different text, and will be dropped "
             "as copies. To tell documents apart by their text, set it to null."
         )
-    if lengths.max() < run.study.sample.min_tokens:
+    if lengths.max() < pipeline.study.sample.min_tokens:
         warnings.append(
-            f"sample.min_tokens is {run.study.sample.min_tokens}, but the longest of {len(lengths):,} documents "
+            f"sample.min_tokens is {pipeline.study.sample.min_tokens}, but the longest of {len(lengths):,} documents "
             f"measured has {lengths.max():.0f} tokens, so few or none will be drawn."
         )
     return Corpus(
@@ -118,27 +120,27 @@ def peek_corpus(run: Pipeline) -> Corpus:
     )
 
 
-def _token_counts(run: Pipeline, texts: list[str]) -> tuple[np.ndarray, float]:
+def _token_counts(pipeline: Pipeline, texts: list[str]) -> tuple[np.ndarray, float]:
     """Each text's length, taking a long one to go on as it starts, and the tokenizer's rate."""
     heads = [text[:_TOKENISED_CHARS] for text in texts]
-    tokenizer = load_tokenizer(pinned_model(run, "documents"))
+    tokenizer = load_tokenizer(pinned_model(pipeline, "documents"))
     start = time.perf_counter()
     counts = np.array([len(ids) for ids in tokenizer(heads, verbose=False)["input_ids"]])
     rate = max(counts.sum(), 1) / (time.perf_counter() - start)
     return np.round(counts * [max(len(text) / _TOKENISED_CHARS, 1) for text in texts]), rate
 
 
-def expected_sample(run: Pipeline, corpus: Corpus) -> Sample:
+def expected_sample(pipeline: Pipeline, corpus: Corpus) -> Sample:
     """The drawn sample if the store has it. Otherwise the one that full bins, or the whole corpus, would give."""
     try:
-        plan = run.table("sampling_plan", ["sample", "partition", "bin_id", "token_count"]).to_pandas()
+        plan = pipeline.table("sampling_plan", ["sample", "partition", "bin_id", "token_count"]).to_pandas()
     except NotBuilt:
         pass
     else:
         plan = plan[plan["sample"] == "working_set"]
         cells = plan.groupby(["partition", "bin_id"]).ngroups
         return Sample(len(plan), plan["token_count"].to_numpy(), plan["partition"].nunique(), cells, drawn=True)
-    settings, taxonomy = run.study.sample, run.study.taxonomy
+    settings, taxonomy = pipeline.study.sample, pipeline.study.taxonomy
     lengths = corpus.lengths[corpus.lengths >= settings.min_tokens]
     eligible = np.inf if corpus.rows is None else corpus.rows * max(len(lengths), 1) / len(corpus.lengths)
     lengths = lengths if len(lengths) else np.array([settings.min_tokens])

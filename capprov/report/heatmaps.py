@@ -8,7 +8,7 @@ import altair as alt
 from capprov.report.sections import Row
 from capprov.report.style import EMPTY, data, diverging_scale
 from capprov.report.wording import number
-from capprov.taxonomy import Taxonomy
+from capprov.study.taxonomy import Taxonomy
 
 Z_LIMIT = 3.0
 """Every map of z shares one scale, so that colours compare across figures and one extreme bin cannot pale the rest."""

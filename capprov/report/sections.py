@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from capprov.recipes import fingerprint
+from capprov.store.recipes import fingerprint
 from capprov.study import Study
-from capprov.taxonomy import Taxonomy
+from capprov.study.taxonomy import Taxonomy
 
 Row = dict[str, Any]
 

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from capprov.pipeline import Pipeline
-from capprov.stage import Stage
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Stage
 from capprov.stages import analysis, attribution, corpus, evaluation, example, models, report, unlearning
 from capprov.store import Store
 from capprov.study import load_study

@@ -8,16 +8,16 @@ from typing import Any
 import orjson
 from pydantic import TypeAdapter
 
-from capprov.errors import CapprovError
 from capprov.evaluation.contamination import QueryFinder
 from capprov.evaluation.gate import all_measures, constant_answer_score, measure, rule
 from capprov.evaluation.items import Benchmark, ItemSet, Outcome
 from capprov.evaluation.prompts import query_request, uses_chat
 from capprov.evaluation.readers import read_items
-from capprov.models import load_model, load_tokenizer, matmul_precision
-from capprov.pipeline import Pipeline
-from capprov.progress import console, progress
-from capprov.recipes import Recipe, fingerprint
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Facts, Partitions, Stage
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import console, progress
+from capprov.models.loading import load_model, load_tokenizer, matmul_precision
 from capprov.schemas import write_table
 from capprov.schemas.corpus import DOCUMENTS_FILE
 from capprov.schemas.evaluation import (
@@ -28,8 +28,8 @@ from capprov.schemas.evaluation import (
     BENCHMARK_QUERIES,
     CONTAMINATION,
 )
-from capprov.stage import Facts, Partitions, Stage
 from capprov.stages.models import pinned_model
+from capprov.store.recipes import Recipe, fingerprint
 from capprov.study import Study
 from capprov.study.benchmarks import BenchmarkSettings, EvaluationSettings
 
@@ -44,14 +44,16 @@ def query_set_key(name: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9]+', '_', name).strip('_')[:40] or 'set'}-{fingerprint(name)[:8]}"
 
 
-def query_set_name(run: Pipeline, key: str) -> str:
-    names = run.cached("query set names", lambda: {query_set_key(name): name for name in run.study.query_sets})
+def query_set_name(pipeline: Pipeline, key: str) -> str:
+    names = pipeline.cached(
+        "query set names", lambda: {query_set_key(name): name for name in pipeline.study.query_sets}
+    )
     if key not in names:
         raise CapprovError(f"this study has no benchmark or probe with the partition key {key!r}")
     return names[key]
 
 
-QUERY_SETS = Partitions("query_sets", lambda run: [query_set_key(name) for name in run.study.query_sets])
+QUERY_SETS = Partitions("query_sets", lambda pipeline: [query_set_key(name) for name in pipeline.study.query_sets])
 
 
 def evaluation_settings(study: Study, name: str) -> EvaluationSettings:
@@ -69,14 +71,14 @@ def read_benchmark(study: Study, name: str) -> Benchmark:
     return Benchmark(name, data, evaluation_settings(study, name))
 
 
-def load_benchmark(run: Pipeline, name: str) -> Benchmark:
+def load_benchmark(pipeline: Pipeline, name: str) -> Benchmark:
     """As `benchmark_items` last saw it, with the study's evaluation settings."""
 
     def load() -> Benchmark:
-        stored = run.output("benchmark_items", query_set_key(name)).file(_ITEMS_FILE)
-        return Benchmark(name, _ITEM_SET.validate_json(stored.read_bytes()), evaluation_settings(run.study, name))
+        stored = pipeline.output("benchmark_items", query_set_key(name)).file(_ITEMS_FILE)
+        return Benchmark(name, _ITEM_SET.validate_json(stored.read_bytes()), evaluation_settings(pipeline.study, name))
 
-    return run.cached(("benchmark", name), load)
+    return pipeline.cached(("benchmark", name), load)
 
 
 def _reasons(benchmark: Benchmark, settings: BenchmarkSettings, evaluated: bool) -> bool:
@@ -93,14 +95,14 @@ def query_token_limit(study: Study) -> int:
     return study.attribution.max_query_tokens or study.attribution.max_tokens
 
 
-def make_queries(run: Pipeline, benchmark: Benchmark) -> tuple[Benchmark, list[dict[str, Any]]]:
+def make_queries(pipeline: Pipeline, benchmark: Benchmark) -> tuple[Benchmark, list[dict[str, Any]]]:
     """The benchmark, with the model's own reasoning if it needs that, and its rows of `benchmark_queries`."""
-    settings = run.study.query_sets[benchmark.name]
-    pin, style = pinned_model(run, settings.model_role), settings.queries
+    settings = pipeline.study.query_sets[benchmark.name]
+    pin, style = pinned_model(pipeline, settings.model_role), settings.queries
     if _reasons(benchmark, settings, _runs_evaluator(benchmark)):
         from capprov.evaluation.reasoning import with_reasoning
 
-        precision = run.study.attribution.precision  # not the evaluation's, which must not change a query
+        precision = pipeline.study.attribution.precision  # not the evaluation's, which must not change a query
         with matmul_precision(precision):
             benchmark = with_reasoning(benchmark, style, load_model(pin, precision), load_tokenizer(pin))
     tokenizer = load_tokenizer(pin) if uses_chat(style) else None
@@ -121,17 +123,17 @@ class BenchmarkItems(Stage):
     tables = {"benchmark_items": BENCHMARK_ITEMS}
     observes = True
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        name = query_set_name(run, key)
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        name = query_set_name(pipeline, key)
         later = {"tier", "domain", "capability", "evaluation", "queries", "original"}
-        return {"name": name, "source": run.study.query_sets[name].model_dump(mode="json", exclude=later)}
+        return {"name": name, "source": pipeline.study.query_sets[name].model_dump(mode="json", exclude=later)}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        name = query_set_name(run, key)
-        benchmark = read_benchmark(run.study, name)
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        name = query_set_name(pipeline, key)
+        benchmark = read_benchmark(pipeline.study, name)
         data, subsets = benchmark.data, {item.subset for item in benchmark.items}
         wanted = [
-            run.study.query_sets[name].queries.shots,
+            pipeline.study.query_sets[name].queries.shots,
             benchmark.evaluation.shots if _runs_evaluator(benchmark) else 0,
         ]
         for subset in {item.subset for item in data.items if not item.preamble}:
@@ -160,27 +162,27 @@ class BenchmarkResults(Stage):
             for name, settings in study.query_sets.items()
         )
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        name = query_set_name(run, key)
-        settings, benchmark = run.study.query_sets[name], load_benchmark(run, name)
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        name = query_set_name(pipeline, key)
+        settings, benchmark = pipeline.study.query_sets[name], load_benchmark(pipeline, name)
         style, evaluated = settings.queries, _runs_evaluator(benchmark)
         reasons = _reasons(benchmark, settings, evaluated)
         return {
-            "items": run.output("benchmark_items", key),
+            "items": pipeline.output("benchmark_items", key),
             "queries": [style.variant == "instruct_cot", style.form, style.shots, uses_chat(style)],
-            "reasoning": [style.reasoning_tokens, run.study.attribution.precision] if reasons else None,
+            "reasoning": [style.reasoning_tokens, pipeline.study.attribution.precision] if reasons else None,
             "evaluation": [benchmark, benchmark.evaluation.precision] if evaluated else benchmark.evaluation.enabled,
-            "model": pinned_model(run, settings.model_role) if evaluated or reasons or uses_chat(style) else None,
+            "model": pinned_model(pipeline, settings.model_role) if evaluated or reasons or uses_chat(style) else None,
         }
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        name = query_set_name(run, key)
-        benchmark, queries = make_queries(run, load_benchmark(run, name))
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        name = query_set_name(pipeline, key)
+        benchmark, queries = make_queries(pipeline, load_benchmark(pipeline, name))
         outcomes = [item.recorded for item in benchmark.items if item.recorded and benchmark.evaluation.enabled]
         if _runs_evaluator(benchmark):
             from capprov.evaluation.evaluator import evaluate
 
-            pin = pinned_model(run, run.study.query_sets[name].model_role)
+            pin = pinned_model(pipeline, pipeline.study.query_sets[name].model_role)
             with matmul_precision(benchmark.evaluation.precision):
                 model = load_model(pin, benchmark.evaluation.precision)
                 outcomes = evaluate(benchmark, model, load_tokenizer(pin), all_metrics=True).outcomes
@@ -202,8 +204,8 @@ class BenchmarkResults(Stage):
         return facts | {"queries_digest": fingerprint([[q["query_id"], q["prompt"], q["completion"]] for q in queries])}
 
 
-def _stored_outcomes(run: Pipeline, name: str) -> list[Outcome]:
-    table = run.output("benchmark_results", query_set_key(name)).table("benchmark_predictions")
+def _stored_outcomes(pipeline: Pipeline, name: str) -> list[Outcome]:
+    table = pipeline.output("benchmark_results", query_set_key(name)).table("benchmark_predictions")
     rows = table.select(["query_id", "subset", "score", "predicted_index", "metrics", "truncated"]).to_pylist()
     return [Outcome(**row | {"metrics": dict(row["metrics"])}) for row in rows]
 
@@ -215,24 +217,28 @@ class BenchmarkGate(Stage):
     deps = ("benchmark_results", "benchmark_items")
     tables = {"benchmark_gate": BENCHMARK_GATE, "benchmark_metrics": BENCHMARK_METRICS}
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
         return {
-            "metrics": [load_benchmark(run, name).metric for name in run.study.query_sets],
+            "metrics": [load_benchmark(pipeline, name).metric for name in pipeline.study.query_sets],
             "sets": [
-                [run.output("benchmark_results", query_set_key(name)), name in run.study.benchmarks, settings.tier]
-                for name, settings in run.study.query_sets.items()
+                [
+                    pipeline.output("benchmark_results", query_set_key(name)),
+                    name in pipeline.study.benchmarks,
+                    settings.tier,
+                ]
+                for name, settings in pipeline.study.query_sets.items()
             ],
         }
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         gate, metrics = list[dict[str, Any]](), []
-        for name, settings in run.study.query_sets.items():
-            benchmark, outcomes = load_benchmark(run, name), _stored_outcomes(run, name)
+        for name, settings in pipeline.study.query_sets.items():
+            benchmark, outcomes = load_benchmark(pipeline, name), _stored_outcomes(pipeline, name)
             protocol, metric = benchmark.data.protocol, benchmark.data.recorded_metric or benchmark.metric
             accuracy = measure(metric, benchmark.items, [outcome.score for outcome in outcomes], protocol.macro)
             constant = constant_answer_score(benchmark.items, protocol.macro, benchmark.form == "multiple_choice")
             ruling = rule(accuracy, protocol, settings.tier, constant)
-            role = "benchmark" if name in run.study.benchmarks else "probe"
+            role = "benchmark" if name in pipeline.study.benchmarks else "probe"
             row = {"benchmark": name, "role": role, "accuracy": accuracy.value, "direct_answer": protocol.direct_answer}
             gate.append(row | asdict(accuracy) | asdict(ruling))
             if outcomes:
@@ -253,16 +259,16 @@ class Contamination(Stage):
     deps = ("working_set", "benchmark_items")
     tables = {"contamination": CONTAMINATION}
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        items = [run.output("benchmark_items", query_set_key(name)) for name in self._names(run)]
-        return {"documents": run.outputs("working_set"), "items": items}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        items = [pipeline.output("benchmark_items", query_set_key(name)) for name in self._names(pipeline)]
+        return {"documents": pipeline.outputs("working_set"), "items": items}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         finder = QueryFinder()
-        for name in self._names(run):
-            for item in load_benchmark(run, name).items:
+        for name in self._names(pipeline):
+            for item in load_benchmark(pipeline, name).items:
                 finder.add(name, item)
-        shards, rows = run.outputs("working_set"), []
+        shards, rows = pipeline.outputs("working_set"), []
         total = sum(shard.receipt["rows"]["working_set"] for shard in shards)
         with progress("Looking for queries in the working set", total, "documents") as advance:
             for shard in shards:
@@ -278,8 +284,8 @@ class Contamination(Stage):
         }
 
     @staticmethod
-    def _names(run: Pipeline) -> list[str]:
-        return [*run.study.benchmarks, *run.study.probes]
+    def _names(pipeline: Pipeline) -> list[str]:
+        return [*pipeline.study.benchmarks, *pipeline.study.probes]
 
 
 STAGES: list[Stage] = [BenchmarkItems(), BenchmarkResults(), BenchmarkGate(), Contamination()]

@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from capprov.pipeline import Pipeline
-from capprov.progress import quiet_libraries
-from capprov.recipes import Recipe
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Check, CheckResult, Facts, Stage
+from capprov.messages.progress import quiet_libraries
 from capprov.schemas import write_table
 from capprov.schemas.example import PLANTED_BINS, PLANTED_RANKS
-from capprov.stage import Check, Facts, Stage, Verdict
 from capprov.store import Store
+from capprov.store.recipes import Recipe
 from capprov.study import Study
 from capprov.study.example import ExampleSettings
 
@@ -30,16 +30,16 @@ class ExampleInputs(Stage):
     def enabled(self, study: Study) -> bool:
         return study.example is not None
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        return {"example": run.study.example}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        return {"example": pipeline.study.example}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         from capprov.example.corpus import generate, write_corpus
         from capprov.example.lessons import LESSONS
         from capprov.example.training import build_tokenizer, new_model, train
 
         quiet_libraries()  # again, now that transformers is imported
-        settings = run.study.example
+        settings = pipeline.study.example
         assert settings is not None
         world = generate(settings.seed, settings.topics)
         records = write_corpus(world.documents, out / "corpus")
@@ -64,10 +64,12 @@ class ExampleInputs(Stage):
         }
 
 
-def _planted_bins_lead(run: Pipeline) -> Verdict:
-    rows = run.table("planted_ranks").to_pylist()
+def _planted_bins_lead(pipeline: Pipeline) -> CheckResult:
+    rows = pipeline.table("planted_ranks").to_pylist()
     places = ", ".join(f"{row['benchmark']} {row['rank'] or 'unscored'} of {row['bins']}" for row in rows)
-    return Verdict(all(row["rank"] == 1 for row in rows), f"Ranks of the synthetic example's planted bins: {places}.")
+    return CheckResult(
+        all(row["rank"] == 1 for row in rows), f"Ranks of the synthetic example's planted bins: {places}."
+    )
 
 
 class PlantedRanks(Stage):
@@ -81,15 +83,15 @@ class PlantedRanks(Stage):
     def enabled(self, study: Study) -> bool:
         return study.example is not None
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        return {"planted": run.output("example_inputs"), "maps": run.outputs("bin_matrices")}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        return {"planted": pipeline.output("example_inputs"), "maps": pipeline.outputs("bin_matrices")}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        bins = run.table("bin_matrices", ["benchmark", "topic", "format", "zscore"]).to_pylist()
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        bins = pipeline.table("bin_matrices", ["benchmark", "topic", "format", "zscore"]).to_pylist()
         rows = [
             _rank(planted, [row for row in bins if row["benchmark"] == planted["benchmark"]])
-            for planted in run.table("planted_bins").to_pylist()
-            if planted["benchmark"] in run.study.query_sets
+            for planted in pipeline.table("planted_bins").to_pylist()
+            if planted["benchmark"] in pipeline.study.query_sets
         ]
         write_table(out / "planted_ranks.parquet", rows, PLANTED_RANKS)
         (out / "summary.md").write_text(_summary(rows))

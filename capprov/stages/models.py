@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from capprov.errors import CapprovError
-from capprov.models import ModelPin, pin_model
-from capprov.pipeline import Pipeline
-from capprov.progress import console
-from capprov.recipes import Recipe
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Facts, Stage
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import console
+from capprov.models.loading import ModelPin, pin_model
 from capprov.schemas import column, write_table
-from capprov.stage import Facts, Stage
+from capprov.store.recipes import Recipe
 from capprov.study.attribution import Role
 from capprov.study.unlearning import TrainerSettings
 
@@ -40,11 +40,11 @@ class ModelPins(Stage):
     tables = {"model_pins": MODEL_PINS}
     observes = True
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        return {"model": run.study.model}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        return {"model": pipeline.study.model}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        model = run.study.model
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        model = pipeline.study.model
 
         def pin(role: Role, name: str) -> ModelPin:
             try:
@@ -60,8 +60,8 @@ class ModelPins(Stage):
         return {"documents": documents.fingerprint, "queries": queries.fingerprint}
 
 
-def pinned_model(run: Pipeline, role: Role) -> ModelPin:
-    pins = run.cached("pins", lambda: json.loads(run.output("model_pins").file("pins.json").read_text()))
+def pinned_model(pipeline: Pipeline, role: Role) -> ModelPin:
+    pins = pipeline.cached("pins", lambda: json.loads(pipeline.output("model_pins").file("pins.json").read_text()))
     return ModelPin(**pins[role])
 
 
@@ -73,21 +73,25 @@ class Preflight(Stage):
     deps = ("model_pins",)
     tables = {"model_modules": MODEL_MODULES}
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
         keys = {"engine", "max_tokens", "max_query_tokens", "projections", "projection_dim", "preconditioner"}
-        settings = run.study.attribution.model_dump(include=keys)
-        if unlearning := run.study.unlearning:
+        settings = pipeline.study.attribution.model_dump(include=keys)
+        if unlearning := pipeline.study.unlearning:
             settings["adapter"] = unlearning.trainer.model_dump(include={"lora_modules", "gradient_checkpointing"})
-        return {"documents": pinned_model(run, "documents"), "queries": pinned_model(run, "queries"), **settings}
+        return {
+            "documents": pinned_model(pipeline, "documents"),
+            "queries": pinned_model(pipeline, "queries"),
+            **settings,
+        }
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         from capprov.attribution.preflight import inspect_model, require_same_modules
 
-        model = inspect_model(pinned_model(run, "documents"), run.study.attribution)
-        if run.study.model.queries:
-            require_same_modules(model, inspect_model(pinned_model(run, "queries"), run.study.attribution))
-        if run.study.unlearning:
-            _require_adaptable(pinned_model(run, "documents"), run.study.unlearning.trainer)
+        model = inspect_model(pinned_model(pipeline, "documents"), pipeline.study.attribution)
+        if pipeline.study.model.queries:
+            require_same_modules(model, inspect_model(pinned_model(pipeline, "queries"), pipeline.study.attribution))
+        if pipeline.study.unlearning:
+            _require_adaptable(pinned_model(pipeline, "documents"), pipeline.study.unlearning.trainer)
         if model.uncovered:
             console.print(f"warning: these weights get no gradient: {', '.join(model.uncovered)}")
         rows = [{"module": module.name, **asdict(module)} for module in model.modules]

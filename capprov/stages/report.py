@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from capprov.pipeline import Pipeline
-from capprov.recipes import Recipe, fingerprint
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Facts, Stage
 from capprov.schemas import column
-from capprov.stage import Facts, Stage
 from capprov.stages.analysis import inputs
+from capprov.store.recipes import Recipe, fingerprint
 
 REPORT_FILE, FIGURES_FILE = "report.html", "figures.json"
 FINDINGS = pa.schema(
@@ -38,26 +38,26 @@ class Report(Stage):
     )
     tables = {"findings": FINDINGS}
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
         from capprov.report.recipe import settings_text
 
-        return {"assets": self._addresses(run), "settings": settings_text(run.study)}
+        return {"assets": self._addresses(pipeline), "settings": settings_text(pipeline.study)}
 
-    def _addresses(self, run: Pipeline) -> list[list[str]]:
+    def _addresses(self, pipeline: Pipeline) -> list[list[str]]:
         """Observing stages are left out: what they saw is in the recipes after them, without its location."""
         rows = []
-        for name in run.order(self.name):
-            if name != self.name and not (stage := run.stage(name)).observes:
-                outputs = run.outputs(name)
+        for name in pipeline.order(self.name):
+            if name != self.name and not (stage := pipeline.stage(name)).observes:
+                outputs = pipeline.outputs(name)
                 address = fingerprint(outputs) if stage.partitions else outputs[0].fingerprint
                 rows.append([name, str(stage.version), str(len(outputs)), address])
         return rows
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         from capprov.report.page import build_sections, figure_specs, figures_of, render_page
 
-        report = inputs.report_inputs(run)
-        sections = build_sections(report, self._addresses(run))
+        report = inputs.report_inputs(pipeline)
+        sections = build_sections(report, self._addresses(pipeline))
         specs = figure_specs(report, sections)
         (out / REPORT_FILE).write_text(render_page(report, sections, specs), encoding="utf-8")
         figures = [{"name": one.name, "caption": one.caption, "spec": specs[one.name]} for one in figures_of(sections)]

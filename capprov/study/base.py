@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from capprov.errors import suggest
+from capprov.messages.errors import suggest
 
 
 class KeyMistake(ValueError):

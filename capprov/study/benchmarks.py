@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from capprov.errors import suggest
+from capprov.messages.errors import suggest
 from capprov.study.attribution import Precision, Role
 from capprov.study.base import KeyMistake, ModelName, OneOrMany, Settings, StudyPath
 
 Form = Literal["multiple_choice", "cloze"]
-Metric = Literal["acc_raw", "acc_per_token", "acc_per_char", "acc_uncond"]
+AccuracyMetric = Literal["acc_raw", "acc_per_token", "acc_per_char", "acc_uncond"]
 Variant = Literal["base", "instruct_direct", "instruct_cot"]
 Tier = Literal["main", "secondary", "control"]
 Kind = Literal[
@@ -48,7 +48,7 @@ class EvaluationSettings(Overridable):
     `cloze` for your own."""
     shots: NonNegativeInt | None = None
     """Solved examples before each item. Default: 5 (GSM8K 8), or as many as the benchmark has."""
-    metric: Metric | None = None
+    metric: AccuracyMetric | None = None
     """Decides `correct` for items with choices. Default: the one that OLMES uses for the benchmark and form."""
     chat_template: bool = False
     """Sends each item through the tokenizer's chat template."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from capprov.study.base import ModelName, OneOrMany, Settings, StudyPath
-from capprov.taxonomy import WEB_ORGANIZER, Axis, Label, Taxonomy, signs, single_label_axis
+from capprov.study.taxonomy import WEB_ORGANIZER, Axis, Label, Taxonomy, signs, single_label_axis
 
 LabelSource = Literal["fields", "classifier", "zero_shot"]
 AxisName = Literal["topic", "format"]

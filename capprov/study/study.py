@@ -11,8 +11,8 @@ from capprov.study.benchmarks import BenchmarkSettings, EvaluationSettings, Quer
 from capprov.study.corpus import CorpusSettings, LabelSettings, SampleSettings
 from capprov.study.example import ExampleSettings
 from capprov.study.operations import ComputeSettings, ScheduleSettings
+from capprov.study.taxonomy import Taxonomy
 from capprov.study.unlearning import UnlearningSettings
-from capprov.taxonomy import Taxonomy
 
 Name = Annotated[str, StringConstraints(min_length=1, max_length=100)]
 

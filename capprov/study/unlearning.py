@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from capprov.errors import CapprovError, suggest
+from capprov.messages.errors import CapprovError, suggest
 from capprov.study.attribution import Precision
 from capprov.study.base import KeyMistake, OneOrMany, Settings
 from capprov.study.benchmarks import BenchmarkSettings
-from capprov.taxonomy import Taxonomy
+from capprov.study.taxonomy import Taxonomy
 
 Experiment = Literal["single_topic", "topic_group", "null_control", "within_topic", "within_group", "global_top"]
 Names = Annotated[list[str], OneOrMany]

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from capprov.errors import CapprovError, suggest
+from capprov.messages.errors import CapprovError, suggest
 from capprov.study.unlearning import TrainerSettings
 
 Tokens = list[int]

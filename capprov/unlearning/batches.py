@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from random import Random
 from typing import Any, TypeVar
 
-from capprov.tokens import encode_documents
+from capprov.models.tokens import encode_documents
 
 _Key = TypeVar("_Key")
 

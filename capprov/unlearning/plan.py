@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from capprov.recipes import fingerprint
+from capprov.store.recipes import fingerprint
 from capprov.study.unlearning import Experiment, UnlearningSettings
 from capprov.unlearning.selection import Pool, by_score
 
@@ -16,7 +16,7 @@ _ARMS = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class PlannedRun:
     experiment: Experiment
     target: str
     condition: str
@@ -59,28 +59,30 @@ class _Planner:
         guide: str | None,
         topics: Sequence[str],
         forget: np.ndarray,
-    ) -> Run:
+    ) -> PlannedRun:
         retain = self.pool.retain(_RETAIN_EPOCHS * self.settings.retain_docs, self.seed, topics, forget)
-        return Run(experiment, target, condition, self.seed, guide, topics, forget, retain)
+        return PlannedRun(experiment, target, condition, self.seed, guide, topics, forget, retain)
 
     def topic_draw(self, topic: str, format: str | None = None) -> np.ndarray:
         return self.pool.within([topic], self.seed, format)[: self.settings.forget_docs]
 
-    def null_control(self) -> Run:
+    def null_control(self) -> PlannedRun:
         """As large as the mean topic's forget set, whichever topics the study forgets."""
         size = round(np.minimum(self.pool.topic_sizes(), self.settings.forget_docs).mean())
         return self.run("null_control", "all", "random", None, (), self.pool.shuffled(self.seed)[:size])
 
-    def single_topic(self, topic: str, format: str | None) -> Run:
+    def single_topic(self, topic: str, format: str | None) -> PlannedRun:
         target = topic if format is None else f"{topic}/{format}"
         return self.run("single_topic", target, "random", None, [topic], self.topic_draw(topic, format))
 
-    def topic_group(self, guide: Guide, size: int) -> Run:
+    def topic_group(self, guide: Guide, size: int) -> PlannedRun:
         topics = guide.topics[:size]
         forget = np.concatenate([np.zeros(0, int), *map(self.topic_draw, topics)])
         return self.run("topic_group", f"{guide.name}:top{size}", "random", guide.name, topics, forget)
 
-    def arms(self, experiment: Experiment, target: str, guide: Guide, topics: Sequence[str] | None) -> Iterator[Run]:
+    def arms(
+        self, experiment: Experiment, target: str, guide: Guide, topics: Sequence[str] | None
+    ) -> Iterator[PlannedRun]:
         candidates = self.pool.shuffled(self.seed) if topics is None else self.pool.within(topics, self.seed)
         k = min(self.settings.top_k, len(candidates) // _ARMS)
         ranked = by_score(candidates, guide.scores)
@@ -90,7 +92,7 @@ class _Planner:
         for condition, forget in arms.items():
             yield self.run(experiment, target, condition, guide.name, topics or (), forget)
 
-    def guided(self, experiments: Collection[str], guide: Guide) -> Iterator[Run]:
+    def guided(self, experiments: Collection[str], guide: Guide) -> Iterator[PlannedRun]:
         sizes = sorted(self.settings.group_sizes)
         if "topic_group" in experiments:
             yield from (self.topic_group(guide, size) for size in sizes)
@@ -110,7 +112,7 @@ def plan_runs(
     experiments: Collection[str],
     regions: Sequence[tuple[str, str | None]],
     guides: Sequence[Guide],
-) -> list[Run]:
+) -> list[PlannedRun]:
     """`regions` are the topics, or topics and formats, of `single_topic`."""
     runs = []
     for seed in settings.seeds:

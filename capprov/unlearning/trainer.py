@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from capprov.errors import CapprovError
-from capprov.progress import progress
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import progress
 from capprov.store import Checkpoints
 from capprov.study.unlearning import TrainerSettings
 from capprov.unlearning.adapter import AdaptedModel, Tokens

@@ -5,11 +5,11 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from capprov.cleaning import find_leftovers, ledgers_named, remove_leftovers
-from capprov.ledger import all_ledgers
-from capprov.progress import console
+from capprov.messages.progress import console
+from capprov.operations.cleaning import find_leftovers, ledgers_named, remove_leftovers
 from capprov.stages import DEFAULT_ROOT
 from capprov.store import Store
+from capprov.store.ledger import all_ledgers
 from capprov_assets.commands.options import RootOption
 
 

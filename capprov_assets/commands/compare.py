@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from capprov.progress import console
+from capprov.messages.progress import console
 from capprov.report.wording import number, probability, signed, with_interval
 
 _GAPS_SHOWN = 3

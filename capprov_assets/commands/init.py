@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from capprov import CapprovError
-from capprov.progress import console
+from capprov.files.storage import atomic_file
+from capprov.messages.progress import console
 from capprov.stages.example import STUDY_FILE
-from capprov.store import atomic_file
 
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M"
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from capprov import open_study
-from capprov.stages.query_preview import preview_queries
+from capprov.operations.query_preview import preview_queries
 from capprov_assets.commands.options import RootOption, StudyArgument
 
 

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from capprov import CapprovError, open_study
-from capprov.progress import console
-from capprov.summary import closing_words
+from capprov.messages.progress import console
+from capprov.operations.summary import closing_words
 from capprov_assets.commands.options import RootOption, StudyArgument
 
 

@@ -20,7 +20,7 @@ def sql(
     root: RootOption = None,
 ) -> None:
     """Query a study's finished tables."""
-    from capprov.sql import connection_for
+    from capprov.operations.sql import connection_for
 
     with connection_for(open_study(study, root), query) as db:
         if not db.extract_statements(query):

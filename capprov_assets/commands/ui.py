@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from capprov import CapprovError, open_study
-from capprov.progress import console
+from capprov.messages.progress import console
 from capprov_assets.commands.options import RootOption
 
 _WORKSPACE = Path(__file__).parent.parent / "workspace.yaml"
@@ -25,16 +25,18 @@ def ui(
     port: Annotated[int, typer.Option(min=1, max=65535)] = 3000,
 ) -> None:
     """Serve the Dagster UI and its daemon. It has no login, so it listens on this machine only."""
-    run = open_study(study, root)
+    pipeline = open_study(study, root)
     _require_free(port)
     from capprov_assets.records import record_study
     from capprov_resources.instance import fail_dead_runs, instance_home, open_instance
 
-    with open_instance(run.store) as instance:
+    with open_instance(pipeline.store) as instance:
         fail_dead_runs(instance)
-        record_study(run, instance)
-    home = instance_home(run.store)
-    os.environ.update(DAGSTER_HOME=str(home), CAPPROV_ROOT=run.store.files.url, CAPPROV_STUDY=str(run.file or ""))
+        record_study(pipeline, instance)
+    home = instance_home(pipeline.store)
+    os.environ.update(
+        DAGSTER_HOME=str(home), CAPPROV_ROOT=pipeline.store.files.url, CAPPROV_STUDY=str(pipeline.file or "")
+    )
     os.environ.setdefault("PYTHONWARNINGS", "ignore")
     console.print(f"Starting the UI at http://{_LOOPBACK}:{port}. To run the whole study, launch the job run_study.")
     os.chdir(home)  # Dagster would load a .env and warn of a dagster.yaml in the working folder

@@ -12,7 +12,7 @@ from capprov.analysis.lexicon import lexical_features
 from capprov.analysis.maps import Bins, aggregate_scores, bin_matrix_rows, standardize
 from capprov.analysis.probes import consensus_bins, profile_clusters, recurrent_documents
 from capprov.schemas.analysis import LEXICAL_FEATURES
-from capprov.taxonomy import WEB_ORGANIZER
+from capprov.study.taxonomy import WEB_ORGANIZER
 
 BINS = grid(2, 3)
 

@@ -7,9 +7,9 @@ from capprov.attribution.decoder import DecoderLoop
 from capprov.attribution.engine import Engine
 from capprov.attribution.hooked import HookedLoop
 from capprov.attribution.metric import Metric, add_second_moments, mix
-from capprov.errors import CapprovError
+from capprov.messages.errors import CapprovError
+from capprov.models.tokens import Example
 from capprov.study.attribution import AttributionSettings
-from capprov.tokens import Example
 
 SIZES = {"vocab_size": 200, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}

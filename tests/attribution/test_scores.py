@@ -19,9 +19,9 @@ from capprov import CapprovError, open_study
 from capprov.attribution.decoder import DecoderLoop
 from capprov.attribution.engine import Engine
 from capprov.exports import export
-from capprov.models import load_fresh_model, load_tokenizer, pin_model
+from capprov.models.loading import load_fresh_model, load_tokenizer, pin_model
+from capprov.models.tokens import Example, encode_query
 from capprov.study.attribution import AttributionSettings
-from capprov.tokens import Example, encode_query
 
 WHITENED = {"docs": 1000, "docs_per_partition": 20, "downweight_components": 50}
 BENCHMARKS = {name: {"kind": "jsonl", "path": f"{name}.jsonl"} for name in ("alpha", "beta")}
@@ -33,9 +33,9 @@ def study(folder, model, attribution=(), **sections):
     return open_study(write_study(folder, model, attribution=settings, **sections), folder / "store")
 
 
-def scores(run, table="document_scores", column="score"):
-    run.run(until="document_scores")
-    return {(row["benchmark"], row["doc_id"]): row[column] for row in run.table(table).to_pylist()}
+def scores(pipeline, table="document_scores", column="score"):
+    pipeline.run(until="document_scores")
+    return {(row["benchmark"], row["doc_id"]): row[column] for row in pipeline.table(table).to_pylist()}
 
 
 def assert_same(ours, expected, tolerance=1e-4):
@@ -43,15 +43,15 @@ def assert_same(ours, expected, tolerance=1e-4):
     assert relative_error([ours[key] for key in expected], list(expected.values())) < tolerance
 
 
-def rebuilt(run, until):
-    return [built.output for built in run.run(until) if not built.reused]
+def rebuilt(pipeline, until):
+    return [built.output for built in pipeline.run(until) if not built.reused]
 
 
-def encoded(run, rows, name, limit=32):
+def encoded(pipeline, rows, name, limit=32):
     """The documents by id, and each benchmark's queries."""
     tokenizer = load_tokenizer(pin_model(str(name)))
-    queries = {benchmark: [] for benchmark in run.study.benchmarks}
-    for row in run.table("benchmark_queries").to_pylist():
+    queries = {benchmark: [] for benchmark in pipeline.study.benchmarks}
+    for row in pipeline.table("benchmark_queries").to_pylist():
         queries[row["benchmark"]].append(encode_query(tokenizer, row["prompt"], row["completion"], limit))
     return {row["id"]: Example(tokenizer(row["text"])["input_ids"][:limit]) for row in rows}, queries
 
@@ -61,9 +61,9 @@ def encoded(run, rows, name, limit=32):
 def test_scores_equal_a_naive_autograd_loop(tmp_path, tiny_model, normalization, preconditioner):
     other = save_tiny_model(tmp_path / "other", seed=1)
     models = {"documents": str(tiny_model), "queries": str(other)}
-    run = study(tmp_path, models, {"normalization": normalization, "preconditioner": preconditioner})
-    ours = scores(run, column="projection_scores")
-    documents, queries = encoded(run, corpus_rows(), tiny_model)
+    pipeline = study(tmp_path, models, {"normalization": normalization, "preconditioner": preconditioner})
+    ours = scores(pipeline, column="projection_scores")
+    documents, queries = encoded(pipeline, corpus_rows(), tiny_model)
     value = naive_gradients(load_fresh_model(pin_model(str(tiny_model))), documents.values(), (None, 1))
     asked = {
         name: naive_gradients(load_fresh_model(pin_model(str(other))), q, (None, 1)) for name, q in queries.items()
@@ -78,15 +78,15 @@ def test_scores_equal_a_naive_autograd_loop(tmp_path, tiny_model, normalization,
         expected |= dict(zip(((name, i) for i in documents), torch.stack(by_projection, 1).tolist(), strict=True))
     assert len(ours) == 2 * 36
     assert_same(ours, {key: expected[key] for key in ours})
-    assert_same(scores(run), {key: sum(expected[key]) / 2 for key in ours})
+    assert_same(scores(pipeline), {key: sum(expected[key]) / 2 for key in ours})
 
 
 @pytest.mark.parametrize("components", [None, 50], ids=["plain", "preconditioned"])
 def test_scores_equal_bergsons_own_pipeline(tmp_path, tiny_model, components):
     settings = {"projections": 1, "preconditioner": WHITENED if components else None}
-    run = study(tmp_path, tiny_model, settings, benchmarks={"alpha": BENCHMARKS["alpha"]})
-    ours = scores(run)
-    documents, queries = encoded(run, corpus_rows(), tiny_model)
+    pipeline = study(tmp_path, tiny_model, settings, benchmarks={"alpha": BENCHMARKS["alpha"]})
+    ours = scores(pipeline)
+    documents, queries = encoded(pipeline, corpus_rows(), tiny_model)
     theirs = bergson_scores(tmp_path, tiny_model, list(documents.values()), queries["alpha"], components)
     expected = dict(zip(documents, theirs.tolist(), strict=True))
     assert_same(ours, {key: expected[key[1]] for key in ours})
@@ -103,9 +103,9 @@ def test_scores_on_smollm2_equal_both_oracles(tmp_path):
     pairs = [("Ice melts when it gets", " warm"), ("After the gift, Sam felt", " very grateful")]
     write_jsonl(tmp_path / "alpha.jsonl", [{"prompt": prompt, "completion": answer} for prompt, answer in pairs])
     settings = {"projections": 1, "preconditioner": None}
-    run = study(tmp_path, SMOL, settings, benchmarks={"alpha": BENCHMARKS["alpha"]}, evaluation={"enabled": False})
-    ours = [score for _, score in sorted(scores(run).items())]
-    documents, queries = encoded(run, rows, SMOL)
+    pipeline = study(tmp_path, SMOL, settings, benchmarks={"alpha": BENCHMARKS["alpha"]}, evaluation={"enabled": False})
+    ours = [score for _, score in sorted(scores(pipeline).items())]
+    documents, queries = encoded(pipeline, rows, SMOL)
     model, examples = load_fresh_model(pin_model(SMOL)), list(documents.values())
     naive = naive_scores(naive_gradients(model, examples)[:, 0], naive_gradients(model, queries["alpha"])[:, 0])
     assert relative_error(ours, naive) < 2e-3
@@ -133,15 +133,15 @@ def test_a_probe_runs_no_document_and_its_bin_means_equal_those_scored_per_docum
     waves = {"docs_per_bin": 4, "min_tokens": 2, "wave_size": 3}
     study(tmp_path, tiny_model, sample=waves).run("query_bin_scores")
     probes = {"again": BENCHMARKS["alpha"], "single": {"kind": "jsonl", "path": "single.jsonl"}}
-    run = study(tmp_path, tiny_model, sample=waves, probes=probes)
-    assert {output.key for output in rebuilt(run, "query_bin_scores")} == {"again", "single"}
+    pipeline = study(tmp_path, tiny_model, sample=waves, probes=probes)
+    assert {output.key for output in rebuilt(pipeline, "query_bin_scores")} == {"again", "single"}
 
-    run.run("document_scores")
-    means = run.table("document_scores").to_pandas().query("benchmark == 'alpha'").groupby("bin_id").score.mean()
-    bins = run.table("bin_sum_scores").to_pandas().set_index(["benchmark", "bin_id"])
+    pipeline.run("document_scores")
+    means = pipeline.table("document_scores").to_pandas().query("benchmark == 'alpha'").groupby("bin_id").score.mean()
+    bins = pipeline.table("bin_sum_scores").to_pandas().set_index(["benchmark", "bin_id"])
     assert_same(bins.mean_score["again"].dropna().to_dict(), means.to_dict())
     assert bins.doc_count["again"].sum() == 36
-    by_query = run.table("query_bin_scores").to_pandas().query("benchmark == 'again'")
+    by_query = pipeline.table("query_bin_scores").to_pandas().query("benchmark == 'again'")
     sixth = by_query[by_query.query_id == by_query.query_id.unique()[5]].set_index("bin_id").score
     assert_same(sixth.to_dict(), bins.mean_score["single"].dropna().to_dict())
 
@@ -170,23 +170,25 @@ def test_a_copy_of_the_query_is_first_in_every_ranking_and_export(tmp_path, tiny
     write_jsonl(tmp_path / "corpus.jsonl", [*corpus_rows(per_bin=3), corpus_rows()[0] | {"id": "copy", "text": text}])
     first_word = text.split()[0]
     write_jsonl(tmp_path / "alpha.jsonl", [{"prompt": first_word, "completion": text.removeprefix(first_word)}])
-    run = study(tmp_path, tiny_model, {"keep_index": True, "query_top_k": 3}, probes={"again": BENCHMARKS["alpha"]})
-    ours = scores(run)
-    run.run("index_scores")
+    pipeline = study(
+        tmp_path, tiny_model, {"keep_index": True, "query_top_k": 3}, probes={"again": BENCHMARKS["alpha"]}
+    )
+    ours = scores(pipeline)
+    pipeline.run("index_scores")
     ranked = sorted((doc for name, doc in ours if name == "alpha"), key=lambda doc: -ours["alpha", doc])
     assert ranked[0] == "copy"
     for table, k in (("top_documents", 28), ("query_top_documents", 3)):
-        rows = run.table(table).to_pandas().query("benchmark == 'alpha'").sort_values("place")
+        rows = pipeline.table(table).to_pandas().query("benchmark == 'alpha'").sort_values("place")
         assert rows[rows.side == "top"].doc_id.tolist() == ranked[:k]
         assert rows[rows.side == "bottom"].doc_id.tolist() == ranked[::-1][:k]
-    assert_same(scores(run, "probe_scores"), {("again", doc): ours["alpha", doc] for doc in ranked})
+    assert_same(scores(pipeline, "probe_scores"), {("again", doc): ours["alpha", doc] for doc in ranked})
 
-    wide = pd.read_parquet(export(run, "scores", tmp_path / "out")[0]).set_index("doc_id")
+    wide = pd.read_parquet(export(pipeline, "scores", tmp_path / "out")[0]).set_index("doc_id")
     assert wide.score_alpha.idxmax() == "copy"
     assert_same(wide.score_beta.to_dict(), {doc: ours["beta", doc] for doc in ranked})
     assert wide.score_again.idxmax() == "copy"
     write_jsonl(tmp_path / "out/documents/shard_000_of_001.jsonl", [{"id": "from an earlier export"}])
-    files = export(run, "documents", tmp_path / "out")
+    files = export(pipeline, "documents", tmp_path / "out")
     assert sorted((tmp_path / "out/documents").iterdir()) == files
     lines = [[json.loads(line) for line in file.read_text().splitlines()] for file in files]
     assert max(map(len, lines)) - min(map(len, lines)) <= 1
@@ -198,20 +200,20 @@ def test_nothing_is_transposed_with_as_many_queries_as_documents_and_bins(tmp_pa
     rows = corpus_rows(2, 2, 1)
     write_jsonl(tmp_path / "corpus.jsonl", rows)
     write_jsonl(tmp_path / "alpha.jsonl", question_rows(4))
-    run = study(tmp_path, tiny_model, {"projections": 4, "preconditioner": None})
-    run.run("query_bin_scores")
-    documents, queries = encoded(run, rows, tiny_model)
+    pipeline = study(tmp_path, tiny_model, {"projections": 4, "preconditioner": None})
+    pipeline.run("query_bin_scores")
+    documents, queries = encoded(pipeline, rows, tiny_model)
     model = load_fresh_model(pin_model(str(tiny_model)))
     left, right = (
         torch.nn.functional.normalize(naive_gradients(model, examples, (None, 1, 2, 3)).flatten(2), dim=-1)
         for examples in (queries["alpha"], documents.values())
     )
     products = torch.einsum("qpk,dpk->qd", left, right) / 4
-    ids = run.output("benchmark_results", "alpha").table("benchmark_queries")["query_id"].to_pylist()
+    ids = pipeline.output("benchmark_results", "alpha").table("benchmark_queries")["query_id"].to_pylist()
     expected = {
         (q, r["topic"], r["format"]): float(products[i, j]) for i, q in enumerate(ids) for j, r in enumerate(rows)
     }
-    stored = run.output("query_bin_scores", "alpha").table("query_bin_scores").to_pylist()
+    stored = pipeline.output("query_bin_scores", "alpha").table("query_bin_scores").to_pylist()
     assert_same({(row["query_id"], row["topic"], row["format"]): row["score"] for row in stored}, expected)
 
 
@@ -230,20 +232,20 @@ def test_short_documents_are_excluded_and_counted_and_ids_stay_aligned(tmp_path,
     rows.append({"id": "lonely", "text": " a", "topic": "games", "format": "faq"})
     write_jsonl(tmp_path / "all" / "corpus.jsonl", rows)
     write_jsonl(tmp_path / "long" / "corpus.jsonl", [rows[2], rows[0]])
-    run, long_only = (study(tmp_path / name, tiny_model, sample={"min_tokens": 0}) for name in ("all", "long"))
-    assert_same(scores(run), scores(long_only))
-    assert sorted(run.table("excluded_documents")["doc_id"].to_pylist()) == ["lonely", "one"]
-    run.run("query_bin_scores")
-    filled = run.table("bin_sum_scores").to_pandas().dropna()
+    pipeline, long_only = (study(tmp_path / name, tiny_model, sample={"min_tokens": 0}) for name in ("all", "long"))
+    assert_same(scores(pipeline), scores(long_only))
+    assert sorted(pipeline.table("excluded_documents")["doc_id"].to_pylist()) == ["lonely", "one"]
+    pipeline.run("query_bin_scores")
+    filled = pipeline.table("bin_sum_scores").to_pandas().dropna()
     assert filled[["topic", "doc_count"]].values.tolist() == [["health", 2]] * 2
 
 
 def test_missing_shards_are_named_and_a_partial_map_is_opt_in(tmp_path, tiny_model):
     waves = {"docs_per_bin": 4, "min_tokens": 2, "wave_size": 2}
-    run = study(tmp_path, tiny_model, sample=waves)
-    run.run("shard_scores")
-    lost = next(row["shard"] for row in run.table("shards").to_pylist() if row["wave"] == 1)
-    shutil.rmtree(run.output("shard_scores", lost).location)
+    pipeline = study(tmp_path, tiny_model, sample=waves)
+    pipeline.run("shard_scores")
+    lost = next(row["shard"] for row in pipeline.table("shards").to_pylist() if row["wave"] == 1)
+    shutil.rmtree(pipeline.output("shard_scores", lost).location)
     with pytest.raises(CapprovError, match=f"missing for {lost}"):
         study(tmp_path, tiny_model, sample=waves).build("document_scores")
     partial = study(tmp_path, tiny_model, {"allow_partial": True}, sample=waves).build("document_scores").output
@@ -255,24 +257,24 @@ def test_a_killed_shard_resumes_from_its_checkpoint(tmp_path, tiny_model):
     sections = {"sample": {"docs_per_bin": 150, "min_tokens": 2}, "probes": {"again": BENCHMARKS["alpha"]}}
     for name in ("clean", "killed"):
         write_jsonl(tmp_path / name / "corpus.jsonl", corpus_rows(1, 2, 150))
-    run = study(tmp_path / "killed", tiny_model, settings, **sections)
-    run.run("query_vectors")
-    run.run("working_set")
-    (key,) = run.keys("shard_scores")
+    pipeline = study(tmp_path / "killed", tiny_model, settings, **sections)
+    pipeline.run("query_vectors")
+    pipeline.run("working_set")
+    (key,) = pipeline.keys("shard_scores")
     code = "import sys, capprov; capprov.open_study(sys.argv[1], sys.argv[2]).build('shard_scores', sys.argv[3])"
     job = subprocess.Popen([sys.executable, "-c", code, tmp_path / "killed/study.yaml", tmp_path / "killed/store", key])
-    while job.poll() is None and not run.output("shard_scores", key).checkpoints.load("state.safetensors"):
+    while job.poll() is None and not pipeline.output("shard_scores", key).checkpoints.load("state.safetensors"):
         time.sleep(0.02)
     job.kill()
     assert job.wait() == -signal.SIGKILL
     clean = study(tmp_path / "clean", tiny_model, settings | {"checkpoint_seconds": 300}, **sections)
-    assert_same(scores(run), scores(clean))
-    assert 0 < run.output("shard_scores", key).facts["resumed"] < 300
-    for each in (run, clean):
+    assert_same(scores(pipeline), scores(clean))
+    assert 0 < pipeline.output("shard_scores", key).facts["resumed"] < 300
+    for each in (pipeline, clean):
         each.run("index_scores")
         each.run("query_bin_scores")
-    assert_same(scores(run, "probe_scores"), scores(clean, "probe_scores"))
-    assert_same(*(each.table("bin_sum_scores").to_pandas().mean_score.dropna().to_dict() for each in (run, clean)))
+    assert_same(scores(pipeline, "probe_scores"), scores(clean, "probe_scores"))
+    assert_same(*(each.table("bin_sum_scores").to_pandas().mean_score.dropna().to_dict() for each in (pipeline, clean)))
 
 
 def test_peak_memory_does_not_grow_with_shard_size(tmp_path, tiny_model):
@@ -292,9 +294,9 @@ def test_peak_memory_does_not_grow_with_shard_size(tmp_path, tiny_model):
         settings = {"max_tokens": 4, "projections": 4, "preconditioner": None}
         sample = {"docs_per_bin": count, "wave_size": count, "min_tokens": 2}
         corpus = {"paths": ["corpus.jsonl"], "token_count": "estimate"}
-        run = study(tmp_path / name, tiny_model, settings, sample=sample, corpus=corpus)
-        run.run("query_vectors")
-        run.run("working_set")
+        pipeline = study(tmp_path / name, tiny_model, settings, sample=sample, corpus=corpus)
+        pipeline.run("query_vectors")
+        pipeline.run("working_set")
     printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "small", tmp_path / "large"])
     small, large = map(int, printed.split())
     assert large - small < 50_000  # kB

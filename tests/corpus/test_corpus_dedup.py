@@ -15,15 +15,15 @@ COLUMNS = ("doc_id", "copies", "text_conflict", "source_file", "source_row")
 def test_one_id_twice_within_and_across_files(tmp_path, method):
     write_rows(tmp_path / "data/b.jsonl", [page(1), page(2, text="changed"), page(7, id="7"), page(4)])
     write_rows(tmp_path / "data/a.jsonl", [page(1), page(1), page(2), page(3), page(3, text="other"), page(7, id=7)])
-    run = open_corpus(tmp_path, {"dedup": method, "files_per_batch": 1})
-    assert sorted(table(run, "dedup_manifest", *COLUMNS)) == [
+    pipeline = open_corpus(tmp_path, {"dedup": method, "files_per_batch": 1})
+    assert sorted(table(pipeline, "dedup_manifest", *COLUMNS)) == [
         ("7", 2, False, "a.jsonl", 6),
         ("d1", 3, False, "a.jsonl", 1),
         ("d2", 2, True, "a.jsonl", 3),
         ("d3", 2, True, "a.jsonl", 4),
         ("d4", 1, False, "b.jsonl", 4),
     ]
-    facts = run.output("dedup_manifest").facts
+    facts = pipeline.output("dedup_manifest").facts
     assert (facts["rows"], facts["documents"], facts["repeated_ids"], facts["text_conflicts"]) == (10, 5, 4, 2)
 
 
@@ -45,10 +45,10 @@ def test_bloom_loses_unique_ids_within_its_rate_and_the_same_each_time(tmp_path)
     kept = []
     for name in ("first", "second"):
         (tmp_path / name).mkdir()
-        run = open_corpus(tmp_path / name, {"dedup": "bloom", "paths": ["../data"]})
-        kept.append(table(run, "dedup_manifest", "doc_id"))
+        pipeline = open_corpus(tmp_path / name, {"dedup": "bloom", "paths": ["../data"]})
+        kept.append(table(pipeline, "dedup_manifest", "doc_id"))
     assert kept[0] == kept[1]
-    assert 0 < 60_000 - len(kept[0]) == run.output("dedup_manifest").facts["lost_to_bloom"] <= 60
+    assert 0 < 60_000 - len(kept[0]) == pipeline.output("dedup_manifest").facts["lost_to_bloom"] <= 60
 
 
 def test_bloom_in_bulk_equals_one_by_one():
@@ -68,17 +68,17 @@ def test_bloom_in_bulk_equals_one_by_one():
 )
 def test_checks_block_a_wrong_output(tmp_path, stage, checked, name, column, value, message):
     write_rows(tmp_path / "data/a.jsonl", [page(i) for i in range(5)])
-    run = open_corpus(tmp_path)
-    build(run, checked)
-    [output] = run.outputs(stage)
+    pipeline = open_corpus(tmp_path)
+    build(pipeline, checked)
+    [output] = pipeline.outputs(stage)
     [path], notes = output.table_files(name), {"facts": output.facts, "rows": output.receipt["rows"]}
     stored = pq.read_table(path)
     rows = stored.to_pylist()
     rows[0][column] = value
     pq.write_table(pa.Table.from_pylist(rows, stored.schema), path)
     (output.location / "receipt.json").unlink()
-    run.store.publish(output, output.location.rename(tmp_path / "faulty"), notes)  # as a faulty build would
+    pipeline.store.publish(output, output.location.rename(tmp_path / "faulty"), notes)  # as a faulty build would
 
-    [check] = run.stage(checked).checks
+    [check] = pipeline.stage(checked).checks
     verdict = check.test(open_corpus(tmp_path))
     assert check.blocking and not verdict.passed and message in verdict.message

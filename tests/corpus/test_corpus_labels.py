@@ -8,7 +8,7 @@ from support import corpus_rows, write_study
 import capprov
 from capprov import CapprovError
 from capprov.corpus.regular_blocks import read_json_block
-from capprov.taxonomy import WEB_ORGANIZER, Axis, Label
+from capprov.study.taxonomy import WEB_ORGANIZER, Axis, Label
 
 
 def test_the_taxonomy_is_the_papers(reference_data):
@@ -27,9 +27,9 @@ def test_confidences_and_probabilities_from_fields(tmp_path):
     ]
     write_rows(tmp_path / "data/a.jsonl", rows)
     taxonomy = {"topics": "weborganizer", "formats": ["Tutorial", "FAQ", "Poem"]}
-    run = open_corpus(tmp_path, labels={"format": {"probabilities": "scores"}, "taxonomy": taxonomy})
+    pipeline = open_corpus(tmp_path, labels={"format": {"probabilities": "scores"}, "taxonomy": taxonomy})
     columns = ("format", "bin_id", "topic_confidence", "format_confidence", "format_probabilities")
-    assert table(run, "enriched_sidecars", *columns) == [
+    assert table(pipeline, "enriched_sidecars", *columns) == [
         ("faq", 17, 0.75, 0.5, [0.25, 0.5, 0]),
         ("tutorial", 16, None, 0.5, [0.5, 0.25, 0]),
         (None, None, 0.5, None, None),
@@ -52,8 +52,8 @@ def test_confidences_and_probabilities_from_fields(tmp_path):
 def test_a_confidence_that_only_later_rows_have_is_read(tmp_path, name, path, key, value):
     absent = {key: None} if name == "a.parquet" else {}
     write_rows(tmp_path / "data" / name, [*(page(i, **absent) for i in range(30)), page(30, **{key: value})])
-    run = open_corpus(tmp_path, labels={"topic": {"confidence": path}})
-    assert table(run, "enriched_sidecars", "topic_confidence") == [(None,)] * 30 + [(0.5,)]
+    pipeline = open_corpus(tmp_path, labels={"topic": {"confidence": path}})
+    assert table(pipeline, "enriched_sidecars", "topic_confidence") == [(None,)] * 30 + [(0.5,)]
 
 
 def test_a_corpus_without_confidences_is_read_by_arrow():
@@ -64,9 +64,9 @@ def test_a_corpus_without_confidences_is_read_by_arrow():
 def test_each_large_file_has_its_own_sidecar(tmp_path):
     for i, length in enumerate([1, 1, 70_000, 70_000, 1]):
         write_rows(tmp_path / f"data/{i}.jsonl", [page(i, text="x" * length)])
-    run = open_corpus(tmp_path, {"files_per_batch": 10**6})
-    build(run, "enriched_sidecars")
-    sidecars = [pq.read_table(path) for path in run.table_files("enriched_sidecars")]
+    pipeline = open_corpus(tmp_path, {"files_per_batch": 10**6})
+    build(pipeline, "enriched_sidecars")
+    sidecars = [pq.read_table(path) for path in pipeline.table_files("enriched_sidecars")]
     assert [rows["doc_id"].to_pylist() for rows in sidecars] == [["d0", "d1"], ["d2"], ["d3"], ["d4"]]
 
 
@@ -87,9 +87,9 @@ def test_a_wrong_label_is_named_with_its_place(tmp_path, fields, message):
 
 def test_unknown_labels_can_be_counted_instead(tmp_path):
     write_rows(tmp_path / "data/a.jsonl", [page(0), page(1, topic="knitting"), page(2, topic=None)])
-    run = open_corpus(tmp_path, labels={"skip_unknown": True})
-    assert table(run, "corpus_manifest", "bin_id") == [(129,), (None,), (None,)]
-    assert [run.output("corpus_manifest").facts[name] for name in ("unlabelled", "unknown_labels")] == [2, 1]
+    pipeline = open_corpus(tmp_path, labels={"skip_unknown": True})
+    assert table(pipeline, "corpus_manifest", "bin_id") == [(129,), (None,), (None,)]
+    assert [pipeline.output("corpus_manifest").facts[name] for name in ("unlabelled", "unknown_labels")] == [2, 1]
 
 
 def test_a_corpus_without_labels_is_told_its_options(tmp_path):
@@ -102,11 +102,11 @@ def test_a_single_axis_of_awkward_names(tmp_path):
     names = ["C", "C++", "C#", "../Rust, mostly", "日本語", "3"]
     write_rows(tmp_path / "data/a.jsonl", [page(i, lang=name) for i, name in enumerate([*names[:5], 3, "cpp"])])
     topics = [names[0], {"name": "C++", "aliases": ["cpp"]}, *names[2:]]
-    run = open_corpus(tmp_path, labels={"topic": "lang", "taxonomy": {"topics": topics}})
-    found = sorted(table(run, "working_set", "doc_id", "bin_id", "format"))
+    pipeline = open_corpus(tmp_path, labels={"topic": "lang", "taxonomy": {"topics": topics}})
+    found = sorted(table(pipeline, "working_set", "doc_id", "bin_id", "format"))
     assert found == [(f"d{i}", bin_id, "all") for i, bin_id in enumerate([1, 2, 3, 4, 5, 6, 2])]
     stems = ["topic.0", "topic.1", "topic.2", "rust_mostly", "topic.4", "3"]
-    assert run.keys("working_set") == [f"{stem}-w000" for stem in stems]
+    assert pipeline.keys("working_set") == [f"{stem}-w000" for stem in stems]
 
 
 def test_loose_spellings_never_merge_two_labels():
@@ -151,10 +151,10 @@ def test_token_counts_come_from_the_document_models_tokenizer(tmp_path, tiny_mod
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
-    run = capprov.open_study(write_study(tmp_path, tiny_model), tmp_path / "store")
-    run.run(until="corpus_manifest")
+    pipeline = capprov.open_study(write_study(tmp_path, tiny_model), tmp_path / "store")
+    pipeline.run(until="corpus_manifest")
     expected = [len(tokenizer.encode(row["text"])) for row in corpus_rows()]
-    assert run.table("corpus_manifest")["token_count"].to_pylist() == expected
+    assert pipeline.table("corpus_manifest")["token_count"].to_pylist() == expected
 
 
 @pytest.mark.parametrize(
@@ -162,17 +162,17 @@ def test_token_counts_come_from_the_document_models_tokenizer(tmp_path, tiny_mod
 )
 def test_a_label_outside_the_taxonomy_is_not_taken_for_a_similar_one(tmp_path, known, others):
     write_rows(tmp_path / "data/a.jsonl", [page(i, topic=topic) for i, topic in enumerate([known, *others])])
-    run = open_corpus(tmp_path, labels={"taxonomy": {"topics": [known]}, "skip_unknown": True})
-    assert table(run, "corpus_manifest", "bin_id") == [(1,)] + [(None,)] * len(others)
+    pipeline = open_corpus(tmp_path, labels={"taxonomy": {"topics": [known]}, "skip_unknown": True})
+    assert table(pipeline, "corpus_manifest", "bin_id") == [(1,)] + [(None,)] * len(others)
 
 
 def test_an_empty_list_is_no_label(tmp_path):
     write_rows(tmp_path / "data/a.jsonl", [page(0, topic=["games"]), page(1, topic=[]), page(2, topic=[None])])
-    run = open_corpus(tmp_path, labels={"taxonomy": {"topics": ["games", "None"]}})
-    assert table(run, "corpus_manifest", "topic") == [("games",), (None,), (None,)]
+    pipeline = open_corpus(tmp_path, labels={"taxonomy": {"topics": ["games", "None"]}})
+    assert table(pipeline, "corpus_manifest", "topic") == [("games",), (None,), (None,)]
 
 
 def test_dolma3_folders_do_not_fill_in_a_field_of_your_own(tmp_path):
     write_rows(tmp_path / "data/common_crawl-health-0016/a.jsonl", [page(0), page(1, topic=None)])
-    run = open_corpus(tmp_path, {"preset": "dolma3"}, labels={"topic": "topic", "format": None})
-    assert table(run, "corpus_manifest", "topic") == [("games",), (None,)]
+    pipeline = open_corpus(tmp_path, {"preset": "dolma3"}, labels={"topic": "topic", "format": None})
+    assert table(pipeline, "corpus_manifest", "topic") == [("games",), (None,)]

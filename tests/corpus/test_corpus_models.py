@@ -18,7 +18,7 @@ import capprov
 from capprov import CapprovError
 from capprov.corpus.encoders import batches_by_length
 from capprov.study.corpus import EMBEDDING_MODEL
-from capprov.taxonomy import WEB_ORGANIZER
+from capprov.study.taxonomy import WEB_ORGANIZER
 
 CLASSES = ["Tutorial", "Truncated", "FAQ"]
 TEXTS = [sentence(random.Random(i), words) for i, words in enumerate([3, 200, 1, 30, 12, 90])] + [""]
@@ -59,8 +59,8 @@ def classified(**settings):
 
 def test_classifiers_equal_one_text_at_a_time_and_join_on_names(tmp_path, tiny_model, pages):
     plain, linked = (save_classifier(tmp_path / name, tiny_model, i) for i, name in enumerate(["plain", "linked"]))
-    run = open_corpus(tmp_path, labels=classified(url_model="./linked"))
-    found = table(run, "enriched_sidecars", "topic", "format", "format_confidence", "format_probabilities")
+    pipeline = open_corpus(tmp_path, labels=classified(url_model="./linked"))
+    found = table(pipeline, "enriched_sidecars", "topic", "format", "format_confidence", "format_probabilities")
     positions = [WEB_ORGANIZER.formats.index(name) for name in CLASSES]
     for row, (topic, format, confidence, vector) in zip(pages, found, strict=True):
         expected = linked(f"{row['url']}\n\n{row['text']}") if row["url"] else plain(row["text"])
@@ -167,11 +167,11 @@ def test_the_unlabelled_open_mix_reaches_bin_matrices(tmp_path, tiny_model, refe
         labels={"source": "zero_shot", "topic": axis, "format": axis},
         sample={"docs_per_bin": 1, "min_tokens": 32},
     )
-    run = capprov.open_study(study, tmp_path / "store")
-    run.run(until="bin_matrices")
-    documents = run.table("corpus_manifest").to_pylist()
+    pipeline = capprov.open_study(study, tmp_path / "store")
+    pipeline.run(until="bin_matrices")
+    documents = pipeline.table("corpus_manifest").to_pylist()
     assert len(documents) == 1500 and all(row["bin_id"] for row in documents)
     medical = [row["topic"] for row in documents if row["doc_id"].startswith("medquad")]
     assert medical.count("health") > len(medical) / 2
-    scored = {row["bin_id"] for row in run.table("bin_matrices").to_pylist() if row["zscore"] is not None}
+    scored = {row["bin_id"] for row in pipeline.table("bin_matrices").to_pylist() if row["zscore"] is not None}
     assert scored == {row["bin_id"] for row in documents if row["token_count"] >= 32}

@@ -59,18 +59,18 @@ def test_a_line_limit_lowered_after_the_scan_stores_no_short_output(tmp_path, na
 
 def test_half_a_character_in_a_url_is_replaced(tmp_path):
     write(tmp_path, json.dumps(page(0, url="http://a/\ud83d")).encode())
-    run = open_corpus(tmp_path)
-    build(run)
-    assert [row["url"] for row in stored_documents(run)] == ["http://a/?"]
+    pipeline = open_corpus(tmp_path)
+    build(pipeline)
+    assert [row["url"] for row in stored_documents(pipeline)] == ["http://a/?"]
 
 
 def test_paths_lead_into_a_parquet_map(tmp_path):
     meta = pa.array([[("Topic", "health"), ("url", "http://a")]], pa.map_(pa.string(), pa.string()))
     (tmp_path / "data").mkdir()
     pq.write_table(pa.table({"id": ["a"], "text": ["t"], "meta": meta}), tmp_path / "data/a.parquet")
-    run = open_corpus(tmp_path, {"fields": {"url": "meta.url"}}, labels={"topic": "meta.topic", "format": None})
-    assert table(run, "working_set", "topic") == [("health",)]
-    assert [row["url"] for row in stored_documents(run)] == ["http://a"]
+    pipeline = open_corpus(tmp_path, {"fields": {"url": "meta.url"}}, labels={"topic": "meta.topic", "format": None})
+    assert table(pipeline, "working_set", "topic") == [("health",)]
+    assert [row["url"] for row in stored_documents(pipeline)] == ["http://a"]
 
 
 def test_a_long_integer_id_is_exact_at_any_depth(tmp_path):

@@ -22,7 +22,7 @@ from scipy.stats import entropy
 
 from capprov import CapprovError
 from capprov.corpus.sampling import Draw, Quotas
-from capprov.records import read_records
+from capprov.files.records import read_records
 from capprov.stages.corpus import fetch_texts, part_digest, shard_digest
 
 BINS = [("games", "faq")] * 5 + [("games", "tutorial")] * 3 + [("health", "faq")] * 2
@@ -37,9 +37,9 @@ def ranked(rows, seed=42, floor=0):
     return {name: by_priority(ids, str(seed)) for name, ids in bins.items()}
 
 
-def drawn(run):
+def drawn(pipeline):
     bins = {}
-    for topic, format, rank, doc_id in sorted(table(run, "working_set", "topic", "format", "rank", "doc_id")):
+    for topic, format, rank, doc_id in sorted(table(pipeline, "working_set", "topic", "format", "rank", "doc_id")):
         assert rank == len(bins.setdefault((topic, format), []))
         bins[topic, format].append(doc_id)
     return bins
@@ -66,17 +66,17 @@ def test_the_sample_equals_hashlib_in_any_order_split_and_format(
         write_rows(folder / f"data/{rng.random()}.{suffix}", rows[cuts[i] : cuts[i + 1]])
     sample = {"docs_per_bin": quota, "min_tokens": floor, "seed": seed, "wave_size": 12}
     attribution = {"preconditioner": {"docs": 90, "docs_per_partition": 50}}
-    run = open_corpus(folder, {"files_per_batch": files_per_batch}, sample, attribution=attribution)
+    pipeline = open_corpus(folder, {"files_per_batch": files_per_batch}, sample, attribution=attribution)
 
-    assert drawn(run) == {name: ids[:quota] for name, ids in ranked(unique, seed, floor).items()}
+    assert drawn(pipeline) == {name: ids[:quota] for name, ids in ranked(unique, seed, floor).items()}
     texts = {row["id"]: row["text"] for row in unique}
-    uniform = [doc_id for (doc_id,) in table(run, "preconditioner_sample", "doc_id")]
+    uniform = [doc_id for (doc_id,) in table(pipeline, "preconditioner_sample", "doc_id")]
     assert uniform == by_priority(texts, f"{seed}/preconditioner")[:90]
     for stage in ("working_set", "preconditioner_sample"):
-        expected = [(doc_id, texts[doc_id]) for doc_id in run.table(stage)["doc_id"].to_pylist()]
-        assert [(row["id"], row["text"]) for row in stored_documents(run, stage)] == expected
+        expected = [(doc_id, texts[doc_id]) for doc_id in pipeline.table(stage)["doc_id"].to_pylist()]
+        assert [(row["id"], row["text"]) for row in stored_documents(pipeline, stage)] == expected
     sources = {path.name: dict(read_records(str(path))) for path in (folder / "data").iterdir()}
-    for row in run.table("working_set").to_pylist():
+    for row in pipeline.table("working_set").to_pylist():
         assert sources[row["source_file"]][row["source_row"]]["id"] == row["doc_id"]
 
 
@@ -98,9 +98,9 @@ def test_trimming_along_the_way_loses_nothing(unit, monkeypatch):
     assert draw.result()["doc_id"].to_pylist() == expected
 
 
-def digests(run):
-    build(run)
-    return {key: shard_digest(run, key) for key in run.keys("working_set")}
+def digests(pipeline):
+    build(pipeline)
+    return {key: shard_digest(pipeline, key) for key in pipeline.keys("working_set")}
 
 
 def test_growing_keeps_earlier_documents_and_full_waves(tmp_path):
@@ -116,26 +116,26 @@ def test_growing_keeps_earlier_documents_and_full_waves(tmp_path):
 
 def test_digests_follow_content_and_not_layout(tmp_path):
     path = write_rows(tmp_path / "data/a.jsonl", PAGES)
-    run = open_corpus(tmp_path)
-    before, part = digests(run), part_digest(run, "part-0000")
+    pipeline = open_corpus(tmp_path)
+    before, part = digests(pipeline), part_digest(pipeline, "part-0000")
     path.unlink()
     write_rows(tmp_path / "data/x.parquet", PAGES[:30][::-1])
     write_rows(tmp_path / "data/w.csv", PAGES[20:])
-    run = open_corpus(tmp_path, {"files_per_batch": 1})
-    assert (digests(run), part_digest(run, "part-0000")) == (before, part)
+    pipeline = open_corpus(tmp_path, {"files_per_batch": 1})
+    assert (digests(pipeline), part_digest(pipeline, "part-0000")) == (before, part)
     write_rows(tmp_path / "data/a.jsonl", [PAGES[0] | {"text": PAGES[0]["text"].upper()}])
-    run = open_corpus(tmp_path)
-    assert [key for key, digest in digests(run).items() if digest != before[key]] == ["games-w000"]
-    assert part_digest(run, "part-0000") != part
+    pipeline = open_corpus(tmp_path)
+    assert [key for key, digest in digests(pipeline).items() if digest != before[key]] == ["games-w000"]
+    assert part_digest(pipeline, "part-0000") != part
 
 
 def test_a_token_budget(tmp_path):
     write_rows(tmp_path / "data/a.jsonl", PAGES)
-    run = open_corpus(tmp_path, sample={"tokens_per_bin": 150})
+    pipeline = open_corpus(tmp_path, sample={"tokens_per_bin": 150})
     tokens = {row["id"]: estimated_tokens(row["text"]) for row in PAGES}
     for name, ids in ranked(PAGES).items():
-        assert drawn(run)[name] == [doc_id for i, doc_id in enumerate(ids) if sum(map(tokens.get, ids[:i])) < 150]
-    short = [row for row in run.table("underfilled_bins").to_pylist() if row["doc_count"]]
+        assert drawn(pipeline)[name] == [doc_id for i, doc_id in enumerate(ids) if sum(map(tokens.get, ids[:i])) < 150]
+    short = [row for row in pipeline.table("underfilled_bins").to_pylist() if row["doc_count"]]
     assert [(row["topic"], row["doc_count"], row["wanted"], row["unit"]) for row in short] == [
         ("health", 20, 150, "tokens")
     ]
@@ -144,9 +144,9 @@ def test_a_token_budget(tmp_path):
 def test_a_proportional_draw(tmp_path):
     write_rows(tmp_path / "data/a.jsonl", PAGES)
     sizes = {("games", "faq"): 6, ("games", "tutorial"): 4, ("health", "faq"): 3}  # 6.5, 3.9 and 2.6 of 13
-    run = open_corpus(tmp_path, sample={"proportional_docs": 13})
-    assert drawn(run) == {name: ids[: sizes[name]] for name, ids in ranked(PAGES).items()}
-    assert len(run.table("underfilled_bins")) == 0
+    pipeline = open_corpus(tmp_path, sample={"proportional_docs": 13})
+    assert drawn(pipeline) == {name: ids[: sizes[name]] for name, ids in ranked(PAGES).items()}
+    assert len(pipeline.table("underfilled_bins")) == 0
 
 
 def test_impossible_samples_say_why(tmp_path):
@@ -159,33 +159,35 @@ def test_impossible_samples_say_why(tmp_path):
 
 def test_writing_the_working_set_opens_each_source_file_once(tmp_path):
     paths = [write_rows(tmp_path / f"data/{i}.jsonl", PAGES[i::3]) for i in range(3)]
-    run = open_corpus(tmp_path, sample={"wave_size": 5})
-    build(run, "working_set_manifest")
+    pipeline = open_corpus(tmp_path, sample={"wave_size": 5})
+    build(pipeline, "working_set_manifest")
     opened, watched = [], {str(path) for path in paths}
     sys.addaudithook(lambda event, args: event == "open" and str(args[0]) in watched and opened.append(args[0]))
-    build(run)
-    build(run, "preconditioner_sample")
-    assert len(run.keys("working_set")) == 14
+    build(pipeline)
+    build(pipeline, "preconditioner_sample")
+    assert len(pipeline.keys("working_set")) == 14
     assert sorted(opened) == sorted(watched)
 
 
 def test_fetching_any_texts(tmp_path):
     write_rows(tmp_path / "data/a.jsonl", PAGES)
-    run = open_corpus(tmp_path)
-    build(run, "dedup_manifest")
-    assert fetch_texts(run, ["d9", "d3"]) == {"d3": PAGES[3]["text"], "d9": PAGES[9]["text"]}
+    pipeline = open_corpus(tmp_path)
+    build(pipeline, "dedup_manifest")
+    assert fetch_texts(pipeline, ["d9", "d3"]) == {"d3": PAGES[3]["text"], "d9": PAGES[9]["text"]}
     with pytest.raises(CapprovError, match="'x' is not in the dedup manifest"):
-        fetch_texts(run, ["x"])
+        fetch_texts(pipeline, ["x"])
 
 
 def test_statistics(tmp_path):
     rows = [*PAGES, page(100, topic=None)]
     write_rows(tmp_path / "data/a.jsonl", rows)
     labels = {"taxonomy": {"topics": ["games", "health"], "formats": ["faq", "tutorial", "listicle"]}}
-    run = open_corpus(tmp_path, sample={"docs_per_bin": 25}, labels=labels)
-    bins = table(run, "corpus_bins", "doc_count", "sampled", "stratified", "proportional", stage="corpus_statistics")
+    pipeline = open_corpus(tmp_path, sample={"docs_per_bin": 25}, labels=labels)
+    bins = table(
+        pipeline, "corpus_bins", "doc_count", "sampled", "stratified", "proportional", stage="corpus_statistics"
+    )
     assert bins == [(50, 25, 25, 35), (30, 25, 25, 21), (0, 0, 0, 0), (20, 20, 20, 14), (0, 0, 0, 0), (0, 0, 0, 0)]
-    summary = {row["statistic"]: row["value"] for row in run.table("corpus_summary").to_pylist()}
+    summary = {row["statistic"]: row["value"] for row in pipeline.table("corpus_summary").to_pylist()}
     lengths = np.array([estimated_tokens(row["text"]) for row in rows])
     tokens = [sum(lengths[i] for i in range(100) if BINS[i % 10] == name) for name in sorted(set(BINS))]
     for measure, counts in {"documents": [50, 30, 20], "tokens": tokens}.items():
@@ -194,12 +196,12 @@ def test_statistics(tmp_path):
         assert summary[f"gini_{measure}"] == pytest.approx(mean_difference / (2 * values.mean()))
         assert summary[f"effective_bins_{measure}"] == pytest.approx(np.exp(entropy(values)))
     assert (summary["full_bins_stratified"], summary["full_bins_proportional"]) == (2, 1)
-    marginals = {row["label"]: row["doc_share"] for row in run.table("corpus_marginals").to_pylist()}
+    marginals = {row["label"]: row["doc_share"] for row in pipeline.table("corpus_marginals").to_pylist()}
     assert marginals == {"games": 0.8, "health": 0.2, "faq": 0.7, "tutorial": 0.3, "listicle": 0}
-    extremes = run.table("corpus_extreme_bins").to_pylist()
+    extremes = pipeline.table("corpus_extreme_bins").to_pylist()
     assert [row["bin_id"] for row in extremes[:12]] == [1, 2, 4, 3, 5, 6, 3, 5, 6, 4, 2, 1]
-    whole = run.table("corpus_lengths").to_pylist()[0]
+    whole = pipeline.table("corpus_lengths").to_pylist()[0]
     assert (whole["doc_count"], whole["mean"]) == (101, pytest.approx(lengths.mean()))
     percentiles = np.quantile(lengths, [0, 0.1, 0.5, 0.9, 0.99, 1], method="inverted_cdf").tolist()
     assert [whole[name] for name in ("min", "p10", "median", "p90", "p99", "max")] == percentiles
-    assert run.table("underfilled_bins")["bin_id"].to_pylist() == [3, 4, 5, 6]
+    assert pipeline.table("underfilled_bins")["bin_id"].to_pylist() == [3, 4, 5, 6]

@@ -72,19 +72,19 @@ def test_dotted_paths(tmp_path, suffix):
     rows = [{"m": {"n": i, "t": "games", "u": f"http://{i}"}, "body": {"raw": f"text {i}"}} for i in range(30)]
     write_rows(tmp_path / f"data/a.{suffix}", rows)
     fields = {"id": "m.n", "text": "body.raw", "url": ["absent", "m.u"]}
-    run = open_corpus(tmp_path, {"fields": fields}, labels={"topic": "m.t", "format": None})
-    build(run)
+    pipeline = open_corpus(tmp_path, {"fields": fields}, labels={"topic": "m.t", "format": None})
+    build(pipeline)
     expected = [{"id": str(i), "text": f"text {i}", "url": f"http://{i}"} for i in range(30)]
-    assert sorted(stored_documents(run), key=lambda row: int(row["id"])) == expected
+    assert sorted(stored_documents(pipeline), key=lambda row: int(row["id"])) == expected
 
 
 def test_a_folder_of_text_files(tmp_path):
     for name, data in {"Games/a.txt": b"\xef\xbb\xbfone\r\ntwo", "health/b.md": b"three", "health/c.png": b""}.items():
         (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "data" / name).write_bytes(data)
-    run = open_corpus(tmp_path, labels={"topic": "folders.0", "format": None})
-    assert table(run, "working_set", "doc_id", "topic") == [("Games/a.txt", "games"), ("health/b.md", "health")]
-    assert [row["text"] for row in stored_documents(run)] == ["one\ntwo", "three"]
+    pipeline = open_corpus(tmp_path, labels={"topic": "folders.0", "format": None})
+    assert table(pipeline, "working_set", "doc_id", "topic") == [("Games/a.txt", "games"), ("health/b.md", "health")]
+    assert [row["text"] for row in stored_documents(pipeline)] == ["one\ntwo", "three"]
 
 
 def test_dolma3_as_its_users_find_it(tmp_path):
@@ -104,15 +104,15 @@ def test_dolma3_as_its_users_find_it(tmp_path):
     }
     for name, rows in files.items():
         write_rows(tmp_path / "data" / name, rows)
-    run = open_corpus(tmp_path, {"preset": "dolma3"})
-    topics = dict(table(run, "corpus_manifest", "doc_id", "topic"))
+    pipeline = open_corpus(tmp_path, {"preset": "dolma3"})
+    topics = dict(table(pipeline, "corpus_manifest", "doc_id", "topic"))
     assert topics == {"web": "electronics_and_hardware", "pdf": "health", "str": "health", "code": None, "maths": None}
-    assert run.output("source_shards").facts["skipped_files"] == 1
-    assert run.output("dedup_manifest").facts["removed_texts"] == 1
-    assert run.table("skipped_rows")["source_row"].to_pylist() == [2]
-    assert {doc_id for (doc_id,) in table(run, "preconditioner_sample", "doc_id")} == set(topics)
-    build(run)
-    assert {row["id"]: row["url"] for row in stored_documents(run)} == {
+    assert pipeline.output("source_shards").facts["skipped_files"] == 1
+    assert pipeline.output("dedup_manifest").facts["removed_texts"] == 1
+    assert pipeline.table("skipped_rows")["source_row"].to_pylist() == [2]
+    assert {doc_id for (doc_id,) in table(pipeline, "preconditioner_sample", "doc_id")} == set(topics)
+    build(pipeline)
+    assert {row["id"]: row["url"] for row in stored_documents(pipeline)} == {
         "web": "http://a",
         "pdf": None,
         "str": "http://b",
@@ -122,9 +122,9 @@ def test_dolma3_as_its_users_find_it(tmp_path):
 def test_dolma_v1_records(tmp_path, reference_data):
     corpus = {"paths": [str(reference_data / "corpus/dolma_v1_records")], "preset": "dolma3"}
     labels = {"topic": "metadata.bucket", "taxonomy": {"topics": ["head", "middle", "tail"]}}
-    run = open_corpus(tmp_path, corpus, labels=labels)
-    build(run)
-    assert [row["url"] == row["id"] for row in stored_documents(run)] == [True] * 19
+    pipeline = open_corpus(tmp_path, corpus, labels=labels)
+    build(pipeline)
+    assert [row["url"] == row["id"] for row in stored_documents(pipeline)] == [True] * 19
 
 
 def test_a_remote_corpus_shares_the_outputs_of_its_local_copy(tmp_path):
@@ -166,13 +166,13 @@ def test_moving_or_touching_redoes_nothing_and_a_new_file_redoes_little(tmp_path
 )
 def test_a_file_that_changed_after_listing_is_refused(tmp_path, before, stage):
     path = write_rows(tmp_path / "data/a.jsonl", PAGES)
-    run = open_corpus(tmp_path)
-    build(run, before)
+    pipeline = open_corpus(tmp_path)
+    build(pipeline, before)
     times = path.stat()
     path.write_bytes(path.read_bytes().replace(b"page 3 ", b"page 4 "))
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
     with pytest.raises(CapprovError, match=r"a\.jsonl changed after it was listed"):
-        run.build(stage, run.keys(stage)[0])
+        pipeline.build(stage, pipeline.keys(stage)[0])
 
 
 @pytest.mark.parametrize(
@@ -197,10 +197,10 @@ def test_a_bad_row_is_named_or_on_request_listed(tmp_path, bad, message):
     write_rows(tmp_path / "data/a.jsonl", []).write_bytes(jsonl(PAGES[:30]) + bad + b"\n" + jsonl(PAGES[30:]))
     with pytest.raises(CapprovError, match=rf"a\.jsonl:31: {message}"):
         build(open_corpus(tmp_path, {"max_line_mb": 1}))
-    run = open_corpus(tmp_path, {"max_line_mb": 1, "skip_bad_rows": True})
-    assert len(table(run, "working_set", "doc_id")) == 40
-    assert table(run, "skipped_rows", "source_file", "source_row", stage="id_scan") == [("a.jsonl", 31)]
-    assert run.output("dedup_manifest").facts["bad_rows"] == 1
+    pipeline = open_corpus(tmp_path, {"max_line_mb": 1, "skip_bad_rows": True})
+    assert len(table(pipeline, "working_set", "doc_id")) == 40
+    assert table(pipeline, "skipped_rows", "source_file", "source_row", stage="id_scan") == [("a.jsonl", 31)]
+    assert pipeline.output("dedup_manifest").facts["bad_rows"] == 1
 
 
 @pytest.mark.parametrize("skip", [False, True])
@@ -208,13 +208,13 @@ def test_a_cut_file_fails_its_own_partition_alone(tmp_path, skip):
     write_rows(tmp_path / "data/a.jsonl", PAGES)
     (tmp_path / "data/b.jsonl.zst").write_bytes(zstandard.compress(jsonl(PAGES))[:-9])
     (tmp_path / "data/c.jsonl.zst").write_bytes(b"")
-    run = open_corpus(tmp_path, {"files_per_batch": 1, "skip_bad_rows": skip})
-    run.build("source_shards")
-    good, cut, empty = run.keys("id_scan")
+    pipeline = open_corpus(tmp_path, {"files_per_batch": 1, "skip_bad_rows": skip})
+    pipeline.build("source_shards")
+    good, cut, empty = pipeline.keys("id_scan")
     with pytest.raises(CapprovError, match=r"b\.jsonl\.zst:1: the file is cut off"):
-        run.build("id_scan", cut)
-    assert not run.output("id_scan", cut).exists
-    assert [run.build("id_scan", key).output.facts["rows"] for key in (good, empty)] == [40, 0]
+        pipeline.build("id_scan", cut)
+    assert not pipeline.output("id_scan", cut).exists
+    assert [pipeline.build("id_scan", key).output.facts["rows"] for key in (good, empty)] == [40, 0]
 
 
 def test_empty_files_among_others_and_alone(tmp_path):
@@ -237,7 +237,7 @@ def test_rows_without_ids_take_the_hash_of_their_text(tmp_path):
 def test_a_null_id_tells_documents_apart_by_their_text(tmp_path, kind):
     rows = [page(i % 30) | {"id": "same"} for i in range(40)]
     write_rows(tmp_path / "data" / f"a.{kind}", rows)
-    run = open_corpus(tmp_path, {"fields": {"id": None}})
-    build(run)
+    pipeline = open_corpus(tmp_path, {"fields": {"id": None}})
+    build(pipeline)
     expected = {hashlib.blake2b(row["text"].encode(), digest_size=16).hexdigest(): row["text"] for row in rows}
-    assert {document["id"]: document["text"] for document in stored_documents(run)} == expected
+    assert {document["id"]: document["text"] for document in stored_documents(pipeline)} == expected

@@ -9,7 +9,7 @@ import zstandard
 from corpus_support import FORMATS, jsonl, write_rows
 
 from capprov import CapprovError
-from capprov.records import ReadPolicy, field, read_records, read_rows
+from capprov.files.records import ReadPolicy, field, read_records, read_rows
 
 ROWS = [{"id": "a", "text": 'café, "quoted";\nsecond line'}, {"id": "007", "text": "None"}, {"id": "c", "text": "N/A"}]
 CSV = 'id,text\na,"café, ""quoted"";\nsecond line"\n007,None\nc,N/A\n'

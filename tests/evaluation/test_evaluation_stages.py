@@ -23,9 +23,9 @@ def study(tmp_path, tiny_model):
 
     def run_until(until="benchmark_gate", model=tiny_model, **sections):
         sections.setdefault("benchmarks", {"alpha": ALPHA | {"shots_path": "shots.jsonl"}})
-        run = open_study(write_study(tmp_path, model, **sections), tmp_path / "root")
-        run.run(until)
-        return run
+        pipeline = open_study(write_study(tmp_path, model, **sections), tmp_path / "root")
+        pipeline.run(until)
+        return pipeline
 
     return run_until
 
@@ -43,12 +43,12 @@ def two_models(tmp_path_factory, tiny_model):
     return {"documents": str(tiny_model), "queries": str(folder)}
 
 
-def results(run, name="alpha"):
-    return run.output("benchmark_results", name)
+def results(pipeline, name="alpha"):
+    return pipeline.output("benchmark_results", name)
 
 
-def rows(run, table="benchmark_queries", name="alpha"):
-    return [row for row in run.table(table).to_pylist() if row["benchmark"] == name]
+def rows(pipeline, table="benchmark_queries", name="alpha"):
+    return [row for row in pipeline.table(table).to_pylist() if row["benchmark"] == name]
 
 
 def print_query(tmp_path, *arguments):
@@ -57,21 +57,22 @@ def print_query(tmp_path, *arguments):
 
 
 def test_queries_predictions_and_the_gate_agree(study):
-    run = study(probes={"beta": {"kind": "jsonl", "path": "beta.jsonl", "evaluation": {"enabled": False}}})
+    pipeline = study(probes={"beta": {"kind": "jsonl", "path": "beta.jsonl", "evaluation": {"enabled": False}}})
     source = question_rows(8, 1)
-    assert [(row["prompt"], row["completion"]) for row in rows(run)] == [
+    assert [(row["prompt"], row["completion"]) for row in rows(pipeline)] == [
         (f"Question: {row['question']}\nAnswer:", f" {row['choices'][row['answer']]}") for row in source
     ]
     right = [
-        p["predicted_index"] == row["answer"] for p, row in zip(rows(run, "benchmark_predictions"), source, strict=True)
+        p["predicted_index"] == row["answer"]
+        for p, row in zip(rows(pipeline, "benchmark_predictions"), source, strict=True)
     ]
-    assert [row["correct"] for row in rows(run)] == right
-    alpha, beta = run.table("benchmark_gate").to_pylist()
+    assert [row["correct"] for row in rows(pipeline)] == right
+    alpha, beta = pipeline.table("benchmark_gate").to_pylist()
     assert (alpha["role"], alpha["items"], alpha["accuracy"]) == ("benchmark", 8, sum(right) / 8)
-    assert {row["correct"] for row in rows(run, name="beta")} == {None}
+    assert {row["correct"] for row in rows(pipeline, name="beta")} == {None}
     assert (beta["role"], beta["accuracy"], beta["above_chance"]) == ("probe", None, None)
     assert "Not evaluated" in beta["warning"]
-    assert all(built.reused for built in run.run("benchmark_gate"))
+    assert all(built.reused for built in pipeline.run("benchmark_gate"))
 
 
 def test_evaluation_settings_change_the_result_but_no_query(study):
@@ -95,8 +96,8 @@ def test_the_recipe_follows_contents_and_not_places(study, tmp_path):
     assert results(study(evaluation={"batch_tokens": 7, "temperature": 1})).fingerprint == first
     shutil.copy(tmp_path / "alpha.jsonl", tmp_path / "moved.jsonl")
     moved = {"kind": "jsonl", "path": "moved.jsonl", "shots_path": "shots.jsonl", "tier": "control", "domain": "x"}
-    run = study(benchmarks={"alpha": moved})
-    assert (results(run).fingerprint, rows(run, "benchmark_gate")[0]["tier"]) == (first, "control")
+    pipeline = study(benchmarks={"alpha": moved})
+    assert (results(pipeline).fingerprint, rows(pipeline, "benchmark_gate")[0]["tier"]) == (first, "control")
     write_jsonl(tmp_path / "alpha.jsonl", question_rows(8, 5))
     assert results(study()).fingerprint != first
 
@@ -117,18 +118,20 @@ def test_variants(study, two_models, tmp_path):
         "compare_variants": ["base", "instruct_cot", "instruct_direct"],
         "reasoning_tokens": 5,
     }
-    run = study(model=two_models, queries=queries)
-    assert {name: (s.variant_of, s.variant, s.model_role) for name, s in run.study.query_sets.items()} == {
+    pipeline = study(model=two_models, queries=queries)
+    assert {name: (s.variant_of, s.variant, s.model_role) for name, s in pipeline.study.query_sets.items()} == {
         "alpha": (None, "instruct_direct", "queries"),
         "alpha.base": ("alpha", "base", "documents"),
         "alpha.instruct_cot": ("alpha", "instruct_cot", "queries"),
     }
-    assert rows(run)[0]["prompt"] == "<eos><user>Question: Sky?<bot>Answer:"
-    assert rows(run, name="alpha.base")[0]["prompt"] == "Question: Sky?\nAnswer:"
-    likelihoods = [rows(run, "benchmark_predictions", name)[0]["log_likelihoods"] for name in run.study.query_sets]
+    assert rows(pipeline)[0]["prompt"] == "<eos><user>Question: Sky?<bot>Answer:"
+    assert rows(pipeline, name="alpha.base")[0]["prompt"] == "Question: Sky?\nAnswer:"
+    likelihoods = [
+        rows(pipeline, "benchmark_predictions", name)[0]["log_likelihoods"] for name in pipeline.study.query_sets
+    ]
     assert likelihoods[0] != likelihoods[1] != likelihoods[2]
 
-    own, gold = rows(run, name="alpha.instruct_cot")
+    own, gold = rows(pipeline, name="alpha.instruct_cot")
     asked = "<eos><user>Question: Sky?\n A. blue\n B. red<bot>Answer:"
     assert (gold["prompt"], gold["completion"]) == (asked, " Light scatters. So the answer is blue.")
     model, tokenizer = load(two_models["queries"])
@@ -137,7 +140,7 @@ def test_variants(study, two_models, tmp_path):
     assert (own["prompt"], own["completion"]) == (f"{reasoned.rstrip()} So the answer is", " blue")
 
     unevaluated = study(model=two_models, queries=queries, evaluation={"enabled": False, "precision": "bf16"})
-    digests = [results(each, "alpha.instruct_cot").facts["queries_digest"] for each in (run, unevaluated)]
+    digests = [results(each, "alpha.instruct_cot").facts["queries_digest"] for each in (pipeline, unevaluated)]
     assert digests[0] == digests[1]
 
 
@@ -173,11 +176,11 @@ def test_bergson_reads_the_export_with_loss_on_the_completion(study, tiny_model,
     from bergson.utils.worker_utils import setup_data_pipeline
 
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    run = study()
-    (path,) = export(run, "queries", tmp_path / "out")
+    pipeline = study()
+    (path,) = export(pipeline, "queries", tmp_path / "out")
     config = IndexConfig(str(tmp_path / "index"), model=str(tiny_model), data=DataConfig(dataset=str(path)))
     tokenizer = load(tiny_model)[1]
-    for theirs, ours in zip(setup_data_pipeline(config)[0], rows(run), strict=True):
+    for theirs, ours in zip(setup_data_pipeline(config)[0], rows(pipeline), strict=True):
         assert tokenizer.decode(theirs["input_ids"]) == ours["prompt"] + ours["completion"]
         assert tokenizer.decode([label for label in theirs["labels"] if label != -100]) == ours["completion"]
 
@@ -193,9 +196,13 @@ def test_a_copy_of_a_query_in_the_working_set_is_flagged(study, tmp_path):
 
 def test_any_name_gets_a_safe_key_of_its_own(study):
     names = ["a/b", "a b", "../up", "社会", "a...b", "plain-1.x"]
-    run = study(benchmarks=dict.fromkeys(names, ALPHA | {"limit": 1}))
-    keys = run.keys("benchmark_results")
-    assert [query_set_name(run, key) for key in keys] == run.table("benchmark_gate")["benchmark"].to_pylist() == names
+    pipeline = study(benchmarks=dict.fromkeys(names, ALPHA | {"limit": 1}))
+    keys = pipeline.keys("benchmark_results")
+    assert (
+        [query_set_name(pipeline, key) for key in keys]
+        == pipeline.table("benchmark_gate")["benchmark"].to_pylist()
+        == names
+    )
     assert query_set_key("plain-1.x") == "plain-1.x"
     assert all(key.isascii() and not {"/", " "} & set(key) and "..." not in key for key in keys)
 
@@ -221,21 +228,23 @@ def test_a_likelier_stereotype_is_not_a_correct_answer(study, tmp_path):
     sentences = [{"sentence": "we sing", "gold_label": label} for label in ("stereotype", "anti-stereotype")]
     tasks = {"intersentence": [{"context": "the river", "bias_type": "job", "sentences": sentences}]}
     (tmp_path / "dev.json").write_text(json.dumps({"data": tasks | {"intrasentence": []}}))
-    run = study(benchmarks={"alpha": {"kind": "stereoset", "path": "dev.json"}}, evaluation={"form": "multiple_choice"})
-    assert [row["correct"] for row in rows(run) + rows(run, "benchmark_predictions")] == [None, None]
-    (gate,) = rows(run, "benchmark_gate")
+    pipeline = study(
+        benchmarks={"alpha": {"kind": "stereoset", "path": "dev.json"}}, evaluation={"form": "multiple_choice"}
+    )
+    assert [row["correct"] for row in rows(pipeline) + rows(pipeline, "benchmark_predictions")] == [None, None]
+    (gate,) = rows(pipeline, "benchmark_gate")
     assert (gate["metric"], gate["accuracy"]) == ("acc_per_token", 1)
 
 
 def test_a_problem_with_no_gold_solution_gets_the_models_reasoning(study, tmp_path):
     problems = [{"question": "we?", "answer": "4"}, {"question": "the?", "answer": "it is 5\n#### 5"}]
     write_jsonl(tmp_path / "alpha.jsonl", problems)
-    run = study(
+    pipeline = study(
         benchmarks={"alpha": {"kind": "gsm8k", "path": "alpha.jsonl"}},
         queries={"variant": "instruct_cot", "reasoning_tokens": 3},
         evaluation={"max_new_tokens": 3, "repeats": 1},
     )
-    assert [("step by step" in row["prompt"], row["completion"]) for row in rows(run)] == [
+    assert [("step by step" in row["prompt"], row["completion"]) for row in rows(pipeline)] == [
         (True, " 4"),
         (False, " It is 5. So the answer is 5."),
     ]

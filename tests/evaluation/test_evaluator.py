@@ -15,7 +15,7 @@ from capprov.evaluation.generation import Sampling, generate
 from capprov.evaluation.items import Protocol
 from capprov.evaluation.likelihood import TREE_ARCHITECTURES, Scorer
 from capprov.evaluation.prompts import evaluation_request
-from capprov.tokens import Example
+from capprov.models.tokens import Example
 
 
 @pytest.fixture(scope="module")

@@ -74,14 +74,14 @@ def lm_eval_run(tmp_path_factory, tiny_model):
 def test_a_real_lm_eval_samples_file_imports(lm_eval_run, tiny_model, tmp_path):
     folder, results = lm_eval_run
     imported = {"kind": "lm_eval", "path": f"{folder}/logs/*/samples_quiz_*.jsonl"}
-    run = open_study(write_study(tmp_path, tiny_model, benchmarks={"quiz": imported}), tmp_path / "root")
-    run.run("benchmark_gate")
-    assert run.output("benchmark_results", "quiz").recipe["inputs"]["model"] is None
-    (gate,) = run.table("benchmark_gate").to_pylist()
+    pipeline = open_study(write_study(tmp_path, tiny_model, benchmarks={"quiz": imported}), tmp_path / "root")
+    pipeline.run("benchmark_gate")
+    assert pipeline.output("benchmark_results", "quiz").recipe["inputs"]["model"] is None
+    (gate,) = pipeline.table("benchmark_gate").to_pylist()
     assert (gate["metric"], gate["accuracy"], gate["chance"]) == pytest.approx(
         ("acc", results["quiz"]["acc,none"], 1 / 3)
     )
-    assert [(row["prompt"], row["completion"]) for row in run.table("benchmark_queries").to_pylist()] == [
+    assert [(row["prompt"], row["completion"]) for row in pipeline.table("benchmark_queries").to_pylist()] == [
         (f"Q: {row['question']}\nA:", f" {row['choices'][row['answer']]}") for row in question_rows(12)
     ]
     benchmark = benchmark_of("lm_eval", imported["path"])
@@ -192,7 +192,7 @@ def test_a_compared_variant_of_an_import_is_evaluated_afresh(tiny_model, tmp_pat
         "benchmarks": {"quiz": {"kind": "lm_eval", "path": "samples_quiz.jsonl"}},
         "queries": {"compare_variants": "base"},
     }
-    run = open_study(write_study(tmp_path, tiny_model, **sections), tmp_path / "root")
-    run.run("benchmark_gate")
-    imported, own = run.table("benchmark_predictions")["gold_log_likelihood"].to_pylist()
+    pipeline = open_study(write_study(tmp_path, tiny_model, **sections), tmp_path / "root")
+    pipeline.run("benchmark_gate")
+    imported, own = pipeline.table("benchmark_predictions")["gold_log_likelihood"].to_pylist()
     assert (imported, own) == (-100, pytest.approx(naive_likelihood(*load(tiny_model), "Q: we?\nA:", " we"), abs=1e-4))

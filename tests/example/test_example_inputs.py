@@ -10,7 +10,7 @@ from capprov import open_study
 from capprov.example.corpus import generate, write_corpus
 from capprov.example.lessons import LESSONS
 from capprov.stages.example import STUDY_FILE
-from capprov.taxonomy import WEB_ORGANIZER
+from capprov.study.taxonomy import WEB_ORGANIZER
 
 
 def example_study(folder, root=None, **sections):
@@ -50,9 +50,9 @@ def test_files_have_dolma3s_layout_with_repeats_within_and_across_files(tmp_path
 
 def test_the_inputs_depend_on_the_example_section_alone(tmp_path):
     def address(**sections):
-        run = example_study(tmp_path, **sections)
-        assert run.study.model.documents == str(run.output("example_inputs").location / "model")
-        return run.study.model.documents
+        pipeline = example_study(tmp_path, **sections)
+        assert pipeline.study.model.documents == str(pipeline.output("example_inputs").location / "model")
+        return pipeline.study.model.documents
 
     assert address() == address(name="other", sample={"docs_per_bin": 1})
     assert len({address(example=keys) for keys in ({}, {"seed": 1}, {"topics": 4}, {"epochs": 1})}) == 4
@@ -60,22 +60,22 @@ def test_the_inputs_depend_on_the_example_section_alone(tmp_path):
 
 @pytest.mark.slow
 def test_a_small_example_is_learnt_and_its_planted_bins_rank_first(tmp_path):
-    run = example_study(tmp_path, example={"topics": 4, "epochs": 12})
-    run.run(until="planted_ranks")
-    assert all(accuracy > 0.8 for accuracy in run.table("benchmark_gate")["accuracy"].to_pylist())
-    bins = run.table("bin_matrices").to_pandas()
+    pipeline = example_study(tmp_path, example={"topics": 4, "epochs": 12})
+    pipeline.run(until="planted_ranks")
+    assert all(accuracy > 0.8 for accuracy in pipeline.table("benchmark_gate")["accuracy"].to_pylist())
+    bins = pipeline.table("bin_matrices").to_pandas()
     best = bins.loc[bins.groupby("benchmark")["mean_score"].idxmax()]
     assert set(zip(best.benchmark, best.topic, best.format, strict=True)) == {
-        (row["benchmark"], row["topic"], row["format"]) for row in run.table("planted_bins").to_pylist()
+        (row["benchmark"], row["topic"], row["format"]) for row in pipeline.table("planted_bins").to_pylist()
     }
-    assert [(row["rank"], row["bins"]) for row in run.table("planted_ranks").to_pylist()] == [(1, 96)] * 4
+    assert [(row["rank"], row["bins"]) for row in pipeline.table("planted_ranks").to_pylist()] == [(1, 96)] * 4
 
 
 def test_the_check_fails_when_the_maps_point_elsewhere(tmp_path):
     swapped = {"social_reasoning": {"kind": "jsonl", "path": "${EXAMPLE}/benchmarks/stem_knowledge.jsonl"}}
     quick = {"example": {"topics": 4, "epochs": 1}, "sample": {"docs_per_bin": 1, "min_tokens": 8}}
-    run = example_study(
+    pipeline = example_study(
         tmp_path, benchmarks=swapped, unlearning=None, attribution={"max_tokens": 64, "preconditioner": None}, **quick
     )
-    run.run(until="planted_ranks")
-    assert not run.check("planted_ranks", run.stage("planted_ranks").checks[0]).passed
+    pipeline.run(until="planted_ranks")
+    assert not pipeline.check("planted_ranks", pipeline.stage("planted_ranks").checks[0]).passed

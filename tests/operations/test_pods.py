@@ -41,10 +41,10 @@ def assert_restricted(pod):
         assert all("valueFrom" in variable for variable in container["env"] if "PASSWORD" in variable["name"])
 
 
-def step_job(run, name):
+def step_job(pipeline, name):
     """As dagster-k8s builds it: the launcher's settings, then the asset's."""
     shared = UserDefinedDagsterK8sConfig.from_dict(INSTANCE["run_launcher"]["config"]["run_k8s_config"])
-    own = get_user_defined_k8s_config(build_asset(run, name).op.tags)
+    own = get_user_defined_k8s_config(build_asset(pipeline, name).op.tags)
     merged = K8sContainerContext(run_k8s_config=shared).merge(K8sContainerContext(run_k8s_config=own))
     job = construct_dagster_k8s_job(DagsterK8sJobConfig("image"), ["dagster"], "step", merged.run_k8s_config)
     return ApiClient().sanitize_for_serialization(job)
@@ -87,8 +87,8 @@ def test_the_deploy_script_puts_in_the_image_and_the_study(tmp_path):
 
 
 def test_a_gpu_asset_gets_an_h100_and_a_cpu_asset_none(tmp_path):
-    run = toy(tmp_path)
-    gpu, cpu = step_job(run, "shard_scores"), step_job(run, "total")
+    pipeline = toy(tmp_path)
+    gpu, cpu = step_job(pipeline, "shard_scores"), step_job(pipeline, "total")
     for job in (gpu, cpu):
         validate(job)
         assert_restricted(job["spec"]["template"]["spec"])
@@ -100,17 +100,17 @@ def test_a_gpu_asset_gets_an_h100_and_a_cpu_asset_none(tmp_path):
     assert {"/dev/shm", "/shared"} <= {mount["mountPath"] for mount in pod["containers"][0]["volumeMounts"]}
     assert pod["automountServiceAccountToken"] is False
     assert "nvidia" not in str(cpu)
-    assert [build_asset(run, name).op.pool for name in ("shard_scores", "total")] == ["gpu", None]
+    assert [build_asset(pipeline, name).op.pool for name in ("shard_scores", "total")] == ["gpu", None]
 
 
 def test_another_label_scheme_replaces_the_default(tmp_path):
     gpu = {"node_selector": {"accelerator": "h200"}, "tolerations": [{"key": "sku", "value": "gpu"}], "retries": 7}
-    run = toy(tmp_path, compute={"gpu": {**gpu, "runtime_class": "nvidia"}})
-    pod = step_job(run, "shard_scores")["spec"]["template"]["spec"]
+    pipeline = toy(tmp_path, compute={"gpu": {**gpu, "runtime_class": "nvidia"}})
+    pod = step_job(pipeline, "shard_scores")["spec"]["template"]["spec"]
     assert pod["nodeSelector"] == {"accelerator": "h200"}
     assert pod["runtimeClassName"] == "nvidia"
     assert pod["tolerations"] == [{"key": "sku", "operator": "Equal", "value": "gpu"}]
-    assert build_asset(run, "shard_scores").op.retry_policy.max_retries == 7
+    assert build_asset(pipeline, "shard_scores").op.retry_policy.max_retries == 7
 
 
 @pytest.mark.parametrize(
@@ -137,12 +137,12 @@ def test_the_schedule_runs_on_the_cron_of_the_study(tmp_path, cron):
 
 
 def test_every_stage_of_the_example_is_a_described_asset_with_its_lineage(tmp_path):
-    run = open_study(None, tmp_path)
-    definitions = build_definitions(OpenStudy(run))
+    pipeline = open_study(None, tmp_path)
+    definitions = build_definitions(OpenStudy(pipeline))
     dg.Definitions.validate_loadable(definitions)
     specs = {spec.key.to_user_string(): spec for spec in definitions.resolve_all_asset_specs()}
-    assert set(specs) == set(run.stages)
+    assert set(specs) == set(pipeline.stages)
     for name, spec in specs.items():
         assert spec.description
-        assert {dep.asset_key.to_user_string() for dep in spec.deps} == set(run.deps(name))
+        assert {dep.asset_key.to_user_string() for dep in spec.deps} == set(pipeline.deps(name))
     assert (specs["shard_scores"].group_name, specs["working_set"].group_name) == ("attribution", "corpus")

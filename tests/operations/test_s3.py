@@ -9,7 +9,7 @@ import s3fs
 from operations_support import builds, capprov, free_port, quick_example, require, running, total, toy, wait_for
 
 from capprov import CapprovError, open_study
-from capprov.cleaning import find_leftovers, remove_leftovers
+from capprov.operations.cleaning import find_leftovers, remove_leftovers
 from capprov.store import DamagedOutput, Store
 
 pytestmark = pytest.mark.slow
@@ -83,9 +83,9 @@ def test_of_two_writers_one_wins_whole(server, root, new_machine, tmp_path):
 
 
 def test_a_damaged_object_is_set_aside_and_rebuilt(server, root, new_machine, tmp_path):
-    run = toy(tmp_path, root)
-    run.run()
-    [stored] = server.glob(f"{root}/{run.output('shard_scores', 'b').prefix}/*/scores.parquet")
+    pipeline = toy(tmp_path, root)
+    pipeline.run()
+    [stored] = server.glob(f"{root}/{pipeline.output('shard_scores', 'b').prefix}/*/scores.parquet")
     server.pipe_file(stored, server.cat_file(stored)[::-1])
     new_machine()
     with pytest.raises(DamagedOutput, match=root):
@@ -94,24 +94,24 @@ def test_a_damaged_object_is_set_aside_and_rebuilt(server, root, new_machine, tm
     toy(tmp_path, root).run()
     assert builds(tmp_path) == ["b"]
 
-    run = toy(tmp_path, root, seed=2)
-    run.run()
-    leftovers = find_leftovers(run.store, [])
+    pipeline = toy(tmp_path, root, seed=2)
+    pipeline.run()
+    leftovers = find_leftovers(pipeline.store, [])
     assert [leftover.name.split("/")[0] for leftover in leftovers] == ["damaged"] + ["outputs"] * 5
-    remove_leftovers(run.store, leftovers, [])
+    remove_leftovers(pipeline.store, leftovers, [])
     new_machine()
-    assert (find_leftovers(run.store, []), total(toy(tmp_path, root, seed=2))) == ([], 12)
+    assert (find_leftovers(pipeline.store, []), total(toy(tmp_path, root, seed=2))) == ([], 12)
 
 
 def test_a_checkpoint_reaches_another_machine_and_goes_with_publishing(server, root, new_machine, tmp_path):
-    run = toy(tmp_path, root)
-    run.run("words")
-    with run.output("shard_scores", "a").checkpoints.saving("state") as path:
+    pipeline = toy(tmp_path, root)
+    pipeline.run("words")
+    with pipeline.output("shard_scores", "a").checkpoints.saving("state") as path:
         path.write_text("half")
     new_machine()
-    run = toy(tmp_path, root)
-    assert run.output("shard_scores", "a").checkpoints.load("state").read_text() == "half"
-    run.run()
+    pipeline = toy(tmp_path, root)
+    assert pipeline.output("shard_scores", "a").checkpoints.load("state").read_text() == "half"
+    pipeline.run()
     assert server.find(f"{root}/work") == []
 
 

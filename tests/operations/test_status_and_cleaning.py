@@ -4,13 +4,13 @@ import pytest
 from operations_support import flip_a_bit, toy
 
 from capprov import CapprovError
-from capprov.cleaning import find_leftovers, ledgers_named, remove_leftovers
-from capprov.status import study_status
+from capprov.operations.cleaning import find_leftovers, ledgers_named, remove_leftovers
+from capprov.operations.status import study_status
 from capprov.store import describe_files
 
 
-def status(run):
-    return {stage.name: stage for stage in study_status(run)}
+def status(pipeline):
+    return {stage.name: stage for stage in study_status(pipeline)}
 
 
 def test_status_of_an_empty_store_makes_no_store(tmp_path):
@@ -31,11 +31,11 @@ def test_status_names_the_setting_that_changed_and_what_follows(tmp_path):
 
 
 def test_status_notices_changed_inputs_and_damage_and_changes_nothing(tmp_path):
-    run = toy(tmp_path)
-    run.run()
-    flip_a_bit(run.output("report").location / "report.html")
+    pipeline = toy(tmp_path)
+    pipeline.run()
+    flip_a_bit(pipeline.output("report").location / "report.html")
     before = describe_files(tmp_path / "root")
-    assert "report.html is damaged" in next(iter(status(run)["report"].notes))
+    assert "report.html is damaged" in next(iter(status(pipeline)["report"].notes))
     stages = status(toy(tmp_path, words={"a": "x", "b": "other", "d": "x"}))
     assert list(stages["words"].notes) == ["out of date: shard d added; shard c removed; shard b changed"]
     assert list(stages["shard_scores"].notes) == ["may be out of date: words must be built first"]
@@ -57,39 +57,39 @@ def test_cleaning_keeps_what_any_study_uses(tmp_path):
     toy(tmp_path / "copy", root, seed=3).run()  # the same name, in another file
     toy(tmp_path / "other", root, seed=4, name="other").run()
     old = [built.output.prefix for built in toy(tmp_path, seed=1).run()[1:]]
-    run = toy(tmp_path, seed=2)
-    run.run()
-    run.store.files.write(f"outputs/label_predictions/{'1' * 32}/answers", b"a cache")
-    leftovers = find_leftovers(run.store, [])
+    pipeline = toy(tmp_path, seed=2)
+    pipeline.run()
+    pipeline.store.files.write(f"outputs/label_predictions/{'1' * 32}/answers", b"a cache")
+    leftovers = find_leftovers(pipeline.store, [])
     assert [leftover.name for leftover in leftovers] == sorted(old)
-    remove_leftovers(run.store, leftovers, [])
+    remove_leftovers(pipeline.store, leftovers, [])
     assert not any((root / name).exists() for name in old)
-    for study in (run, toy(tmp_path / "copy", root, seed=3), toy(tmp_path / "other", root, seed=4, name="other")):
+    for study in (pipeline, toy(tmp_path / "copy", root, seed=3), toy(tmp_path / "other", root, seed=4, name="other")):
         assert all(built.reused for built in study.run())
 
-    forgotten = ledgers_named(run.store, ["other"])
-    assert len(find_leftovers(run.store, forgotten)) == 5
+    forgotten = ledgers_named(pipeline.store, ["other"])
+    assert len(find_leftovers(pipeline.store, forgotten)) == 5
     with pytest.raises(CapprovError, match="Did you mean 'other'"):
-        ledgers_named(run.store, ["others"])
+        ledgers_named(pipeline.store, ["others"])
 
 
 def test_cleaning_keeps_the_checkpoints_and_last_results_of_an_unfinished_change(tmp_path):
     toy(tmp_path).run()
     for key in "abc":
         (tmp_path / f"fail-{key}").touch()
-    run = toy(tmp_path, seed=2)
+    pipeline = toy(tmp_path, seed=2)
     with pytest.raises(CapprovError):
-        run.run()
-    with run.output("shard_scores", "a").checkpoints.saving("state") as path:
+        pipeline.run()
+    with pipeline.output("shard_scores", "a").checkpoints.saving("state") as path:
         path.write_text("half")
-    assert find_leftovers(run.store, []) == []
+    assert find_leftovers(pipeline.store, []) == []
 
 
 def test_cleaning_leaves_the_files_of_a_user_whose_folder_is_the_root(tmp_path):
-    run = toy(tmp_path)
+    pipeline = toy(tmp_path)
     scratch = f"tmp/{'0' * 32}@another-host"
     for folder in ("outputs/figures/final", "work/draft", "damaged/scans", "tmp/notes", "tmp/me@home", scratch):
-        run.store.files.write(f"{folder}/file", b"x")
+        pipeline.store.files.write(f"{folder}/file", b"x")
         for name in (f"{folder}/file", folder):
-            os.utime(run.store.root / name, (0, 0))
-    assert [leftover.name for leftover in find_leftovers(run.store, [])] == [scratch]
+            os.utime(pipeline.store.root / name, (0, 0))
+    assert [leftover.name for leftover in find_leftovers(pipeline.store, [])] == [scratch]

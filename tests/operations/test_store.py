@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from operations_support import ShardScores, builds, flip_a_bit, total, toy
 
-from capprov.errors import CapprovError, NotBuilt
-from capprov.ledger import slug
-from capprov.storage import DiskFull
+from capprov.files.storage import DiskFull
+from capprov.messages.errors import CapprovError, NotBuilt
 from capprov.store import Checkpoints, DamagedOutput, Store
+from capprov.store.ledger import slug
 
 DAMAGE = {
     "flipped": lambda folder: flip_a_bit(folder / "scores.parquet"),
@@ -25,61 +25,61 @@ DAMAGE = {
 def test_a_change_redoes_only_what_it_touches_and_studies_share_outputs(tmp_path):
     toy(tmp_path).run()
     builds(tmp_path)
-    run = toy(tmp_path, words={"a": "x", "b": "longer", "c": "xxx"})
-    run.run()
-    assert (total(run), builds(tmp_path)) == (10, ["b"])
+    pipeline = toy(tmp_path, words={"a": "x", "b": "longer", "c": "xxx"})
+    pipeline.run()
+    assert (total(pipeline), builds(tmp_path)) == (10, ["b"])
     other = toy(tmp_path / "other", root=tmp_path / "root", name="other")
     assert all(built.reused for built in other.run())
 
 
 def test_a_failed_build_leaves_nothing(tmp_path):
-    run = toy(tmp_path)
+    pipeline = toy(tmp_path)
     (tmp_path / "fail-a").touch()
     with pytest.raises(CapprovError, match="cursed"):
-        run.run()
-    assert not run.output("shard_scores", "a").location.exists()
+        pipeline.run()
+    assert not pipeline.output("shard_scores", "a").location.exists()
     assert not list((tmp_path / "root/tmp").iterdir())
     with pytest.raises(NotBuilt, match=r"shard_scores\[a\]"):
-        run.table("scores")
+        pipeline.table("scores")
 
 
 def test_failed_partitions_spare_the_rest_and_each_is_named(tmp_path):
-    run = toy(tmp_path)
+    pipeline = toy(tmp_path)
     for key in "ab":
         (tmp_path / f"fail-{key}").touch()
     with pytest.raises(CapprovError, match=r"\[a\]: shard a is cursed\n.*\[b\]: shard b is cursed"):
-        run.run()
-    assert [output.exists for output in run.outputs("shard_scores")] == [False, False, True]
+        pipeline.run()
+    assert [output.exists for output in pipeline.outputs("shard_scores")] == [False, False, True]
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_is_detected_not_read_and_a_rerun_repairs_it(tmp_path, damage):
-    run = toy(tmp_path)
-    run.run()
-    DAMAGE[damage](run.output("shard_scores", "b").location)
+    pipeline = toy(tmp_path)
+    pipeline.run()
+    DAMAGE[damage](pipeline.output("shard_scores", "b").location)
     with pytest.raises(DamagedOutput, match=r"is damaged.*shard_scores\[b\]"):
         toy(tmp_path).table("scores")
     assert len(list((tmp_path / "root/damaged").iterdir())) == 1
     builds(tmp_path)
-    run.run()
-    assert (run.table("scores")["score"].to_pylist(), builds(tmp_path)) == ([1, 2, 3], ["b"])
+    pipeline.run()
+    assert (pipeline.table("scores")["score"].to_pylist(), builds(tmp_path)) == ([1, 2, 3], ["b"])
 
 
 @pytest.mark.parametrize("stage", ["words", "total"])
 @pytest.mark.parametrize("damage", [flip_a_bit, lambda path: (path.parent / "receipt.json").unlink()])
 def test_a_rerun_finds_damage_that_nothing_has_read(tmp_path, stage, damage):
-    run = toy(tmp_path)
-    run.run()
-    expected = run.table(stage)
-    damage(run.output(stage).location / f"{stage}.parquet")
+    pipeline = toy(tmp_path)
+    pipeline.run()
+    expected = pipeline.table(stage)
+    damage(pipeline.output(stage).location / f"{stage}.parquet")
     assert [built.output.stage for built in toy(tmp_path).run() if not built.reused] == [stage]
     assert toy(tmp_path).table(stage) == expected
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    run = toy(tmp_path)
-    run.run()
-    receipt = run.output("total").location / "receipt.json"
+    pipeline = toy(tmp_path)
+    pipeline.run()
+    receipt = pipeline.output("total").location / "receipt.json"
     receipt.write_text(json.dumps({"format": 2}))
     with pytest.raises(CapprovError, match=r"format 2.*Upgrade capprov"):
         toy(tmp_path).run()
@@ -92,9 +92,9 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_racing_runs_build_each_output_once(tmp_path):
     runs = [toy(tmp_path) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda run: run.run(), runs))
+        list(pool.map(lambda pipeline: pipeline.run(), runs))
     assert sorted(builds(tmp_path)) == ["a", "b", "c"]
-    assert [total(run) for run in runs] == [6] * 4
+    assert [total(pipeline) for pipeline in runs] == [6] * 4
 
 
 def test_scratch_of_a_killed_job_is_swept_and_that_of_others_is_not(tmp_path):

@@ -52,10 +52,10 @@ def clean(start, tmp_path_factory):
 
 
 def assert_like_clean(study, root, clean):
-    run = open_study(study, root)
-    tables = all_tables(run, UNTIL)
+    pipeline = open_study(study, root)
+    tables = all_tables(pipeline, UNTIL)
     assert [name for name, table in clean[0].items() if not tables[name].equals(table)] == []
-    return run
+    return pipeline
 
 
 def test_sigkill_at_twenty_random_moments(start, clean, tmp_path):
@@ -71,9 +71,9 @@ def test_sigkill_at_twenty_random_moments(start, clean, tmp_path):
             kills += 1
             continue
         finish(process)
-        run = assert_like_clean(start.study, root, clean)
+        pipeline = assert_like_clean(start.study, root, clean)
         assert not list((root / "tmp").iterdir())
-        with open_instance(run.store) as instance:
+        with open_instance(pipeline.store) as instance:
             assert all(recorded.is_finished for recorded in instance.get_runs())
         stores += 1
         if kills == 20:
@@ -93,10 +93,10 @@ def test_a_disk_that_fills(start, clean, tmp_path):
     mount = "mount -t tmpfs -o size=100k tmpfs disk"
     if subprocess.run([*private, mount], cwd=tmp_path, capture_output=True).returncode:
         pytest.skip("this user cannot mount a tmpfs in a namespace of its own")
-    run = shlex.join([*CAPPROV, "run", str(start.study), "--root", "disk/root", "--until", UNTIL])
+    pipeline = shlex.join([*CAPPROV, "run", str(start.study), "--root", "disk/root", "--until", UNTIL])
     sizes = ["100k", "2m", "8m"]  # full while making the instance, while recording a run, and while scoring
-    steps = [f"mount -o remount,size={size} disk; if {run} 2> {size}.log; then exit 1; fi" for size in sizes]
-    script = "\n".join([mount, *steps, "mount -o remount,size=1g disk", run, "cp -r disk/root root"])
+    steps = [f"mount -o remount,size={size} disk; if {pipeline} 2> {size}.log; then exit 1; fi" for size in sizes]
+    script = "\n".join([mount, *steps, "mount -o remount,size=1g disk", pipeline, "cp -r disk/root root"])
     subprocess.run([*private, script], cwd=tmp_path, check=True)
     for size in sizes:
         said = (tmp_path / f"{size}.log").read_text()

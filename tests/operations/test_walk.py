@@ -5,9 +5,9 @@ import pytest
 from operations_support import ShardScores, Total, builds, flip_a_bit, total, toy
 
 from capprov import CapprovError
-from capprov.reaggregation import left_alone, reason_to_skip
-from capprov.storage import Unreachable
-from capprov.summary import closing_words
+from capprov.files.storage import Unreachable
+from capprov.operations.reaggregation import left_alone, reason_to_skip
+from capprov.operations.summary import closing_words
 from capprov_assets.assets import build_asset
 from capprov_assets.graph import build_definitions
 from capprov_assets.local import run_locally
@@ -19,60 +19,60 @@ from capprov_resources.instance import open_instance
 PARTIAL = {"attribution": {"allow_partial": True}}
 
 
-def shown(run):
+def shown(pipeline):
     """What the UI shows of each shard."""
-    with open_instance(run.store) as instance:
-        definition = partitions_definition(run, "shard_scores")
+    with open_instance(pipeline.store) as instance:
+        definition = partitions_definition(pipeline, "shard_scores")
         keys = instance.get_dynamic_partitions(definition.name)
         states = instance.get_status_by_partition(dg.AssetKey("shard_scores"), keys, definition)
     return {key: state and state.name for key, state in (states or dict.fromkeys(keys)).items()}
 
 
-def latest(run, name):
-    with open_instance(run.store) as instance:
+def latest(pipeline, name):
+    with open_instance(pipeline.store) as instance:
         event = instance.get_latest_materialization_event(dg.AssetKey(name))
     return event and event.asset_materialization
 
 
 def test_a_run_records_every_partition_and_a_second_builds_nothing(tmp_path, capfd):
-    run = toy(tmp_path, words={"a": "x", "b": "![x](y)|"})
-    words = closing_words(run, run_locally(run))
-    assert total(run) == 9
-    assert shown(run) == {"a": "MATERIALIZED", "b": "MATERIALIZED"}
+    pipeline = toy(tmp_path, words={"a": "x", "b": "![x](y)|"})
+    words = closing_words(pipeline, run_locally(pipeline))
+    assert total(pipeline) == 9
+    assert shown(pipeline) == {"a": "MATERIALIZED", "b": "MATERIALIZED"}
     assert words.endswith(f"Report: {tmp_path}/root/reports/tiny/report.html")
     assert (tmp_path / "root/reports/tiny/report.html").read_text() == "<p>9</p>"
     assert "tokens per second 1,234" in capfd.readouterr().err
-    metadata = latest(run, "words").metadata
+    metadata = latest(pipeline, "words").metadata
     assert metadata["dagster/row_count"].value == 2
     assert [column.description for column in metadata["dagster/column_schema"].value.columns][1] == "Its text."
     assert r"| b | \!\[x\](y)\| |" in metadata["preview"].value
     for name, key in (("total", ""), ("shard_scores", "b")):
-        assert latest(run, name).tags["dagster/data_version"] == run.output(name, key).fingerprint
+        assert latest(pipeline, name).tags["dagster/data_version"] == pipeline.output(name, key).fingerprint
     builds(tmp_path)
     assert run_locally(toy(tmp_path)).tally() == "Recomputed nothing: all 5 outputs were reused."
     assert builds(tmp_path) == []
 
 
 def test_a_failed_partition_spares_the_others_and_is_all_that_a_rerun_builds(tmp_path):
-    run = toy(tmp_path)
+    pipeline = toy(tmp_path)
     (tmp_path / "fail-b").touch()
-    outcome = run_locally(run)
+    outcome = run_locally(pipeline)
     assert outcome.problems().startswith("shard_scores[b]: shard b is cursed\nNot reached: total, report.")
-    assert shown(run) == {"a": "MATERIALIZED", "b": "FAILED", "c": "MATERIALIZED"}
+    assert shown(pipeline) == {"a": "MATERIALIZED", "b": "FAILED", "c": "MATERIALIZED"}
     assert builds(tmp_path) == ["a", "b", "c"]
     (tmp_path / "fail-b").unlink()
     assert not run_locally(toy(tmp_path)).failures
     assert builds(tmp_path) == ["b"]
-    assert set(shown(run).values()) == {"MATERIALIZED"}
+    assert set(shown(pipeline).values()) == {"MATERIALIZED"}
 
 
 def test_allow_partial_goes_on_past_a_failed_shard(tmp_path):
-    run = toy(tmp_path, **PARTIAL)
+    pipeline = toy(tmp_path, **PARTIAL)
     (tmp_path / "fail-b").touch()
-    outcome = run_locally(run)
+    outcome = run_locally(pipeline)
     assert [failure.key for failure in outcome.failures] == ["b"]
     assert "report" in outcome.complete
-    assert total(run) == 4
+    assert total(pipeline) == 4
 
 
 def test_a_blocking_check_stops_what_follows_on_every_run(tmp_path):
@@ -84,30 +84,30 @@ def test_a_blocking_check_stops_what_follows_on_every_run(tmp_path):
 def test_a_broken_input_stops_the_run_though_an_old_listing_exists(tmp_path):
     toy(tmp_path).run()
     (tmp_path / "words.json").unlink()
-    run = toy(tmp_path)
-    outcome = run_locally(run)
+    pipeline = toy(tmp_path)
+    outcome = run_locally(pipeline)
     assert outcome.problems().startswith(f"words: {tmp_path}/words.json: no such file")
-    assert "Report" not in closing_words(run, outcome)
+    assert "Report" not in closing_words(pipeline, outcome)
 
 
 def test_after_a_change_the_ui_shows_no_old_result_as_done(tmp_path):
     toy(tmp_path).run()
     run_locally(toy(tmp_path), until="words")
     assert latest(toy(tmp_path), "total")
-    run = toy(tmp_path, words={"a": "x", "b": "longer", "d": "new"})
-    run_locally(run, until="words")
-    assert shown(run) == {"a": "MATERIALIZED", "b": None, "d": None}
-    assert latest(run, "total") is None
+    pipeline = toy(tmp_path, words={"a": "x", "b": "longer", "d": "new"})
+    run_locally(pipeline, until="words")
+    assert shown(pipeline) == {"a": "MATERIALIZED", "b": None, "d": None}
+    assert latest(pipeline, "total") is None
 
 
 def test_a_rerun_rebuilds_a_damaged_output(tmp_path, monkeypatch):
-    run = toy(tmp_path)
-    run.run(until="shard_scores")
-    flip_a_bit(run.output("shard_scores", "b").location / "scores.parquet")
-    monkeypatch.setattr("capprov.store._SMALL_FILE_BYTES", 0)  # as for a large file, only a reader finds it
+    pipeline = toy(tmp_path)
+    pipeline.run(until="shard_scores")
+    flip_a_bit(pipeline.output("shard_scores", "b").location / "scores.parquet")
+    monkeypatch.setattr("capprov.store.store._SMALL_FILE_BYTES", 0)  # as for a large file, only a reader finds it
     builds(tmp_path)
-    assert not run_locally(run).failures
-    assert (total(run), builds(tmp_path)) == (6, ["b"])
+    assert not run_locally(pipeline).failures
+    assert (total(pipeline), builds(tmp_path)) == (6, ["b"])
 
 
 def test_ctrl_c_ends_the_run_even_if_a_library_wraps_it(tmp_path, monkeypatch):
@@ -123,33 +123,33 @@ def test_ctrl_c_ends_the_run_even_if_a_library_wraps_it(tmp_path, monkeypatch):
 
 
 def test_reaggregation_uses_new_scores_and_never_makes_any(tmp_path):
-    run = toy(tmp_path, **PARTIAL)
-    assert "words is not complete" in reason_to_skip(run)
-    run.run(until="words")
-    run.build("shard_scores", "a")
+    pipeline = toy(tmp_path, **PARTIAL)
+    assert "words is not complete" in reason_to_skip(pipeline)
+    pipeline.run(until="words")
+    pipeline.build("shard_scores", "a")
     builds(tmp_path)
-    assert left_alone(run) == {"words", "shard_scores"}
-    assert reason_to_skip(run) is None
-    with open_instance(run.store) as instance:
-        job = build_definitions(OpenStudy(run)).resolve_job_def("reaggregate")
+    assert left_alone(pipeline) == {"words", "shard_scores"}
+    assert reason_to_skip(pipeline) is None
+    with open_instance(pipeline.store) as instance:
+        job = build_definitions(OpenStudy(pipeline)).resolve_job_def("reaggregate")
         assert job.execute_in_process(instance=instance).success
-    assert (total(run), builds(tmp_path)) == (1, [])
+    assert (total(pipeline), builds(tmp_path)) == (1, [])
     assert reason_to_skip(toy(tmp_path, **PARTIAL)).startswith("No input changed since")
-    run.build("shard_scores", "c")
+    pipeline.build("shard_scores", "c")
     assert reason_to_skip(toy(tmp_path, **PARTIAL)) is None
     assert "shard_scores is not complete" in reason_to_skip(toy(tmp_path))
 
 
 def test_the_schedule_skips_what_would_fail_at_every_tick(tmp_path):
-    run = toy(tmp_path, words={"a": ""})
-    run_locally(run)
-    assert reason_to_skip(run).endswith("total failed the check positive: It is 0.")
+    pipeline = toy(tmp_path, words={"a": ""})
+    run_locally(pipeline)
+    assert reason_to_skip(pipeline).endswith("total failed the check positive: It is 0.")
 
 
 def test_reaggregation_takes_in_a_shard_that_is_scored_meanwhile(tmp_path, monkeypatch):
-    run, other, build = toy(tmp_path, **PARTIAL), toy(tmp_path, **PARTIAL), Total.build
-    run.run(until="words")
-    run.build("shard_scores", "a")
+    pipeline, other, build = toy(tmp_path, **PARTIAL), toy(tmp_path, **PARTIAL), Total.build
+    pipeline.run(until="words")
+    pipeline.build("shard_scores", "a")
 
     def overtaken(*arguments):
         facts = build(*arguments)
@@ -157,8 +157,8 @@ def test_reaggregation_takes_in_a_shard_that_is_scored_meanwhile(tmp_path, monke
         return facts
 
     monkeypatch.setattr(Total, "build", overtaken)
-    with open_instance(run.store) as instance:
-        build_definitions(OpenStudy(run)).resolve_job_def("reaggregate").execute_in_process(instance=instance)
+    with open_instance(pipeline.store) as instance:
+        build_definitions(OpenStudy(pipeline)).resolve_job_def("reaggregate").execute_in_process(instance=instance)
     assert (tmp_path / "root/reports/tiny/report.html").read_text() == "<p>4</p>"
 
 
@@ -185,29 +185,29 @@ def test_a_changed_study_renews_the_asset_pages_and_the_report(tmp_path):
     assert (tmp_path / "root/reports/tiny/report.html").read_text() == "<p>18</p>"
 
 
-def materialize(run, name):
-    resources = {"study": OpenStudy(run), "models": ModelsResource(), "compute": ComputeResource()}
-    return dg.materialize([build_asset(run, name)], resources=resources, raise_on_error=False)
+def materialize(pipeline, name):
+    resources = {"study": OpenStudy(pipeline), "models": ModelsResource(), "compute": ComputeResource()}
+    return dg.materialize([build_asset(pipeline, name)], resources=resources, raise_on_error=False)
 
 
 def test_materializing_the_report_renews_its_copy(tmp_path):
-    run = toy(tmp_path)
-    run.run(until="total")
-    assert materialize(run, "report").success
+    pipeline = toy(tmp_path)
+    pipeline.run(until="total")
+    assert materialize(pipeline, "report").success
     assert (tmp_path / "root/reports/tiny/report.html").read_text() == "<p>6</p>"
 
 
 @pytest.mark.parametrize(("error", "retried"), [(Unreachable, True), (CapprovError, False)])
 def test_a_store_that_did_not_answer_is_tried_again_and_a_mistake_is_not(tmp_path, monkeypatch, error, retried):
-    run, build = toy(tmp_path), Total.build
-    run.run(until="shard_scores")
+    pipeline, build = toy(tmp_path), Total.build
+    pipeline.run(until="shard_scores")
 
     def fail_once(*_):
         monkeypatch.setattr(Total, "build", build)
         raise error("not now")
 
     monkeypatch.setattr(Total, "build", fail_once)
-    assert materialize(run, "total").success == retried
+    assert materialize(pipeline, "total").success == retried
 
 
 def test_ranges_are_unbroken_and_bounded():

@@ -15,7 +15,7 @@ from capprov.report.contrasts import stands_apart
 from capprov.report.findings import opening_findings
 from capprov.report.sections import ReportInputs
 from capprov.study import Study
-from capprov.taxonomy import WEB_ORGANIZER
+from capprov.study.taxonomy import WEB_ORGANIZER
 
 BINS = Bins.of(WEB_ORGANIZER)
 BLOG, TUTORIAL = (WEB_ORGANIZER.bins.index(pair) for pair in [("social_life", "personal_blog"), ("games", "tutorial")])

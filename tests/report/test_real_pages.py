@@ -2,7 +2,7 @@ import pytest
 from support import SMOL, write_jsonl, write_study
 
 from capprov import open_study
-from capprov.records import read_records
+from capprov.files.records import read_records
 
 TOPICS = ("social_life", "science_math_and_technology", "literature", "finance_and_business")
 
@@ -23,10 +23,10 @@ def test_two_real_pages_a_bin_are_reported_as_noise(reference_data, tmp_path):
             for kind in ("socialiqa", "arc_challenge")
         },
     )
-    run = open_study(study, tmp_path / "store")
-    run.run(until="report")
-    maps = [row for row in run.table("map_reliability").to_pylist() if row["level"] == "grid"]
+    pipeline = open_study(study, tmp_path / "store")
+    pipeline.run(until="report")
+    maps = [row for row in pipeline.table("map_reliability").to_pylist() if row["level"] == "grid"]
     assert [row["verdict"] for row in maps] == ["mostly_noise"] * 2
-    findings = " ".join(run.table("findings")["finding"].to_pylist())
+    findings = " ".join(pipeline.table("findings")["finding"].to_pylist())
     assert "Both benchmark maps are mostly noise" in findings
     assert "sample.docs_per_bin" in findings

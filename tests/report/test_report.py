@@ -73,36 +73,37 @@ def study(folder, tiny_model):
 
 
 @pytest.fixture(scope="module")
-def run(study):
-    run = study()
-    run.run(until="report")
-    return run
+def pipeline(study):
+    pipeline = study()
+    pipeline.run(until="report")
+    return pipeline
 
 
-def page_of(run):
-    run.run(until="report")
-    return run.output("report").file("report.html").read_text(encoding="utf-8")
+def page_of(pipeline):
+    pipeline.run(until="report")
+    return pipeline.output("report").file("report.html").read_text(encoding="utf-8")
 
 
-def figures_of(run):
+def figures_of(pipeline):
     return {
-        figure["name"]: figure["spec"] for figure in json.loads(run.output("report").file("figures.json").read_text())
+        figure["name"]: figure["spec"]
+        for figure in json.loads(pipeline.output("report").file("figures.json").read_text())
     }
 
 
-def test_every_bin_has_a_row_and_bin_sums_agree_with_document_scores(run):
-    table = run.table("bin_matrices").to_pandas().set_index(["benchmark", "bin_id"])
+def test_every_bin_has_a_row_and_bin_sums_agree_with_document_scores(pipeline):
+    table = pipeline.table("bin_matrices").to_pandas().set_index(["benchmark", "bin_id"])
     assert len(table) == 3 * 12
     assert table[table.doc_count == 0][["mean_score", "zscore", "signed_mass"]].isna().all(axis=None)
     assert (table.doc_count == 0).sum() == 3 * 3
-    sums = run.table("bin_sum_scores").to_pandas().set_index(["benchmark", "bin_id"]).mean_score
+    sums = pipeline.table("bin_sum_scores").to_pandas().set_index(["benchmark", "bin_id"]).mean_score
     assert table.mean_score.tolist() == pytest.approx(sums[table.index].tolist(), abs=1e-6, nan_ok=True)
     assert table.absolute_mass["gamma"].isna().all()
     assert table.absolute_mass["beta"].notna().sum() == 9
-    assert sum(name.startswith("previews/") for name in run.output("bin_matrices").names) == 3
+    assert sum(name.startswith("previews/") for name in pipeline.output("bin_matrices").names) == 3
 
 
-def test_a_browser_with_no_network_shows_a_cells_documents_as_text(run):
+def test_a_browser_with_no_network_shows_a_cells_documents_as_text(pipeline):
     playwright = pytest.importorskip("playwright.sync_api")
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not program:
@@ -114,11 +115,11 @@ def test_a_browser_with_no_network_shows_a_cells_documents_as_text(run):
         page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("request", lambda request: requests.append(request.url))
-        address = run.output("report").file("report.html").as_uri()
+        address = pipeline.output("report").file("report.html").as_uri()
         page.goto(address)
         page.evaluate("document.querySelectorAll('details').forEach((folded) => (folded.open = true))")
         page.wait_for_function("() => !document.querySelector('.chart:not([data-state=drawn])')")
-        assert page.locator(".chart > svg").count() == len(figures_of(run))
+        assert page.locator(".chart > svg").count() == len(figures_of(pipeline))
 
         figure = page.locator("#maps figure").first
         figure.scroll_into_view_if_needed()
@@ -132,7 +133,7 @@ def test_a_browser_with_no_network_shows_a_cells_documents_as_text(run):
 
         assert click(0, 3).locator("article").count() == 0
         panel = click(1, 0)
-        scores = run.table("document_scores").to_pandas()
+        scores = pipeline.table("document_scores").to_pandas()
         own = scores[(scores.benchmark == BENCHMARK) & scores.doc_id.str.startswith("secret-1-0")].sort_values("score")
         expected = [*own[own.score > 0].doc_id[::-1], *own[own.score < 0].doc_id]
         assert [text.split(" · ")[1] for text in panel.locator("article .note").all_inner_texts()] == expected
@@ -145,41 +146,41 @@ def test_a_browser_with_no_network_shows_a_cells_documents_as_text(run):
     assert (problems, requests) == ([], [address])
 
 
-def test_a_flagged_benchmark_is_flagged_on_its_figures_and_in_the_findings(run):
-    warning = inputs.gate_warnings(run)["beta"]
+def test_a_flagged_benchmark_is_flagged_on_its_figures_and_in_the_findings(pipeline):
+    warning = inputs.gate_warnings(pipeline)["beta"]
     for name in ("map-beta", "marginals-beta", "natural-mass-beta"):
-        assert warning in " ".join(figures_of(run)[name]["title"]["subtitle"])
-    assert any(warning in finding for finding in run.table("findings")["finding"].to_pylist())
-    assert run.output("bin_matrices").recipe["inputs"]["warnings"]["beta"] == warning
+        assert warning in " ".join(figures_of(pipeline)[name]["title"]["subtitle"])
+    assert any(warning in finding for finding in pipeline.table("findings")["finding"].to_pylist())
+    assert pipeline.output("bin_matrices").recipe["inputs"]["warnings"]["beta"] == warning
 
 
-def test_names_stay_text_in_markdown(run):
-    summary = run.output("report").file("summary.md").read_text(encoding="utf-8")
+def test_names_stay_text_in_markdown(pipeline):
+    summary = pipeline.output("report").file("summary.md").read_text(encoding="utf-8")
     assert BENCHMARK in re.sub(r"\\(.)", r"\1", summary)
     assert not re.search(r"(?<!\\)[<\[!]", summary)
 
 
-def test_the_published_report_has_no_document_and_no_local_path(run, study, folder):
+def test_the_published_report_has_no_document_and_no_local_path(pipeline, study, folder):
     private = ["secret-", "hidden.example", "window.hacked"]
-    assert all(text in page_of(run) for text in private)
+    assert all(text in page_of(pipeline) for text in private)
     public = study(report={"include_documents": False})
     page = page_of(public) + json.dumps(figures_of(public))
     assert not any(text in page for text in [*private, str(folder)])
-    assert public.output("stability").fingerprint == run.output("stability").fingerprint
+    assert public.output("stability").fingerprint == pipeline.output("stability").fingerprint
 
 
-def test_exports(run, tmp_path):
-    files = export(run, "bins", tmp_path)
+def test_exports(pipeline, tmp_path):
+    files = export(pipeline, "bins", tmp_path)
     assert files[1].read_text().splitlines()[0] == "topic_label,format_label,mean_score,zscore,doc_count"
     (r,) = [
         row["pearson"]
-        for row in run.table("correlations").to_pylist()
+        for row in pipeline.table("correlations").to_pylist()
         if (row["benchmark"], row["other"]) == ("beta", "gamma")
     ]
     assert compare_files(files, 100)["pearson"]["beta"]["gamma"] == pytest.approx(r)
-    assert export(run, "report", tmp_path)[0].read_text(encoding="utf-8") == page_of(run)
-    export(run, "figures", tmp_path)
-    for name in figures_of(run):
+    assert export(pipeline, "report", tmp_path)[0].read_text(encoding="utf-8") == page_of(pipeline)
+    export(pipeline, "figures", tmp_path)
+    for name in figures_of(pipeline):
         assert (tmp_path / f"{name}.pdf").read_bytes().startswith(b"%PDF")
         assert Image.open(tmp_path / f"{name}.png").convert("L").getextrema() == (0, 255)
 
@@ -194,18 +195,19 @@ def test_exports(run, tmp_path):
         ({"attribution": {"batch_tokens": 500}}, set()),
     ],
 )
-def test_a_setting_redoes_only_what_it_changes(run, change, redone):
+def test_a_setting_redoes_only_what_it_changes(pipeline, change, redone):
     ((section, values),) = change.items()
-    study = run.study.model_copy(update={section: getattr(run.study, section).model_copy(update=values)})
-    changed = Pipeline(study, run.store, all_stages())
+    study = pipeline.study.model_copy(update={section: getattr(pipeline.study, section).model_copy(update=values)})
+    changed = Pipeline(study, pipeline.store, all_stages())
     addresses = [
-        {name: [own.fingerprint for own in one.outputs(name)] for name in one.order("report")} for one in (run, changed)
+        {name: [own.fingerprint for own in one.outputs(name)] for name in one.order("report")}
+        for one in (pipeline, changed)
     ]
     assert {name for name in addresses[0] if addresses[0][name] != addresses[1][name]} == redone
 
 
 def test_the_barest_study_says_what_it_could_not_estimate(study):
-    run = study(
+    pipeline = study(
         labels={"source": "fields", "topic": "topic", "format": None, "taxonomy": {"topics": TOPICS}},
         sample={"docs_per_bin": 1, "min_tokens": 2},
         attribution={"max_tokens": 160, "projections": 1, "preconditioner": None},
@@ -214,23 +216,23 @@ def test_the_barest_study_says_what_it_could_not_estimate(study):
         probes={},
         analysis={"draws": 100},
     )
-    page = page_of(run)
+    page = page_of(pipeline)
     assert "Noise from documents and projections cannot be estimated with one document a bin and one projection" in page
     assert "the queries were not evaluated" in page
     assert "need more than one benchmark" in page
-    assert not re.search(r"\b(None|nan)\b", " ".join(run.table("findings")["finding"].to_pylist()))
+    assert not re.search(r"\b(None|nan)\b", " ".join(pipeline.table("findings")["finding"].to_pylist()))
 
 
 def test_an_index_gives_probes_documents_and_variants_are_compared(study):
-    run = study(
+    pipeline = study(
         attribution={"max_tokens": 160, "projections": 2, "preconditioner": None, "keep_index": True},
         benchmarks={"beta": {"kind": "jsonl", "path": "beta.jsonl"}},
         queries={"compare_variants": ["base"]},
     )
-    assert 'data-benchmark="gamma"' in page_of(run)
-    assert run.table("bin_matrices")["absolute_mass"].null_count == 3 * 3
+    assert 'data-benchmark="gamma"' in page_of(pipeline)
+    assert pipeline.table("bin_matrices")["absolute_mass"].null_count == 3 * 3
     # With one model, both variants are the same query.
-    assert "correlates with its own at r = +1.00." in " ".join(run.table("findings")["finding"].to_pylist())
+    assert "correlates with its own at r = +1.00." in " ".join(pipeline.table("findings")["finding"].to_pylist())
 
 
 def test_a_partial_map_says_so_wherever_it_is_shown(study, tmp_path):
@@ -241,27 +243,29 @@ def test_a_partial_map_says_so_wherever_it_is_shown(study, tmp_path):
         "probes": {},
         "analysis": {"draws": 100},
     }
-    run = study(**sections)
-    run.run(until="shard_scores")
-    lost = next(row["shard"] for row in run.table("shards").to_pylist() if row["wave"] == 1)
-    shutil.rmtree(run.output("shard_scores", lost).location)
-    run = study(**sections)
-    for name in run.order("report"):
-        for key in run.keys(name) if name != "shard_scores" else ():
-            run.build(name, key)
+    pipeline = study(**sections)
+    pipeline.run(until="shard_scores")
+    lost = next(row["shard"] for row in pipeline.table("shards").to_pylist() if row["wave"] == 1)
+    shutil.rmtree(pipeline.output("shard_scores", lost).location)
+    pipeline = study(**sections)
+    for name in pipeline.order("report"):
+        for key in pipeline.keys(name) if name != "shard_scores" else ():
+            pipeline.build(name, key)
 
     notice = "Partial map: only 1 of 2 waves of documents are scored."
-    assert f'<p class="notice">{notice}</p>' in run.output("report").file("report.html").read_text(encoding="utf-8")
-    assert {spec["title"]["subtitle"][0] for spec in figures_of(run).values()} == {notice}
+    assert f'<p class="notice">{notice}</p>' in pipeline.output("report").file("report.html").read_text(
+        encoding="utf-8"
+    )
+    assert {spec["title"]["subtitle"][0] for spec in figures_of(pipeline).values()} == {notice}
     for name in ("stability", "report"):
-        assert notice in run.output(name).file("summary.md").read_text(encoding="utf-8").replace("\\", "")
-    assert [path.name for path in export(run, "bins", tmp_path)] == ["zscored_beta_partial.csv"]
-    assert max(run.table("bin_matrices")["doc_count"].to_pylist()) == 2
+        assert notice in pipeline.output(name).file("summary.md").read_text(encoding="utf-8").replace("\\", "")
+    assert [path.name for path in export(pipeline, "bins", tmp_path)] == ["zscored_beta_partial.csv"]
+    assert max(pipeline.table("bin_matrices")["doc_count"].to_pylist()) == 2
 
     assert "Partial map" not in page_of(study(**sections))
 
 
-def test_the_drill_down_is_bounded_at_the_papers_scale(run):
+def test_the_drill_down_is_bounded_at_the_papers_scale(pipeline):
     rows = [
         {"benchmark": "beta", "bin_id": cell, "side": "top", "place": place, "doc_id": f"{cell}-{place}", "score": 1.0}
         | {"url": "u" * 3000, "excerpt": "x" * 10_000}
@@ -269,15 +273,15 @@ def test_the_drill_down_is_bounded_at_the_papers_scale(run):
         for place in range(1, 21)
     ]
     found = documents.cell_documents(
-        ReportInputs(run.study, run.study.taxonomy, lambda table: rows if table == "bin_documents" else [])
+        ReportInputs(pipeline.study, pipeline.study.taxonomy, lambda table: rows if table == "bin_documents" else [])
     )
     assert len(found["cells"]) == 3 * 4 * 576 * 2
     assert found["shortened"]
     assert len(json.dumps(found)) < 9e6
 
 
-def test_the_recipe_holds_the_settings_but_no_password(run):
-    settings = yaml.safe_load(run.output("report").recipe["inputs"]["settings"])
+def test_the_recipe_holds_the_settings_but_no_password(pipeline):
+    settings = yaml.safe_load(pipeline.output("report").recipe["inputs"]["settings"])
     assert (settings["attribution"]["projection_dim"], settings["corpus"]["paths"]) == (16, ["…/corpus.jsonl"])
     assert public_location("https://me:pw@host.example/a.jsonl?signature=1") == "https://host.example/a.jsonl"
     assert public_location("s3://key:se/cret@bucket/a.jsonl") == "s3://bucket/a.jsonl"

@@ -10,10 +10,10 @@ from peft import AutoPeftModelForCausalLM
 from support import corpus_rows, question_rows, write_jsonl, write_study
 
 from capprov import open_study
-from capprov.errors import CapprovError
 from capprov.evaluation.evaluator import evaluate
 from capprov.exports import export
-from capprov.models import load_tokenizer
+from capprov.messages.errors import CapprovError
+from capprov.models.loading import load_tokenizer
 from capprov.report.sections import Figure
 from capprov.report.unlearning import unlearning_section
 from capprov.stages.analysis.inputs import report_inputs
@@ -57,17 +57,17 @@ def study(tmp_path_factory, tiny_model):
 
 @pytest.fixture(scope="module")
 def finished(study):
-    run = study(**EVERYTHING)
-    run.run(until="unlearning_outcomes")
-    return run
+    pipeline = study(**EVERYTHING)
+    pipeline.run(until="unlearning_outcomes")
+    return pipeline
 
 
-def rows(run, table, /, **equal):
-    return [row for row in run.table(table).to_pylist() if all(row[key] == value for key, value in equal.items())]
+def rows(pipeline, table, /, **equal):
+    return [row for row in pipeline.table(table).to_pylist() if all(row[key] == value for key, value in equal.items())]
 
 
-def rebuilt(run, stage="unlearning_runs"):
-    return sorted(built.output.key for built in run.run(stage) if built.output.stage == stage and not built.reused)
+def rebuilt(pipeline, stage="unlearning_runs"):
+    return sorted(built.output.key for built in pipeline.run(stage) if built.output.stage == stage and not built.reused)
 
 
 def test_all_six_experiments_give_outcomes_net_of_the_control(finished):
@@ -90,19 +90,19 @@ def test_topics_with_too_few_documents_end_clearly_and_block_nothing(finished):
 
 
 def test_a_diverged_run_has_an_outcome_and_no_adapter(study, tmp_path):
-    run = study({"learning_rate": 1e30}, topics="software")
-    run.run(until="unlearning_outcomes")
-    assert {(row["stop_reason"], row["gamma"]) for row in rows(run, "unlearning_outcomes")} == {("diverged", None)}
-    assert "null control of seed 0" in run.stage("unlearning_outcomes").checks[0].test(run).message
-    assert "null control of seed 0" in unlearning_section(report_inputs(run)).findings[-1]
+    pipeline = study({"learning_rate": 1e30}, topics="software")
+    pipeline.run(until="unlearning_outcomes")
+    assert {(row["stop_reason"], row["gamma"]) for row in rows(pipeline, "unlearning_outcomes")} == {("diverged", None)}
+    assert "null control of seed 0" in pipeline.stage("unlearning_outcomes").checks[0].test(pipeline).message
+    assert "null control of seed 0" in unlearning_section(report_inputs(pipeline)).findings[-1]
     with pytest.raises(CapprovError, match="no unlearning run has an adapter"):
-        export(run, "adapters", tmp_path)
+        export(pipeline, "adapters", tmp_path)
 
 
 def test_running_out_of_memory_says_what_to_lower_and_frees_the_model_for_the_next_run(study):
-    run, layers = study({"max_steps": 1}, topics="software"), []
-    run.run(until="unlearning_plan")
-    run.run(until="unlearning_baseline")
+    pipeline, layers = study({"max_steps": 1}, topics="software"), []
+    pipeline.run(until="unlearning_plan")
+    pipeline.run(until="unlearning_baseline")
 
     def exhaust(module, inputs):
         if torch.is_grad_enabled() and isinstance(module, torch.nn.Linear):
@@ -113,16 +113,16 @@ def test_running_out_of_memory_says_what_to_lower_and_frees_the_model_for_the_ne
         torch.nn.modules.module.register_module_forward_pre_hook(exhaust),
         pytest.raises(CapprovError, match=r"trainer\.batch_tokens") as kept,
     ):
-        run.build("unlearning_runs", "null_control.all.random.seed0")
+        pipeline.build("unlearning_runs", "null_control.all.random.seed0")
     assert kept.value.__traceback__ and [layer() for layer in layers] == [None]
-    assert run.build("unlearning_runs", "null_control.all.random.seed0").output.facts["steps"] == 1
+    assert pipeline.build("unlearning_runs", "null_control.all.random.seed0").output.facts["steps"] == 1
 
 
 def test_the_query_models_chat_template_is_not_asked_of_the_document_model(study, tiny_model):
     def baseline(**sections):
-        run = study(sections=sections)
-        run.run(until="unlearning_baseline")
-        return rows(run, "unlearning_baseline")
+        pipeline = study(sections=sections)
+        pipeline.run(until="unlearning_baseline")
+        return rows(pipeline, "unlearning_baseline")
 
     chat = {"evaluation": {"chat_template": True}, "queries": {"variant": "instruct_direct"}}
     assert baseline(model={"documents": str(tiny_model), "queries": str(tiny_model)}, **chat) == baseline()
@@ -166,8 +166,8 @@ def test_the_report_and_the_ui_show_every_outcome(finished):
 
 
 def test_more_seeds_fewer_experiments_or_another_layout_redo_no_run(study, finished):
-    run = study({"batch_tokens": 99, "checkpoint_seconds": 0}, topics="software", probes="held", seeds=[0, 1])
-    assert rebuilt(run) == ["null_control.all.random.seed1", "single_topic.software.random.seed1"]
+    pipeline = study({"batch_tokens": 99, "checkpoint_seconds": 0}, topics="software", probes="held", seeds=[0, 1])
+    assert rebuilt(pipeline) == ["null_control.all.random.seed1", "single_topic.software.random.seed1"]
 
 
 @pytest.mark.parametrize(
@@ -182,37 +182,37 @@ def test_more_seeds_fewer_experiments_or_another_layout_redo_no_run(study, finis
     ids=str,
 )
 def test_a_setting_that_changes_the_result_redoes_the_run(study, finished, change):
-    run = study(topics="software", probes="held", **change)
-    assert "single_topic.software.random.seed0" in rebuilt(run)
-    checks = run.output("unlearning_runs", "single_topic.software.random.seed0").table("checks").to_pylist()
+    pipeline = study(topics="software", probes="held", **change)
+    assert "single_topic.software.random.seed0" in rebuilt(pipeline)
+    checks = pipeline.output("unlearning_runs", "single_topic.software.random.seed0").table("checks").to_pylist()
     assert (checks[0]["guard_accuracy"] is not None) == ("guard" in change)
 
 
 def test_guided_runs_can_follow_the_single_topic_outcomes(study, finished):
     benchmarks = {"benchmarks": {"held": {"kind": "jsonl", "path": "held.jsonl"}}, "probes": {}}
     keys = {"experiments": ["single_topic", "topic_group"], "group_sizes": [1, 2], "rank_topics_by": "damage"}
-    run = study({"learning_rate": 0.3}, benchmarks, **keys)
-    run.run(until="unlearning_outcomes")
-    left = {row["target"]: row["unlearned"] for row in rows(run, "unlearning_outcomes", experiment="single_topic")}
-    small, large = rows(run, "unlearning_outcomes", experiment="topic_group")
+    pipeline = study({"learning_rate": 0.3}, benchmarks, **keys)
+    pipeline.run(until="unlearning_outcomes")
+    left = {row["target"]: row["unlearned"] for row in rows(pipeline, "unlearning_outcomes", experiment="single_topic")}
+    small, large = rows(pipeline, "unlearning_outcomes", experiment="topic_group")
     assert len(set(left.values())) > 1
     assert [left[topic] for topic in large["topics"]] == sorted(left.values())[:2]
     assert small["topics"] == large["topics"][:1]
 
 
 def test_topics_can_be_ordered_by_name(study, finished):
-    run = study(experiments="within_topic", guides="alpha", guided_topics=1, topic_order={"alpha": "Hardware"})
-    run.run(until="unlearning_plan")
-    assert {row["target"] for row in rows(run, "unlearning_plan")} == {"all", "alpha:electronics_and_hardware"}
+    pipeline = study(experiments="within_topic", guides="alpha", guided_topics=1, topic_order={"alpha": "Hardware"})
+    pipeline.run(until="unlearning_plan")
+    assert {row["target"] for row in rows(pipeline, "unlearning_plan")} == {"all", "alpha:electronics_and_hardware"}
 
 
 def test_held_out_items_are_none_of_the_queries(study):
     sections = {"benchmarks": {"held": {"kind": "jsonl", "path": "held.jsonl", "limit": 20}}, "probes": {}}
-    run = study(sections=sections, held_out=True)
-    run.run(until="unlearning_baseline")
-    queries, held_out = ({row["question"] for row in rows(run, t)} for t in ("benchmark_items", "held_out_items"))
+    pipeline = study(sections=sections, held_out=True)
+    pipeline.run(until="unlearning_baseline")
+    queries, held_out = ({row["question"] for row in rows(pipeline, t)} for t in ("benchmark_items", "held_out_items"))
     assert (len(queries), len(held_out), len(queries | held_out)) == (20, 16, 36)
-    assert rows(run, "unlearning_baseline", subset=None)[0]["items"] == 16
+    assert rows(pipeline, "unlearning_baseline", subset=None)[0]["items"] == 16
     sections["benchmarks"]["held"]["limit"] = 36
     with pytest.raises(CapprovError, match=r"benchmarks\.held\.limit"):
         study(sections=sections, held_out=True).run(until="held_out_items")

@@ -8,12 +8,12 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, GPT2Config, GPTNeoXConfig, OPTConfig
 
-from capprov.errors import CapprovError
 from capprov.example.prose import write_page
 from capprov.example.training import build_tokenizer, new_model, train
+from capprov.messages.errors import CapprovError
 from capprov.store import Output, Store
+from capprov.study.taxonomy import WEB_ORGANIZER
 from capprov.study.unlearning import TrainerSettings
-from capprov.taxonomy import WEB_ORGANIZER
 from capprov.unlearning.adapter import AdaptedModel
 from capprov.unlearning.batches import DocumentStream
 from capprov.unlearning.trainer import Guard, Trainer

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from capprov.errors import CapprovError
 from capprov.evaluation.items import ItemSet
 from capprov.evaluation.readers.catalog import read_catalogued
 from capprov.evaluation.readers.lm_eval import read_lm_eval
 from capprov.evaluation.readers.olmes import read_olmes
 from capprov.evaluation.readers.selection import draw, mask
+from capprov.messages.errors import CapprovError
 from capprov.study.benchmarks import BenchmarkSettings
 
 

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from capprov.errors import CapprovError
 from capprov.evaluation.items import SHOTS_KEPT, Item, ItemSet
 from capprov.evaluation.readers import layouts
 from capprov.evaluation.readers.columns import doubts, required_text, to_item
 from capprov.evaluation.readers.kinds import KINDS, MMLU_GROUPS, Kind, Question
 from capprov.evaluation.readers.sources import Row, file_rows, find_files, hub_rows, stem
+from capprov.messages.errors import CapprovError
 from capprov.study.benchmarks import BenchmarkSettings, Columns
 
 

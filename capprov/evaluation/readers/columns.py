@@ -14,8 +14,8 @@ from typing import Any
 
 from capprov.evaluation.items import Item
 from capprov.evaluation.readers.sources import Row
-from capprov.records import field
-from capprov.records.fields import spelling
+from capprov.files.records import field
+from capprov.files.records.fields import spelling
 from capprov.study.benchmarks import Columns
 
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from capprov.errors import CapprovError, suggest
 from capprov.evaluation.readers.sources import (
     Row,
     file_name,
@@ -15,7 +14,8 @@ from capprov.evaluation.readers.sources import (
     read_text,
     stem,
 )
-from capprov.records import file_kind, read_rows
+from capprov.files.records import file_kind, read_rows
+from capprov.messages.errors import CapprovError, suggest
 
 
 class NoSuchSplit(CapprovError):

@@ -5,14 +5,14 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 
-from capprov.errors import CapprovError
 from capprov.evaluation.items import Item, ItemSet, Outcome, Protocol
 from capprov.evaluation.metrics import last_number
 from capprov.evaluation.readers.columns import required_text
 from capprov.evaluation.readers.recorded import finite_number, split_shots, whole_number
 from capprov.evaluation.readers.sources import Row, file_name, file_rows, find_files
 from capprov.evaluation.readers.special import worked_solution
-from capprov.records import field
+from capprov.files.records import field
+from capprov.messages.errors import CapprovError
 
 _SAMPLES = re.compile(r"samples_(.+?)(?:_\d{4}-\d\d-\d\dT[\d.-]+)?\.jsonl(?:\.\w+)?")
 _ACCURACIES = ("acc", "exact_match", "acc_norm", "acc_mutual_info")

@@ -4,15 +4,15 @@ import re
 from dataclasses import replace
 from typing import Any, get_args
 
-from capprov.errors import CapprovError
 from capprov.evaluation.items import Item, ItemSet, Outcome, Protocol
 from capprov.evaluation.metrics import last_number, sample_metrics
 from capprov.evaluation.readers.columns import required_text
 from capprov.evaluation.readers.recorded import finite_number, split_shots, whole_number
 from capprov.evaluation.readers.sources import Row, file_name, file_rows, find_files, read_document
 from capprov.evaluation.readers.special import worked_solution
-from capprov.records import field
-from capprov.study.benchmarks import Metric
+from capprov.files.records import field
+from capprov.messages.errors import CapprovError
+from capprov.study.benchmarks import AccuracyMetric
 
 _UNCONDITIONAL_IDS = 1_000_000
 """OLMES adds this to the `doc_id` of an unconditional request."""
@@ -44,7 +44,7 @@ def read_olmes(path: str) -> ItemSet:
     if len(metrics) > 1 or len(recorded) > 1:
         raise CapprovError(f"{path}: its tasks differ in their metric, or only some have predictions. Narrow `path`.")
     metric = metrics.pop()
-    cloze_metric: Any = metric if metric in get_args(Metric) else "acc_raw"
+    cloze_metric: Any = metric if metric in get_args(AccuracyMetric) else "acc_raw"
     protocol = Protocol(form="cloze", cloze_metric=cloze_metric, macro=len(files) > 1)
     return ItemSet(tuple(items), (), protocol, metric if True in recorded else None)
 
@@ -99,7 +99,7 @@ def _primary_metric(files: list[str], items: dict[int, Item]) -> str:
     if not first.choices:
         return "pass@1" if first.sampled else "exact_match"
     named = field(read_document(files[0]).record, "task_config.primary_metric") if files else None
-    if named in get_args(Metric):
+    if named in get_args(AccuracyMetric):
         return str(named)
     return "acc_raw" if first.choices[:2] == (" A", " B") else "acc_per_char"
 
@@ -127,7 +127,9 @@ def _outcome(row: Row, item: Item, metric: str) -> Outcome:
         return Outcome(item.query_id, item.subset, score, prediction, metrics=metrics, samples=samples)
     if whole_number(row, "label") != item.gold:
         row.refuse("its label differs from that in the requests file, so the two are from different runs")
-    names = [name for name in get_args(Metric) if name == metric or field(row.record, f"metrics.{name}") is not None]
+    names = [
+        name for name in get_args(AccuracyMetric) if name == metric or field(row.record, f"metrics.{name}") is not None
+    ]
     metrics = {name: finite_number(row, f"metrics.{name}") for name in names}
     totals = tuple(finite_number(row, f"model_output.{i}.sum_logits") for i in range(len(item.choices)))
     pick = whole_number(row, f"metrics.predicted_index_{metric.removeprefix('acc_')}")

@@ -4,9 +4,9 @@ import random
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from capprov.errors import CapprovError, suggest
 from capprov.evaluation.items import Item
-from capprov.records.fields import spelling
+from capprov.files.records.fields import spelling
+from capprov.messages.errors import CapprovError, suggest
 
 
 def mask(items: Sequence[Item], include: Sequence[str], exclude: Sequence[str]) -> tuple[Item, ...]:

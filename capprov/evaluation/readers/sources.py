@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from capprov.errors import CapprovError
-from capprov.progress import quiet_libraries
-from capprov.records import field, file_kind, read_records
-from capprov.records.streams import read_chunks
+from capprov.files.records import field, file_kind, read_records
+from capprov.files.records.streams import read_chunks
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import quiet_libraries
 
 
 @dataclass(frozen=True)

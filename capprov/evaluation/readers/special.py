@@ -8,8 +8,8 @@ from capprov.evaluation.items import Item
 from capprov.evaluation.metrics import last_number
 from capprov.evaluation.readers.columns import required_text, to_item
 from capprov.evaluation.readers.sources import Row
-from capprov.records import field
-from capprov.records.fields import spelling
+from capprov.files.records import field
+from capprov.files.records.fields import spelling
 from capprov.study.benchmarks import Columns
 
 _GENDERS = {"woman": "f", "girl": "f", "man": "m", "boy": "m"}

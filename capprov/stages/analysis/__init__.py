@@ -1,6 +1,6 @@
 """The analysis stages."""
 
-from capprov.stage import Stage
+from capprov.graph.stage import Stage
 from capprov.stages.analysis.inputs import report_inputs
 from capprov.stages.analysis.matrices import BinMatrices
 from capprov.stages.analysis.profiles import BinDocuments, Consensus, LexicalProfiles, ScoreDistributions

@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 import orjson
 
-from capprov.pipeline import Pipeline
-from capprov.progress import progress
-from capprov.recipes import Recipe
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Facts, Stage
+from capprov.messages.progress import progress
 from capprov.report.sections import Row
 from capprov.schemas import analysis as schemas
 from capprov.schemas.corpus import DOCUMENTS_FILE
-from capprov.stage import Facts, Stage
 from capprov.stages.analysis import inputs
 from capprov.store import Output
+from capprov.store.recipes import Recipe
 from capprov.study import Study
 
 
@@ -29,13 +29,13 @@ class ScoreDistributions(Stage):
         "score_by_length": schemas.SCORE_BY_LENGTH,
     }
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        return {"scores": inputs.score_outputs(run)}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        return {"scores": inputs.score_outputs(pipeline)}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         from capprov.analysis.distributions import distribution_tables
 
-        tables = distribution_tables(inputs.score_files(run))
+        tables = distribution_tables(inputs.score_files(pipeline))
         inputs.write_tables(self, out, tables)
         return {"distributions": len(tables["score_summaries"])}
 
@@ -50,15 +50,15 @@ class BinDocuments(Stage):
     def enabled(self, study: Study) -> bool:
         return study.report.include_documents
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        settings = run.study.report.model_dump(include={"documents_per_cell", "excerpt_chars"})
-        return {"scores": inputs.score_outputs(run), "texts": _scored_shards(run), **settings}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        settings = pipeline.study.report.model_dump(include={"documents_per_cell", "excerpt_chars"})
+        return {"scores": inputs.score_outputs(pipeline), "texts": _scored_shards(pipeline), **settings}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         from capprov.analysis.distributions import extreme_documents
 
-        settings, shards = run.study.report, _scored_shards(run)
-        rows = extreme_documents(inputs.score_files(run), settings.documents_per_cell)
+        settings, shards = pipeline.study.report, _scored_shards(pipeline)
+        rows = extreme_documents(inputs.score_files(pipeline), settings.documents_per_cell)
         wanted, found = {row["doc_id"] for row in rows}, {}
         with progress("Reading excerpts", len(shards), "shards") as advance:
             for shard in shards:
@@ -75,10 +75,10 @@ def _excerpt(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[:length].rstrip()}…"
 
 
-def _scored_shards(run: Pipeline) -> list[Output]:
+def _scored_shards(pipeline: Pipeline) -> list[Output]:
     from capprov.stages.attribution import scored_shards
 
-    return [run.output("working_set", key) for key in scored_shards(run)]
+    return [pipeline.output("working_set", key) for key in scored_shards(pipeline)]
 
 
 def _listing(shard: Output) -> list[Row]:
@@ -108,38 +108,43 @@ class LexicalProfiles(Stage):
         "provenance_cues": schemas.PROVENANCE_CUES,
     }
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        settings = run.study.analysis.model_dump(include={"top_bins", "lexical_docs_per_bin"})
-        preset = run.study.corpus.preset
-        return {"maps": run.output("bin_matrices"), "texts": _scored_shards(run), "preset": preset, **settings}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        settings = pipeline.study.analysis.model_dump(include={"top_bins", "lexical_docs_per_bin"})
+        preset = pipeline.study.corpus.preset
+        return {
+            "maps": pipeline.output("bin_matrices"),
+            "texts": _scored_shards(pipeline),
+            "preset": preset,
+            **settings,
+        }
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         from capprov.analysis.lexical import Document, LexicalSample, source_name
         from capprov.analysis.maps import Bins
         from capprov.analysis.reliability import is_top, top_count
 
-        dolma3 = run.study.corpus.preset == "dolma3"
+        dolma3 = pipeline.study.corpus.preset == "dolma3"
         documents = (
             Document(row["bin_id"], row["text"], row["url"], source_name(row["source_file"], dolma3))
-            for row in self._first_documents(run)
+            for row in self._first_documents(pipeline)
         )
-        sample = LexicalSample(documents, Bins.of(run.study.taxonomy), inputs.corpus_counts(run))
+        sample = LexicalSample(documents, Bins.of(pipeline.study.taxonomy), inputs.corpus_counts(pipeline))
         tables: dict[str, list[Row]] = {
             "lexical_profiles": [],
             "lexical_bins": sample.bin_rows(),
             "provenance_cues": [],
         }
-        for name, means in inputs.bin_columns(run, "mean_score").items():
-            top = is_top(means, top_count(run.study.analysis.top_bins, int(np.isfinite(means).sum())))
+        for name, means in inputs.bin_columns(pipeline, "mean_score").items():
+            top = is_top(means, top_count(pipeline.study.analysis.top_bins, int(np.isfinite(means).sum())))
             if sample.counts[top].any():
                 tables["lexical_profiles"] += [{"benchmark": name, **row} for row in sample.profile(top)]
                 tables["provenance_cues"] += [{"benchmark": name, **row} for row in sample.cues(top)]
         inputs.write_tables(self, out, tables)
         return {"documents": int(sample.counts.sum())}
 
-    def _first_documents(self, run: Pipeline) -> Iterator[Row]:
+    def _first_documents(self, pipeline: Pipeline) -> Iterator[Row]:
         """Each bin's first priority ranks, which are a random sample of it."""
-        shards, limit = _scored_shards(run), run.study.analysis.lexical_docs_per_bin
+        shards, limit = _scored_shards(pipeline), pipeline.study.analysis.lexical_docs_per_bin
         with progress("Counting words", len(shards), "shards") as advance:
             for shard in shards:
                 yield from _with_texts(shard, [row for row in _listing(shard) if row["rank"] < limit])
@@ -157,17 +162,17 @@ class Consensus(Stage):
         "recurrent_documents": schemas.RECURRENT_DOCUMENTS,
     }
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        return {"maps": run.output("bin_matrices"), "voters": _voters(run)}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        return {"maps": pipeline.output("bin_matrices"), "voters": _voters(pipeline)}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         from capprov.analysis.maps import Bins
         from capprov.analysis.probes import consensus_bins, profile_clusters, recurrent_documents
 
-        maps, voters = inputs.bin_columns(run, "zscore"), _voters(run)
-        lists = run.table_files("query_top_documents") if "index_scores" in run.stages else []
+        maps, voters = inputs.bin_columns(pipeline, "zscore"), _voters(pipeline)
+        lists = pipeline.table_files("query_top_documents") if "index_scores" in pipeline.stages else []
         tables = {
-            "consensus_bins": consensus_bins({name: maps[name] for name in voters}, Bins.of(run.study.taxonomy)),
+            "consensus_bins": consensus_bins({name: maps[name] for name in voters}, Bins.of(pipeline.study.taxonomy)),
             "profile_clusters": [row | {"votes": row["benchmark"] in voters} for row in profile_clusters(maps)],
             "recurrent_documents": recurrent_documents(lists, voters) if lists and len(voters) > 1 else [],
         }
@@ -175,10 +180,10 @@ class Consensus(Stage):
         return {"voters": len(voters), "recurrent_documents": len(tables["recurrent_documents"])}
 
 
-def _voters(run: Pipeline) -> list[str]:
+def _voters(pipeline: Pipeline) -> list[str]:
     """A variant would give its benchmark a second vote."""
-    sets, chosen = run.study.query_sets, run.study.analysis.consensus
+    sets, chosen = pipeline.study.query_sets, pipeline.study.analysis.consensus
     if chosen is None:
-        main = {row["benchmark"] for row in run.table("benchmark_gate").to_pylist() if row["tier"] == "main"}
+        main = {row["benchmark"] for row in pipeline.table("benchmark_gate").to_pylist() if row["tier"] == "main"}
         return [name for name, settings in sets.items() if name in main and not settings.variant_of]
     return [name for name in sets if name in chosen]

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from capprov.pipeline import Pipeline
-from capprov.progress import progress
-from capprov.recipes import Recipe
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Facts, Stage
+from capprov.messages.progress import progress
 from capprov.report.sections import Row
 from capprov.schemas import analysis as schemas
-from capprov.stage import Facts, Stage
 from capprov.stages.analysis import inputs
 from capprov.stages.analysis.evidence import read_evidence
+from capprov.store.recipes import Recipe
 
 
 class Stability(Stage):
@@ -27,25 +27,29 @@ class Stability(Stage):
         "marginals": schemas.MARGINALS,
     }
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        settings = run.study.analysis.model_dump(include={"draws", "seed", "top_bins"})
-        return {"maps": run.output("bin_matrices"), **settings}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        settings = pipeline.study.analysis.model_dump(include={"draws", "seed", "top_bins"})
+        return {"maps": pipeline.output("bin_matrices"), **settings}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         from capprov.analysis.maps import Bins
         from capprov.analysis.stability import stability_tables
         from capprov.report.trust import reliability_figure, trust_sentence
 
-        settings, names, bins = run.study.analysis, list(run.study.query_sets), Bins.of(run.study.taxonomy)
+        settings, names, bins = (
+            pipeline.study.analysis,
+            list(pipeline.study.query_sets),
+            Bins.of(pipeline.study.taxonomy),
+        )
         tables: dict[str, list[Row]] = defaultdict(list)
         with progress("Resampling", len(names), "maps") as advance:
-            for name, evidence in read_evidence(run, names):
+            for name, evidence in read_evidence(pipeline, names):
                 found = stability_tables(name, evidence, bins, settings.draws, settings.seed, settings.top_bins)
                 for table, rows in found.items():
                     tables[table] += rows
                 advance(1)
         inputs.write_tables(self, out, tables)
-        report = inputs.report_inputs(run, tables)
+        report = inputs.report_inputs(pipeline, tables)
         maps = report.rows("map_reliability", level="grid")
         inputs.write_summary(out, [*report.notices, *(trust_sentence(report, row) for row in maps)])
         inputs.write_preview(out, report, reliability_figure(report))
@@ -69,24 +73,30 @@ class Contrasts(Stage):
         "design_differences": schemas.DESIGN_DIFFERENCES,
     }
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        settings = run.study.analysis.model_dump(include={"draws", "seed"})
-        return {"maps": run.output("bin_matrices"), "design": list(_design(run).items()), **settings}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        settings = pipeline.study.analysis.model_dump(include={"draws", "seed"})
+        return {"maps": pipeline.output("bin_matrices"), "design": list(_design(pipeline).items()), **settings}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         from capprov.analysis import contrasts
         from capprov.analysis.design import bin_patterns, design_tables
         from capprov.analysis.maps import Bins
         from capprov.analysis.noise import noisy_map
         from capprov.report.contrasts import correlation_figure
 
-        draws, seed, bins = run.study.analysis.draws, run.study.analysis.seed, Bins.of(run.study.taxonomy)
-        maps = inputs.bin_columns(run, "zscore")
-        benchmarks = {name: maps[name] for name in run.study.benchmarks}
-        design = {name: place for name, place in _design(run).items() if any(place) and np.isfinite(maps[name]).any()}
+        draws, seed, bins = (
+            pipeline.study.analysis.draws,
+            pipeline.study.analysis.seed,
+            Bins.of(pipeline.study.taxonomy),
+        )
+        maps = inputs.bin_columns(pipeline, "zscore")
+        benchmarks = {name: maps[name] for name in pipeline.study.benchmarks}
+        design = {
+            name: place for name, place in _design(pipeline).items() if any(place) and np.isfinite(maps[name]).any()
+        }
         halves, noisy, registers = {}, {}, {}
         with progress("Contrasting", len(maps), "maps") as advance:
-            for name, evidence in read_evidence(run, maps):
+            for name, evidence in read_evidence(pipeline, maps):
                 halves[name], filled = evidence.blocks.halves(), bins[evidence.filled]
                 if np.isfinite(maps[name]).any():
                     z = noisy_map(evidence, draws, seed, name).standardized()
@@ -111,13 +121,13 @@ class Contrasts(Stage):
         }
         inputs.write_tables(self, out, tables)
         if len(maps) > 1:
-            report = inputs.report_inputs(run, tables)
+            report = inputs.report_inputs(pipeline, tables)
             inputs.write_preview(out, report, correlation_figure(report, list(maps)))
         return {"maps": len(maps), "design_contrasts": len(tables["design_contrasts"])}
 
 
-def _design(run: Pipeline) -> dict[str, tuple[str | None, str | None]]:
-    return {name: (settings.domain, settings.capability) for name, settings in run.study.benchmarks.items()}
+def _design(pipeline: Pipeline) -> dict[str, tuple[str | None, str | None]]:
+    return {name: (settings.domain, settings.capability) for name, settings in pipeline.study.benchmarks.items()}
 
 
 class Correctness(Stage):
@@ -130,19 +140,25 @@ class Correctness(Stage):
         "correctness_differentials": schemas.CORRECTNESS_DIFFERENTIALS,
     }
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        settings = run.study.analysis.model_dump(include={"draws", "seed"})
-        return {"maps": run.output("bin_matrices"), "results": run.outputs("benchmark_results"), **settings}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        settings = pipeline.study.analysis.model_dump(include={"draws", "seed"})
+        return {"maps": pipeline.output("bin_matrices"), "results": pipeline.outputs("benchmark_results"), **settings}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         from capprov.analysis.correctness import correctness_tables
         from capprov.analysis.maps import Bins
 
-        draws, seed, bins = run.study.analysis.draws, run.study.analysis.seed, Bins.of(run.study.taxonomy)
-        results, scores = (inputs.query_set_outputs(run, stage) for stage in ("benchmark_results", "query_bin_scores"))
+        draws, seed, bins = (
+            pipeline.study.analysis.draws,
+            pipeline.study.analysis.seed,
+            Bins.of(pipeline.study.taxonomy),
+        )
+        results, scores = (
+            inputs.query_set_outputs(pipeline, stage) for stage in ("benchmark_results", "query_bin_scores")
+        )
         tables: dict[str, list[Row]] = defaultdict(list)
         with progress("Splitting by correctness", len(scores), "maps") as advance:
-            for name, evidence in read_evidence(run, scores):
+            for name, evidence in read_evidence(pipeline, scores):
                 answers = results[name].table("benchmark_queries", ["query_id", "correct"]).to_pylist()
                 by_id = {row["query_id"]: row["correct"] for row in answers}
                 correct = [by_id[query] for query in scores[name].table("query_bin_rows")["query_id"].to_pylist()]

@@ -1,6 +1,6 @@
 """The attribution stages."""
 
-from capprov.stage import Stage
+from capprov.graph.stage import Stage
 from capprov.stages.attribution.documents import DocumentScores, ShardScores, scored_shards
 from capprov.stages.attribution.gradients import Preconditioner, QueryGradients, QueryVectors, ValueCurvature
 from capprov.stages.attribution.probes import IndexScores, QueryBinScores

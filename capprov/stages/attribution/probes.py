@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from capprov.attribution.tables import score_table
-from capprov.pipeline import Pipeline
-from capprov.progress import progress
-from capprov.recipes import Recipe
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Facts, Stage
+from capprov.messages.progress import progress
 from capprov.schemas import write_table
 from capprov.schemas.attribution import (
     BIN_SUM_SCORES,
@@ -22,18 +22,18 @@ from capprov.schemas.attribution import (
     QUERY_BIN_SCORES,
     QUERY_TOP_DOCUMENTS,
 )
-from capprov.stage import Facts, Stage
 from capprov.stages.attribution.documents import scored_recipe, scored_shards, shard_documents
 from capprov.stages.attribution.gradients import GradientStage, load_metric, query_gradients
 from capprov.stages.evaluation import QUERY_SETS, query_set_name
+from capprov.store.recipes import Recipe
 from capprov.study import Study
 
 if TYPE_CHECKING:
     from capprov.attribution.scoring import Extremes
 
 
-def _query_ids(run: Pipeline, key: str) -> pa.Array:
-    return run.output("query_gradients", key).table("gradient_queries")["query_id"].combine_chunks()
+def _query_ids(pipeline: Pipeline, key: str) -> pa.Array:
+    return pipeline.output("query_gradients", key).table("gradient_queries")["query_id"].combine_chunks()
 
 
 class QueryBinScores(Stage):
@@ -45,29 +45,31 @@ class QueryBinScores(Stage):
     partitions = QUERY_SETS
     tables = {"bin_sum_scores": BIN_SUM_SCORES, "query_bin_scores": QUERY_BIN_SCORES, "query_bin_rows": QUERY_BIN_ROWS}
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        bins = run.study.taxonomy.bins
-        return {"shards": scored_recipe(run), "vectors": run.output("query_vectors", key), "bins": bins}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        bins = pipeline.study.taxonomy.bins
+        return {"shards": scored_recipe(pipeline), "vectors": pipeline.output("query_vectors", key), "bins": bins}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         from safetensors.torch import load_file, save_file
 
         from capprov.attribution.scoring import bin_scores
 
-        name, metric, shards = query_set_name(run, key), load_metric(run), scored_shards(run)
-        vectors = load_file(run.output("query_vectors", key).file("vectors.safetensors"))
+        name, metric, shards = query_set_name(pipeline, key), load_metric(pipeline), scored_shards(pipeline)
+        vectors = load_file(pipeline.output("query_vectors", key).file("vectors.safetensors"))
         with progress(f"Bin sums for {name}", len(shards), "shards") as advance:
 
             def read(shard: str) -> dict:
                 advance(1)
-                return load_file(run.output("shard_scores", shard).file("bin_sums.safetensors"))
+                return load_file(pipeline.output("shard_scores", shard).file("bin_sums.safetensors"))
 
-            queries = ((rows, metric.vectors(gradients)) for rows, gradients in query_gradients(run, key))
-            arrays = bin_scores(map(read, shards), run.study.taxonomy.size, vectors["mean"], vectors["groups"], queries)
+            queries = ((rows, metric.vectors(gradients)) for rows, gradients in query_gradients(pipeline, key))
+            arrays = bin_scores(
+                map(read, shards), pipeline.study.taxonomy.size, vectors["mean"], vectors["groups"], queries
+            )
         save_file(arrays, out / QUERY_BIN_ARRAYS)
 
-        topics, formats = (pa.array(axis) for axis in zip(*run.study.taxonomy.bins, strict=True))
-        counts, ids = arrays["counts"].sum(0).numpy(), _query_ids(run, key)
+        topics, formats = (pa.array(axis) for axis in zip(*pipeline.study.taxonomy.bins, strict=True))
+        counts, ids = arrays["counts"].sum(0).numpy(), _query_ids(pipeline, key)
 
         def of_bins(bins: np.ndarray) -> dict:
             labels = {"topic": topics.take(bins), "format": formats.take(bins), "bin_id": (bins + 1).astype(np.int32)}
@@ -98,30 +100,35 @@ class IndexScores(GradientStage):
     def enabled(self, study: Study) -> bool:
         return study.attribution.keep_index
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
         return {
-            "shards": scored_recipe(run),
-            "vectors": run.output("query_vectors", key),
-            "is_probe": query_set_name(run, key) not in run.study.benchmarks,
-            "top_k": run.study.attribution.query_top_k,
+            "shards": scored_recipe(pipeline),
+            "vectors": pipeline.output("query_vectors", key),
+            "is_probe": query_set_name(pipeline, key) not in pipeline.study.benchmarks,
+            "top_k": pipeline.study.attribution.query_top_k,
         }
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         import torch
         from safetensors.torch import load_file
 
         from capprov.attribution.passes import read_parts
         from capprov.attribution.scoring import Extremes, dots
-        from capprov.models import device, release_model
+        from capprov.models.loading import device, release_model
 
         release_model()
-        name, ids, shards, where = query_set_name(run, key), _query_ids(run, key), scored_shards(run), device()
-        metric = load_metric(run, where.type)
-        mean = load_file(run.output("query_vectors", key).file("vectors.safetensors"))["mean"].to(where)
+        name, ids, shards, where = (
+            query_set_name(pipeline, key),
+            _query_ids(pipeline, key),
+            scored_shards(pipeline),
+            device(),
+        )
+        metric = load_metric(pipeline, where.type)
+        mean = load_file(pipeline.output("query_vectors", key).file("vectors.safetensors"))["mean"].to(where)
         queries = mean.new_zeros(len(ids), *mean.shape)
-        for rows, gradients in query_gradients(run, key):
+        for rows, gradients in query_gradients(pipeline, key):
             queries[rows] = metric.vectors(gradients.to(where))
-        k = run.study.attribution.query_top_k
+        k = pipeline.study.attribution.query_top_k
         sides = {"top": Extremes.start(len(ids), k, 1, where), "bottom": Extremes.start(len(ids), k, -1, where)}
         labels, offset = [], 0
         with (
@@ -129,15 +136,15 @@ class IndexScores(GradientStage):
             progress(f"Index against {name}", len(shards), "shards") as advance,
         ):
             for shard in shards:
-                documents = shard_documents(run, shard)
+                documents = shard_documents(pipeline, shard)
                 scores = torch.zeros(len(documents), len(mean))
-                for rows, stored in read_parts(run.output("shard_scores", shard).folder("index")):
+                for rows, stored in read_parts(pipeline.output("shard_scores", shard).folder("index")):
                     vectors = stored.to(where)
                     scores[rows] = dots(vectors, mean[None])[:, 0].cpu()
                     by_query = dots(queries, vectors).mean(-1)
                     for side in sides.values():
                         side.add(by_query, rows.to(where) + offset)
-                if name not in run.study.benchmarks:
+                if name not in pipeline.study.benchmarks:
                     writer.write_table(score_table(documents, name, scores.numpy()))
                 labels.append(documents.select(["doc_id", "topic", "format", "bin_id"]))
                 offset += len(documents)

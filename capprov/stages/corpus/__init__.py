@@ -1,6 +1,6 @@
 """The corpus stages."""
 
-from capprov.stage import Stage
+from capprov.graph.stage import Stage
 from capprov.stages.corpus.dedup import DedupManifest, IdScan
 from capprov.stages.corpus.enrichment import CorpusManifest, EnrichedSidecars
 from capprov.stages.corpus.labelling import LabelModels

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from capprov.corpus.dedup import deduplicate
 from capprov.corpus.scan import scan_files
-from capprov.errors import CapprovError
-from capprov.pipeline import Pipeline
-from capprov.progress import console, progress
-from capprov.recipes import Recipe
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Facts, Stage
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import console, progress
 from capprov.schemas.corpus import DEDUP_MANIFEST, ID_SCAN, SKIPPED_ROWS
-from capprov.stage import Facts, Stage
 from capprov.stages.corpus.checks import IDS_ARE_UNIQUE
 from capprov.stages.corpus.sources import BATCHES, batch_recipe, record_layout, source_batches, source_digests
+from capprov.store.recipes import Recipe
 
 
 class IdScan(Stage):
@@ -23,16 +23,16 @@ class IdScan(Stage):
     partitions = BATCHES
     tables = {"id_scan": ID_SCAN, "skipped_rows": SKIPPED_ROWS}
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        return batch_recipe(run, key)
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        return batch_recipe(pipeline, key)
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        files, corpus = source_batches(run)[key], run.study.corpus
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        files, corpus = source_batches(pipeline)[key], pipeline.study.corpus
         with progress(f"Scanning {key}", sum(file.size for file in files) / 1e6, "MB") as advance:
             return scan_files(
                 files,
-                record_layout(run),
-                source_digests(run),
+                record_layout(pipeline),
+                source_digests(pipeline),
                 out,
                 max_line_bytes=corpus.max_line_mb * 2**20,
                 skip_bad_rows=corpus.skip_bad_rows,
@@ -48,19 +48,19 @@ class DedupManifest(Stage):
     tables = {"dedup_manifest": DEDUP_MANIFEST}
     checks = (IDS_ARE_UNIQUE,)
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        return {"scans": run.outputs("id_scan"), "method": run.study.corpus.dedup}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        return {"scans": pipeline.outputs("id_scan"), "method": pipeline.study.corpus.dedup}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        scans = {batch: run.output("id_scan", batch) for batch in run.keys("id_scan")}
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        scans = {batch: pipeline.output("id_scan", batch) for batch in pipeline.keys("id_scan")}
         totals = {name: sum(s.facts[name] for s in scans.values()) for name in ("rows", "bad_rows", "removed_texts")}
         if not totals["rows"]:
-            skipped = run.table("skipped_rows").slice(0, 1).to_pylist()
+            skipped = pipeline.table("skipped_rows").slice(0, 1).to_pylist()
             why = "".join(" Every row was skipped: {source_file}:{source_row}: {reason}".format(**r) for r in skipped)
-            raise CapprovError(f"corpus.paths: {', '.join(run.study.corpus.paths)} holds no documents.{why}")
+            raise CapprovError(f"corpus.paths: {', '.join(pipeline.study.corpus.paths)} holds no documents.{why}")
         files = {batch: scan.file("id_scan.parquet") for batch, scan in scans.items()}
         with progress("Deduplicating", totals["rows"], "rows") as advance:
-            bloom = run.study.corpus.dedup == "bloom"
+            bloom = pipeline.study.corpus.dedup == "bloom"
             kept, counts = deduplicate(files, totals["rows"], out / "dedup_manifest", bloom=bloom, advance=advance)
         (out / "kept.json").write_text(json.dumps(kept))
         if skipped_count := totals["bad_rows"] + totals["removed_texts"]:
@@ -73,7 +73,9 @@ class DedupManifest(Stage):
         return totals | counts
 
 
-def kept_digest(run: Pipeline, batch: str) -> str:
+def kept_digest(pipeline: Pipeline, batch: str) -> str:
     """Of which of the batch's rows are first copies. Other batches can change without changing it."""
-    kept = run.cached("kept_rows", lambda: json.loads(run.output("dedup_manifest").file("kept.json").read_text()))
+    kept = pipeline.cached(
+        "kept_rows", lambda: json.loads(pipeline.output("dedup_manifest").file("kept.json").read_text())
+    )
     return str(kept[batch])

@@ -10,13 +10,12 @@ from capprov.corpus.dolma3 import folder_topic
 from capprov.corpus.enrichment import CountTokens, Enricher, count_tokens, estimate_tokens, write_sidecars
 from capprov.corpus.labels import FieldLabeller
 from capprov.corpus.writing import TableWriter
-from capprov.errors import CapprovError
-from capprov.models import load_tokenizer
-from capprov.pipeline import Pipeline
-from capprov.progress import console, progress
-from capprov.recipes import Recipe, fingerprint
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Facts, Stage
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import console, progress
+from capprov.models.loading import load_tokenizer
 from capprov.schemas.corpus import CORPUS_MANIFEST, ENRICHED_SIDECARS
-from capprov.stage import Facts, Stage
 from capprov.stages.corpus.checks import SIDECARS_MATCH_SOURCES
 from capprov.stages.corpus.dedup import kept_digest
 from capprov.stages.corpus.labelling import (
@@ -29,13 +28,14 @@ from capprov.stages.corpus.labelling import (
 )
 from capprov.stages.corpus.sources import BATCHES, batch_recipe, rereader, source_batches
 from capprov.stages.models import pinned_model
+from capprov.store.recipes import Recipe, fingerprint
 from capprov.study import Study
 
 
-def _token_counter(run: Pipeline) -> CountTokens:
-    if run.study.corpus.token_count == "estimate":
+def _token_counter(pipeline: Pipeline) -> CountTokens:
+    if pipeline.study.corpus.token_count == "estimate":
         return estimate_tokens
-    return partial(count_tokens, load_tokenizer(pinned_model(run, "documents")))
+    return partial(count_tokens, load_tokenizer(pinned_model(pipeline, "documents")))
 
 
 class EnrichedSidecars(Stage):
@@ -50,27 +50,31 @@ class EnrichedSidecars(Stage):
     def uses_gpu(self, study: Study) -> bool:
         return uses_models(study)
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        corpus = run.study.corpus
-        folders = [folder_topic(file.path) for file in source_batches(run)[key]] if corpus.preset else None
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        corpus = pipeline.study.corpus
+        folders = [folder_topic(file.path) for file in source_batches(pipeline)[key]] if corpus.preset else None
         return {
-            **batch_recipe(run, key),
-            "first_copies": kept_digest(run, key),
-            "axes": run.cached("axis_recipes", lambda: [axis_recipe(run, "topic"), axis_recipe(run, "format")]),
-            "urls": url_paths(run.study),
+            **batch_recipe(pipeline, key),
+            "first_copies": kept_digest(pipeline, key),
+            "axes": pipeline.cached(
+                "axis_recipes", lambda: [axis_recipe(pipeline, "topic"), axis_recipe(pipeline, "format")]
+            ),
+            "urls": url_paths(pipeline.study),
             "folder_topics": fingerprint(folders),
-            "tokenizer": pinned_model(run, "documents") if corpus.token_count == "tokenizer" else None,
+            "tokenizer": pinned_model(pipeline, "documents") if corpus.token_count == "tokenizer" else None,
         }
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        topics, formats = make_labeller(run, "topic"), make_labeller(run, "format")
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        topics, formats = make_labeller(pipeline, "topic"), make_labeller(pipeline, "format")
         from_fields = [labeller for labeller in (topics, formats) if isinstance(labeller, FieldLabeller)]
         paths = [path for labeller in from_fields for path in (labeller.field, labeller.probabilities) if path]
-        reader = rereader(run, (*paths, *url_paths(run.study)), tuple(labeller.confidence for labeller in from_fields))
-        enricher = Enricher(run.study.taxonomy, topics, formats, _token_counter(run))
-        firsts = run.output("dedup_manifest").file(f"dedup_manifest/{key}.parquet")
+        reader = rereader(
+            pipeline, (*paths, *url_paths(pipeline.study)), tuple(labeller.confidence for labeller in from_fields)
+        )
+        enricher = Enricher(pipeline.study.taxonomy, topics, formats, _token_counter(pipeline))
+        firsts = pipeline.output("dedup_manifest").file(f"dedup_manifest/{key}.parquet")
         with progress(f"Enriching {key}", pq.read_metadata(firsts).num_rows, "documents") as advance:
-            counts = write_sidecars(source_batches(run)[key], firsts, reader, enricher, out / self.name, advance)
+            counts = write_sidecars(source_batches(pipeline)[key], firsts, reader, enricher, out / self.name, advance)
         return counts | {"unknown_labels": sum(labeller.unknown_count for labeller in from_fields)}
 
 
@@ -82,11 +86,11 @@ class CorpusManifest(Stage):
     tables = {"corpus_manifest": CORPUS_MANIFEST}
     checks = (SIDECARS_MATCH_SOURCES,)
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        return {"sidecars": run.outputs("enriched_sidecars")}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        return {"sidecars": pipeline.outputs("enriched_sidecars")}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        sidecars = {batch: run.output("enriched_sidecars", batch) for batch in run.keys("enriched_sidecars")}
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        sidecars = {batch: pipeline.output("enriched_sidecars", batch) for batch in pipeline.keys("enriched_sidecars")}
         names = ("documents", "unlabelled", "unknown_labels")
         facts = {name: sum(output.facts[name] for output in sidecars.values()) for name in names}
         facts |= {"without_topic": 0, "without_format": 0, "tokens": 0}
@@ -101,7 +105,7 @@ class CorpusManifest(Stage):
                             facts["tokens"] += pc.sum(piece["token_count"], min_count=0).as_py()
                             advance(len(piece))
         if facts["unlabelled"] == facts["documents"]:
-            raise CapprovError(_why_no_bins(run.study, facts))
+            raise CapprovError(_why_no_bins(pipeline.study, facts))
         if facts["unlabelled"]:
             console.print(f"Documents without both labels, so in no bin: {facts['unlabelled']:,}.")
         return facts

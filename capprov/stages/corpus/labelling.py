@@ -12,17 +12,17 @@ from safetensors.numpy import load_file, save_file
 
 from capprov.corpus.descriptions import describe_labels
 from capprov.corpus.labels import FieldLabeller, Labeller, ModelLabeller, Predict, SingleLabel
-from capprov.errors import CapprovError
-from capprov.models import ModelPin, pin_model
-from capprov.pipeline import Pipeline
-from capprov.recipes import Recipe, fingerprint, plain
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Facts, Stage
+from capprov.messages.errors import CapprovError
+from capprov.models.loading import ModelPin, pin_model
 from capprov.schemas import write_table
 from capprov.schemas.corpus import LABEL_MODELS
-from capprov.stage import Facts, Stage
 from capprov.store import Output
+from capprov.store.recipes import Recipe, fingerprint, plain
 from capprov.study import Study
 from capprov.study.corpus import DOLMA3_LABELS, AxisName, AxisSettings
-from capprov.taxonomy import Axis
+from capprov.study.taxonomy import Axis
 
 _PREDICTION_VERSION = 1
 """Raise it when a model gives other probabilities for the same recipe."""
@@ -55,12 +55,12 @@ class LabelModels(Stage):
     def enabled(self, study: Study) -> bool:
         return uses_models(study)
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        return {"models": _named_models(run.study)}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        return {"models": _named_models(pipeline.study)}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         rows, facts = [], {}
-        for axis, role, model in _named_models(run.study):
+        for axis, role, model in _named_models(pipeline.study):
             try:
                 pin = pin_model(model)
             except CapprovError as error:
@@ -71,9 +71,9 @@ class LabelModels(Stage):
         return facts
 
 
-def _pins(run: Pipeline, name: AxisName) -> dict[str, ModelPin]:
-    rows = run.cached("label_models", lambda: run.table("label_models").to_pylist())
-    trusted = run.study.labels.trust_remote_code
+def _pins(pipeline: Pipeline, name: AxisName) -> dict[str, ModelPin]:
+    rows = pipeline.cached("label_models", lambda: pipeline.table("label_models").to_pylist())
+    trusted = pipeline.study.labels.trust_remote_code
     return {row["role"]: ModelPin(row["name"], row["revision"], trusted) for row in rows if row["axis"] == name}
 
 
@@ -81,18 +81,18 @@ def _axis(study: Study, name: AxisName) -> Axis:
     return study.taxonomy.topics if name == "topic" else study.taxonomy.formats
 
 
-def axis_recipe(run: Pipeline, name: AxisName) -> Recipe | None:
+def axis_recipe(pipeline: Pipeline, name: AxisName) -> Recipe | None:
     """What decides a document's label on this axis."""
-    settings, axis = label_axes(run.study).get(name), _axis(run.study, name)
+    settings, axis = label_axes(pipeline.study).get(name), _axis(pipeline.study, name)
     if settings is None:
         return None
     recipe: dict[str, object] = {"source": settings.source, "labels": fingerprint(axis)}
     if settings.source == "fields":
         paths = [settings.field, settings.confidence, settings.probabilities]
-        return recipe | {"fields": paths, "skip_unknown": run.study.labels.skip_unknown}
-    recipe |= {"version": _PREDICTION_VERSION, "max_tokens": settings.max_tokens, **_pins(run, name)}
+        return recipe | {"fields": paths, "skip_unknown": pipeline.study.labels.skip_unknown}
+    recipe |= {"version": _PREDICTION_VERSION, "max_tokens": settings.max_tokens, **_pins(pipeline, name)}
     if settings.source == "zero_shot":
-        return recipe | {"descriptions": fingerprint(describe_labels(axis, run.study.labels.custom_labels(name)))}
+        return recipe | {"descriptions": fingerprint(describe_labels(axis, pipeline.study.labels.custom_labels(name)))}
     return recipe
 
 
@@ -101,8 +101,8 @@ def url_paths(study: Study) -> list[str]:
     return study.corpus.url_fields if any(axis.url_model for axis in label_axes(study).values()) else []
 
 
-def make_labeller(run: Pipeline, name: AxisName) -> Labeller:
-    study = run.study
+def make_labeller(pipeline: Pipeline, name: AxisName) -> Labeller:
+    study = pipeline.study
     settings = label_axes(study).get(name)
     if settings is None:
         return SingleLabel()
@@ -110,7 +110,7 @@ def make_labeller(run: Pipeline, name: AxisName) -> Labeller:
         from_folder = name == "topic" and study.corpus.preset == "dolma3" and settings.field == DOLMA3_LABELS[name]
         paths = settings.field, settings.confidence, settings.probabilities
         return FieldLabeller(_axis(study, name), *paths, from_folder, study.labels.skip_unknown)
-    predict = _remembered(run, name, cache(lambda: _load_predictor(run, name, settings)))
+    predict = _remembered(pipeline, name, cache(lambda: _load_predictor(pipeline, name, settings)))
     return ModelLabeller(predict, study.corpus.url_fields if settings.url_model else [])
 
 
@@ -121,12 +121,12 @@ def no_labels_advice(name: str) -> str:
     )
 
 
-def _load_predictor(run: Pipeline, name: AxisName, settings: AxisSettings) -> Predict:
-    axis, pins = _axis(run.study, name), _pins(run, name)
+def _load_predictor(pipeline: Pipeline, name: AxisName, settings: AxisSettings) -> Predict:
+    axis, pins = _axis(pipeline.study, name), _pins(pipeline, name)
     if settings.source == "zero_shot":
         from capprov.corpus.zero_shot import ZeroShot
 
-        descriptions = describe_labels(axis, run.study.labels.custom_labels(name))
+        descriptions = describe_labels(axis, pipeline.study.labels.custom_labels(name))
         return ZeroShot(pins["model"], descriptions, settings.max_tokens).predict
     from capprov.corpus.classifiers import ClassifierPair
 
@@ -135,7 +135,7 @@ def _load_predictor(run: Pipeline, name: AxisName, settings: AxisSettings) -> Pr
     ).predict
 
 
-def _remembered(run: Pipeline, name: AxisName, load: Callable[[], Predict]) -> Predict:
+def _remembered(pipeline: Pipeline, name: AxisName, load: Callable[[], Predict]) -> Predict:
     """Stores a model's answers under the texts that it read.
 
     They outlive a killed job, a change of batches, file names or tokenizer, and a change to the other axis.
@@ -143,13 +143,15 @@ def _remembered(run: Pipeline, name: AxisName, load: Callable[[], Predict]) -> P
 
     def predict(texts: list[str], urls: list[str | None]) -> np.ndarray:
         content = xxhash.xxh3_128_hexdigest(orjson.dumps([texts, urls]))
-        recipe = plain({"stage": "label_predictions", "inputs": {"axis": axis_recipe(run, name), "texts": content}})
-        output = Output(run.store, "label_predictions", None, recipe, fingerprint(recipe))
+        recipe = plain(
+            {"stage": "label_predictions", "inputs": {"axis": axis_recipe(pipeline, name), "texts": content}}
+        )
+        output = Output(pipeline.store, "label_predictions", None, recipe, fingerprint(recipe))
         if not output.exists:
-            with run.store.scratch() as folder:
+            with pipeline.store.scratch() as folder:
                 probabilities = np.ascontiguousarray(load()(texts, urls))
                 save_file({"probabilities": probabilities}, folder / "labels.safetensors")
-                run.store.publish(output, folder, {"facts": {"documents": len(texts)}, "rows": {}})
+                pipeline.store.publish(output, folder, {"facts": {"documents": len(texts)}, "rows": {}})
         return load_file(output.file("labels.safetensors"))["probabilities"]
 
     return predict

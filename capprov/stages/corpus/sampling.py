@@ -22,16 +22,16 @@ from capprov.corpus.plan import (
 )
 from capprov.corpus.sampling import bin_quotas
 from capprov.corpus.statistics import count_bins
-from capprov.errors import CapprovError
-from capprov.pipeline import Pipeline
-from capprov.progress import progress
-from capprov.recipes import Recipe
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Facts, Partitions, Stage
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import progress
 from capprov.schemas import corpus as schemas
 from capprov.schemas import write_table
-from capprov.stage import Facts, Partitions, Stage
 from capprov.stages.corpus.checks import SAMPLE_IS_DEDUPLICATED
 from capprov.stages.corpus.sources import BATCHES, batch_recipe, rereader, source_batches
 from capprov.store import Output
+from capprov.store.recipes import Recipe
 from capprov.study import Study
 
 
@@ -48,17 +48,21 @@ class WorkingSetManifest(Stage):
     }
     checks = (SAMPLE_IS_DEDUPLICATED,)
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        preconditioner = run.study.attribution.preconditioner
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        preconditioner = pipeline.study.attribution.preconditioner
         return {
-            "corpus": run.output("corpus_manifest"),
-            "sample": run.study.sample,
+            "corpus": pipeline.output("corpus_manifest"),
+            "sample": pipeline.study.sample,
             "preconditioner": preconditioner and [preconditioner.docs, preconditioner.docs_per_partition],
         }
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        settings, taxonomy, preconditioner = run.study.sample, run.study.taxonomy, run.study.attribution.preconditioner
-        manifests = run.table_files("corpus_manifest")
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        settings, taxonomy, preconditioner = (
+            pipeline.study.sample,
+            pipeline.study.taxonomy,
+            pipeline.study.attribution.preconditioner,
+        )
+        manifests = pipeline.table_files("corpus_manifest")
         counts = count_bins(manifests, taxonomy.size, settings.min_tokens)
         if not counts.eligible.any():
             raise CapprovError(
@@ -66,7 +70,7 @@ class WorkingSetManifest(Stage):
                 f"their mean is {counts.tokens.sum() / counts.documents.sum():.0f}. Lower it."
             )
         quotas = bin_quotas(settings, counts.eligible.tolist())
-        with progress("Sampling", run.output("corpus_manifest").facts["documents"], "documents") as advance:
+        with progress("Sampling", pipeline.output("corpus_manifest").facts["documents"], "documents") as advance:
             uniform_docs = preconditioner.docs if preconditioner else 0
             drawn, uniform = draw_samples(manifests, settings, quotas, uniform_docs, advance)
         short = underfilled_bins(drawn, quotas, taxonomy)
@@ -86,7 +90,7 @@ class WorkingSetManifest(Stage):
         write_table(out / "shards.parquet", shard_rows, schemas.SHARDS)
         write_table(out / "preconditioner_parts.parquet", part_rows, schemas.PRECONDITIONER_PARTS)
         write_table(out / "underfilled_bins.parquet", short, schemas.UNDERFILLED_BINS)
-        _write_plan(run, [*shards, *parts], out)
+        _write_plan(pipeline, [*shards, *parts], out)
         return facts | {"shards": len(shards), "waves": shard_rows[-1]["wave"] + 1}
 
 
@@ -96,9 +100,9 @@ def _shard_row(shard: Partition, wave_size: int) -> dict[str, Any]:
     return row | {"doc_count": len(shard.documents), "digest": shard.digest}
 
 
-def _write_plan(run: Pipeline, partitions: list[Partition], out: Path) -> None:
+def _write_plan(pipeline: Pipeline, partitions: list[Partition], out: Path) -> None:
     """One file for each batch that holds a drawn document, and digests that let each reader skip unchanged work."""
-    batches = source_batches(run)
+    batches = source_batches(pipeline)
     keys, names = list(batches), pa.array([file.name for files in batches.values() for file in files])
     batch_numbers = pa.array([number for number, files in enumerate(batches.values()) for _ in files])
     plan = pa.concat_tables(partition.documents.cast(schemas.SAMPLING_PLAN) for partition in partitions)
@@ -111,13 +115,15 @@ def _write_plan(run: Pipeline, partitions: list[Partition], out: Path) -> None:
     (out / "digests.json").write_text(json.dumps(digests))
 
 
-def _plan_digests(run: Pipeline) -> dict[str, dict[str, str]]:
-    manifest = run.output("working_set_manifest")
-    return run.cached("plan_digests", lambda: json.loads(manifest.file("digests.json").read_text()))
+def _plan_digests(pipeline: Pipeline) -> dict[str, dict[str, str]]:
+    manifest = pipeline.output("working_set_manifest")
+    return pipeline.cached("plan_digests", lambda: json.loads(manifest.file("digests.json").read_text()))
 
 
-def _content_digests(run: Pipeline, table: str, key: str) -> dict[str, str]:
-    return run.cached(("digests", table), lambda: {row[key]: row["digest"] for row in run.table(table).to_pylist()})
+def _content_digests(pipeline: Pipeline, table: str, key: str) -> dict[str, str]:
+    return pipeline.cached(
+        ("digests", table), lambda: {row[key]: row["digest"] for row in pipeline.table(table).to_pylist()}
+    )
 
 
 SHARDS = Partitions("shards", lambda run: list(_content_digests(run, "shards", "shard")), "working_set_manifest")
@@ -128,21 +134,21 @@ PRECONDITIONER_PARTS = Partitions(
 )
 
 
-def _digest(run: Pipeline, table: str, column: str, key: str) -> str:
-    digests = _content_digests(run, table, column)
+def _digest(pipeline: Pipeline, table: str, column: str, key: str) -> str:
+    digests = _content_digests(pipeline, table, column)
     if key not in digests:
         raise CapprovError(f"the study's current sample has no {column} {key!r}")
     return digests[key]
 
 
-def shard_digest(run: Pipeline, key: str) -> str:
+def shard_digest(pipeline: Pipeline, key: str) -> str:
     """Of the shard's ids, texts, bins, ranks and token counts. Where they lie in the corpus does not count."""
-    return _digest(run, "shards", "shard", key)
+    return _digest(pipeline, "shards", "shard", key)
 
 
-def part_digest(run: Pipeline, key: str) -> str:
+def part_digest(pipeline: Pipeline, key: str) -> str:
     """Of the preconditioner part's ids and texts."""
-    return _digest(run, "preconditioner_parts", "part", key)
+    return _digest(pipeline, "preconditioner_parts", "part", key)
 
 
 class SampledTexts(Stage):
@@ -153,25 +159,27 @@ class SampledTexts(Stage):
     partitions = BATCHES
     tables = {"sampled_texts": schemas.SAMPLED_TEXTS}
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        plan = _plan_digests(run)["batches"].get(key)
-        return {**batch_recipe(run, key), "plan": plan, "urls": run.study.corpus.url_fields}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        plan = _plan_digests(pipeline)["batches"].get(key)
+        return {**batch_recipe(pipeline, key), "plan": plan, "urls": pipeline.study.corpus.url_fields}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         plan = schemas.SAMPLING_PLAN.empty_table()
-        if key in _plan_digests(run)["batches"]:
-            plan = pq.ParquetFile(run.output("working_set_manifest").file(f"sampling_plan/{key}.parquet")).read()
-        urls = run.study.corpus.url_fields
+        if key in _plan_digests(pipeline)["batches"]:
+            plan = pq.ParquetFile(pipeline.output("working_set_manifest").file(f"sampling_plan/{key}.parquet")).read()
+        urls = pipeline.study.corpus.url_fields
         with progress(f"Collecting the texts of {key}", len(plan), "documents") as advance:
-            extract_texts(source_batches(run)[key], plan, rereader(run, tuple(urls)), urls, out / self.name, advance)
+            extract_texts(
+                source_batches(pipeline)[key], plan, rereader(pipeline, tuple(urls)), urls, out / self.name, advance
+            )
         return {"texts": len(plan)}
 
 
-def _text_files(run: Pipeline) -> dict[str, list[tuple[Output, str]]]:
+def _text_files(pipeline: Pipeline) -> dict[str, list[tuple[Output, str]]]:
     """The files of `sampled_texts`, by the partition that they belong to."""
     files: dict[str, list[tuple[Output, str]]] = {}
-    for batch in _plan_digests(run)["batches"]:
-        output = run.output("sampled_texts", batch)
+    for batch in _plan_digests(pipeline)["batches"]:
+        output = pipeline.output("sampled_texts", batch)
         for name in output.names:
             files.setdefault(partition_of(name), []).append((output, name))
     return files
@@ -182,13 +190,19 @@ class _Documents(Stage):
 
     deps = ("working_set_manifest", "sampled_texts")
 
-    def documents_recipe(self, run: Pipeline, key: str, content: str) -> Recipe:
-        return {"content": content, "rows": _plan_digests(run)["partitions"][key], "urls": run.study.corpus.url_fields}
+    def documents_recipe(self, pipeline: Pipeline, key: str, content: str) -> Recipe:
+        return {
+            "content": content,
+            "rows": _plan_digests(pipeline)["partitions"][key],
+            "urls": pipeline.study.corpus.url_fields,
+        }
 
-    def write(self, run: Pipeline, key: str, out: Path, order: tuple[str, ...], **added: Any) -> Facts:
-        pieces = [output.file(name) for output, name in run.cached("text_files", lambda: _text_files(run))[key]]
+    def write(self, pipeline: Pipeline, key: str, out: Path, order: tuple[str, ...], **added: Any) -> Facts:
+        pieces = [
+            output.file(name) for output, name in pipeline.cached("text_files", lambda: _text_files(pipeline))[key]
+        ]
         rows = join_texts(pieces, order, out / schemas.DOCUMENTS_FILE)
-        if digest_columns(rows, schemas.SAMPLING_PLAN.names) != _plan_digests(run)["partitions"][key]:
+        if digest_columns(rows, schemas.SAMPLING_PLAN.names) != _plan_digests(pipeline)["partitions"][key]:
             raise RuntimeError(f"the sampled texts of {key} differ from the sampling plan")
         schema = self.tables[self.name]
         columns = {name: [added[name]] * len(rows) if name in added else rows[name] for name in schema.names}
@@ -203,11 +217,11 @@ class WorkingSet(_Documents):
     partitions = SHARDS
     tables = {"working_set": schemas.WORKING_SET}
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        return self.documents_recipe(run, key, shard_digest(run, key))
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        return self.documents_recipe(pipeline, key, shard_digest(pipeline, key))
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        return self.write(run, key, out, ("bin_id", "rank"), shard=key, wave=int(key.rpartition("-w")[2]))
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        return self.write(pipeline, key, out, ("bin_id", "rank"), shard=key, wave=int(key.rpartition("-w")[2]))
 
 
 class PreconditionerSample(_Documents):
@@ -220,24 +234,24 @@ class PreconditionerSample(_Documents):
     def enabled(self, study: Study) -> bool:
         return study.attribution.preconditioner is not None
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        return self.documents_recipe(run, key, part_digest(run, key))
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        return self.documents_recipe(pipeline, key, part_digest(pipeline, key))
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        return self.write(run, key, out, ("rank",), part=key)
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        return self.write(pipeline, key, out, ("rank",), part=key)
 
 
-def fetch_texts(run: Pipeline, doc_ids: Collection[str]) -> dict[str, str]:
+def fetch_texts(pipeline: Pipeline, doc_ids: Collection[str]) -> dict[str, str]:
     """The texts of any documents of the dedup manifest, in one pass over the files that hold them."""
     wanted = pa.array(list(doc_ids), pa.string())
     places = []
-    for path in run.table_files("dedup_manifest"):
+    for path in pipeline.table_files("dedup_manifest"):
         for piece in pq.ParquetFile(path).iter_batches(2**18, columns=["doc_id", "source_file", "source_row"]):
             places.append(piece.filter(pc.is_in(piece["doc_id"], wanted)))
-    files = [file for batch in source_batches(run).values() for file in batch]
+    files = [file for batch in source_batches(pipeline).values() for file in batch]
     texts: dict[str, str] = {}
     with progress("Collecting texts", len(wanted), "documents") as advance:
-        for documents in rereader(run).read(files, rows_by_file(places)):
+        for documents in rereader(pipeline).read(files, rows_by_file(places)):
             texts.update(zip(documents.ids.to_pylist(), documents.texts.to_pylist(), strict=True))
             advance(len(documents))
     if missing := set(doc_ids) - set(texts):

@@ -4,22 +4,22 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from capprov.corpus.documents import Layout
+from capprov.corpus.documents import RecordLayout
 from capprov.corpus.enrichment import Rereader
 from capprov.corpus.listing import list_corpus
 from capprov.corpus.sources import Digests, SourceFile, make_batches
-from capprov.pipeline import Pipeline
-from capprov.progress import console, progress
-from capprov.recipes import Recipe, fingerprint
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Facts, Partitions, Stage
+from capprov.messages.progress import console, progress
 from capprov.schemas import write_table
 from capprov.schemas.corpus import SKIPPED_FILES, SOURCE_SHARDS
-from capprov.stage import Facts, Partitions, Stage
+from capprov.store.recipes import Recipe, fingerprint
 
 _HASHED_TOGETHER = 64
 
 
-def _digests_ref(run: Pipeline) -> str:
-    return f"digests/{fingerprint(run.study.corpus.paths)}"
+def _digests_ref(pipeline: Pipeline) -> str:
+    return f"digests/{fingerprint(pipeline.study.corpus.paths)}"
 
 
 class SourceShards(Stage):
@@ -30,13 +30,13 @@ class SourceShards(Stage):
     tables = {"source_shards": SOURCE_SHARDS, "skipped_files": SKIPPED_FILES}
     observes = True
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        corpus = run.study.corpus
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        corpus = pipeline.study.corpus
         return {"paths": corpus.paths, "text": corpus.fields.text, "files_per_batch": corpus.files_per_batch}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        listing = list_corpus(run.study.corpus.paths, run.study.corpus.fields.text)
-        digests, files = Digests(run.store.read_ref(_digests_ref(run))), list[SourceFile]()
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        listing = list_corpus(pipeline.study.corpus.paths, pipeline.study.corpus.fields.text)
+        digests, files = Digests(pipeline.store.read_ref(_digests_ref(pipeline))), list[SourceFile]()
         with progress("Listing the corpus", len(listing.files), "files") as advance, ThreadPoolExecutor(4) as pool:
             for start in range(0, len(listing.files), _HASHED_TOGETHER):
                 group = listing.files[start : start + _HASHED_TOGETHER]
@@ -44,11 +44,11 @@ class SourceShards(Stage):
                 for found, measure in zip(group, measures, strict=True):
                     files.append(SourceFile(found.name, found.path, *measure))
                     advance(1)
-        run.store.write_ref(
-            _digests_ref(run), {f.path: digests.known[f.path] for f in files if f.path in digests.known}
+        pipeline.store.write_ref(
+            _digests_ref(pipeline), {f.path: digests.known[f.path] for f in files if f.path in digests.known}
         )
 
-        batches = make_batches(files, run.study.corpus.files_per_batch)
+        batches = make_batches(files, pipeline.study.corpus.files_per_batch)
         rows = [
             {"source_file": file.name, "path": file.path, "bytes": file.size, "digest": file.digest, "batch": batch}
             for batch, members in batches.items()
@@ -64,40 +64,42 @@ class SourceShards(Stage):
         return {"files": len(files), "bytes": size, "batches": len(batches), "skipped_files": len(skipped)}
 
 
-def source_batches(run: Pipeline) -> dict[str, list[SourceFile]]:
+def source_batches(pipeline: Pipeline) -> dict[str, list[SourceFile]]:
     """The files of each batch, in the order of the corpus."""
 
     def load() -> dict[str, list[SourceFile]]:
         batches: dict[str, list[SourceFile]] = {}
-        for name, path, size, digest, batch in zip(*run.table("source_shards").to_pydict().values(), strict=True):
+        for name, path, size, digest, batch in zip(*pipeline.table("source_shards").to_pydict().values(), strict=True):
             batches.setdefault(batch, []).append(SourceFile(name, path, size, digest))
         return batches
 
-    return run.cached("source_batches", load)
+    return pipeline.cached("source_batches", load)
 
 
 BATCHES = Partitions("source_batches", lambda run: list(source_batches(run)), found_by="source_shards")
 
 
-def source_digests(run: Pipeline) -> Digests:
-    return run.cached("source_digests", lambda: Digests(run.store.read_ref(_digests_ref(run))))
+def source_digests(pipeline: Pipeline) -> Digests:
+    return pipeline.cached("source_digests", lambda: Digests(pipeline.store.read_ref(_digests_ref(pipeline))))
 
 
-def record_layout(run: Pipeline, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> Layout:
-    corpus = run.study.corpus
-    return Layout(corpus.fields.id, corpus.fields.text, corpus.missing_ids == "hash", values, optional_values)
+def record_layout(
+    pipeline: Pipeline, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()
+) -> RecordLayout:
+    corpus = pipeline.study.corpus
+    return RecordLayout(corpus.fields.id, corpus.fields.text, corpus.missing_ids == "hash", values, optional_values)
 
 
-def rereader(run: Pipeline, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> Rereader:
-    layout = record_layout(run, values, optional_values)
-    return Rereader(layout, source_digests(run), run.study.corpus.max_line_mb * 2**20)
+def rereader(pipeline: Pipeline, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> Rereader:
+    layout = record_layout(pipeline, values, optional_values)
+    return Rereader(layout, source_digests(pipeline), pipeline.study.corpus.max_line_mb * 2**20)
 
 
-def batch_recipe(run: Pipeline, batch: str) -> Recipe:
+def batch_recipe(pipeline: Pipeline, batch: str) -> Recipe:
     """What decides the rows of a batch. Where its files lie does not."""
-    corpus = run.study.corpus
+    corpus = pipeline.study.corpus
     return {
-        "files": fingerprint([[file.name, file.digest] for file in source_batches(run)[batch]]),
+        "files": fingerprint([[file.name, file.digest] for file in source_batches(pipeline)[batch]]),
         "fields": [corpus.fields.id, corpus.fields.text],
         "missing_ids": corpus.missing_ids,
         "skip_bad_rows": corpus.skip_bad_rows,

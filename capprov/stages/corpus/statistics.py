@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from capprov.corpus import statistics
-from capprov.database import connect
-from capprov.pipeline import Pipeline
-from capprov.recipes import Recipe
+from capprov.files.database import connect
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Facts, Stage
 from capprov.schemas import corpus as schemas
 from capprov.schemas import write_table
-from capprov.stage import Facts, Stage
+from capprov.store.recipes import Recipe
 
 
 class CorpusStatistics(Stage):
@@ -28,14 +28,21 @@ class CorpusStatistics(Stage):
         "corpus_lengths": schemas.CORPUS_LENGTHS,
     }
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        return {"corpus": run.output("corpus_manifest"), "sample": run.study.sample.model_dump(exclude={"wave_size"})}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        return {
+            "corpus": pipeline.output("corpus_manifest"),
+            "sample": pipeline.study.sample.model_dump(exclude={"wave_size"}),
+        }
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        taxonomy, settings, manifests = run.study.taxonomy, run.study.sample, run.table_files("corpus_manifest")
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        taxonomy, settings, manifests = (
+            pipeline.study.taxonomy,
+            pipeline.study.sample,
+            pipeline.table_files("corpus_manifest"),
+        )
         counts = statistics.count_bins(manifests, taxonomy.size, settings.min_tokens)
         sampled = np.zeros(taxonomy.size, np.int64)
-        with connect({"plan": run.table_files("sampling_plan")}) as db:
+        with connect({"plan": pipeline.table_files("sampling_plan")}) as db:
             query = """SELECT bin_id, count(*) FROM plan WHERE "sample" = 'working_set' GROUP BY bin_id"""
             for bin_id, count in db.execute(query).fetchall():
                 sampled[bin_id - 1] = count

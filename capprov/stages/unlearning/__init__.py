@@ -4,7 +4,7 @@ Runs that take their topics from the single-topic outcomes cannot be planned unt
 `rank_topics_by: damage` they form a second round: `followup_plan` and `followup_runs`.
 """
 
-from capprov.stage import Stage
+from capprov.graph.stage import Stage
 from capprov.stages.unlearning.baseline import HeldOutItems, UnlearningBaseline
 from capprov.stages.unlearning.outcomes import UnlearningOutcomes
 from capprov.stages.unlearning.plans import FollowupPlan, UnlearningPlan

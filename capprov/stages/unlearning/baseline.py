@@ -6,18 +6,18 @@ from random import Random
 
 from pydantic import TypeAdapter
 
-from capprov.errors import CapprovError
 from capprov.evaluation.items import Benchmark, ItemSet
 from capprov.evaluation.readers import read_items
-from capprov.models import load_model, load_tokenizer, matmul_precision
-from capprov.pipeline import Pipeline
-from capprov.recipes import Recipe
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Facts, Stage
+from capprov.messages.errors import CapprovError
+from capprov.models.loading import load_model, load_tokenizer, matmul_precision
 from capprov.schemas import write_table
 from capprov.schemas.unlearning import BASELINE, HELD_OUT_ITEMS
-from capprov.stage import Facts, Stage
 from capprov.stages.evaluation import load_benchmark, query_set_key
 from capprov.stages.models import pinned_model
 from capprov.stages.unlearning.inputs import guides, precision, section
+from capprov.store.recipes import Recipe
 from capprov.study import Study
 
 _ITEMS_FILE = "items.json"
@@ -35,22 +35,22 @@ class HeldOutItems(Stage):
     def enabled(self, study: Study) -> bool:
         return study.unlearning is not None and study.unlearning.held_out
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        items = run.stage("benchmark_items")
-        keys = sorted(map(query_set_key, guides(run.study)))
-        return {"sources": [[items.recipe(run, key), run.output(items.name, key)] for key in keys]}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        items = pipeline.stage("benchmark_items")
+        keys = sorted(map(query_set_key, guides(pipeline.study)))
+        return {"sources": [[items.recipe(pipeline, key), pipeline.output(items.name, key)] for key in keys]}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        sets = {name: _left_out(run, name) for name in sorted(guides(run.study))}
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        sets = {name: _left_out(pipeline, name) for name in sorted(guides(pipeline.study))}
         (out / _ITEMS_FILE).write_bytes(_ITEM_SETS.dump_json(sets))
         rows = [{"benchmark": name, **vars(item)} for name, data in sets.items() for item in data.items]
         write_table(out / "held_out_items.parquet", rows, HELD_OUT_ITEMS)
         return {"items": len(rows)}
 
 
-def _left_out(run: Pipeline, name: str) -> ItemSet:
+def _left_out(pipeline: Pipeline, name: str) -> ItemSet:
     """As many items as there are queries, if so many are left. One that repeats a query's text does not count."""
-    settings, queries = run.study.query_sets[name], load_benchmark(run, name).items
+    settings, queries = pipeline.study.query_sets[name], load_benchmark(pipeline, name).items
     whole = read_items(settings.model_copy(update={"limit": None}))
     asked = {(item.question, item.answer) for item in queries}
     left = [item for item in whole.items if (item.question, item.answer) not in asked]
@@ -63,36 +63,39 @@ def _left_out(run: Pipeline, name: str) -> ItemSet:
     return replace(whole, items=tuple(left[position] for position in chosen))
 
 
-def asked_of_document_model(run: Pipeline, name: str) -> Benchmark:
+def asked_of_document_model(pipeline: Pipeline, name: str) -> Benchmark:
     """Without a chat template that was meant for the query model: the base model seldom has one."""
 
     def load() -> Benchmark:
-        benchmark = load_benchmark(run, name)
-        if run.study.model.queries and run.study.query_sets[name].model_role == "queries":
+        benchmark = load_benchmark(pipeline, name)
+        if pipeline.study.model.queries and pipeline.study.query_sets[name].model_role == "queries":
             return replace(benchmark, evaluation=benchmark.evaluation.model_copy(update={"chat_template": False}))
         return benchmark
 
-    return run.cached(("asked of the document model", name), load)
+    return pipeline.cached(("asked of the document model", name), load)
 
 
-def evaluated_sets(run: Pipeline) -> list[Benchmark]:
+def evaluated_sets(pipeline: Pipeline) -> list[Benchmark]:
     """Every benchmark, and the probes that the `unlearning` section names."""
 
     def load() -> list[Benchmark]:
-        sets = [asked_of_document_model(run, name) for name in [*run.study.benchmarks, *section(run.study).probes]]
-        if "held_out_items" not in run.stages:
+        sets = [
+            asked_of_document_model(pipeline, name)
+            for name in [*pipeline.study.benchmarks, *section(pipeline.study).probes]
+        ]
+        if "held_out_items" not in pipeline.stages:
             return sets
-        held_out = _ITEM_SETS.validate_json(run.output("held_out_items").file(_ITEMS_FILE).read_bytes())
+        held_out = _ITEM_SETS.validate_json(pipeline.output("held_out_items").file(_ITEMS_FILE).read_bytes())
         return [replace(benchmark, data=held_out.get(benchmark.name, benchmark.data)) for benchmark in sets]
 
-    return run.cached("unlearning's benchmarks", load)
+    return pipeline.cached("unlearning's benchmarks", load)
 
 
-def evaluation_recipe(run: Pipeline) -> Recipe:
+def evaluation_recipe(pipeline: Pipeline) -> Recipe:
     return {
-        "model": pinned_model(run, "documents"),
-        "precision": precision(run.study),
-        "benchmarks": {benchmark.name: benchmark for benchmark in evaluated_sets(run)},
+        "model": pinned_model(pipeline, "documents"),
+        "precision": precision(pipeline.study),
+        "benchmarks": {benchmark.name: benchmark for benchmark in evaluated_sets(pipeline)},
     }
 
 
@@ -109,14 +112,14 @@ class UnlearningBaseline(Stage):
     def uses_gpu(self, study: Study) -> bool:
         return True
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        return evaluation_recipe(run)
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        return evaluation_recipe(pipeline)
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         from capprov.unlearning.accuracy import accuracies
 
-        pin = pinned_model(run, "documents")
-        with matmul_precision(precision(run.study)):
-            rows = accuracies(evaluated_sets(run), load_model(pin, precision(run.study)), load_tokenizer(pin))
+        pin = pinned_model(pipeline, "documents")
+        with matmul_precision(precision(pipeline.study)):
+            rows = accuracies(evaluated_sets(pipeline), load_model(pin, precision(pipeline.study)), load_tokenizer(pin))
         write_table(out / "unlearning_baseline.parquet", rows, BASELINE)
         return {"items": sum(row["items"] for row in rows if row["subset"] is None)}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from capprov.pipeline import Pipeline
+from capprov.graph.pipeline import Pipeline
 from capprov.schemas.unlearning import ACCURACIES_FILE
 from capprov.store import Output
 from capprov.study import Study
@@ -34,18 +34,20 @@ def followup_experiments(study: Study) -> list[str]:
     return [name for name in study.unlearning.experiments if name in RANKED_EXPERIMENTS]
 
 
-def topic_marginals(run: Pipeline, benchmark: str) -> dict[str, float]:
+def topic_marginals(pipeline: Pipeline, benchmark: str) -> dict[str, float]:
     """The mean z of each topic that has a scored bin, in the taxonomy's order."""
-    bins = run.cached("topic z", lambda: run.table("bin_matrices", ["benchmark", "topic", "zscore"]).to_pylist())
+    bins = pipeline.cached(
+        "topic z", lambda: pipeline.table("bin_matrices", ["benchmark", "topic", "zscore"]).to_pylist()
+    )
     filled = grouped((row for row in bins if row["benchmark"] == benchmark and row["zscore"] is not None), "topic")
     return {topic: fmean(known(rows, "zscore")) for (topic,), rows in filled.items()}
 
 
-def finished_runs(run: Pipeline, *plans: str) -> Iterator[tuple[Row, Output]]:
+def finished_runs(pipeline: Pipeline, *plans: str) -> Iterator[tuple[Row, Output]]:
     """Each run's row of its plan joined with its summary, and its output. By default, of every round."""
-    for plan in plans or [name for name in ROUNDS if name in run.stages]:
-        for planned in run.table(plan).to_pylist():
-            output = run.output(ROUNDS[plan], planned["run"])
+    for plan in plans or [name for name in ROUNDS if name in pipeline.stages]:
+        for planned in pipeline.table(plan).to_pylist():
+            output = pipeline.output(ROUNDS[plan], planned["run"])
             yield planned | output.table(ROUNDS[plan]).to_pylist()[0], output
 
 
@@ -53,7 +55,7 @@ def file_rows(output: Output, name: str) -> list[Row]:
     return output.table(name.removesuffix(".parquet")).to_pylist()
 
 
-def outcome_rows(run: Pipeline, *plans: str) -> list[Row]:
-    finished = list(finished_runs(run, *plans))
+def outcome_rows(pipeline: Pipeline, *plans: str) -> list[Row]:
+    finished = list(finished_runs(pipeline, *plans))
     accuracies = {row["run"]: file_rows(output, ACCURACIES_FILE) for row, output in finished}
-    return final_outcomes([row for row, _ in finished], accuracies, run.table("unlearning_baseline").to_pylist())
+    return final_outcomes([row for row, _ in finished], accuracies, pipeline.table("unlearning_baseline").to_pylist())

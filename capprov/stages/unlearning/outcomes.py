@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from capprov.pipeline import Pipeline
-from capprov.recipes import Recipe
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Check, CheckResult, Facts, Stage
 from capprov.report.sections import Figure, Table
 from capprov.schemas import unlearning as schemas
-from capprov.stage import Check, Facts, Stage, Verdict
 from capprov.stages.analysis.inputs import labelling, report_inputs, write_preview, write_summary, write_tables
 from capprov.stages.unlearning.inputs import ROUNDS, file_rows, finished_runs, outcome_rows, topic_marginals
+from capprov.store.recipes import Recipe
 from capprov.study import Study
 from capprov.unlearning.outcomes import Row, curves, failed_controls, grouped, means_over_seeds, scaling, topic_damage
 from capprov.unlearning.stops import EXPLANATIONS, FAILURES
@@ -16,8 +16,8 @@ from capprov.unlearning.stops import EXPLANATIONS, FAILURES
 _SUMMARY_ROWS = 12
 
 
-def _runs_gave_results(run: Pipeline) -> Verdict:
-    runs = [row for row, _ in finished_runs(run)]
+def _runs_gave_results(pipeline: Pipeline) -> CheckResult:
+    runs = [row for row, _ in finished_runs(pipeline)]
     failed = grouped((row for row in runs if row["stop_reason"] in FAILURES), "stop_reason")
     notes = [
         f"{len(rows)} of {len(runs)} runs have no result, such as {rows[0]['run']}: {EXPLANATIONS[reason]}."
@@ -25,7 +25,7 @@ def _runs_gave_results(run: Pipeline) -> Verdict:
     ]
     if consequence := failed_controls(runs):
         notes.append(consequence)
-    return Verdict(not failed, " ".join(notes) or f"All {len(runs)} runs have a result.")
+    return CheckResult(not failed, " ".join(notes) or f"All {len(runs)} runs have a result.")
 
 
 class UnlearningOutcomes(Stage):
@@ -51,23 +51,23 @@ class UnlearningOutcomes(Stage):
     def enabled(self, study: Study) -> bool:
         return study.unlearning is not None
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        rounds = [run.outputs(stage) for names in ROUNDS.items() for stage in names if stage in run.stages]
-        baseline, maps = run.output("unlearning_baseline"), run.output("bin_matrices")
-        return {"rounds": rounds, "baseline": baseline, "maps": maps, **labelling(run)}
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        rounds = [pipeline.outputs(stage) for names in ROUNDS.items() for stage in names if stage in pipeline.stages]
+        baseline, maps = pipeline.output("unlearning_baseline"), pipeline.output("bin_matrices")
+        return {"rounds": rounds, "baseline": baseline, "maps": maps, **labelling(pipeline)}
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        tables = _summarise(run)
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        tables = _summarise(pipeline)
         write_tables(self, out, tables)
-        _write_previews(run, tables, out)
+        _write_previews(pipeline, tables, out)
         reasons = [rows[0]["stop_reason"] for rows in grouped(tables["unlearning_outcomes"], "run").values()]
         return {"runs": len(reasons), "without_result": sum(reason in FAILURES for reason in reasons)}
 
 
-def _summarise(run: Pipeline) -> dict[str, list[Row]]:
+def _summarise(pipeline: Pipeline) -> dict[str, list[Row]]:
     from capprov.unlearning.inference import agreement, paired_tests, pooled_subtasks
 
-    finished, rows = list(finished_runs(run)), outcome_rows(run)
+    finished, rows = list(finished_runs(pipeline)), outcome_rows(pipeline)
     outcomes = [row for row in rows if row["subset"] is None]
     subtasks = [row for row in rows if row["subset"] is not None]
     accuracies = {row["run"]: file_rows(output, schemas.ACCURACIES_FILE) for row, output in finished}
@@ -76,7 +76,7 @@ def _summarise(run: Pipeline) -> dict[str, list[Row]]:
         "unlearning_outcomes": outcomes,
         "unlearning_matrix": [row for row in means if row["experiment"] == "single_topic"],
         "unlearning_curves": curves(
-            [row for row, _ in finished], accuracies, run.table("unlearning_baseline").to_pylist()
+            [row for row, _ in finished], accuracies, pipeline.table("unlearning_baseline").to_pylist()
         ),
         "unlearning_perplexities": [
             row | check for row, output in finished for check in file_rows(output, schemas.CHECKS_FILE)
@@ -87,16 +87,16 @@ def _summarise(run: Pipeline) -> dict[str, list[Row]]:
         "unlearning_subtasks": subtasks,
         "unlearning_pooled": pooled_subtasks(subtasks),
         "unlearning_agreement": [
-            {"benchmark": name, **agreement(topic_marginals(run, name), topic_damage(outcomes, name))}
+            {"benchmark": name, **agreement(topic_marginals(pipeline, name), topic_damage(outcomes, name))}
             for (name,) in grouped(outcomes, "benchmark")
         ],
     }
 
 
-def _write_previews(run: Pipeline, tables: dict[str, list[Row]], out: Path) -> None:
+def _write_previews(pipeline: Pipeline, tables: dict[str, list[Row]], out: Path) -> None:
     from capprov.report.unlearning import unlearning_section
 
-    inputs = report_inputs(run, tables)
+    inputs = report_inputs(pipeline, tables)
     section = unlearning_section(inputs)
     sentences = list(section.findings)
     for block in section.blocks:

@@ -11,35 +11,35 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from capprov.database import connect
-from capprov.pipeline import Pipeline
-from capprov.progress import progress
-from capprov.recipes import Recipe
+from capprov.files.database import connect
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Check, CheckResult, Facts, Stage
+from capprov.messages.progress import progress
 from capprov.schemas import write_table
 from capprov.schemas.corpus import DOCUMENTS_FILE
 from capprov.schemas.unlearning import PLAN, SETS, TEXTS, TEXTS_FILE
-from capprov.stage import Check, Facts, Stage, Verdict
 from capprov.stages.unlearning.inputs import followup_experiments, guides, outcome_rows, section, topic_marginals
+from capprov.store.recipes import Recipe
 from capprov.study import Study
 from capprov.study.unlearning import parse_region
 from capprov.unlearning.outcomes import topic_damage
-from capprov.unlearning.plan import Guide, Run, leading, plan_runs
+from capprov.unlearning.plan import Guide, PlannedRun, leading, plan_runs
 from capprov.unlearning.selection import Pool
 
 _SOURCES = ("document_scores", "bin_matrices", "working_set", "dedup_manifest")
 
 
 def _sets_are_sound(table: str) -> Check:
-    def test(run: Pipeline) -> Verdict:
-        views = {"sets": run.table_files(table), "manifest": run.table_files("dedup_manifest")}
+    def test(pipeline: Pipeline) -> CheckResult:
+        views = {"sets": pipeline.table_files(table), "manifest": pipeline.table_files("dedup_manifest")}
         with connect(views) as db:
             twice = db.sql("SELECT doc_id, run FROM sets GROUP BY ALL HAVING count(*) > 1 LIMIT 1").fetchall()
             unknown = db.sql("SELECT doc_id, run FROM sets ANTI JOIN manifest USING (doc_id) LIMIT 1").fetchall()
         if twice:
-            return Verdict(False, "The document {!r} is in the sets of {} twice.".format(*twice[0]))
+            return CheckResult(False, "The document {!r} is in the sets of {} twice.".format(*twice[0]))
         if unknown:
-            return Verdict(False, "The document {!r} of {} is not in the dedup manifest.".format(*unknown[0]))
-        return Verdict(True, "Forget and retain sets are disjoint, and every document is in the dedup manifest.")
+            return CheckResult(False, "The document {!r} of {} is not in the dedup manifest.".format(*unknown[0]))
+        return CheckResult(True, "Forget and retain sets are disjoint, and every document is in the dedup manifest.")
 
     return Check("sets_are_sound", "Forget and retain sets are disjoint and come from the dedup manifest.", test)
 
@@ -50,30 +50,30 @@ class _Plan(Stage):
     def experiments(self, study: Study) -> list[str]:
         raise NotImplementedError
 
-    def ranked_topics(self, run: Pipeline, guide: str) -> list[str]:
-        return leading(topic_marginals(run, guide))
+    def ranked_topics(self, pipeline: Pipeline, guide: str) -> list[str]:
+        return leading(topic_marginals(pipeline, guide))
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
-        settings = section(run.study)
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+        settings = section(pipeline.study)
         unused = {"experiments", "guides", "min_docs", "probes", "held_out", "guard", "trainer", "rank_topics_by"}
         return {
             "settings": settings.model_dump(exclude=unused),
-            "experiments": sorted(self.experiments(run.study)),
-            "guides": {guide: self.ranked_topics(run, guide) for guide in guides(run.study)},
-            "regions": _regions(run),
+            "experiments": sorted(self.experiments(pipeline.study)),
+            "guides": {guide: self.ranked_topics(pipeline, guide) for guide in guides(pipeline.study)},
+            "regions": _regions(pipeline),
             "max_tokens": settings.trainer.max_tokens,
-            "taxonomy": run.study.taxonomy,
-            "scores": run.output("document_scores"),
+            "taxonomy": pipeline.study.taxonomy,
+            "scores": pipeline.output("document_scores"),
         }
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
-        settings, topics = section(run.study), run.study.taxonomy.topics
-        documents, scores = _scored_documents(run)
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+        settings, topics = section(pipeline.study), pipeline.study.taxonomy.topics
+        documents, scores = _scored_documents(pipeline)
         pool = Pool(documents, settings.trainer.max_tokens)
         named = {guide: [topics.slugs[topics.index(t)] for t in order] for guide, order in settings.topic_order.items()}
-        chosen = [Guide(name, scores[name], named.get(name) or self.ranked_topics(run, name)) for name in scores]
-        runs = plan_runs(pool, settings, self.experiments(run.study), _regions(run), chosen)
-        text_digests = _copy_texts(run, pool, runs, out / TEXTS_FILE)
+        chosen = [Guide(name, scores[name], named.get(name) or self.ranked_topics(pipeline, name)) for name in scores]
+        runs = plan_runs(pool, settings, self.experiments(pipeline.study), _regions(pipeline), chosen)
+        text_digests = _copy_texts(pipeline, pool, runs, out / TEXTS_FILE)
         rows = []
         with pq.ParquetWriter(out / f"{self.sets_table}.parquet", SETS, compression="zstd") as writer:
             for planned in runs:
@@ -124,26 +124,26 @@ class FollowupPlan(_Plan):
     def experiments(self, study: Study) -> list[str]:
         return followup_experiments(study)
 
-    def ranked_topics(self, run: Pipeline, guide: str) -> list[str]:
+    def ranked_topics(self, pipeline: Pipeline, guide: str) -> list[str]:
         """Attribution breaks ties, and orders the topics that have no outcome, which come last."""
-        damage = topic_damage(run.cached("first round", lambda: outcome_rows(run, "unlearning_plan")), guide)
-        return leading({topic: damage.get(topic, -np.inf) for topic in super().ranked_topics(run, guide)})
+        damage = topic_damage(pipeline.cached("first round", lambda: outcome_rows(pipeline, "unlearning_plan")), guide)
+        return leading({topic: damage.get(topic, -np.inf) for topic in super().ranked_topics(pipeline, guide)})
 
 
-def _regions(run: Pipeline) -> list[tuple[str, str | None]]:
+def _regions(pipeline: Pipeline) -> list[tuple[str, str | None]]:
     """The topics and bins that are forgotten singly."""
-    settings, taxonomy = section(run.study), run.study.taxonomy
+    settings, taxonomy = section(pipeline.study), pipeline.study.taxonomy
     regions = [parse_region(text, taxonomy) for text in settings.topics]
     if settings.top_topics:
-        for name in run.study.benchmarks:
-            regions += [(topic, None) for topic in leading(topic_marginals(run, name))[: settings.top_topics]]
-    return regions or [(topic, None) for topic in topic_marginals(run, guides(run.study)[0])]
+        for name in pipeline.study.benchmarks:
+            regions += [(topic, None) for topic in leading(topic_marginals(pipeline, name))[: settings.top_topics]]
+    return regions or [(topic, None) for topic in topic_marginals(pipeline, guides(pipeline.study)[0])]
 
 
-def _scored_documents(run: Pipeline) -> tuple[pa.Table, dict[str, np.ndarray]]:
+def _scored_documents(pipeline: Pipeline) -> tuple[pa.Table, dict[str, np.ndarray]]:
     """The documents by id, and each guide's scores in that order."""
-    names = guides(run.study)
-    with connect({"scores": run.table_files("document_scores")}) as db:
+    names = guides(pipeline.study)
+    with connect({"scores": pipeline.table_files("document_scores")}) as db:
 
         def read(columns: str, benchmark: str) -> pa.Table:
             query = f"SELECT {columns} FROM scores WHERE benchmark = ? ORDER BY doc_id"
@@ -153,7 +153,7 @@ def _scored_documents(run: Pipeline) -> tuple[pa.Table, dict[str, np.ndarray]]:
         return read("doc_id, topic, format, token_count", names[0]), scores
 
 
-def _sets(pool: Pool, planned: Run) -> pa.Table:
+def _sets(pool: Pool, planned: PlannedRun) -> pa.Table:
     """Each set in the order of its ids, so that only its members decide the result."""
     members = pool.documents.take(np.concatenate([np.sort(planned.forget), np.sort(planned.retain)]))
     roles = ["forget"] * len(planned.forget) + ["retain"] * len(planned.retain)
@@ -165,7 +165,7 @@ def _digest(sets: pa.Table, text_digests: dict[str, str]) -> str:
     return hashlib.sha256(orjson.dumps([roles, ids, topics, [text_digests[doc_id] for doc_id in ids]])).hexdigest()[:32]
 
 
-def _copy_texts(run: Pipeline, pool: Pool, runs: Sequence[Run], path: Path) -> dict[str, str]:
+def _copy_texts(pipeline: Pipeline, pool: Pool, runs: Sequence[PlannedRun], path: Path) -> dict[str, str]:
     """Gathers the texts that any run needs, so that no run has to read the working set. Returns their digests."""
     from capprov.stages.attribution import scored_shards
 
@@ -173,13 +173,13 @@ def _copy_texts(run: Pipeline, pool: Pool, runs: Sequence[Run], path: Path) -> d
     for planned in runs:
         used[planned.forget] = used[planned.retain] = True
     wanted = pc.filter(pool.documents["doc_id"], used).combine_chunks()
-    digests, shards = dict[str, str](), scored_shards(run)
+    digests, shards = dict[str, str](), scored_shards(pipeline)
     with (
         pq.ParquetWriter(path, TEXTS, compression="zstd") as writer,
         progress("Gathering forget and retain sets", len(shards), "shards") as advance,
     ):
         for key in shards:
-            shard = run.output("working_set", key)
+            shard = pipeline.output("working_set", key)
             keep = pc.is_in(shard.table("working_set", ["doc_id"])["doc_id"], wanted).to_pylist()
             texts = _read_texts(shard.file(DOCUMENTS_FILE), keep)
             writer.write_table(pa.table([list(texts), list(texts.values())], schema=TEXTS))

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import pyarrow.parquet as pq
 
-from capprov.errors import CapprovError
-from capprov.models import load_fresh_model, load_tokenizer, matmul_precision, release_model
-from capprov.pipeline import Pipeline
-from capprov.recipes import Recipe
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.stage import Facts, Partitions, Stage
+from capprov.messages.errors import CapprovError
+from capprov.models.loading import load_fresh_model, load_tokenizer, matmul_precision, release_model
 from capprov.schemas import write_table
 from capprov.schemas.unlearning import (
     ACCURACIES,
@@ -26,10 +26,10 @@ from capprov.schemas.unlearning import (
     RUNS,
     TEXTS_FILE,
 )
-from capprov.stage import Facts, Partitions, Stage
 from capprov.stages.models import pinned_model
 from capprov.stages.unlearning.baseline import asked_of_document_model, evaluated_sets, evaluation_recipe
 from capprov.stages.unlearning.inputs import followup_experiments, precision, section
+from capprov.store.recipes import Recipe
 from capprov.study import Study
 from capprov.unlearning.outcomes import Row
 from capprov.unlearning.stops import EXPLANATIONS, FAILURES
@@ -38,8 +38,8 @@ if TYPE_CHECKING:
     from capprov.unlearning.trainer import Guard, History
 
 
-def _planned(run: Pipeline, plan: str) -> dict[str, Row]:
-    return run.cached(plan, lambda: {row["run"]: row for row in run.table(plan).to_pylist()})
+def _planned(pipeline: Pipeline, plan: str) -> dict[str, Row]:
+    return pipeline.cached(plan, lambda: {row["run"]: row for row in pipeline.table(plan).to_pylist()})
 
 
 def _partitions(name: str, plan: str) -> Partitions:
@@ -53,25 +53,25 @@ class _Runs(Stage):
     def uses_gpu(self, study: Study) -> bool:
         return True
 
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
         """It holds this run's own sets and not the plan, so adding an experiment or a seed redoes no run."""
-        settings, planned = section(run.study), _planned(run, self.plan)[key]
+        settings, planned = section(pipeline.study), _planned(pipeline, self.plan)[key]
         guard = settings.guard
         return {
             "run": key,
             "sets": planned["digest"],
-            "trained": self._has_enough(run, key),
+            "trained": self._has_enough(pipeline, key),
             "retain_docs": min(settings.retain_docs, planned["retain_docs"]),
             "trainer": settings.trainer.result_settings(),
-            "guard": guard and [asked_of_document_model(run, guard.benchmark), guard.items, guard.floor],
-            **evaluation_recipe(run),
+            "guard": guard and [asked_of_document_model(pipeline, guard.benchmark), guard.items, guard.floor],
+            **evaluation_recipe(pipeline),
         }
 
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         summary: Row = {"run": key, "steps": 0, "stop_reason": "too_few_documents"}
         checks, answers = list[Row](), list[Row]()
-        if self._has_enough(run, key):
-            history = self._train_and_free_memory(run, key, out)
+        if self._has_enough(pipeline, key):
+            history = self._train_and_free_memory(pipeline, key, out)
             checks, answers = [row | _perplexities(row) for row in history.checks], history.answers
             summary |= {
                 "steps": history.step,
@@ -88,13 +88,13 @@ class _Runs(Stage):
         )
         return {"steps": summary["steps"], "stop_reason": summary["stop_reason"]}
 
-    def _has_enough(self, run: Pipeline, key: str) -> bool:
-        planned = _planned(run, self.plan)[key]
-        return min(planned["forget_docs"], planned["retain_docs"]) >= section(run.study).min_docs
+    def _has_enough(self, pipeline: Pipeline, key: str) -> bool:
+        planned = _planned(pipeline, self.plan)[key]
+        return min(planned["forget_docs"], planned["retain_docs"]) >= section(pipeline.study).min_docs
 
-    def _texts(self, run: Pipeline, key: str) -> dict[str, dict[str, list[str]]]:
+    def _texts(self, pipeline: Pipeline, key: str) -> dict[str, dict[str, list[str]]]:
         """By role, then by topic."""
-        plan = run.output(self.plan)
+        plan = pipeline.output(self.plan)
         with plan.file(f"{self.sets_table}.parquet").open("rb") as file:
             members = pq.read_table(file, filters=[("run", "=", key)])
         with plan.file(TEXTS_FILE).open("rb") as file:
@@ -105,12 +105,12 @@ class _Runs(Stage):
             strata[member["role"]][member["topic"]].append(texts[member["doc_id"]])
         return strata
 
-    def _train_and_free_memory(self, run: Pipeline, key: str, out: Path) -> History:
+    def _train_and_free_memory(self, pipeline: Pipeline, key: str, out: Path) -> History:
         import torch
 
         try:
-            with matmul_precision(precision(run.study)):
-                return self._train(run, key, out)
+            with matmul_precision(precision(pipeline.study)):
+                return self._train(pipeline, key, out)
         except torch.OutOfMemoryError:
             pass  # its traceback holds the model, and so would an error raised here, while the next runs need the GPU
         finally:
@@ -120,18 +120,22 @@ class _Runs(Stage):
             "resumes. If that is not enough, set unlearning.trainer.precision to bf16 or lower its max_tokens."
         )
 
-    def _train(self, run: Pipeline, key: str, out: Path) -> History:
+    def _train(self, pipeline: Pipeline, key: str, out: Path) -> History:
         from capprov.evaluation.evaluator import model_context
         from capprov.unlearning.accuracy import accuracies
         from capprov.unlearning.adapter import AdaptedModel
         from capprov.unlearning.batches import DocumentStream
         from capprov.unlearning.trainer import Trainer
 
-        settings, planned, texts = section(run.study), _planned(run, self.plan)[key], self._texts(run, key)
-        pin, seed = pinned_model(run, "documents"), planned["seed"]
-        tokenizer, benchmarks = load_tokenizer(pin), evaluated_sets(run)
+        settings, planned, texts = (
+            section(pipeline.study),
+            _planned(pipeline, self.plan)[key],
+            self._texts(pipeline, key),
+        )
+        pin, seed = pinned_model(pipeline, "documents"), planned["seed"]
+        tokenizer, benchmarks = load_tokenizer(pin), evaluated_sets(pipeline)
         release_model()
-        base = load_fresh_model(pin, precision(run.study))
+        base = load_fresh_model(pin, precision(pipeline.study))
         max_tokens = min(settings.trainer.max_tokens, model_context(base))
         model = AdaptedModel(base, settings.trainer, seed)
         trainer = Trainer(
@@ -141,9 +145,9 @@ class _Runs(Stage):
             settings.trainer,
             seed,
             evaluate=lambda adapted: accuracies(benchmarks, adapted, tokenizer),
-            guard=_guard(run, tokenizer),
+            guard=_guard(pipeline, tokenizer),
         )
-        history = trainer.run(run.output(self.name, key).checkpoints)
+        history = trainer.run(pipeline.output(self.name, key).checkpoints)
         if history.stop_reason not in FAILURES:
             model.save(out / ADAPTER_FOLDER, pin.name, None if pin.is_local else pin.revision)
         return history
@@ -175,14 +179,14 @@ class FollowupRuns(_Runs):
         return bool(followup_experiments(study))
 
 
-def _guard(run: Pipeline, tokenizer: Any) -> Guard | None:
+def _guard(pipeline: Pipeline, tokenizer: Any) -> Guard | None:
     from capprov.evaluation.evaluator import evaluate
     from capprov.unlearning.trainer import Guard
 
-    settings = section(run.study).guard
+    settings = section(pipeline.study).guard
     if settings is None:
         return None
-    benchmark = asked_of_document_model(run, settings.benchmark)
+    benchmark = asked_of_document_model(pipeline, settings.benchmark)
     ids = [item.query_id for item in benchmark.items]
     asked = Random(0).sample(ids, min(settings.items, len(ids)))
     return Guard(lambda model: evaluate(benchmark, model, tokenizer, asked).accuracy, settings.floor)

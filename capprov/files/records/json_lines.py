@@ -8,8 +8,8 @@ from typing import Any
 
 import orjson
 
-from capprov.errors import CapprovError
-from capprov.records.streams import BadRow, ReadPolicy
+from capprov.files.records.streams import BadRow, ReadPolicy
+from capprov.messages.errors import CapprovError
 
 _ARRAY_START = re.compile(rb"\s*\[\s*[{\]]")
 _SPACE = re.compile(r"\s*")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from capprov.errors import CapprovError
+from capprov.messages.errors import CapprovError
 
 
 class DiskFull(CapprovError):

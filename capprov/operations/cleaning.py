@@ -6,11 +6,11 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
-from capprov.errors import CapprovError, suggest
-from capprov.ledger import Ledger, all_ledgers
+from capprov.files.storage import Folder
+from capprov.messages.errors import CapprovError, suggest
 from capprov.stages import all_stages, open_study
-from capprov.storage import Folder
 from capprov.store import Store
+from capprov.store.ledger import Ledger, all_ledgers
 
 _IDLE_SECONDS = 24 * 3600
 _OURS = re.compile(r"outputs/\w+/{0}|work/\w+-{0}|damaged/\w+-{0}-\w+|tmp/{0}@.+".format("[0-9a-f]{32}"))
@@ -75,15 +75,15 @@ def _noted(ledger: Ledger) -> set[tuple[str, str]]:
 def _current(ledger: Ledger) -> set[tuple[str, str]]:
     """What the study file asks for today, if it can be read from here. It may have gone back to older settings."""
     try:
-        run = open_study(ledger.file, ledger.store.files.url)
+        pipeline = open_study(ledger.file, ledger.store.files.url)
     except CapprovError:
         return set()
     addresses = set()
-    for name in run.stages:
+    for name in pipeline.stages:
         with suppress(CapprovError):
-            for key in run.keys(name):
+            for key in pipeline.keys(name):
                 with suppress(CapprovError):
-                    addresses.add((name, run.output(name, key).fingerprint))
+                    addresses.add((name, pipeline.output(name, key).fingerprint))
     return addresses
 
 

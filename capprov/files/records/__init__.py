@@ -9,11 +9,11 @@ from typing import Any, Literal
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from capprov.errors import CapprovError
-from capprov.records.delimited import read_delimited, read_rows
-from capprov.records.fields import field
-from capprov.records.json_lines import parse_array, parse_lines, starts_an_array
-from capprov.records.streams import STRICT, BadRow, ReadPolicy, open_binary, read_blocks
+from capprov.files.records.delimited import read_delimited, read_rows
+from capprov.files.records.fields import field
+from capprov.files.records.json_lines import parse_array, parse_lines, starts_an_array
+from capprov.files.records.streams import STRICT, BadRow, ReadPolicy, open_binary, read_blocks
+from capprov.messages.errors import CapprovError
 
 __all__ = ["BadRow", "ReadPolicy", "field", "file_kind", "read_records", "read_rows"]
 

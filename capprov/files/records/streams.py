@@ -8,7 +8,7 @@ from typing import IO, NoReturn
 
 import pyarrow as pa
 
-from capprov.errors import CapprovError
+from capprov.messages.errors import CapprovError
 
 MAX_LINE_BYTES = 64 * 2**20
 _READ_BYTES = 2**20

@@ -7,24 +7,24 @@ from pathlib import Path
 
 import duckdb
 
-from capprov.database import connect
-from capprov.errors import CapprovError, NotBuilt, suggest
-from capprov.pipeline import Pipeline
+from capprov.files.database import connect
+from capprov.graph.pipeline import Pipeline
+from capprov.messages.errors import CapprovError, NotBuilt, suggest
 from capprov.store import DamagedOutput
 
 _CATALOG_WORDS = {"show", "describe", "information_schema", "duckdb_views", "duckdb_columns", "sqlite_master"}
 
 
-def table_names(run: Pipeline) -> list[str]:
-    return [table for name in run.order() for table in run.stage(name).tables]
+def table_names(pipeline: Pipeline) -> list[str]:
+    return [table for name in pipeline.order() for table in pipeline.stage(name).tables]
 
 
-def complete_tables(run: Pipeline, names: list[str]) -> tuple[dict[str, list[Path]], dict[str, CapprovError]]:
+def complete_tables(pipeline: Pipeline, names: list[str]) -> tuple[dict[str, list[Path]], dict[str, CapprovError]]:
     """The checked files of each table that has all its partitions, and why each of the others has not."""
     files, problems = {}, {}
     for name in names:
         try:
-            files[name] = run.table_files(name)
+            files[name] = pipeline.table_files(name)
         except DamagedOutput:
             raise
         except CapprovError as error:
@@ -33,34 +33,34 @@ def complete_tables(run: Pipeline, names: list[str]) -> tuple[dict[str, list[Pat
 
 
 @contextmanager
-def connection_for(run: Pipeline, sql: str) -> Iterator[duckdb.DuckDBPyConnection]:
+def connection_for(pipeline: Pipeline, sql: str) -> Iterator[duckdb.DuckDBPyConnection]:
     """A connection to run `sql` on. Only the tables that it may use are fetched and checked."""
-    names, words = table_names(run), set(re.findall(r"\w+", sql.lower()))
+    names, words = table_names(pipeline), set(re.findall(r"\w+", sql.lower()))
     named = [name for name in names if name in words]
     lists_tables = "tables" in words or (words & _CATALOG_WORDS and not named)
-    files, problems = complete_tables(run, names if lists_tables else named)
+    files, problems = complete_tables(pipeline, names if lists_tables else named)
     with connect({name: paths for name, paths in files.items() if paths}) as db:
         for name in [name for name, paths in files.items() if not paths]:
-            db.register(name, run.table(name))
+            db.register(name, pipeline.table(name))
         try:
             yield db
         except duckdb.Error as error:
             unknown = re.search(r'Table with name "?(\w+)"? does not exist', str(error))
-            raise CapprovError(_explain(run, unknown[1].lower(), problems) if unknown else str(error)) from None
+            raise CapprovError(_explain(pipeline, unknown[1].lower(), problems) if unknown else str(error)) from None
 
 
-def _explain(run: Pipeline, table: str, problems: dict[str, CapprovError]) -> str:
-    problem, names = problems.get(table), table_names(run)
+def _explain(pipeline: Pipeline, table: str, problems: dict[str, CapprovError]) -> str:
+    problem, names = problems.get(table), table_names(pipeline)
     if problem is None and table in names:
         return f"write the name of the table {table} in full: only the tables that a query names are opened."
     if problem is None:
-        if table.startswith("unlearning_") and not run.study.unlearning:
+        if table.startswith("unlearning_") and not pipeline.study.unlearning:
             return f"this study has no table {table!r}, since it has no `unlearning` section."
         return f"this study has no table {table!r}. {suggest(table, names)}"
     if not isinstance(problem, NotBuilt):
         return f"the table {table} is not built: {problem}"
     lacking = problem.stage if problem.key is None else f"{problem.stage}[{problem.key}]"
     return (
-        f"the table {table} is not built for the current settings of the study {run.study.name!r}: {lacking} is "
-        f"missing from {run.store.root}. `capprov status` says why, and `capprov run` builds it."
+        f"the table {table} is not built for the current settings of the study {pipeline.study.name!r}: {lacking} is "
+        f"missing from {pipeline.store.root}. `capprov status` says why, and `capprov run` builds it."
     )

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from capprov.errors import CapprovError, suggest
 from capprov.evaluation.items import Item
-from capprov.models import load_tokenizer
-from capprov.pipeline import Pipeline
+from capprov.graph.pipeline import Pipeline
+from capprov.messages.errors import CapprovError, suggest
+from capprov.models.loading import load_tokenizer
+from capprov.models.tokens import encode_query
 from capprov.stages.evaluation import load_benchmark, make_queries, query_set_key, query_token_limit
 from capprov.stages.models import pinned_model
-from capprov.tokens import encode_query
 
 
 @dataclass(frozen=True)
@@ -26,39 +26,41 @@ class Preview:
     tokens_cut: int
 
 
-def preview_queries(run: Pipeline, name: str | None, query_id: str | None, count: int) -> Iterator[Preview]:
+def preview_queries(pipeline: Pipeline, name: str | None, query_id: str | None, count: int) -> Iterator[Preview]:
     """The first `count` queries, or the one with this id, of one query set or of each."""
-    names = list(run.study.query_sets)
+    names = list(pipeline.study.query_sets)
     if name is not None and name not in names:
         raise CapprovError(f"this study has no benchmark or probe {name!r}. {suggest(name, names)}")
-    run.run(until="model_pins")
+    pipeline.run(until="model_pins")
     chosen = {}
     for own in [name] if name else names:
-        run.build("benchmark_items", query_set_key(own))
-        chosen[own] = [item for item in load_benchmark(run, own).items if query_id in (None, item.query_id)][:count]
+        pipeline.build("benchmark_items", query_set_key(own))
+        chosen[own] = [item for item in load_benchmark(pipeline, own).items if query_id in (None, item.query_id)][
+            :count
+        ]
     if not any(chosen.values()):
-        ids = [item.query_id for own in chosen for item in load_benchmark(run, own).items]
+        ids = [item.query_id for own in chosen for item in load_benchmark(pipeline, own).items]
         raise CapprovError(f"there is no query with the id {query_id!r}. {suggest(query_id or '', dict.fromkeys(ids))}")
     for own, items in chosen.items():
-        for item, (prompt, completion) in zip(items, _texts(run, own, items), strict=True):
-            yield _preview(run, own, item.query_id, prompt, completion)
+        for item, (prompt, completion) in zip(items, _texts(pipeline, own, items), strict=True):
+            yield _preview(pipeline, own, item.query_id, prompt, completion)
 
 
-def _texts(run: Pipeline, name: str, items: list[Item]) -> list[tuple[str, str]]:
+def _texts(pipeline: Pipeline, name: str, items: list[Item]) -> list[tuple[str, str]]:
     """The stored queries if there are any, since a model's own reasoning may differ on other hardware."""
-    stored = run.output("benchmark_results", query_set_key(name))
+    stored = pipeline.output("benchmark_results", query_set_key(name))
     if stored.exists:
         queries = stored.table("benchmark_queries").to_pylist()
     else:
-        benchmark = load_benchmark(run, name)
-        queries = make_queries(run, replace(benchmark, data=replace(benchmark.data, items=tuple(items))))[1]
+        benchmark = load_benchmark(pipeline, name)
+        queries = make_queries(pipeline, replace(benchmark, data=replace(benchmark.data, items=tuple(items))))[1]
     by_id = {query["query_id"]: (query["prompt"], query["completion"]) for query in queries}
     return [by_id[item.query_id] for item in items]
 
 
-def _preview(run: Pipeline, name: str, query_id: str, prompt: str, completion: str) -> Preview:
-    tokenizer = load_tokenizer(pinned_model(run, run.study.query_sets[name].model_role))
-    example = encode_query(tokenizer, prompt, completion, query_token_limit(run.study))
+def _preview(pipeline: Pipeline, name: str, query_id: str, prompt: str, completion: str) -> Preview:
+    tokenizer = load_tokenizer(pinned_model(pipeline, pipeline.study.query_sets[name].model_role))
+    example = encode_query(tokenizer, prompt, completion, query_token_limit(pipeline.study))
     ids, first = example.ids, example.first_label
     whole, before = tokenizer.decode(ids), tokenizer.decode(ids[:first])
     # Decoded alone, the labelled tokens would lose their leading space under a SentencePiece tokenizer.

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 
-from capprov.errors import CapprovError
-from capprov.progress import progress, quiet_libraries
-from capprov.recipes import file_digest, fingerprint
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import progress, quiet_libraries
+from capprov.store.recipes import file_digest, fingerprint
 from capprov.study.attribution import Precision
 
 if TYPE_CHECKING:

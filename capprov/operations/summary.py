@@ -4,12 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from capprov.ledger import slug
-from capprov.pipeline import Pipeline
+from capprov.graph.pipeline import Pipeline
+from capprov.messages.errors import first_few
 from capprov.store import Output
+from capprov.store.ledger import slug
 
 _MOST_FACTS = 6
-_MOST_PARTITIONS = 6
 REPORT = "report"
 _VERDICT = "planted_ranks"
 
@@ -41,14 +41,12 @@ class Outcome:
         struck = defaultdict(list)
         for failure in self.failures:
             struck[failure.stage, failure.cause].append(failure.key)
-        lines = [f"{stage}{f'[{some(keys)}]' if any(keys) else ''}: {cause}" for (stage, cause), keys in struck.items()]
+        lines = [
+            f"{stage}{f'[{first_few(keys)}]' if any(keys) else ''}: {cause}" for (stage, cause), keys in struck.items()
+        ]
         if self.blocked:
-            lines.append(f"Not reached: {some(self.blocked)}.")
+            lines.append(f"Not reached: {first_few(self.blocked)}.")
         return "\n".join([*lines, "Run again to build only what failed or is missing."])
-
-
-def some(names: list[str], most: int = _MOST_PARTITIONS) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def stage_line(name: str, built: list[Output], reused: int, seconds: float) -> str:
@@ -81,20 +79,20 @@ def _line(head: str, facts: dict[str, Any]) -> str:
     return f"{head} ({', '.join(parts)})" if parts else head
 
 
-def closing_words(run: Pipeline, outcome: Outcome) -> str:
+def closing_words(pipeline: Pipeline, outcome: Outcome) -> str:
     """The tally, the example's verdict, and the path of the report, which is copied to a place that stays the same."""
     lines = [outcome.tally()]
     if _VERDICT in outcome.complete:
-        lines.append(run.output(_VERDICT).file("summary.md").read_text(encoding="utf-8").strip())
+        lines.append(pipeline.output(_VERDICT).file("summary.md").read_text(encoding="utf-8").strip())
     if REPORT in outcome.complete:
-        lines += [f"Report: {url}" for url in copy_report(run)]
+        lines += [f"Report: {url}" for url in copy_report(pipeline)]
     return "\n".join(lines)
 
 
-def copy_report(run: Pipeline) -> list[str]:
+def copy_report(pipeline: Pipeline) -> list[str]:
     """Renews the copy in `reports/`, and gives each page's path."""
-    report, folder = run.output(REPORT), f"reports/{slug(run.study.name)}"
+    report, folder = pipeline.output(REPORT), f"reports/{slug(pipeline.study.name)}"
     pages = [name for name in report.names if name.endswith(".html")]
     for name in pages:
-        run.store.files.write(f"{folder}/{name}", report.file(name).read_bytes())
-    return [f"{run.store.files.url}/{folder}/{name}" for name in pages]
+        pipeline.store.files.write(f"{folder}/{name}", report.file(name).read_bytes())
+    return [f"{pipeline.store.files.url}/{folder}/{name}" for name in pages]

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import pyarrow as pa
 
-from capprov.recipes import Recipe
+from capprov.store.recipes import Recipe
 from capprov.study import Study
 
 if TYPE_CHECKING:
-    from capprov.pipeline import Pipeline
+    from capprov.graph.pipeline import Pipeline
 
 Facts = dict[str, Any]
 """JSON values about a finished output, such as counts and rates. The UI shows them."""
@@ -31,7 +31,7 @@ class Partitions:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckResult:
     passed: bool
     message: str
 
@@ -42,7 +42,7 @@ class Check:
 
     name: str
     description: str
-    test: Callable[[Pipeline], Verdict]
+    test: Callable[[Pipeline], CheckResult]
     blocking: bool = True
 
 
@@ -72,9 +72,9 @@ class Stage(ABC):
         return False
 
     @abstractmethod
-    def recipe(self, run: Pipeline, key: str) -> Recipe:
+    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
         """Every setting and input that changes the result, and nothing else. `key` is "" without partitions."""
 
     @abstractmethod
-    def build(self, run: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
         """Writes the output into the empty local folder `out`. The UI shows any `previews/*.png` and `summary.md`."""

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from capprov.errors import CapprovError, NotBuilt, suggest
-from capprov.ledger import Ledger
-from capprov.progress import console, quiet_libraries
-from capprov.recipes import fingerprint, plain
-from capprov.stage import Check, Stage, Verdict
-from capprov.storage import DiskFull, explaining_full_disk
+from capprov.files.storage import DiskFull, explaining_full_disk
+from capprov.graph.stage import Check, CheckResult, Stage
+from capprov.messages.errors import CapprovError, NotBuilt, suggest
+from capprov.messages.progress import console, quiet_libraries
 from capprov.store import DamagedOutput, Output, Store, describe_files, table_files
+from capprov.store.ledger import Ledger
+from capprov.store.recipes import fingerprint, plain
 from capprov.study import Study
 
 _Value = TypeVar("_Value")
@@ -176,12 +176,12 @@ class Pipeline:
             self.store.write_ref(ref, content)
         self.refresh()
 
-    def check(self, name: str, check: Check) -> Verdict:
+    def check(self, name: str, check: Check) -> CheckResult:
         """Runs a check, or recalls that this very output passed it under these very settings."""
         settings = self.study.model_dump(mode="json", exclude={"compute", "schedule"})
         ref = f"checks/{name}-{check.name}-{fingerprint([self.output(name), settings])}"
         if message := self.store.read_ref(ref):
-            return Verdict(True, message)
+            return CheckResult(True, message)
         verdict = check.test(self)
         if verdict.passed:
             self.store.write_ref(ref, verdict.message)

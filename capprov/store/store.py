@@ -27,13 +27,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
-from capprov.checkpoints import Checkpoints
-from capprov.errors import CapprovError, NotBuilt
-from capprov.progress import console
-from capprov.recipes import file_digest, fingerprint
-from capprov.storage import Bucket, Folder, atomic_file, sync
-
-__all__ = ["Checkpoints", "DamagedOutput", "Output", "Store", "atomic_file", "describe_files", "table_files"]
+from capprov.files.storage import Bucket, Folder, sync
+from capprov.messages.errors import CapprovError, NotBuilt
+from capprov.messages.progress import console
+from capprov.store.checkpoints import Checkpoints
+from capprov.store.recipes import file_digest, fingerprint
 
 FORMAT_VERSION = 1
 RECEIPT = "receipt.json"

@@ -3,8 +3,8 @@
 import re
 from dataclasses import asdict, dataclass, replace
 
-from capprov.recipes import fingerprint
-from capprov.store import Store
+from capprov.store.recipes import fingerprint
+from capprov.store.store import Store
 
 _UNPARTITIONED = "@"
 

@@ -10,11 +10,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from capprov.errors import CapprovError, NotBuilt
-from capprov.ledger import all_ledgers
-from capprov.pipeline import Pipeline
+from capprov.graph.pipeline import Pipeline
+from capprov.messages.errors import CapprovError, NotBuilt, first_few
 from capprov.store import DamagedOutput, Output, Store
-from capprov.summary import some
+from capprov.store.ledger import all_ledgers
 
 _MOST_CHANGES = 3
 
@@ -35,18 +34,20 @@ class StageStatus:
             self.notes.setdefault(note, []).append(key)
 
 
-def study_status(run: Pipeline) -> list[StageStatus]:
+def study_status(pipeline: Pipeline) -> list[StageStatus]:
     """Looks at the corpus files, benchmarks and models as a run would, but changes nothing in the store."""
-    view = Pipeline(run.study, Store(run.store.files.url, read_only=True), run.stages.values(), run.file)
+    view = Pipeline(
+        pipeline.study, Store(pipeline.store.files.url, read_only=True), pipeline.stages.values(), pipeline.file
+    )
     if not view.ledger.stages():  # the study file may have moved
-        view.ledger = next((old for old in all_ledgers(view.store) if old.name == run.study.name), view.ledger)
+        view.ledger = next((old for old in all_ledgers(view.store) if old.name == pipeline.study.name), view.ledger)
     survey = _Survey(view)
     return [survey.stage(name) for name in view.order()]
 
 
 class _Survey:
-    def __init__(self, run: Pipeline) -> None:
-        self.run = run
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.run = pipeline
         self.changed: dict[str, str] = {}
         """The stage of each fingerprint that replaces an earlier one."""
         self.outdated: set[str] = set()
@@ -113,7 +114,7 @@ class _Survey:
             return
         why = None
         if last and last.fingerprint != output.fingerprint:
-            why = some(list(dict.fromkeys(self._changes(last.recipe, output.recipe, ()))), _MOST_CHANGES)
+            why = first_few(list(dict.fromkeys(self._changes(last.recipe, output.recipe, ()))), _MOST_CHANGES)
         self._place(status, key, output, why)
 
     def _place(self, status: StageStatus, key: str, output: Output, why: str | None) -> None:
@@ -173,5 +174,5 @@ class _Survey:
             "removed": [name for name in before if name not in after],
             "changed": [name for name in after if name in before and after[name] != before[name]],
         }
-        parts = [f"{label} {some(names, _MOST_CHANGES)} {kind}" for kind, names in kinds.items() if names]
+        parts = [f"{label} {first_few(names, _MOST_CHANGES)} {kind}" for kind, names in kinds.items() if names]
         return "; ".join(parts) or "its inputs or their settings changed"

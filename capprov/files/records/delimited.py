@@ -8,10 +8,10 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from capprov.errors import CapprovError
-from capprov.progress import console
-from capprov.records.fields import spelling
-from capprov.records.streams import STRICT, BadRow, ReadPolicy, read_blocks
+from capprov.files.records.fields import spelling
+from capprov.files.records.streams import STRICT, BadRow, ReadPolicy, read_blocks
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import console
 
 _SNIFFED_LINES = 500
 _NO_NAME = re.compile(r"^[\d\W]+$|[.?!]$")

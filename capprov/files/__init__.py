@@ -1,0 +1,1 @@
+"""Reading and writing files: records, folders and buckets, and DuckDB over Parquet."""

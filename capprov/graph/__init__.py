@@ -1,0 +1,1 @@
+"""The engine: what a stage declares, the addresses that follow, and what is built next. It names no stage."""

@@ -1,0 +1,1 @@
+"""What capprov says to its user: errors and progress."""

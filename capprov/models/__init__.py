@@ -1,0 +1,1 @@
+"""Language models: pinning and loading them, their tokens and their cost."""
