@@ -10,13 +10,16 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    SerializerFunctionWrapHandler,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
 from capprov.messages.errors import suggest
+from capprov.study.original_keys import ORIGINAL_KEYS
 
 
 class KeyMistake(ValueError):
@@ -67,6 +70,16 @@ class Settings(BaseModel):
         if type(result) is int and isinstance(value, str) and value.endswith(".000"):
             raise ValueError(f"{value} could be {result} or {result * 1000}. Write it without the point")
         return result
+
+    @classmethod
+    def is_new_default(cls, key: str, value: Any) -> bool:
+        """Whether a key that the first release lacked is at its default. Left out, it moves no address."""
+        original = any(key in ORIGINAL_KEYS.get(base.__name__, "").split() for base in cls.__mro__)
+        return not original and value == cls.model_fields[key].get_default(call_default_factory=True)
+
+    @model_serializer(mode="wrap")
+    def _leave_out_new_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if not self.is_new_default(key, getattr(self, key))}
 
 
 def _sections_with(section: type[Settings], key: str) -> Iterator[str]:
