@@ -46,7 +46,7 @@ class Classifier:
             self._to_axis[number, position] = 1
 
     def predict(self, texts: list[str]) -> np.ndarray:
-        return self.encoder.run(texts, lambda output, mask: output.logits.float().softmax(dim=-1)) @ self._to_axis
+        return self.encoder.vectors(texts, lambda output, mask: output.logits.float().softmax(dim=-1)) @ self._to_axis
 
     def require(self, text: str, label: str) -> None:
         """A model that loaded wrongly can run and still give nonsense, so it must first get one answer right."""

@@ -1,6 +1,6 @@
 """Loads text encoders, and runs them in batches of similar length."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from capprov.messages.errors import CapprovError
 from capprov.messages.progress import progress
+from capprov.models.batching import batches_by_length
 from capprov.models.loading import ModelPin, device, load_tokenizer
 from capprov.models.tokens import encode_documents
 
@@ -59,16 +60,6 @@ def _additive_mask(model: Any, mask: torch.Tensor, *ignored: Any, **also_ignored
     return (1 - mask[:, None, None, :].to(model.dtype)) * torch.finfo(model.dtype).min  # [batch, 1, 1, tokens]
 
 
-def batches_by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Positions, longest first, in batches whose padded size is within the budget or that hold one text."""
-    order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
-    start = 0
-    while start < len(order):
-        size = max(budget // max(lengths[order[start]], 1), 1)
-        yield order[start : start + size]
-        start += size
-
-
 class Encoder:
     def __init__(self, pin: ModelPin, auto_class: Any, max_tokens: int) -> None:
         self.name, self.model, self.tokenizer = pin.name, _load(pin, auto_class), load_tokenizer(pin)
@@ -85,14 +76,14 @@ class Encoder:
         return [ids or special["input_ids"] for ids in cut]
 
     @torch.inference_mode()
-    def run(self, texts: Sequence[str], read: Callable[[Any, torch.Tensor], torch.Tensor]) -> np.ndarray:
+    def vectors(self, texts: Sequence[str], read: Callable[[Any, torch.Tensor], torch.Tensor]) -> np.ndarray:
         """`read` takes the model's output and the attention mask, and gives one vector for each text."""
         encoded = [ids for start in range(0, len(texts), 256) for ids in self._encode(texts[start : start + 256])]
         padding = getattr(self.model.config, "pad_token_id", None)
         budget = 1 if padding is None else _BATCH_TOKENS[self.model.device.type]
         vectors: dict[int, np.ndarray] = {}
         with progress(f"Labelling with {self.name}", sum(map(len, encoded)), "tokens") as advance:
-            for batch in batches_by_length([len(ids) for ids in encoded], budget):
+            for batch in batches_by_length(dict(enumerate(map(len, encoded))), budget):
                 rows = [torch.tensor(encoded[i]) for i in batch]
                 ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=padding or 0)
                 mask = (torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]).long()

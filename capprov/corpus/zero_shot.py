@@ -44,7 +44,7 @@ class Embedder:
         self._last: tuple[list[str], np.ndarray] | None = None
 
     def embed(self, texts: list[str]) -> np.ndarray:
-        return _unit(self._encoder.run(texts, self._pool))
+        return _unit(self._encoder.vectors(texts, self._pool))
 
     def embed_documents(self, texts: list[str]) -> np.ndarray:
         """Both axes ask for the same documents in turn, so the last answer is kept."""

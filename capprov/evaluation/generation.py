@@ -1,7 +1,7 @@
 """Seeded sampling whose random draws do not depend on what else is in the batch."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from inspect import signature
@@ -12,6 +12,7 @@ import torch
 from transformers import TopPLogitsWarper
 
 from capprov.evaluation.likelihood import follows_masks, prefix_cache
+from capprov.models.batching import batches_by_length
 
 STOPS = ("Question:", "</s>", "<|im_end|>", "\n\n")
 """Those of OLMES."""
@@ -50,12 +51,13 @@ def generate(
     if not prompts:
         return {}
     repeats = sampling.repeats if sampling.temperature else 1
-    batched = follows_masks(model, max(map(len, prompts.values())) + sampling.max_new_tokens)
+    lengths = {key: len(ids) + sampling.max_new_tokens for key, ids in prompts.items()}
+    batched = follows_masks(model, max(lengths.values()))
     prefix = _common_start([ids[:-1] for ids in prompts.values()]) if batched else []
     cache = prefix_cache(model, prefix) if batched else None
     texts = {}
     budget = batch_tokens * _CACHE_PER_BATCH_TOKEN // repeats if batched else 0
-    for keys in _batches(prompts, budget, sampling.max_new_tokens):
+    for keys in batches_by_length(lengths, budget, longest_first=False):
         samples = [_Sample(random.Random(f"{sampling.seed}/{key}/{n}"), []) for key in keys for n in range(repeats)]
         decoder = _Decoder(model, deepcopy(cache), len(prefix), [prompts[key] for key in keys])
         _decode(decoder, tokenizer, samples, repeats, sampling)
@@ -69,16 +71,6 @@ def generate(
 def _common_start(sequences: list[list[int]]) -> list[int]:
     pairs = zip(min(sequences), max(sequences), strict=False)
     return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
-
-
-def _batches(prompts: dict[str, list[int]], budget: int, new_tokens: int) -> Iterator[list[str]]:
-    batch: list[str] = []
-    for key in sorted(prompts, key=lambda key: len(prompts[key])):
-        if batch and (len(batch) + 1) * (len(prompts[key]) + new_tokens) > budget:
-            yield batch
-            batch = []
-        batch.append(key)
-    yield batch
 
 
 class _Decoder:

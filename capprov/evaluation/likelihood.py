@@ -11,8 +11,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
+from capprov.models.batching import batches_by_length
 from capprov.models.tokens import Example
 
 TREE_ARCHITECTURES = frozenset(
@@ -20,6 +22,8 @@ TREE_ARCHITECTURES = frozenset(
      "gpt_neox", "gpt2"}
 )  # fmt: skip
 """Tested to follow a given mask and positions. ALiBi or a recurrent layer would ignore them without an error."""
+_Readers = dict[tuple[int, ...], list[int]]
+"""Each input, and the examples that are read off it. Choices of one token share theirs."""
 
 
 @dataclass(frozen=True)
@@ -104,22 +108,22 @@ class Scorer:
         self, examples: Sequence[Example], batch_tokens: int, advance: Callable[[float], None] = lambda _: None
     ) -> list[Likelihood]:
         by_start: dict[int, dict[int, list[int]]] = {}
-        plain = {}
+        plain: _Readers = {}
         size = len(self.prefix)
         for i, example in enumerate(examples):
             if follows_masks(self.model, len(example.ids)):
                 start = size if example.first_label > size and example.ids[:size] == self.prefix else 0
                 by_start.setdefault(start, {})[i] = example.ids[start:-1]
             else:
-                plain[i] = example
+                plain.setdefault(tuple(example.ids[:-1]), []).append(i)
         results: dict[int, Likelihood] = {}
         for start, inputs in by_start.items():
             for tree in _grow_trees(inputs, batch_tokens):
                 results |= self._score_tree(tree, start, examples)
                 advance(len(tree.paths))
-        for batch in _padded_batches(plain, batch_tokens):
-            results |= self._score_padded(batch)
-            advance(len(batch))
+        for rows in batches_by_length({ids: len(ids) for ids in sorted(plain)}, batch_tokens, longest_first=False):
+            results |= self._score_padded({ids: plain[ids] for ids in rows}, examples)
+            advance(sum(len(plain[ids]) for ids in rows))
         return [results[i] for i in range(len(examples))]
 
     @cached_property
@@ -149,36 +153,18 @@ class Scorer:
             self._cache.crop(-size)
         return _read_off(logits, {i: [kept[node] for node in path] for i, path in scored.items()}, examples)
 
-    def _score_padded(self, batch: dict[int, Example]) -> dict[int, Likelihood]:
+    def _score_padded(self, rows: _Readers, examples: Sequence[Example]) -> dict[int, Likelihood]:
         """Works for any causal model: padding on the right cannot reach the tokens before it."""
-        inputs = list(dict.fromkeys(tuple(example.ids[:-1]) for example in batch.values()))
-        width = max(map(len, inputs))
-        ids = torch.tensor([row + (0,) * (width - len(row)) for row in inputs], device=self.model.device)
-        logits = self.model(ids, use_cache=False).logits.flatten(0, 1)
+        ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(self.model.device)
         results: dict[int, Likelihood] = {}
-        for i, example in batch.items():
-            end = inputs.index(tuple(example.ids[:-1])) * width + len(example.ids) - 1
-            results |= _read_off(logits[end - example.labelled : end], {i: list(range(example.labelled))}, batch)
+        for (row, readers), logits in zip(rows.items(), self.model(ids, use_cache=False).logits, strict=True):
+            for i in readers:
+                labelled = examples[i].labelled
+                results |= _read_off(logits[len(row) - labelled : len(row)], {i: list(range(labelled))}, examples)
         return results
 
 
-def _padded_batches(examples: dict[int, Example], batch_tokens: int) -> Iterator[dict[int, Example]]:
-    batch: dict[int, Example] = {}
-    inputs: set[tuple[int, ...]] = set()
-    for i in sorted(examples, key=lambda i: (len(examples[i].ids), examples[i].ids)):
-        ids = tuple(examples[i].ids[:-1])
-        if batch and ids not in inputs and (len(inputs) + 1) * len(ids) > batch_tokens:
-            yield batch
-            batch, inputs = {}, set()
-        batch[i] = examples[i]
-        inputs.add(ids)
-    if batch:
-        yield batch
-
-
-def _read_off(
-    logits: torch.Tensor, rows: dict[int, list[int]], examples: Sequence[Example] | dict[int, Example]
-) -> dict[int, Likelihood]:
+def _read_off(logits: torch.Tensor, rows: dict[int, list[int]], examples: Sequence[Example]) -> dict[int, Likelihood]:
     """`logits` is [rows, vocabulary], and `rows[i]` says which of them predict example i's labelled tokens."""
     logits = logits.float()
     at = torch.tensor([row for own in rows.values() for row in own], device=logits.device)

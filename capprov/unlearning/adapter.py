@@ -22,6 +22,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from capprov.messages.errors import CapprovError, suggest
+from capprov.models.batching import batches_by_length
 from capprov.study.unlearning import TrainerSettings
 
 Tokens = list[int]
@@ -178,14 +179,8 @@ class AdaptedModel:
             dropout.documents = documents
 
     def _passes(self, documents: Sequence[Tokens]) -> Iterator[list[int]]:
-        """Positions of documents, longest first, in groups that pad to at most `batch_tokens`."""
-        waiting = sorted(range(len(documents)), key=lambda i: -len(documents[i]))
-        while waiting:
-            longest = len(documents[waiting[0]])
-            fitting = waiting[: max(self._batch_tokens // longest, 1)]
-            rows = [i for i in fitting if 2 * len(documents[i]) >= longest]  # so that at most half is padding
-            yield rows
-            waiting = waiting[len(rows) :]
+        """Positions of the documents that go through the model together. At most half of a pass is padding."""
+        return batches_by_length(dict(enumerate(map(len, documents))), self._batch_tokens, most_stretch=2)
 
     def _summed_loss(self, documents: Sequence[Tokens]) -> torch.Tensor:
         ids = pad_sequence([torch.tensor(ids) for ids in documents], batch_first=True, padding_value=_PADDING)

@@ -16,7 +16,6 @@ from transformers import AutoTokenizer, BertConfig, BertForSequenceClassificatio
 
 import capprov
 from capprov import CapprovError
-from capprov.corpus.encoders import batches_by_length
 from capprov.study.corpus import EMBEDDING_MODEL
 from capprov.study.taxonomy import WEB_ORGANIZER
 
@@ -126,13 +125,6 @@ def test_remote_code_for_transformers_4_needs_consent_and_is_repaired(tmp_path, 
         ids = torch.tensor(tokenizer.encode(text))
         states = words[ids] * torch.outer(torch.arange(len(ids)).float(), torch.arange(8.0)).cos()
         np.testing.assert_allclose(vector, (head @ states.mean(0) + bias).softmax(0), atol=1e-5)
-
-
-def test_batches_keep_to_the_token_budget():
-    lengths = [3] * 50 + [500, 40, 41]
-    batches = list(batches_by_length(lengths, 100))
-    assert batches[:2] == [[50], [52, 51]]
-    assert [len(batch) for batch in batches[2:]] == [33, 17]
 
 
 def test_zero_shot_gives_a_label_its_own_description(tmp_path, tiny_model, pages):

@@ -1,0 +1,38 @@
+"""Groups sequences of similar length into batches within a budget of tokens."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+Key = TypeVar("Key")
+
+
+def batches_by_length(
+    lengths: Mapping[Key, int],
+    budget: int,
+    *,
+    padded: bool = True,
+    most_stretch: float = math.inf,
+    longest_first: bool = True,
+) -> Iterator[list[Key]]:
+    """Batches of keys. A sequence over the budget is a batch of its own, and equal lengths keep their order.
+
+    In a `padded` batch each sequence costs as much as the longest, and none is padded to more than `most_stretch`
+    times its length. In any other, shorter sequences fill the room that is left. To change the budget on the way,
+    call this again with the sequences that remain.
+    """
+    waiting = {key: lengths[key] for key in sorted(lengths, key=lengths.__getitem__, reverse=longest_first)}
+    while waiting:
+        batch, tokens = list[Key](), 0
+        first = next(iter(waiting.values()))
+        for key, length in waiting.items():
+            width = max(first, length) if padded else length
+            cost = (len(batch) + 1) * width if padded else tokens + length
+            if not batch or (cost <= budget and width <= most_stretch * length):
+                batch.append(key)
+                tokens = cost
+            elif padded:
+                break
+        for key in batch:
+            del waiting[key]
+        yield batch
