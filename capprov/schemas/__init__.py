@@ -12,19 +12,42 @@ def column(name: str, type: pa.DataType, description: str) -> pa.Field:
     return pa.field(name, type, metadata={"description": description})
 
 
-DOC_ID = column("doc_id", pa.string(), "The document's id.")
-BENCHMARK = column("benchmark", pa.string(), "The benchmark's or probe's name in the study.")
-QUERY_ID = column("query_id", pa.string(), "The item's id within its benchmark.")
-TOPIC = column("topic", pa.string(), "The topic's slug.")
-FORMAT = column("format", pa.string(), "The format's slug.")
+def text(name: str, description: str) -> pa.Field:
+    return column(name, pa.string(), description)
+
+
+def count(name: str, description: str) -> pa.Field:
+    return column(name, pa.int64(), description)
+
+
+def real(name: str, description: str) -> pa.Field:
+    return column(name, pa.float64(), description)
+
+
+def interval(description: str, prefix: str = "") -> list[pa.Field]:
+    return [real(f"{prefix}low", description), real(f"{prefix}high", "Its upper end.")]
+
+
+def table(*columns: pa.Field) -> pa.Schema:
+    return pa.schema(columns)
+
+
+DOC_ID = text("doc_id", "The document's id.")
+BENCHMARK = text("benchmark", "The benchmark's or probe's name in the study.")
+QUERY_ID = text("query_id", "The item's id within its benchmark.")
+TOPIC = text("topic", "The topic's slug.")
+FORMAT = text("format", "The format's slug.")
 BIN_ID = column("bin_id", pa.int32(), "Topic index times the number of formats, plus format index, plus 1.")
-TOKEN_COUNT = column("token_count", pa.int64(), "Tokens in the whole document.")
+BIN = [TOPIC, FORMAT, BIN_ID]
+AXIS = text("axis", "`topic` or `format`.")
+TOKEN_COUNT = count("token_count", "Tokens in the whole document.")
+INTERVAL = interval("The lower end of the interval.")
 
 
 def write_table(path: Path, data: Mapping[str, Any] | Sequence[Mapping[str, Any]], schema: pa.Schema) -> None:
     """Writes columns (a mapping) or rows (a sequence of mappings) as Parquet."""
     if isinstance(data, Mapping):
-        table = pa.Table.from_pydict(dict(data), schema=schema)
+        written = pa.Table.from_pydict(dict(data), schema=schema)
     else:
-        table = pa.Table.from_pylist(list(data), schema=schema)
-    pq.write_table(table, path, compression="zstd")
+        written = pa.Table.from_pylist(list(data), schema=schema)
+    pq.write_table(written, path, compression="zstd")
