@@ -5,8 +5,7 @@ from pathlib import Path
 
 from capprov.analysis.maps import Row, nullable
 from capprov.files.database import connect
-
-BAR_WIDTH, HISTOGRAM_REACH = 0.25, 8.0  # in standard deviations
+from capprov.schemas.analysis import BAR_WIDTH, HISTOGRAM_REACH
 
 _SUMMARIES = """
 WITH documents AS NOT MATERIALIZED (

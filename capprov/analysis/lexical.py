@@ -11,15 +11,8 @@ from scipy import stats
 
 from capprov.analysis.lexicon import lexical_features
 from capprov.analysis.maps import Array, Bins, Row, values_at
+from capprov.schemas.analysis import FORMAT_CLUSTERS
 
-FORMAT_CLUSTERS = {
-    "dialogic": ("customer_support", "q_a_forum", "comment_section", "faq"),
-    "personal": ("about_pers", "personal_blog", "creative_writing", "user_review"),
-    "expository": ("documentation", "knowledge_article", "academic_writing", "nonfiction_writing", "tutorial"),
-    "structured": ("structured_data", "content_listing", "listicle", "product_page", "legal_notices"),
-    "news": ("news_article", "news_org", "audio_transcript"),
-    "boilerplate": ("about_org", "spam_ads", "truncated"),
-}
 _CLUSTER_OF = {format: cluster for cluster, formats in FORMAT_CLUSTERS.items() for format in formats}
 _CUES_KEPT = 10
 

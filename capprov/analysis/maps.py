@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from capprov.files.database import connect
 from capprov.messages.errors import CapprovError
+from capprov.schemas.rows import Row
 from capprov.study.taxonomy import Taxonomy
 
 Array = NDArray[Any]
-Row = dict[str, Any]
 
 
 def nullable(value: Any) -> float | None:

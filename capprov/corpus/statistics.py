@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from capprov.corpus.sampling import proportional_quotas
 from capprov.files.database import connect
+from capprov.schemas.rows import Row
+from capprov.study.draws import proportional_quotas
 from capprov.study.taxonomy import Taxonomy
 
 EXTREME_BINS = 20
-_Rows = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def compare_fill(eligible: np.ndarray, quota: int) -> tuple[np.ndarray, np.ndarr
     return stratified, np.array(proportional_quotas(eligible.tolist(), int(stratified.sum())))
 
 
-def marginals(counts: BinCounts, taxonomy: Taxonomy) -> _Rows:
+def marginals(counts: BinCounts, taxonomy: Taxonomy) -> list[Row]:
     shape = len(taxonomy.topics), len(taxonomy.formats)
     rows = []
     for axis, summed in ((taxonomy.topics, 1), (taxonomy.formats, 0)):
@@ -72,7 +71,7 @@ def _share(counts: np.ndarray, position: int) -> float:
     return float(counts[position] / max(counts.sum(), 1))
 
 
-def extreme_bins(counts: BinCounts, taxonomy: Taxonomy) -> _Rows:
+def extreme_bins(counts: BinCounts, taxonomy: Taxonomy) -> list[Row]:
     """The lightest include empty bins. Ties go by bin_id."""
     bins = taxonomy.bins
     return [
@@ -104,7 +103,7 @@ ORDER BY axis, label
 """
 
 
-def lengths(manifests: Sequence[Path]) -> _Rows:
+def lengths(manifests: Sequence[Path]) -> list[Row]:
     """Exact percentiles, from a histogram so that no list of lengths is held. The whole corpus comes first."""
     with connect({"manifest": manifests}) as db:
         return list(db.sql(_LENGTHS).to_arrow_table().to_pylist())

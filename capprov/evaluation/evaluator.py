@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,6 +17,7 @@ from capprov.evaluation.prompts import ANSWER_CUE, Request, evaluation_request
 from capprov.messages.errors import CapprovError
 from capprov.messages.progress import progress
 from capprov.models.tokens import Example, encode_query
+from capprov.schemas.rows import Row, mean
 
 _UNLIMITED = 1 << 30
 _NEAR_TIE = {"full": 2e-3, "reduced": 0.25}
@@ -74,12 +75,27 @@ def evaluate(
             for preamble, group in groups.items():
                 # The preamble's last tokens may merge with the text that follows.
                 prefix = tokenize_prompt(tokenizer, preamble, _UNLIMITED)[:-2] if preamble else []
-                outcomes |= _rank(benchmark, Scorer(model, prefix), group, advance)
-        outcomes |= _solve(benchmark, model, tokenizer, [item for item in items if item.sampled], outcomes)
+                outcomes |= _score_items(benchmark, Scorer(model, prefix), group, advance)
+        outcomes |= _judge_samples(benchmark, model, tokenizer, [item for item in items if item.sampled], outcomes)
     finally:
         for module, training in modes.items():
             module.training = training
     return Evaluation([outcomes[item.query_id] for item in items], benchmark.data.protocol.macro)
+
+
+def accuracies(benchmarks: Iterable[Benchmark], model: Any, tokenizer: Any) -> list[Row]:
+    """The accuracy and loss on each benchmark, in a row with the subset None, and on each of its subsets."""
+    rows = []
+    for benchmark in benchmarks:
+        whole = evaluate(benchmark, model, tokenizer)
+        results: dict[str | None, Evaluation] = {None: whole}
+        if len(subsets := sorted({outcome.subset for outcome in whole.outcomes})) > 1:
+            results |= {name: Evaluation([o for o in whole.outcomes if o.subset == name], False) for name in subsets}
+        for subset, result in results.items():
+            loss = mean([-o.gold_log_likelihood for o in result.outcomes if o.gold_log_likelihood is not None])
+            measures = {"items": len(result.outcomes), "accuracy": result.accuracy, "loss": loss}
+            rows.append({"benchmark": benchmark.name, "subset": subset, **measures})
+    return rows
 
 
 def model_context(model: Any) -> int:
@@ -122,7 +138,7 @@ def _encode(benchmark: Benchmark, item: Item, tokenizer: Any, limit: int, uncond
     return _Encoded(item, request, examples, [encode_query(tokenizer, ANSWER_CUE, t, limit) for t in bare], truncated)
 
 
-def _rank(
+def _score_items(
     benchmark: Benchmark, scorer: Scorer, group: list[_Encoded], advance: Callable[[float], None]
 ) -> dict[str, Outcome]:
     model = scorer.model
@@ -138,7 +154,7 @@ def _rank(
             raise CapprovError(f"{benchmark.name}, item {entry.item.query_id}: the model's output is not finite")
         if entry.item.choices and _nearly_tied(entry, found, benchmark.choice_metric, tolerance):
             found = scorer.score(own, _UNLIMITED)  # alone, so that the batch cannot decide
-        outcomes[entry.item.query_id] = _judge(entry, found, benchmark.choice_metric)
+        outcomes[entry.item.query_id] = _judge_likelihoods(entry, found, benchmark.choice_metric)
     return outcomes
 
 
@@ -166,7 +182,7 @@ def _nearly_tied(entry: _Encoded, found: Sequence[Likelihood], metric: str, tole
     )
 
 
-def _judge(entry: _Encoded, found: Sequence[Likelihood], metric: str) -> Outcome:
+def _judge_likelihoods(entry: _Encoded, found: Sequence[Likelihood], metric: str) -> Outcome:
     item, gold = entry.item, entry.request.gold
     totals = tuple(likelihood.total for likelihood in found[: len(entry.examples)])
     outcome = Outcome(item.query_id, item.subset, 0.0, None, None, totals[gold], totals, truncated=entry.truncated)
@@ -182,7 +198,7 @@ def _judge(entry: _Encoded, found: Sequence[Likelihood], metric: str) -> Outcome
     return replace(outcome, score=metrics[metric], prediction=item.choices[pick], predicted_index=pick, metrics=metrics)
 
 
-def _solve(
+def _judge_samples(
     benchmark: Benchmark, model: Any, tokenizer: Any, items: list[Item], scored: dict[str, Outcome]
 ) -> dict[str, Outcome]:
     """Judges problems by sampled solutions. `scored` already has their gold solutions' likelihoods."""

@@ -2,13 +2,12 @@
 
 import altair as alt
 
-from capprov.analysis.lexical import FORMAT_CLUSTERS
 from capprov.report.plots import interval_panels, interval_row
 from capprov.report.sections import Block, Figure, ReportInputs, Section, Table
 from capprov.report.style import CATEGORIES, data
 from capprov.report.trust import noise_notes
 from capprov.report.wording import number
-from capprov.schemas.analysis import LEXICAL_FEATURES
+from capprov.schemas.analysis import FORMAT_CLUSTERS, LEXICAL_FEATURES
 
 _CUES_SHOWN = 4
 PROXIES = Table(

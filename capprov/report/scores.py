@@ -2,11 +2,11 @@
 
 import altair as alt
 
-from capprov.analysis.distributions import BAR_WIDTH
 from capprov.report.plots import panels
 from capprov.report.sections import Block, Figure, ReportInputs, Row, Section, Table
 from capprov.report.style import CATEGORIES, OPPOSE, SUPPORT, data
 from capprov.report.wording import count, listing, number, signed
+from capprov.schemas.analysis import BAR_WIDTH
 
 _CONFOUNDING_R = 0.3
 _FEWEST_IN_A_BAND = 5

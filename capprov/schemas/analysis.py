@@ -49,6 +49,7 @@ SCORE_SUMMARIES = table(
     real("absolute_length_r", "The same for the absolute score."),
     real("bin_length_r", "Pearson r of mean score and mean log token count, over bins."),
 )
+BAR_WIDTH, HISTOGRAM_REACH = 0.25, 8.0  # in standard deviations
 SCORE_HISTOGRAMS = table(
     BENCHMARK,
     real("score_in_sd", "The bar's centre, in standard deviations from zero. The end bars hold the tails."),
@@ -233,6 +234,14 @@ LEXICAL_BINS = table(
         for name, title in LEXICAL_FEATURES.items()
     ),
 )
+FORMAT_CLUSTERS = {
+    "dialogic": ("customer_support", "q_a_forum", "comment_section", "faq"),
+    "personal": ("about_pers", "personal_blog", "creative_writing", "user_review"),
+    "expository": ("documentation", "knowledge_article", "academic_writing", "nonfiction_writing", "tutorial"),
+    "structured": ("structured_data", "content_listing", "listicle", "product_page", "legal_notices"),
+    "news": ("news_article", "news_org", "audio_transcript"),
+    "boilerplate": ("about_org", "spam_ads", "truncated"),
+}
 PROVENANCE_CUES = table(
     BENCHMARK,
     text("cue", "`format_cluster`, `source` (the file's folder, or Dolma3's collection) or `host` (of the URL)."),

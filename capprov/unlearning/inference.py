@@ -6,7 +6,7 @@ from statistics import fmean, median, stdev
 import numpy as np
 from scipy import stats
 
-from capprov.unlearning.outcomes import Row, grouped, known
+from capprov.schemas.rows import Row, distinct, grouped, known
 
 _RESAMPLES = 10_000
 _DIGITS = 9
@@ -61,7 +61,7 @@ def pooled_subtasks(subtasks: Iterable[Row]) -> list[Row]:
     pooled = [
         {"benchmark": benchmark, "target": target, **_pool(rows)}
         for (benchmark, target), rows in grouped(usable, "benchmark", "target").items()
-        if len(grouped(rows, "subset")) > 1
+        if len(distinct(rows, "subset")) > 1
     ]
     for together in grouped(pooled, "benchmark").values():
         values = known(together, "gamma_net")

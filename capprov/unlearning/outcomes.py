@@ -1,28 +1,10 @@
 """From each run's accuracies to gamma, and the tables that summarise it over seeds."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
-from typing import Any
 
+from capprov.schemas.rows import Row, grouped, known, mean
 from capprov.unlearning.stops import FAILURES
-
-Row = dict[str, Any]
-
-
-def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[Any, ...], list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[tuple(row[key] for key in keys)].append(row)
-    return groups
-
-
-def known(rows: Iterable[Row], key: str) -> list[float]:
-    return [row[key] for row in rows if row[key] is not None]
-
-
-def mean(values: Sequence[float]) -> float | None:
-    return fmean(values) if values else None
 
 
 def gamma(baseline: float, unlearned: float | None) -> float | None:

@@ -51,7 +51,7 @@ class _Planner:
     settings: UnlearningSettings
     seed: int
 
-    def run(
+    def forgetting(
         self,
         experiment: Experiment,
         target: str,
@@ -69,16 +69,16 @@ class _Planner:
     def null_control(self) -> PlannedRun:
         """As large as the mean topic's forget set, whichever topics the study forgets."""
         size = round(np.minimum(self.pool.topic_sizes(), self.settings.forget_docs).mean())
-        return self.run("null_control", "all", "random", None, (), self.pool.shuffled(self.seed)[:size])
+        return self.forgetting("null_control", "all", "random", None, (), self.pool.shuffled(self.seed)[:size])
 
     def single_topic(self, topic: str, format: str | None) -> PlannedRun:
         target = topic if format is None else f"{topic}/{format}"
-        return self.run("single_topic", target, "random", None, [topic], self.topic_draw(topic, format))
+        return self.forgetting("single_topic", target, "random", None, [topic], self.topic_draw(topic, format))
 
     def topic_group(self, guide: Guide, size: int) -> PlannedRun:
         topics = guide.topics[:size]
         forget = np.concatenate([np.zeros(0, int), *map(self.topic_draw, topics)])
-        return self.run("topic_group", f"{guide.name}:top{size}", "random", guide.name, topics, forget)
+        return self.forgetting("topic_group", f"{guide.name}:top{size}", "random", guide.name, topics, forget)
 
     def arms(
         self, experiment: Experiment, target: str, guide: Guide, topics: Sequence[str] | None
@@ -90,7 +90,7 @@ class _Planner:
         if experiment == "within_topic":
             arms["bottom"] = ranked[::-1][:k]
         for condition, forget in arms.items():
-            yield self.run(experiment, target, condition, guide.name, topics or (), forget)
+            yield self.forgetting(experiment, target, condition, guide.name, topics or (), forget)
 
     def guided(self, experiments: Collection[str], guide: Guide) -> Iterator[PlannedRun]:
         sizes = sorted(self.settings.group_sizes)

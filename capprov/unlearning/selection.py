@@ -1,6 +1,5 @@
 """Draws forget and retain sets. A set is an array of positions in the pool."""
 
-import hashlib
 from collections.abc import Collection
 from functools import cache
 
@@ -8,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from capprov.unlearning.batches import proportional
+from capprov.study.draws import priorities, proportional_quotas
 
 _LENGTH_TOLERANCE = 0.1
 
@@ -25,10 +24,7 @@ class Pool:
 
     def _shuffled(self, seed: int) -> np.ndarray:
         """All positions, ordered by a hash of the id, so that a draw changes little when the pool does."""
-        key = f"unlearning/{seed}".encode()[:64]
-        ids = self.documents["doc_id"].to_pylist()
-        hashes = b"".join(hashlib.blake2b(doc_id.encode(), digest_size=8, key=key).digest() for doc_id in ids)
-        return np.argsort(np.frombuffer(hashes, ">u8"), kind="stable")
+        return np.argsort(priorities(self.documents["doc_id"], f"unlearning/{seed}"[:64]), kind="stable")
 
     def within(self, topics: Collection[str], seed: int, format: str | None = None) -> np.ndarray:
         """The documents of these topics, in the seed's order."""
@@ -46,15 +42,15 @@ class Pool:
         others = self.within(set(self.topics) - set(without_topics), seed)
         others = others[~np.isin(others, forget)]
         codes = self._topic_codes[others]
-        shares = proportional(count, dict(enumerate(np.bincount(codes).tolist())))
-        return np.concatenate([others[:0], *(others[codes == code][:share] for code, share in shares.items())])
+        shares = proportional_quotas(np.bincount(codes).tolist(), min(count, len(others)))
+        return np.concatenate([others[:0], *(others[codes == code][:share] for code, share in enumerate(shares))])
 
-    def matched(self, model: np.ndarray, candidates: np.ndarray) -> np.ndarray:
-        """For each document of `model`, the first free candidate within 10% of its length, or else the nearest."""
-        free = ~np.isin(candidates, model)
+    def matched(self, targets: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+        """For each of the `targets`, the first free candidate within 10% of its length, or else the nearest."""
+        free = ~np.isin(candidates, targets)
         lengths = self.lengths[candidates]
         picks = []
-        for length in np.sort(self.lengths[model]):
+        for length in np.sort(self.lengths[targets]):
             excess = np.maximum(np.abs(lengths - length) - _LENGTH_TOLERANCE * length, 0)
             picks.append(int(np.argmin(np.where(free, excess, np.inf))))
             free[picks[-1]] = False

@@ -11,6 +11,7 @@ import torch
 
 from capprov.messages.errors import CapprovError
 from capprov.messages.progress import progress
+from capprov.schemas.rows import Row
 from capprov.store import Checkpoints
 from capprov.study.unlearning import TrainerSettings
 from capprov.unlearning.adapter import AdaptedModel, Tokens
@@ -18,7 +19,6 @@ from capprov.unlearning.batches import DocumentStream
 from capprov.unlearning.ngdiff import UnitAdam, adapted_rate, clipped, difference_direction, ngdiff_direction
 from capprov.unlearning.stops import StopReason
 
-Row = dict[str, Any]
 _CHECKPOINT = "trainer.pt"
 
 
@@ -63,13 +63,13 @@ class Trainer:
         self._forget_sample = forget.batch(0, settings.check_docs)
         self._retain_sample = retain.batch(0, settings.check_docs)
 
-    def run(self, checkpoints: Checkpoints) -> History:
+    def train(self, checkpoints: Checkpoints) -> History:
         settings = self._settings
         history = self._resume(checkpoints) or self._start()
         saved = time.monotonic()
         with progress("Unlearning", settings.max_steps - history.step, "steps") as advance:
             while history.stop_reason is None:
-                history.stop_reason = self._step(history) or self._review(history)
+                history.stop_reason = self._step(history) or self._check_and_evaluate(history)
                 if history.stop_reason is None and time.monotonic() - saved >= settings.checkpoint_seconds:
                     self._save(history, checkpoints)
                     saved = time.monotonic()
@@ -114,8 +114,8 @@ class Trainer:
         self._model.weights = weights
         return self._model.loss(batch)
 
-    def _review(self, history: History) -> StopReason | None:
-        """Checks and evaluates when either is due. An evaluation always has a check before it."""
+    def _check_and_evaluate(self, history: History) -> StopReason | None:
+        """Each only when it is due. An evaluation always has a check before it."""
         settings = self._settings
         evaluation_due = history.step % settings.evaluate_every == 0
         if not (evaluation_due or history.step % settings.check_every == 0 or history.step == settings.max_steps):

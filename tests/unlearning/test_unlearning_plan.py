@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from capprov.study.draws import proportional_quotas
 from capprov.study.unlearning import UnlearningSettings
-from capprov.unlearning.batches import proportional
 from capprov.unlearning.plan import Guide, plan_runs
 from capprov.unlearning.selection import Pool
 
@@ -95,7 +95,7 @@ def test_any_names_give_distinct_plain_keys():
 
 @given(st.integers(0, 200), st.lists(st.integers(0, 50), max_size=8))
 def test_proportional_shares_add_up_and_are_within_one_of_exact(total, sizes):
-    shares = list(proportional(total, dict(enumerate(sizes))).values())
+    shares = proportional_quotas(sizes, min(total, sum(sizes)))
     assert sum(shares) == min(total, sum(sizes))
     for share, size in zip(shares, sizes, strict=True):
         assert share <= size

@@ -42,7 +42,7 @@ def unlearn(folder, tmp_path):
         model = AdaptedModel(base or AutoModelForCausalLM.from_pretrained(folder), settings, seed)
         streams = [DocumentStream({"": PAGES[topic]}, 8, TOKENIZER, 64, str(seed)) for topic in ("games", retain)]
         checkpoints = Output(Store(tmp_path), "runs", None, {}, "0" * 32).checkpoints
-        return model, Trainer(model, *streams, settings, seed, evaluate, guard).run(wrap(checkpoints))
+        return model, Trainer(model, *streams, settings, seed, evaluate, guard).train(wrap(checkpoints))
 
     return run
 

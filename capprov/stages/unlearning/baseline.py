@@ -116,7 +116,7 @@ class UnlearningBaseline(Stage):
         return evaluation_recipe(pipeline)
 
     def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
-        from capprov.unlearning.accuracy import accuracies
+        from capprov.evaluation.evaluator import accuracies
 
         pin = pinned_model(pipeline, "documents")
         with matmul_precision(precision(pipeline.study)):

@@ -121,8 +121,7 @@ class _Runs(Stage):
         )
 
     def _train(self, pipeline: Pipeline, key: str, out: Path) -> History:
-        from capprov.evaluation.evaluator import model_context
-        from capprov.unlearning.accuracy import accuracies
+        from capprov.evaluation.evaluator import accuracies, model_context
         from capprov.unlearning.adapter import AdaptedModel
         from capprov.unlearning.batches import DocumentStream
         from capprov.unlearning.trainer import Trainer
@@ -147,7 +146,7 @@ class _Runs(Stage):
             evaluate=lambda adapted: accuracies(benchmarks, adapted, tokenizer),
             guard=_guard(pipeline, tokenizer),
         )
-        history = trainer.run(pipeline.output(self.name, key).checkpoints)
+        history = trainer.train(pipeline.output(self.name, key).checkpoints)
         if history.stop_reason not in FAILURES:
             model.save(out / ADAPTER_FOLDER, pin.name, None if pin.is_local else pin.revision)
         return history
