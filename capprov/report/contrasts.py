@@ -1,13 +1,16 @@
 """The section on how the benchmarks' maps differ."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 
-from capprov.report.heatmaps import bin_heatmap, matrix_heatmap
+from capprov.report.findings import stands_out
+from capprov.report.heatmaps import difference_heatmap, matrix_heatmap
 from capprov.report.plots import interval_panels, interval_plot, interval_row
 from capprov.report.sections import Block, Figure, Folded, Heading, ReportInputs, Row, Section, Table
-from capprov.report.trust import LEVELS, VERDICTS, is_noise, noise_notes, verdict_notes, verdict_of
+from capprov.report.tables import Columns, interval_cell, probability_cell, tabulate
+from capprov.report.trust import LEVELS, VERDICTS, is_noise, level_rows, noise_notes, verdict_notes, verdict_of
 from capprov.report.wording import listing, number, probability, signed, with_interval
+from capprov.schemas.rows import grouped
 
 _PATTERNS = {
     "general_support": "High for every benchmark",
@@ -26,32 +29,27 @@ def pairs(inputs: ReportInputs) -> dict[tuple[str, str], Row]:
     return {(row["benchmark"], row["other"]): row for row in inputs.rows("correlations")}
 
 
-def correlation_figure(
-    inputs: ReportInputs, names: Sequence[str], name: str = "correlations", notes: Sequence[str] = ()
-) -> Figure:
+def correlation_figure(inputs: ReportInputs, names: Sequence[str], notes: Sequence[str] = ()) -> Figure:
     found = pairs(inputs)
     chart = matrix_heatmap({(a, b): found[a, b]["pearson"] for a in names for b in names}, "Pearson r", 1.0)
     caption = "Pearson r between the maps, over the filled bins."
-    return Figure(name, "How alike the maps are", caption, chart, names, notes=notes)
+    return Figure("correlations", "How alike the maps are", caption, chart, names, notes=notes)
 
 
 def _correlation_table(inputs: ReportInputs, names: Sequence[str]) -> Table:
-    rows = [
-        [
-            a,
-            b,
-            with_interval(row["pearson"], row["low"], row["high"]),
-            signed(row["spearman"]),
-            signed(row["cross_half"]),
-        ]
-        for a, b in combinations(names, 2)
-        for row in [pairs(inputs)[a, b]]
+    found = pairs(inputs)
+    columns: Columns = [
+        ("", "{benchmark}"),
+        ("", "{other}"),
+        ("Pearson", interval_cell("pearson")),
+        ("Spearman", "{spearman:+.2f}"),
+        ("Across halves", "{cross_half:+.2f}"),
     ]
     note = (
         "Intervals resample bins. All maps use the same documents, so the luck of that draw can make two maps agree. "
         "The last column takes them from different halves of the documents, which removes that and adds noise."
     )
-    return Table("Correlations", ["", "", "Pearson", "Spearman", "Across halves"], rows, note)
+    return tabulate("Correlations", columns, [found[pair] for pair in combinations(names, 2)], note)
 
 
 def stands_apart(inputs: ReportInputs, delta: Row) -> bool:
@@ -83,7 +81,7 @@ def _finding(inputs: ReportInputs, names: Sequence[str]) -> list[str]:
 
 
 def _delta_blocks(inputs: ReportInputs, names: Sequence[str]) -> list[Block]:
-    rows = [row for row in inputs.rows("deltas") if row["level"] == "grid" or len(inputs.axes) > 1]
+    rows = level_rows(inputs, "deltas")
     if not rows:
         return ["Δ, which says whether one benchmark stands apart, needs three benchmarks and three filled bins."]
     points = [
@@ -96,24 +94,20 @@ def _delta_blocks(inputs: ReportInputs, names: Sequence[str]) -> list[Block]:
         "bins. A noisier map also has a higher Δ, so a filled dot needs an interval above zero, a permutation test at "
         "p < 0.05, and a map that is not mostly noise."
     )
-    table = [
-        [
-            row["benchmark"],
-            LEVELS[row["level"]],
-            with_interval(row["delta"], row["low"], row["high"]),
-            probability(row["p_value"]),
-        ]
-        for row in rows
+    columns: Columns = [
+        ("", "{benchmark}"),
+        ("Level", lambda row: LEVELS[row["level"]]),
+        ("Δ", interval_cell("delta")),
+        ("p", probability_cell("p_value")),
     ]
     chart, notes = interval_panels(points, "Δ", 200), noise_notes(inputs, names)
     return [
         Figure("delta", "Does one benchmark stand apart?", caption, chart, names, notes=notes),
-        Table("Δ and its permutation test", ["", "Level", "Δ", "p"], table, folded=True),
+        tabulate("Δ and its permutation test", columns, rows, folded=True),
     ]
 
 
-def _gap_figures(inputs: ReportInputs, names: Sequence[str]) -> list[Block]:
-    figures: list[Block] = []
+def _gap_figures(inputs: ReportInputs, names: Sequence[str]) -> Iterator[Figure]:
     for axis in inputs.axes:
         if rows := inputs.rows("gaps", axis=axis):
             points = [interval_row(inputs.label(axis, row["label"]), row, "gap", row["benchmark"]) for row in rows]
@@ -122,8 +116,7 @@ def _gap_figures(inputs: ReportInputs, names: Sequence[str]) -> list[Block]:
                 f"{_TWO_INTERVALS}, at a false discovery rate of 5%."
             )
             title, chart = f"Gap to the other benchmarks, by {axis}", interval_panels(points, "gap, in z")
-            figures.append(Figure(f"gaps-{axis}", title, caption, chart, names, notes=noise_notes(inputs, names)))
-    return figures
+            yield Figure(f"gaps-{axis}", title, caption, chart, names, notes=noise_notes(inputs, names))
 
 
 def _register_blocks(inputs: ReportInputs) -> list[Block]:
@@ -144,38 +137,30 @@ def _leverage_table(inputs: ReportInputs) -> Table:
     deltas = {row["benchmark"]: row["delta"] for row in inputs.rows("deltas", level="grid")}
     loadings = {row["benchmark"]: row["loading"] for row in inputs.rows("register_loadings")}
     rows = [
-        [
-            row["benchmark"],
-            inputs.bin_name(row),
-            number(row["variance_share"], ".0%"),
-            f"{signed(deltas.get(row['benchmark']))} → {signed(row['delta_without'])}",
-            f"{signed(loadings.get(row['benchmark']))} → {signed(row['register_loading_without'])}",
-        ]
+        row | {"delta": deltas.get(row["benchmark"]), "loading": loadings.get(row["benchmark"])}
         for row in inputs.rows("leverage")
     ]
-    columns = ["", "Heaviest bin", "Share of variance", "Δ, with and without", "Register loading, with and without"]
-    return Table("How much rests on one bin", columns, rows)
+    columns: Columns = [
+        ("", "{benchmark}"),
+        ("Heaviest bin", inputs.bin_name),
+        ("Share of variance", "{variance_share:.0%}"),
+        ("Δ, with and without", "{delta:+.2f} → {delta_without:+.2f}"),
+        ("Register loading, with and without", "{loading:+.2f} → {register_loading_without:+.2f}"),
+    ]
+    return tabulate("How much rests on one bin", columns, rows)
 
 
 def _design_blocks(inputs: ReportInputs) -> list[Block]:
     main, others = list[Block](), list[Block]()
     for position, contrast in enumerate(inputs.rows("design_contrasts"), 1):
-        cells = [
-            row
-            | {
-                "marked": row["q_value"] is not None and row["q_value"] < 0.05,
-                "detail": with_interval(row["difference"], row["low"], row["high"]),
-            }
-            for row in inputs.rows("design_differences", contrast=contrast["contrast"])
-        ]
         kind, title = contrast["kind"], contrast["contrast"]
+        rows = inputs.rows("design_differences", contrast=title)
+        cells = [row | {"marked": stands_out(row, "q_value")} for row in rows]
         figure = Figure(
             f"design-{position}-{kind}",
             title if kind == "pair" else title[0].upper() + title[1:],
             "The difference of the two sides' mean z. A dot marks one that is not 0 at a false discovery rate of 5%.",
-            bin_heatmap(
-                inputs.taxonomy, cells, "difference", "difference in z", faded=contrast["verdict"] == "mostly_noise"
-            ),
+            difference_heatmap(inputs.taxonomy, cells, "difference in z", contrast["verdict"] == "mostly_noise"),
             contrast["benchmarks"],
             notes=verdict_notes("difference", contrast),
         )
@@ -186,18 +171,15 @@ def _design_blocks(inputs: ReportInputs) -> list[Block]:
 
 
 def _pattern_table(inputs: ReportInputs) -> Table:
-    groups: dict[str, list[Row]] = {}
-    for pattern, words in _PATTERNS.items():
-        for row in inputs.rows("bin_patterns", pattern=pattern):
-            groups.setdefault(f"{words} {row['specific_to'] or ''}".strip(), []).append(row)
-    rows = [
-        [
-            title,
-            f"{len(own)}",
-            "; ".join(f"{inputs.bin_name(row)} ({number(row['margin'], '.1f')})" for row in own[:_BINS_NAMED]),
-        ]
-        for title, own in groups.items()
-    ]
+    def named(row: Row) -> str:
+        return f"{inputs.bin_name(row)} ({number(row['margin'], '.1f')})"
+
+    groups = {
+        f"{words} {owner or ''}".strip(): own
+        for pattern, words in _PATTERNS.items()
+        for (owner,), own in grouped(inputs.rows("bin_patterns", pattern=pattern), "specific_to").items()
+    }
+    rows = [[title, f"{len(own)}", "; ".join(map(named, own[:_BINS_NAMED]))] for title, own in groups.items()]
     note = (
         "High is z ≥ 1 and low is z ≤ −1. In brackets is the weakest |z| of a general bin, or a specific bin's lead "
         "over the other benchmarks. Noise alone makes about one bin in six high, so the counts are not findings."

@@ -8,11 +8,12 @@ import altair as alt
 
 from capprov.report.heatmaps import bin_heatmap
 from capprov.report.sections import Block, Figure, Folded, ReportInputs, Row, Section, Table
-from capprov.report.style import CATEGORIES, NEUTRAL, SEQUENTIAL, data
+from capprov.report.style import CATEGORIES, FROM_ZERO, NEUTRAL, SEQUENTIAL, data
 from capprov.report.wording import count, listing, number
 
 _MEASURES = {"documents": "doc_count", "tokens": "token_count"}
 _SHORT_BINS_SHOWN = 50
+_GREY = "Grey bins are empty."
 
 
 def _log_heatmap(inputs: ReportInputs, values: dict[int, float], legend: str) -> Any:
@@ -23,14 +24,8 @@ def _log_heatmap(inputs: ReportInputs, values: dict[int, float], legend: str) ->
     scale = alt.Scale(type="log", scheme=SEQUENTIAL, domain=[least, max(most, 2 * least)])
     steps = (1,) if most > 100 * least else (1, 2, 5) if most > 5 * least else (1, 1.5, 2, 3, 4, 5, 6, 8)
     ticks = [step * 10**power for power in range(floor(log10(least)), ceil(log10(most)) + 1) for step in steps]
-    return bin_heatmap(
-        inputs.taxonomy,
-        rows,
-        "value",
-        legend,
-        scale=scale,
-        ticks=[tick for tick in ticks if least <= tick <= max(most, 2 * least)],
-    )
+    shown = [tick for tick in ticks if least <= tick <= max(most, 2 * least)]
+    return bin_heatmap(inputs.taxonomy, rows, "value", legend, scale=scale, ticks=shown)
 
 
 def _marginals_figure(inputs: ReportInputs) -> list[Block]:
@@ -106,34 +101,28 @@ def corpus_section(inputs: ReportInputs) -> Section:
     bins = inputs.rows("corpus_bins")
     summary = {row["statistic"]: row["value"] for row in inputs.rows("corpus_summary")}
     documents, sampled = (sum(row[column] for row in bins) for column in ("doc_count", "sampled"))
-    filled = sum(row["sampled"] > 0 for row in bins)
+    filled = [row for row in bins if row["sampled"]]
     starved = sum(row["proportional"] < row["stratified"] for row in bins)
     opening = (
         f"The labelled corpus has {count(documents, 'unique document')}. Over its {count(len(bins), 'bin')}, the Gini "
         f"coefficient is {number(summary['gini_documents'])} for documents and {number(summary['gini_tokens'])} for "
         f"tokens, and it is as diverse as {summary['effective_bins_documents']:,.0f} equal bins. The working set has "
-        f"{count(sampled, 'document')} in {count(filled, 'bin')}. A proportional draw would leave "
+        f"{count(sampled, 'document')} in {count(len(filled), 'bin')}. A proportional draw would leave "
         f"{count(starved, 'bin')} with fewer documents than an equal draw of the same size."
     )
     sizes = _log_heatmap(inputs, {row["bin_id"]: row["doc_count"] for row in bins}, "documents")
-    lengths = _log_heatmap(
-        inputs, {row["bin_id"]: row["token_count"] / max(row["doc_count"], 1) for row in bins}, "tokens"
-    )
-    fill = [{"bin_id": row["bin_id"], "value": row["sampled"]} for row in bins if row["sampled"]]
-    sample = bin_heatmap(inputs.taxonomy, fill, "value", "documents", scale=alt.Scale(scheme=SEQUENTIAL, zero=True))
+    mean_tokens = {row["bin_id"]: row["token_count"] / max(row["doc_count"], 1) for row in bins}
+    lengths = _log_heatmap(inputs, mean_tokens, "tokens")
+    sample = bin_heatmap(inputs.taxonomy, filled, "sampled", "documents", scale=FROM_ZERO)
     more = [
         Figure(
             "corpus-lengths", "Mean document length", "Tokens in a bin's average document, on a log scale.", lengths
         ),
-        Figure(
-            "sample-fill", "Documents in the working set", "What was drawn from each bin. Grey bins are empty.", sample
-        ),
+        Figure("sample-fill", "Documents in the working set", f"What was drawn from each bin. {_GREY}", sample),
     ]
     blocks: list[Block] = [
         opening,
-        Figure(
-            "corpus-bins", "Documents in the corpus", "Unique documents, on a log scale. Grey bins are empty.", sizes
-        ),
+        Figure("corpus-bins", "Documents in the corpus", f"Unique documents, on a log scale. {_GREY}", sizes),
         *_marginals_figure(inputs),
         _concentration_figure(bins),
         Folded("Document length and the sample's fill", more),

@@ -7,7 +7,7 @@ import altair as alt
 
 from capprov.report.sections import Row
 from capprov.report.style import EMPTY, data, diverging_scale
-from capprov.report.wording import number
+from capprov.report.wording import number, with_interval
 from capprov.study.taxonomy import Taxonomy
 
 Z_LIMIT = 3.0
@@ -63,6 +63,11 @@ def bin_heatmap(
         ink = alt.condition("datum.marked", ink, alt.value("#222222"))
     numbers = base.transform_filter("datum.text").mark_text(fontSize=9, dy=1).encode(text="text:N", color=ink)
     return alt.layer(*layers, numbers, dots.encode(color=dark)).properties(width=alt.Step(step), height=alt.Step(step))
+
+
+def difference_heatmap(taxonomy: Taxonomy, rows: Sequence[Row], legend: str, faded: bool) -> Any:
+    cells = [row | {"detail": with_interval(row["difference"], row["low"], row["high"])} for row in rows]
+    return bin_heatmap(taxonomy, cells, "difference", legend, faded=faded)
 
 
 def matrix_heatmap(

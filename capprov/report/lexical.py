@@ -3,11 +3,12 @@
 import altair as alt
 
 from capprov.report.plots import interval_panels, interval_row
-from capprov.report.sections import Block, Figure, ReportInputs, Section, Table
+from capprov.report.sections import Block, Figure, ReportInputs, Row, Section, Table
 from capprov.report.style import CATEGORIES, data
 from capprov.report.trust import noise_notes
 from capprov.report.wording import number
 from capprov.schemas.analysis import FORMAT_CLUSTERS, LEXICAL_FEATURES
+from capprov.schemas.rows import distinct
 
 _CUES_SHOWN = 4
 PROXIES = Table(
@@ -50,7 +51,7 @@ def _profile_figure(inputs: ReportInputs) -> list[Block]:
     rows = [row for row in inputs.rows("lexical_profiles") if row["zscore"] is not None]
     if not rows:
         return ["No lexical profile: the documents that were read do not vary."]
-    names = list(dict.fromkeys(row["benchmark"] for row in rows))
+    names = distinct(rows, "benchmark")
     points = [interval_row(LEXICAL_FEATURES[row["feature"]], row, "zscore", row["benchmark"]) for row in rows]
     caption = (
         "The top bins' mean against the corpus's, in standard deviations of the corpus's documents. The 95% interval "
@@ -65,7 +66,7 @@ def _cluster_figure(inputs: ReportInputs) -> list[Block]:
     found = inputs.rows("provenance_cues", cue="format_cluster")
     if not found:
         return ["Format clusters need WebOrganizer's formats."]
-    names, clusters = list(dict.fromkeys(row["benchmark"] for row in found)), list(FORMAT_CLUSTERS)
+    names, clusters = distinct(found, "benchmark"), list(FORMAT_CLUSTERS)
     baseline = "(whole corpus)"
     shares = {(row["benchmark"], row["value"]): row["top_share"] for row in found}
     shares |= {(baseline, row["value"]): row["corpus_share"] for row in found}
@@ -73,36 +74,27 @@ def _cluster_figure(inputs: ReportInputs) -> list[Block]:
         {"name": name, "cluster": cluster, "order": clusters.index(cluster), "share": share}
         for (name, cluster), share in shares.items()
     ]
-    chart = (
-        alt.Chart(data(rows))
-        .mark_bar(stroke="white", strokeWidth=0.8)
-        .encode(
-            x=alt.X("share:Q", title="share", axis=alt.Axis(format="%", tickCount=5), scale=alt.Scale(domain=[0, 1])),
-            y=alt.Y("name:N", title=None, scale=alt.Scale(domain=[*names, baseline]), axis=alt.Axis(ticks=False)),
-            color=alt.Color("cluster:N", title=None, scale=alt.Scale(domain=clusters, range=CATEGORIES[:6])),
-            order="order:Q",
-            tooltip=["name:N", "cluster:N", alt.Tooltip("share:Q", format=".0%")],
-        )
-        .properties(width=460, height=alt.Step(24))
+    frame = alt.Chart(data(rows), width=460, height=alt.Step(24))
+    chart = frame.mark_bar(stroke="white", strokeWidth=0.8).encode(
+        x=alt.X("share:Q", title="share", axis=alt.Axis(format="%", tickCount=5), scale=alt.Scale(domain=[0, 1])),
+        y=alt.Y("name:N", title=None, scale=alt.Scale(domain=[*names, baseline]), axis=alt.Axis(ticks=False)),
+        color=alt.Color("cluster:N", title=None, scale=alt.Scale(domain=clusters, range=CATEGORIES[:6])),
+        order="order:Q",
+        tooltip=["name:N", "cluster:N", alt.Tooltip("share:Q", format=".0%")],
     )
     caption = "The share of each map's top bins in six clusters of formats, and the share of the corpus's documents."
-    return [
-        Figure("format-clusters", "Formats of the top bins", caption, chart, names, notes=noise_notes(inputs, names))
-    ]
+    notes = noise_notes(inputs, names)
+    return [Figure("format-clusters", "Formats of the top bins", caption, chart, names, notes=notes)]
 
 
 def _cue_table(inputs: ReportInputs) -> list[Block]:
+    def shares(row: Row) -> str:
+        return f"{row['value']} {number(row['top_share'], '.1%')} ({number(row['corpus_share'], '.1%')})"
+
     if not inputs.study.report.include_documents:
         return []
     rows = [
-        [
-            name,
-            cue,
-            "; ".join(
-                f"{row['value']} {number(row['top_share'], '.1%')} ({number(row['corpus_share'], '.1%')})"
-                for row in found[:_CUES_SHOWN]
-            ),
-        ]
+        [name, cue, "; ".join(map(shares, found[:_CUES_SHOWN]))]
         for name in inputs.study.query_sets
         for cue in ("source", "host")
         if (found := inputs.rows("provenance_cues", benchmark=name, cue=cue))

@@ -1,13 +1,16 @@
 """The section with each query set's map, its marginals and its strongest bins."""
 
+from collections.abc import Iterator
+
 import altair as alt
 import numpy as np
 
 from capprov.report.findings import map_finding, opening_findings, ranked_bins, stands_out, z_text
-from capprov.report.heatmaps import bin_heatmap
+from capprov.report.heatmaps import bin_heatmap, difference_heatmap
 from capprov.report.plots import interval_plot, interval_row
 from capprov.report.sections import Block, Figure, Folded, Heading, ReportInputs, Section, Table
-from capprov.report.style import SEQUENTIAL
+from capprov.report.style import FROM_ZERO
+from capprov.report.tables import Columns, interval_cell, probability_cell, tabulate
 from capprov.report.trust import (
     LEVELS,
     VERDICTS,
@@ -18,7 +21,7 @@ from capprov.report.trust import (
     verdict_notes,
     verdict_of,
 )
-from capprov.report.wording import count, listing, number, probability, signed, with_interval
+from capprov.report.wording import count, listing, probability, signed
 
 _TABLED, _OPPOSING = 10, 5
 
@@ -65,45 +68,37 @@ def _marginals_figure(inputs: ReportInputs, name: str) -> list[Figure]:
 def _strongest_table(inputs: ReportInputs, name: str) -> Table:
     ranked = ranked_bins(inputs, name)
     shown = ranked if len(ranked) <= _TABLED + _OPPOSING else ranked[:_TABLED] + ranked[-_OPPOSING:]
-    rows = [
-        [
-            f"{row['rank']}",
-            inputs.bin_name(row),
-            z_text(row),
-            probability(row["z_q_value"]),
-            with_interval(row["mean_score"], row["low"], row["high"], "+.2g"),
-            probability(row["q_value"]),
-            number(row["top_share"], ".0%"),
-        ]
-        for row in shown
+    columns: Columns = [
+        ("Rank", "{rank}"),
+        ("Bin", inputs.bin_name),
+        ("z", z_text),
+        ("q against the average", probability_cell("z_q_value")),
+        ("Mean score", interval_cell("mean_score", "+.2g")),
+        ("q against zero", probability_cell("q_value")),
+        ("Draws in the top", "{top_share:.0%}"),
     ]
-    columns = ["Rank", "Bin", "z", "q against the average", "Mean score", "q against zero", "Draws in the top"]
-    return Table("Highest and lowest bins", columns, rows, folded=True)
+    return tabulate("Highest and lowest bins", columns, shown, folded=True)
 
 
-def _mass_figures(inputs: ReportInputs, name: str) -> list[Block]:
-    rows, figures = inputs.rows("bin_matrices", benchmark=name), list[Block]()
+def _mass_figures(inputs: ReportInputs, name: str) -> Iterator[Figure]:
+    rows = inputs.rows("bin_matrices", benchmark=name)
     notes, stem = noise_notes(inputs, [name]), inputs.stem(name)
     if total := sum(abs(row["natural_mass"] or 0) for row in rows):
         shares = [row | {"share": 100 * row["natural_mass"] / total} for row in rows if row["doc_count"]]
         sizes = [abs(row["share"]) for row in shares if row["share"]]
-        chart = bin_heatmap(
-            inputs.taxonomy, shares, "share", "% of mass", float(np.quantile(sizes, 0.99, method="higher"))
-        )
+        limit = float(np.quantile(sizes, 0.99, method="higher"))
+        chart = bin_heatmap(inputs.taxonomy, shares, "share", "% of mass", limit)
         caption = (
             "Each bin's mean score times its share of the corpus's documents, as a share of the summed absolute "
             "values. The map above asks which kind of text helps; this asks where the corpus's help comes from."
         )
         title = f"Influence on {name}, weighted to the corpus"
-        figures.append(Figure(f"natural-mass-{stem}", title, caption, chart, [name], notes=notes))
+        yield Figure(f"natural-mass-{stem}", title, caption, chart, [name], notes=notes)
     if total := sum(row["absolute_mass"] or 0 for row in rows):
         shares = [row | {"share": 100 * row["absolute_mass"] / total} for row in rows if row["doc_count"]]
-        chart = bin_heatmap(
-            inputs.taxonomy, shares, "share", "% of mass", scale=alt.Scale(scheme=SEQUENTIAL, zero=True)
-        )
+        chart = bin_heatmap(inputs.taxonomy, shares, "share", "% of mass", scale=FROM_ZERO)
         caption = "Each bin's share of the summed absolute scores. A bin with fewer scored documents holds less."
-        figures.append(Figure(f"absolute-mass-{stem}", f"Absolute influence on {name}", caption, chart, [name]))
-    return figures
+        yield Figure(f"absolute-mass-{stem}", f"Absolute influence on {name}", caption, chart, [name])
 
 
 def _correctness(inputs: ReportInputs, name: str) -> list[Block]:
@@ -119,18 +114,16 @@ def _correctness(inputs: ReportInputs, name: str) -> list[Block]:
         f"The maps of {sides} correlate at r = {signed(test['pearson'])}, "
         f"{'less than' if differ else 'no less than'} those of a random split (p = {probability(test['p_value'])})."
     )
-    cells = [row | {"detail": with_interval(row["difference"], row["low"], row["high"])} for row in rows]
-    chart = bin_heatmap(inputs.taxonomy, cells, "difference", "right − wrong, in z", faded=not differ)
-    notes = [
-        *noise_notes(inputs, [name]),
-        *([] if differ else ["A random split of the queries differs as much, so the cells are faded."]),
-    ]
+    chart = difference_heatmap(inputs.taxonomy, rows, "right − wrong, in z", faded=not differ)
+    notes = noise_notes(inputs, [name])
+    if not differ:
+        notes.append("A random split of the queries differs as much, so the cells are faded.")
     caption = f"z from the correctly answered queries minus z from the others, each standardised alone. {outcome}"
     title = f"Right against wrong answers on {name}"
     return [Figure(f"correctness-{inputs.stem(name)}", title, caption, chart, [name], notes=notes)]
 
 
-def _blocks(inputs: ReportInputs, name: str) -> list[Block]:
+def _map_blocks(inputs: ReportInputs, name: str) -> list[Block]:
     marginals = [row for row in inputs.rows("map_reliability", benchmark=name) if row["level"] != "grid"]
     return [
         map_finding(inputs, name),
@@ -138,7 +131,7 @@ def _blocks(inputs: ReportInputs, name: str) -> list[Block]:
         *_marginals_figure(inputs, name),
         *([" ".join(trust_sentence(inputs, row) for row in marginals)] if len(inputs.axes) > 1 and marginals else []),
         _strongest_table(inputs, name),
-        Folded("Corpus-weighted and absolute mass", _mass_figures(inputs, name)),
+        Folded("Corpus-weighted and absolute mass", list(_mass_figures(inputs, name))),
         Folded("Right against wrong answers", _correctness(inputs, name)),
     ]
 
@@ -147,10 +140,10 @@ def maps_section(inputs: ReportInputs) -> Section:
     blocks: list[Block] = []
     benchmarks = list(inputs.study.benchmarks)
     for name in benchmarks:
-        blocks += [Heading(name), *_blocks(inputs, name)]
+        blocks += [Heading(name), *_map_blocks(inputs, name)]
     if probes := [name for name in inputs.study.query_sets if name not in benchmarks]:
         blocks.append(Heading("Probes"))
         for name in probes:
             flag = ", flagged by the gate" if name in inputs.warnings else ""
-            blocks.append(Folded(f"{name}: {VERDICTS[verdict_of(inputs, name)]}{flag}", _blocks(inputs, name)))
+            blocks.append(Folded(f"{name}: {VERDICTS[verdict_of(inputs, name)]}{flag}", _map_blocks(inputs, name)))
     return Section("maps", "Maps", opening_findings(inputs), blocks)

@@ -1,7 +1,7 @@
 """The report's sections in order, and the single HTML page that holds them with all that they need."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib.resources import files
 
@@ -20,29 +20,26 @@ from capprov.report.scores import scores_section
 from capprov.report.sections import Block, Figure, Folded, ReportInputs, Section
 from capprov.report.style import Spec, figure_spec
 from capprov.report.trust import trust_section
+from capprov.report.unlearning import unlearning_section
 from capprov.report.wording import count
 
 
 def build_sections(inputs: ReportInputs, addresses: Sequence[Sequence[str]] = ()) -> list[Section]:
     sections = [maps_section(inputs), trust_section(inputs), contrasts_section(inputs), probes_section(inputs)]
     if inputs.study.unlearning:
-        from capprov.report.unlearning import unlearning_section
-
         sections.append(unlearning_section(inputs))
     sections += [lexical_section(inputs), scores_section(inputs), corpus_section(inputs)]
     return [*sections, recipe_section(inputs, addresses)]
 
 
-def _figures(blocks: Iterable[Block]) -> Iterator[Figure]:
-    for block in blocks:
-        if isinstance(block, Figure):
-            yield block
-        elif isinstance(block, Folded):
-            yield from _figures(block.blocks)
-
-
-def figures_of(sections: Sequence[Section]) -> list[Figure]:
-    return [figure for section in sections for figure in _figures(section.blocks)]
+def figures_of(parts: Iterable[Section | Block]) -> list[Figure]:
+    figures = []
+    for part in parts:
+        if isinstance(part, Figure):
+            figures.append(part)
+        elif isinstance(part, Section | Folded):
+            figures += figures_of(part.blocks)
+    return figures
 
 
 def figure_specs(inputs: ReportInputs, sections: Sequence[Section]) -> dict[str, Spec]:

@@ -1,12 +1,15 @@
 """The section on what benchmarks and probes share, and on the variants of a query."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from capprov.report.contrasts import correlation_figure, pairs
 from capprov.report.heatmaps import Z_LIMIT, matrix_heatmap
 from capprov.report.sections import Block, Figure, Heading, ReportInputs, Section, Table
+from capprov.report.tables import Columns, tabulate
 from capprov.report.trust import VERDICTS, noise_notes, verdict_of
-from capprov.report.wording import count, listing, number, signed, with_interval
+from capprov.report.wording import count, listing, signed, with_interval
+from capprov.schemas.rows import known
 
 _SHOWN = 15
 
@@ -25,38 +28,31 @@ def _consensus_blocks(inputs: ReportInputs, order: list[str], voters: list[str])
         "Bins in order of the voters with positive z, then those with z ≥ 1, then mean z. Columns in brackets do not "
         "vote. Support for a bin is no evidence that one of its documents causes all these capabilities."
     )
-    rows = [
-        [
-            f"{row['place']}",
-            inputs.bin_name(row),
-            f"{row['positive']}",
-            f"{row['strong']}",
-            signed(row["mean_z"]),
-            number(row["sd_z"]),
-        ]
-        for row in top
+    votes: Columns = [
+        ("", "{place}"),
+        ("Bin", inputs.bin_name),
+        ("Positive", "{positive}"),
+        ("z ≥ 1", "{strong}"),
+        ("Mean z", "{mean_z:+.2f}"),
+        ("SD", "{sd_z:.2f}"),
     ]
     chart, notes = matrix_heatmap(values, "z", Z_LIMIT, ".1f"), noise_notes(inputs, voters)
     return [
         Figure("consensus", "Bins with the broadest support", caption, chart, order, notes=notes),
-        Table(f"Votes of {listing(voters)}", ["", "Bin", "Positive", "z ≥ 1", "Mean z", "SD"], rows, folded=True),
+        tabulate(f"Votes of {listing(voters)}", votes, top, folded=True),
     ]
 
 
-def _profile_figures(inputs: ReportInputs, order: list[str]) -> list[Block]:
-    figures: list[Block] = []
+def _profile_figures(inputs: ReportInputs, order: list[str]) -> Iterator[Figure]:
     for axis in inputs.axes:
-        means = {(row["label"], row["benchmark"]): row["mean_z"] for row in inputs.rows("marginals", axis=axis)}
-        labels = dict.fromkeys(label for label, _ in means)
-        if values := {
-            (inputs.label(axis, label), name): means.get((label, name)) for label in labels for name in order
-        }:
+        if rows := inputs.rows("marginals", axis=axis):
+            means = {(inputs.label(axis, row["label"]), row["benchmark"]): row["mean_z"] for row in rows}
+            values = {(label, name): means.get((label, name)) for label, _ in means for name in order}
             chart = matrix_heatmap(values, "mean z", max(abs(value) for value in means.values()))
             noisy = [name for name in order if verdict_of(inputs, name, axis) == "mostly_noise"]
             notes = [f"Mostly noise: {listing(noisy)}."] if noisy else []
             caption = f"Each map's mean z by {axis}, in the order of the clustering."
-            figures.append(Figure(f"profiles-{axis}", f"Profiles by {axis}", caption, chart, order, notes=notes))
-    return figures
+            yield Figure(f"profiles-{axis}", f"Profiles by {axis}", caption, chart, order, notes=notes)
 
 
 def _recurrent_blocks(inputs: ReportInputs) -> list[Block]:
@@ -65,19 +61,14 @@ def _recurrent_blocks(inputs: ReportInputs) -> list[Block]:
     found = inputs.rows("recurrent_documents")
     if not found:
         return ["No document strongly supports two or more voters."]
-    with_ids = inputs.study.report.include_documents
-    rows = [
-        [
-            *([row["doc_id"]] if with_ids else []),
-            inputs.bin_name(row),
-            listing(row["benchmarks"]),
-            number(row["recurrence"], ".1f"),
-        ]
-        for row in found[:_SHOWN]
+    columns: Columns = [
+        *([("Document", "{doc_id}")] if inputs.study.report.include_documents else []),
+        ("Bin", inputs.bin_name),
+        ("Supports", lambda row: listing(row["benchmarks"])),
+        ("Recurrence", "{recurrence:.1f}"),
     ]
     note = f"{count(len(found), 'document')} in all. This is a lead for an audit, and weaker evidence than a bin."
-    columns = [*(["Document"] if with_ids else []), "Bin", "Supports", "Recurrence"]
-    return [Table("Documents that strongly support several query sets", columns, rows, note)]
+    return [tabulate("Documents that strongly support several query sets", columns, found[:_SHOWN], note)]
 
 
 def _variants(inputs: ReportInputs) -> tuple[list[str], list[Block]]:
@@ -102,13 +93,11 @@ def _variants(inputs: ReportInputs) -> tuple[list[str], list[Block]]:
     ]
     columns = ["", "Variant", "Pearson", "Spearman", "Register loading", "Highest bin", "The variant's map"]
     note = "Each pair has the same items, documents and projections, so only the way of asking differs."
-    blocks: list[Block] = [
-        Heading("Query variants"),
-        Table("The same benchmark, asked another way", columns, rows, note),
-    ]
-    r = [value for name, original in variants.items() if (value := found[original, name]["pearson"]) is not None]
-    span = listing(dict.fromkeys(map(signed, [min(r), max(r)]))).replace(" and ", " to ") if r else None
-    return [f"Asked in another variant, a benchmark's map correlates with its own at r = {span}."] if r else [], blocks
+    table = Table("The same benchmark, asked another way", columns, rows, note)
+    r = known((found[original, name] for name, original in variants.items()), "pearson")
+    span = " to ".join(dict.fromkeys(map(signed, [min(r), max(r)]))) if r else None
+    findings = [f"Asked in another variant, a benchmark's map correlates with its own at r = {span}."] if r else []
+    return findings, [Heading("Query variants"), table]
 
 
 def probes_section(inputs: ReportInputs) -> Section:
@@ -121,8 +110,9 @@ def probes_section(inputs: ReportInputs) -> Section:
     note = "Average linkage on 1 − r, cut at r = 0.5. Noise lowers r, so a noisy map ends up alone."
     blocks: list[Block] = [Table("Clusters of maps", ["", "Tier", "Cluster", "Mean r to the others"], rows, note)]
     if len(order) > len(inputs.study.benchmarks):
-        figure = correlation_figure(inputs, order, "clusters", noise_notes(inputs, order))
-        blocks.insert(0, replace(figure, title="Benchmarks and probes, in the order of the clustering"))
+        figure = correlation_figure(inputs, order, noise_notes(inputs, order))
+        title = "Benchmarks and probes, in the order of the clustering"
+        blocks.insert(0, replace(figure, name="clusters", title=title))
     findings, variants = _variants(inputs)
     blocks += [*_profile_figures(inputs, order), *_consensus_blocks(inputs, order, voters), *_recurrent_blocks(inputs)]
     if probes := list(inputs.study.probes):

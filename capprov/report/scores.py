@@ -2,10 +2,11 @@
 
 import altair as alt
 
-from capprov.report.plots import panels
-from capprov.report.sections import Block, Figure, ReportInputs, Row, Section, Table
-from capprov.report.style import CATEGORIES, OPPOSE, SUPPORT, data
-from capprov.report.wording import count, listing, number, signed
+from capprov.report.plots import ZERO_LINE, panels
+from capprov.report.sections import Block, Figure, ReportInputs, Row, Section
+from capprov.report.style import CATEGORIES, OPPOSE, SUPPORT
+from capprov.report.tables import tabulate
+from capprov.report.wording import count, listing, signed
 from capprov.schemas.analysis import BAR_WIDTH
 
 _CONFOUNDING_R = 0.3
@@ -27,24 +28,16 @@ def _histogram_figure(inputs: ReportInputs, summaries: dict[str, Row]) -> list[B
         return []
     floor = 0.6  # below 1, so that a bar of one document shows on the log scale
     powers = [10**power for power in range(len(str(max(row["documents"] for row in rows))))]
-    chart = (
-        alt.Chart(data(rows))
-        .mark_rect(x2Offset=0.5)
-        .encode(
-            x=alt.X("start:Q", title="score, in SD", axis=alt.Axis(tickCount=5)),
-            x2="end:Q",
-            y=alt.Y(
-                "documents:Q",
-                scale=alt.Scale(type="log", domainMin=floor, nice=False),
-                axis=alt.Axis(values=powers, format="~s"),
-            ),
-            y2=alt.datum(floor),
-            color=alt.condition("datum.start >= 0", alt.value(SUPPORT), alt.value(OPPOSE)),
-        )
-        .properties(width=175, height=140)
+    frame = alt.Chart(width=175, height=140)
+    chart = frame.mark_rect(x2Offset=0.5).encode(
+        x=alt.X("start:Q", title="score, in SD", axis=alt.Axis(tickCount=5)),
+        x2="end:Q",
+        y=alt.Y("documents:Q").scale(type="log", domainMin=floor, nice=False).axis(values=powers, format="~s"),
+        y2=alt.datum(floor),
+        color=alt.condition("datum.start >= 0", alt.value(SUPPORT), alt.value(OPPOSE)),
     )
     caption = "Documents by score, on a log scale that shows the tails. The bars at ±8 hold everything beyond."
-    return [Figure("score-distribution", "Document scores", caption, panels(chart, list(summaries)), list(summaries))]
+    return [Figure("score-distribution", "Document scores", caption, panels(chart, rows), list(summaries))]
 
 
 def _length_figure(inputs: ReportInputs, summaries: dict[str, Row]) -> list[Block]:
@@ -66,46 +59,32 @@ def _length_figure(inputs: ReportInputs, summaries: dict[str, Row]) -> list[Bloc
     base = alt.Chart().encode(x=alt.X("tokens:Q", title="tokens", scale=scale, axis=alt.Axis(values=ticks, format=",")))
     title = "mean score, in SD"
     chart = alt.layer(
-        alt.Chart().transform_aggregate(rows="count()").mark_rule(color="#555555").encode(y=alt.datum(0)),
+        ZERO_LINE.encode(y=alt.datum(0)),
         base.mark_rule(color=CATEGORIES[0]).encode(y=alt.Y("low:Q", title=title), y2="high:Q"),
         base.mark_line(point=alt.OverlayMarkDef(size=28), strokeWidth=1.2).encode(y=alt.Y("mean_score:Q", title=title)),
-        data=data(rows),
     ).properties(width=175, height=140)
     caption = (
         f"Mean score in bands of document length that hold at least {_FEWEST_IN_A_BAND} documents, with a 95% interval "
         f"over documents. The model read at most {inputs.study.attribution.max_tokens:,} tokens of each."
     )
-    return [Figure("score-by-length", "Score against length", caption, panels(chart, list(summaries)), list(summaries))]
+    return [Figure("score-by-length", "Score against length", caption, panels(chart, rows), list(summaries))]
 
 
 def scores_section(inputs: ReportInputs) -> Section:
     summaries = {
         name: row for name in inputs.study.query_sets for row in inputs.rows("score_summaries", benchmark=name)
     }
-    rows = [
-        [
-            name,
-            f"{row['doc_count']:,}",
-            number(row["mean_score"], "+.2g"),
-            number(row["sd"], ".2g"),
-            signed(row["skewness"]),
-            number(row["kurtosis"], ".1f"),
-            number(row["positive_share"], ".0%"),
-            *(signed(row[key]) for key in ("length_r", "absolute_length_r", "bin_length_r")),
-        ]
-        for name, row in summaries.items()
-    ]
     columns = [
-        "",
-        "Documents",
-        "Mean",
-        "SD",
-        "Skew",
-        "Excess kurtosis",
-        "Positive",
-        "Length r",
-        "|Score| length r",
-        "Bin length r",
+        ("", "{benchmark}"),
+        ("Documents", "{doc_count:,}"),
+        ("Mean", "{mean_score:+.2g}"),
+        ("SD", "{sd:.2g}"),
+        ("Skew", "{skewness:+.2f}"),
+        ("Excess kurtosis", "{kurtosis:.1f}"),
+        ("Positive", "{positive_share:.0%}"),
+        ("Length r", "{length_r:+.2f}"),
+        ("|Score| length r", "{absolute_length_r:+.2f}"),
+        ("Bin length r", "{bin_length_r:+.2f}"),
     ]
     note = "The last three correlate log length with the score, with its size, and over bins with the mean score."
     filled = len(inputs.rows("lexical_bins"))
@@ -122,6 +101,6 @@ def scores_section(inputs: ReportInputs) -> Section:
     blocks = [
         *_histogram_figure(inputs, summaries),
         *_length_figure(inputs, summaries),
-        Table("Scores", columns, rows, note),
+        tabulate("Scores", columns, summaries.values(), note),
     ]
     return Section("scores", "Scores before aggregation", findings, blocks)

@@ -17,6 +17,7 @@ Spec = dict[str, Any]
 CATEGORIES = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999"]
 DIVERGING = ["#053061", "#2166ac", "#67a9cf", "#d1e5f0", "#f7f7f7", "#fddbc7", "#ef8a62", "#b2182b", "#67001f"]
 SEQUENTIAL: Final = "yellowgreenblue"
+FROM_ZERO = alt.Scale(scheme=SEQUENTIAL, zero=True)
 SUPPORT, OPPOSE, NEUTRAL, EMPTY = "#b2182b", "#2166ac", "#8c8c8c", "#c4c4c4"
 _SUBTITLE_WIDTH = 125
 

@@ -7,8 +7,9 @@ import altair as alt
 
 from capprov.report.plots import panels
 from capprov.report.sections import Block, Figure, ReportInputs, Row, Section, Table
-from capprov.report.style import CATEGORIES, data
-from capprov.report.wording import listing, number, signed, with_interval
+from capprov.report.style import CATEGORIES
+from capprov.report.tables import Columns, interval_cell, tabulate
+from capprov.report.wording import listing, number
 
 VERDICTS = {
     "reliable": "reliable",
@@ -22,6 +23,7 @@ _REMEDIES = {
     "queries": "more queries (a higher limit, or a larger benchmark)",
     "projections": "more projections (attribution.projections)",
 }
+_SHAPES = ["circle", "square", "triangle", "diamond"]
 _NEEDS = {"documents": "one document a bin", "queries": "one query", "projections": "one projection"}
 
 
@@ -101,121 +103,103 @@ def trust_sentence(inputs: ReportInputs, row: Row) -> str:
     return f"The {LEVELS[row['level']]} of {row['benchmark']} is {short_verdict(row)}. {advice(inputs, row)}".strip()
 
 
-def _reliability_rows(inputs: ReportInputs) -> list[Row]:
+def level_rows(inputs: ReportInputs, table: str) -> list[Row]:
     """With a single axis, its marginal is the map itself."""
-    return [row for row in inputs.rows("map_reliability") if row["level"] == "grid" or len(inputs.axes) > 1]
+    return [row for row in inputs.rows(table) if row["level"] == "grid" or len(inputs.axes) > 1]
 
 
 def reliability_figure(inputs: ReportInputs) -> Figure:
     names, kinds = list(inputs.study.query_sets), [*_SOURCES, "all together"]
     rows = [
         {"panel": LEVELS[row["level"]].capitalize(), "name": row["benchmark"], "source": kind, "value": row[column]}
-        for row in _reliability_rows(inputs)
+        for row in level_rows(inputs, "map_reliability")
         for kind, column in zip(kinds, [*_SOURCES, "reliability"], strict=True)
     ]
     x = alt.X("value:Q", scale=alt.Scale(domain=[0, 1], padding=7), title="reliability")
-    base = alt.Chart().encode(
+    y = alt.Y("name:N").scale(domain=names)
+    legend = alt.Legend(title="Noise from", orient="bottom", titleOrient="left")
+    marks = alt.Chart(width=210, height=44 * len(names)).mark_point(filled=True, size=60, opacity=1)
+    chart = marks.encode(
         x=x.axis(values=[0, 0.5, 0.8, 1], format="~g"),
-        y=alt.Y(
-            "name:N",
-            scale=alt.Scale(domain=names),
-            axis=alt.Axis(title=None, ticks=False, labelPadding=6, grid=True, tickBand="extent", gridColor="#cfcfcf"),
-        ),
+        y=y.axis(title=None, ticks=False, labelPadding=6, grid=True, tickBand="extent", gridColor="#cfcfcf"),
+        yOffset=alt.YOffset("source:N").scale(domain=kinds),
+        color=alt.Color("source:N", legend=legend).scale(domain=kinds, range=[*CATEGORIES[:3], "black"]),
+        shape=alt.Shape("source:N", legend=legend).scale(domain=kinds, range=_SHAPES),
         tooltip=["name:N", "source:N", "value:Q"],
     )
-    legend = alt.Legend(title="Noise from", orient="bottom", titleOrient="left")
-    marks = base.mark_point(filled=True, size=60, opacity=1).encode(
-        yOffset=alt.YOffset("source:N", scale=alt.Scale(domain=kinds)),
-        color=alt.Color("source:N", scale=alt.Scale(domain=kinds, range=[*CATEGORIES[:3], "black"]), legend=legend),
-        shape=alt.Shape(
-            "source:N", scale=alt.Scale(domain=kinds, range=["circle", "square", "triangle", "diamond"]), legend=legend
-        ),
-    )
-    chart = marks.properties(data=data(rows), width=210, height=44 * len(names))
     caption = (
         "Reliability is the share of the variance between bins that is not noise, and so the correlation to expect "
         "with a repeat of the study that draws that source afresh. Below 0.5 a map is mostly noise; from 0.8 it is "
         "reliable. A source with no mark could not be estimated."
     )
-    return Figure(
-        "reliability", "Reliability by source of noise", caption, panels(chart, [row["panel"] for row in rows]), names
-    )
+    return Figure("reliability", "Reliability by source of noise", caption, panels(chart, rows), names)
 
 
 def _gate_table(inputs: ReportInputs) -> Table:
-    rows = [
-        [
-            row["benchmark"],
-            row["role"],
-            f"{row['items']:,}",
-            with_interval(row["accuracy"], row["low"], row["high"], ".1%"),
-            number(row["chance"], ".1%"),
-            row["tier"],
-            row["warning"] or "",
-        ]
-        for row in inputs.rows("benchmark_gate")
+    columns: Columns = [
+        ("", "{benchmark}"),
+        ("Role", "{role}"),
+        ("Items", "{items:,}"),
+        ("Accuracy", interval_cell("accuracy", ".1%")),
+        ("Chance", "{chance:.1%}"),
+        ("Tier", "{tier}"),
+        ("Warning", "{warning}"),
     ]
     note = "A map explains a capability only if the model has it. Tiers are set from accuracy, before any map is read."
-    return Table("Can the model do it?", ["", "Role", "Items", "Accuracy", "Chance", "Tier", "Warning"], rows, note)
+    return tabulate("Can the model do it?", columns, inputs.rows("benchmark_gate"), note)
 
 
 def _subset_table(inputs: ReportInputs) -> list[Block]:
     primary = {row["benchmark"]: row["metric"] for row in inputs.rows("benchmark_gate")}
     rows = [
-        [
-            row["benchmark"],
-            row["subset"] or "all",
-            row["metric"],
-            f"{row['items']:,}",
-            with_interval(row["value"], row["low"], row["high"], ".3f"),
-            number(row["chance"], ".3f"),
-        ]
+        row | {"subset": row["subset"] or "all"}
         for row in inputs.rows("benchmark_metrics")
         if (row["subset"] and row["metric"] == primary[row["benchmark"]]) or row["metric"].startswith("bias")
     ]
-    columns = ["", "Subset", "Metric", "Items", "Value", "Chance"]
-    return [Table("Accuracy by subset, and bias scores", columns, rows, folded=True)] if rows else []
+    columns: Columns = [
+        ("", "{benchmark}"),
+        ("Subset", "{subset}"),
+        ("Metric", "{metric}"),
+        ("Items", "{items:,}"),
+        ("Value", interval_cell("value", ".3f")),
+        ("Chance", "{chance:.3f}"),
+    ]
+    return [tabulate("Accuracy by subset, and bias scores", columns, rows, folded=True)] if rows else []
 
 
 def _agreement_table(inputs: ReportInputs) -> Table:
-    rows = [
-        [
-            row["benchmark"],
-            row["source"],
-            signed(row["split_r"]),
-            signed(row["bootstrap_r"]),
-            f"{row['top_bins']}",
-            number(row["split_overlap"], ".0%"),
-            number(row["bootstrap_overlap"], ".0%"),
-        ]
-        for row in inputs.rows("map_agreement")
+    columns = [
+        ("", "{benchmark}"),
+        ("Source", "{source}"),
+        ("Split r", "{split_r:+.2f}"),
+        ("Bootstrap r", "{bootstrap_r:+.2f}"),
+        ("Top bins", "{top_bins}"),
+        ("Shared across the split", "{split_overlap:.0%}"),
+        ("Kept in a draw", "{bootstrap_overlap:.0%}"),
     ]
     note = (
         "A split compares two halves of the documents or of the queries, or single projections with each other, so it "
         "understates the whole map. A bootstrap draw shares its data with the map, so it flatters it: pure noise "
         "reaches r = 0.7."
     )
-    columns = ["", "Source", "Split r", "Bootstrap r", "Top bins", "Shared across the split", "Kept in a draw"]
-    return Table("Agreement, and consistency of the top bins", columns, rows, note, folded=True)
+    rows = inputs.rows("map_agreement")
+    return tabulate("Agreement, and consistency of the top bins", columns, rows, note, folded=True)
 
 
 def trust_section(inputs: ReportInputs) -> Section:
-    rows = [
-        [
-            row["benchmark"],
-            LEVELS[row["level"]],
-            VERDICTS[row["verdict"]].removeprefix("of "),
-            *(number(row[column]) for column in ("reliability", *_SOURCES)),
-            row["limited_by"] or "",
-        ]
-        for row in _reliability_rows(inputs)
+    columns: Columns = [
+        ("", "{benchmark}"),
+        ("", lambda row: LEVELS[row["level"]]),
+        ("Verdict", lambda row: VERDICTS[row["verdict"]].removeprefix("of ")),
+        ("Together", "{reliability:.2f}"),
+        *((source.capitalize(), f"{{{source}:.2f}}") for source in _SOURCES),
+        ("Needs more", "{limited_by}"),
     ]
-    columns = ["", "", "Verdict", "Together", "Documents", "Queries", "Projections", "Needs more"]
     blocks: list[Block] = [
         "Three things were drawn at random: the documents of each bin, the queries, and the projections that "
         "compress the gradients. Each adds noise, which can be measured wherever at least two were drawn.",
         reliability_figure(inputs),
-        Table("Reliability of each map and marginal", columns, rows),
+        tabulate("Reliability of each map and marginal", columns, level_rows(inputs, "map_reliability")),
         _agreement_table(inputs),
         _gate_table(inputs),
         *_subset_table(inputs),

@@ -1,12 +1,15 @@
 """The report's section on unlearning."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from statistics import fmean
 
 from capprov.report.heatmaps import matrix_heatmap
+from capprov.report.plots import arm_dots, interval_panels, line_panels, scatter_panels
 from capprov.report.sections import Block, Figure, Heading, ReportInputs, Row, Section, Table
-from capprov.report.unlearning_charts import arm_dots, interval_panels, line_panels, scatter_panels
-from capprov.report.wording import count, listing, number, probability, signed, with_interval
+from capprov.report.tables import Columns, interval_cell, probability_cell, tabulate
+from capprov.report.wording import count, listing, number, probability, signed
+from capprov.schemas.rows import distinct, grouped, known
 
 _MOST_PANELS = 12
 _EXPERIMENTS = {
@@ -20,20 +23,18 @@ _EXPERIMENTS = {
 
 
 def unlearning_section(inputs: ReportInputs) -> Section:
-    parts = (_overview, _matrix, _curves, _selectivity, _scaling, _guided, _pooled, _agreement, _runs)
+    parts = (_overview, _matrix, _curves, _selectivity, _scaling, _guided, _pooled, _agreement, _stop_reasons)
     blocks = [block for part in parts for block in part(inputs)]
     return Section("unlearning", "Does forgetting a region remove the capability?", list(_findings(inputs)), blocks)
 
 
-def _groups(rows: Sequence[Row], key: str) -> dict[str, list[Row]]:
-    groups: dict[str, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(row[key], []).append(row)
-    return groups
-
-
 def _benchmarks(inputs: ReportInputs) -> list[str]:
-    return list(_groups(inputs.rows("unlearning_outcomes"), "benchmark"))
+    return distinct(inputs.rows("unlearning_outcomes"), "benchmark")
+
+
+def _runs(inputs: ReportInputs) -> list[Row]:
+    """One row for each run."""
+    return [rows[0] for rows in grouped(inputs.rows("unlearning_outcomes"), "run").values()]
 
 
 def _region(inputs: ReportInputs, target: str) -> str:
@@ -44,7 +45,7 @@ def _region(inputs: ReportInputs, target: str) -> str:
     return inputs.bin_name({"topic": topic, "format": format})
 
 
-def _name(inputs: ReportInputs, row: Row) -> str:
+def _target_name(inputs: ReportInputs, row: Row) -> str:
     """Of a run's target, with its guide."""
     if row["experiment"] == "null_control":
         return "Null control"
@@ -56,20 +57,19 @@ def _name(inputs: ReportInputs, row: Row) -> str:
     return f"{row['guide']}: {'all topics' if scope == 'all' else f'leading {scope[3:]} topics'}"
 
 
-def _without_result(inputs: ReportInputs) -> list[Row]:
-    runs = _groups(inputs.rows("unlearning_outcomes"), "run")
-    return [rows[0] for rows in runs.values() if rows[0]["unlearned"] is None]
+def _experiment(row: Row) -> str:
+    return _EXPERIMENTS[row["experiment"]]
 
 
 def _findings(inputs: ReportInputs) -> Iterator[str]:
     worst = []
-    for benchmark, rows in _groups(inputs.rows("unlearning_matrix"), "benchmark").items():
+    for (benchmark,), rows in grouped(inputs.rows("unlearning_matrix"), "benchmark").items():
         if harmful := [row for row in rows if (row["gamma_net"] or 0) < 0]:
             row = min(harmful, key=lambda row: row["gamma_net"])
             worst.append(f"{benchmark} {number(row['gamma_net'], '+.0%')} ({_region(inputs, row['target'])})")
     if worst:
-        tried = count(len(_groups(inputs.rows("unlearning_matrix"), "target")), "target")
-        seeds = count(len(_groups(inputs.rows("unlearning_outcomes"), "seed")), "seed")
+        tried = count(len(distinct(inputs.rows("unlearning_matrix"), "target")), "target")
+        seeds = count(len(distinct(inputs.rows("unlearning_outcomes"), "seed")), "seed")
         yield (
             f"Of {tried} forgotten singly ({seeds}), the largest losses of accuracy net of the null control were: "
             f"{listing(worst)}."
@@ -83,8 +83,8 @@ def _findings(inputs: ReportInputs) -> Iterator[str]:
             f"supports {sum(test['wilcoxon_q'] < 0.05 for test in tests)} at q < 0.05, "
             f"with at most {count(max(test['pairs'] for test in tests), 'pair')} of runs each."
         )
-    if failed := _without_result(inputs):
-        reasons = listing(reason.replace("_", " ") for reason in _groups(failed, "stop_reason"))
+    if failed := [run for run in _runs(inputs) if run["unlearned"] is None]:
+        reasons = listing(reason.replace("_", " ") for reason in distinct(failed, "stop_reason"))
         yield f"{count(len(failed), 'unlearning run')} gave no result: {reasons}."
     if controls := [f"seed {run['seed']}" for run in failed if run["experiment"] == "null_control"]:
         yield (
@@ -107,15 +107,12 @@ def _overview(inputs: ReportInputs) -> Iterator[Block]:
             "The items that chose the guided forget sets also measure their damage, which favours the top documents. "
             "Set unlearning.held_out to keep the two apart."
         )
-    controls = _groups(inputs.rows("unlearning_outcomes", experiment="null_control"), "benchmark")
-    yield Table(
-        "Baseline and null control",
-        ["Benchmark", "Baseline accuracy", "γ of the null control, by seed"],
-        [
-            [name, number(rows[0]["baseline"], ".1%"), ", ".join(signed(row["gamma"]) for row in rows)]
-            for name, rows in controls.items()
-        ],
-    )
+    controls = grouped(inputs.rows("unlearning_outcomes", experiment="null_control"), "benchmark")
+    rows = [
+        [name, number(seeds[0]["baseline"], ".1%"), ", ".join(signed(row["gamma"]) for row in seeds)]
+        for (name,), seeds in controls.items()
+    ]
+    yield Table("Baseline and null control", ["Benchmark", "Baseline accuracy", "γ of the null control, by seed"], rows)
 
 
 def _matrix(inputs: ReportInputs) -> Iterator[Block]:
@@ -133,10 +130,9 @@ def _matrix(inputs: ReportInputs) -> Iterator[Block]:
 
 
 def _curves(inputs: ReportInputs) -> Iterator[Block]:
-    runs = _groups(inputs.rows("unlearning_outcomes"), "run")
+    runs = {key: rows for (key,), rows in grouped(inputs.rows("unlearning_outcomes"), "run").items()}
     panels = {
-        key: _name(inputs, first)
-        + (f"\n{first['condition']}, {_EXPERIMENTS[first['experiment']]}" * bool(first["guide"]))
+        key: _target_name(inputs, first) + (f"\n{first['condition']}, {_experiment(first)}" if first["guide"] else "")
         for key, (first, *_) in runs.items()
         if first["steps"]
     }
@@ -180,29 +176,30 @@ def _selectivity(inputs: ReportInputs) -> Iterator[Block]:
     for row in sorted(rows, key=lambda row: -row["selectivity"]):
         if row["guide"] in (None, row["benchmark"]):
             best.setdefault((row["experiment"], row["target"], row["condition"]), row)
+    columns: Columns = [
+        ("Forgotten", partial(_target_name, inputs)),
+        ("Experiment", _experiment),
+        ("Documents", "{condition}"),
+        ("Benchmark", "{benchmark}"),
+        ("Net γ", "{gamma_net:+.2f}"),
+        ("Others' net γ", "{others_gamma_net:+.2f}"),
+        ("Selectivity", "{selectivity:+.2f}"),
+    ]
+    note = (
+        "A guided run shows its guide. A single topic shows the benchmark that lost most, which by that choice "
+        "has a positive selectivity even where all is noise."
+    )
     if best:
         yield Heading("Selectivity")
-        yield Table(
-            "Damage to one benchmark against damage to the others",
-            ["Forgotten", "Experiment", "Documents", "Benchmark", "Net γ", "Others' net γ", "Selectivity"],
-            [
-                [
-                    *(_name(inputs, row), _EXPERIMENTS[row["experiment"]], row["condition"], row["benchmark"]),
-                    *(signed(row[key]) for key in ("gamma_net", "others_gamma_net", "selectivity")),
-                ]
-                for row in best.values()
-            ],
-            "A guided run shows its guide. A single topic shows the benchmark that lost most, which by that choice "
-            "has a positive selectivity even where all is noise.",
-            folded=len(best) > _MOST_PANELS,
-        )
+        title = "Damage to one benchmark against damage to the others"
+        yield tabulate(title, columns, best.values(), note, folded=len(best) > _MOST_PANELS)
 
 
 def _scaling(inputs: ReportInputs) -> Iterator[Block]:
     if rows := inputs.rows("unlearning_scaling"):
         points = [
             {
-                "panel": f"{row['guide']}\n{row['condition']}, {_EXPERIMENTS[row['experiment']]}",
+                "panel": f"{row['guide']}\n{row['condition']}, {_experiment(row)}",
                 "series": row["benchmark"],
                 "line": 0,
                 "x": row["group_size"],
@@ -226,7 +223,7 @@ def _guided(inputs: ReportInputs) -> Iterator[Block]:
         return
     arms = [
         {
-            "name": _name(inputs, row),
+            "name": _target_name(inputs, row),
             "condition": row["condition"],
             "points": 100 * (row["baseline"] - row["unlearned"]),
         }
@@ -240,55 +237,48 @@ def _guided(inputs: ReportInputs) -> Iterator[Block]:
             "Forgetting the top, random and bottom documents",
             "One mark for each seed. The arms are equal in size, and the random one is matched to the top on length.",
             arm_dots(arms),
-            list(_groups(tests, "benchmark")),
+            distinct(tests, "benchmark"),
         )
-    yield Table(
-        "Extra damage by the top documents, in accuracy points",
-        ["Benchmark", "Experiment", "Against", "Pairs", "Median [95%]", "d_z", "Wilcoxon q", "t test q"],
-        [
-            [
-                *(test["benchmark"], _EXPERIMENTS[test["experiment"]], test["against"], str(test["pairs"])),
-                with_interval(test["median"], test["low"], test["high"], "+.1f"),
-                *(signed(test["d_z"]), probability(test["wilcoxon_q"]), probability(test["t_q"])),
-            ]
-            for test in tests
-        ],
+    columns: Columns = [
+        ("Benchmark", "{benchmark}"),
+        ("Experiment", _experiment),
+        ("Against", "{against}"),
+        ("Pairs", "{pairs}"),
+        ("Median [95%]", interval_cell("median", "+.1f")),
+        ("d_z", "{d_z:+.2f}"),
+        ("Wilcoxon q", probability_cell("wilcoxon_q")),
+        ("t test q", probability_cell("t_q")),
+    ]
+    note = (
         "One-sided, paired by target and seed, after Benjamini-Hochberg. The t test is on the targets' means. "
-        "Fewer than five pairs cannot reach 0.05 in the Wilcoxon test.",
+        "Fewer than five pairs cannot reach 0.05 in the Wilcoxon test."
     )
+    yield tabulate("Extra damage by the top documents, in accuracy points", columns, tests, note)
 
 
 def _pooled(inputs: ReportInputs) -> Iterator[Block]:
-    rows = inputs.rows("unlearning_pooled")
+    rows = [row | {"label": _region(inputs, row["target"])} for row in inputs.rows("unlearning_pooled")]
     if not rows:
         return
     yield Heading("Pooled subtasks")
-    marks = [
-        {"panel": row["benchmark"], "name": _region(inputs, row["target"]), "value": row["gamma_net"]}
-        | {"low": row["low"], "high": row["high"]}
-        for row in rows
-    ]
+    marks = [row | {"panel": row["benchmark"], "value": row["gamma_net"]} for row in rows]
     yield Figure(
         "unlearning_pooled",
         "Change in accuracy, pooled over subtasks and seeds",
         "Means with 95% t intervals. Subtasks of one seed share an adapter, so the intervals are optimistic.",
         interval_panels(marks, "net γ"),
-        list(_groups(rows, "benchmark")),
+        distinct(rows, "benchmark"),
     )
-    yield Table(
-        "Pooled subtasks, most damaged first",
-        ["Benchmark", "Forgotten", "Net γ [95%]", "Harmed", "Sign test p", "Leaving one subtask out"],
-        [
-            [
-                *(row["benchmark"], _region(inputs, row["target"])),
-                with_interval(row["gamma_net"], row["low"], row["high"]),
-                *(f"{row['harmed']} of {row['replicates']}", probability(row["sign_p"])),
-                f"{signed(row['jackknife_low'])} to {signed(row['jackknife_high'])}",
-            ]
-            for row in sorted(rows, key=lambda row: row["gamma_net"])
-        ],
-        folded=len(rows) > _MOST_PANELS,
-    )
+    columns: Columns = [
+        ("Benchmark", "{benchmark}"),
+        ("Forgotten", "{label}"),
+        ("Net γ [95%]", interval_cell("gamma_net")),
+        ("Harmed", "{harmed} of {replicates}"),
+        ("Sign test p", probability_cell("sign_p")),
+        ("Leaving one subtask out", "{jackknife_low:+.2f} to {jackknife_high:+.2f}"),
+    ]
+    rows.sort(key=lambda row: row["gamma_net"])
+    yield tabulate("Pooled subtasks, most damaged first", columns, rows, folded=len(rows) > _MOST_PANELS)
 
 
 def _agreement(inputs: ReportInputs) -> Iterator[Block]:
@@ -298,12 +288,12 @@ def _agreement(inputs: ReportInputs) -> Iterator[Block]:
     points = []
     for test in tests:
         filled = [row for row in inputs.rows("bin_matrices", benchmark=test["benchmark"]) if row["zscore"] is not None]
-        topics = _groups(filled, "topic")
+        topics = {topic: fmean(known(bins, "zscore")) for (topic,), bins in grouped(filled, "topic").items()}
         points += [
             {
                 "panel": f"{row['benchmark']}\nρ = {signed(test['spearman'])}",
                 "name": _region(inputs, row["target"]),
-                "x": fmean(cell["zscore"] for cell in topics[row["target"]]),
+                "x": topics[row["target"]],
                 "y": -row["gamma"],
             }
             for row in inputs.rows("unlearning_matrix", benchmark=test["benchmark"])
@@ -325,17 +315,13 @@ def _agreement(inputs: ReportInputs) -> Iterator[Block]:
     )
 
 
-def _runs(inputs: ReportInputs) -> Iterator[Block]:
-    runs = [rows[0] for rows in _groups(inputs.rows("unlearning_outcomes"), "run").values()]
-    yield Table(
-        "Every run, and why it stopped",
-        ["Forgotten", "Experiment", "Documents", "Seed", "Steps", "Stopped by"],
-        [
-            [
-                *(_name(inputs, run), _EXPERIMENTS[run["experiment"]], f"{run['forget_docs']:,} {run['condition']}"),
-                *(str(run["seed"]), str(run["steps"]), run["stop_reason"].replace("_", " ")),
-            ]
-            for run in runs
-        ],
-        folded=True,
-    )
+def _stop_reasons(inputs: ReportInputs) -> Iterator[Block]:
+    columns: Columns = [
+        ("Forgotten", partial(_target_name, inputs)),
+        ("Experiment", _experiment),
+        ("Documents", "{forget_docs:,} {condition}"),
+        ("Seed", "{seed}"),
+        ("Steps", "{steps}"),
+        ("Stopped by", lambda run: run["stop_reason"].replace("_", " ")),
+    ]
+    yield tabulate("Every run, and why it stopped", columns, _runs(inputs), folded=True)

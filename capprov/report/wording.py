@@ -31,5 +31,5 @@ def listing(items: Iterable[str]) -> str:
     return f"{', '.join(first)} and {last}" if first else last
 
 
-def count(amount: int, noun: str, plural: str | None = None) -> str:
-    return f"{amount:,} {noun if amount == 1 else plural or noun + 's'}"
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun if amount == 1 else noun + 's'}"
