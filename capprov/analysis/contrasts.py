@@ -51,16 +51,16 @@ def _percentiles(draws: Array) -> Row:
     return {"low": nullable(low), "high": nullable(high)}
 
 
-def _complete(maps: Maps) -> tuple[list[str], Array, Array]:
+def _stack(maps: Maps) -> tuple[list[str], Array, Array]:
     """The maps that vary, in an order that is not the caller's, as [maps, bins], and the bins that all of them fill."""
     names = sorted(name for name, z in maps.items() if np.isfinite(z).any())
-    stacked = np.array([maps[name] for name in names]).reshape(len(names), _size(maps))
+    stacked = np.array([maps[name] for name in names]).reshape(len(names), _bin_count(maps))
     return names, stacked, np.isfinite(stacked).all(0)
 
 
 def correlations(maps: Maps, draws: int = 1000, seed: int = 0, halves: Maps | None = None) -> list[Row]:
     """Every ordered pair; with no draws, no intervals. `halves` holds each map [2, bins] from disjoint documents."""
-    weights = [chunk.astype(np.uint8) for chunk in _bin_weights(_size(maps), draws, seed)]
+    weights = [chunk.astype(np.uint8) for chunk in _bin_weights(_bin_count(maps), draws, seed)]
     found = {}
     for a, b in combinations_with_replacement(sorted(maps), 2):
         row = {"pearson": nullable(pearson(maps[a], maps[b])), "spearman": nullable(spearman(maps[a], maps[b]))}
@@ -72,7 +72,7 @@ def correlations(maps: Maps, draws: int = 1000, seed: int = 0, halves: Maps | No
     return [{"benchmark": a, "other": b, **found[a, b]} for a in maps for b in maps]
 
 
-def _size(maps: Maps) -> int:
+def _bin_count(maps: Maps) -> int:
     return len(next(iter(maps.values())))
 
 
@@ -99,7 +99,7 @@ def _delta(z: Array, weights: Array, members: Array | None = None) -> Array:
 
 def deltas(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row]:
     """On the grid and each marginal, over the bins that all maps fill. It takes three maps."""
-    names, z, common = _complete(maps)
+    names, z, common = _stack(maps)
     if len(names) < 3 or common.sum() < FEWEST_BINS:
         return []
     z, bins = z[:, common], bins[common]
@@ -135,7 +135,7 @@ def _resampled_mean(values: Array, draws: int, rng: np.random.Generator) -> Arra
 
 def gaps(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row]:
     """For each map, topic and format: the mean over its bins of z minus the other maps' mean z."""
-    names, z, common = _complete(maps)
+    names, z, common = _stack(maps)
     if len(names) < 2 or not common.any():
         return []
     z, bins = z[:, common], bins[common]
@@ -160,10 +160,9 @@ def gap_noise(maps: Mapping[str, NoisyMap], bins: Bins) -> dict[tuple[str, str, 
         labels, members = bins.members(axis)
         marginals = {name: z.averaged(members) for name, z in maps.items()}
         for name in maps:
-            gap = intervals(
-                combine([(1 if other == name else -1 / (len(maps) - 1), z) for other, z in marginals.items()])
-            )
-            columns = {"noise_low": gap.low, "noise_high": gap.high, "q_value": gap.q_value}
+            weights = {other: 1 if other == name else -1 / (len(maps) - 1) for other in maps}
+            gap = intervals(combine([(weights[other], z) for other, z in marginals.items()]))
+            columns = {**gap.ends("noise_"), "q_value": gap.q_value}
             found |= {(name, axis, label): values_at(columns, at) for at, label in enumerate(labels)}
     return found
 
@@ -174,7 +173,7 @@ def register_noise(z: NoisyMap, bins: Bins) -> Row:
     if not formal.any() or not personal.any():
         return {}
     found = intervals(z.weighted((formal / formal.sum() - personal / personal.sum())[:, None]))
-    return values_at({"noise_low": found.low, "noise_high": found.high}, 0)
+    return values_at(found.ends("noise_"), 0)
 
 
 def _registers(z: Array, bins: Bins) -> list[Array]:
@@ -199,7 +198,7 @@ def register_loadings(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) 
 
 def leverage(maps: Maps, bins: Bins) -> list[Row]:
     """Each map's heaviest bin, and its statistics when that bin is left out of all maps. z keeps its unit."""
-    names, z, common = _complete(maps)
+    names, z, common = _stack(maps)
     rows = []
     for name in filter(names.__contains__, maps):
         squares = np.nan_to_num((maps[name] - np.nanmean(maps[name])) ** 2)

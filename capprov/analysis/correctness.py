@@ -6,7 +6,7 @@ import numpy as np
 
 from capprov.analysis.correlation import pearson
 from capprov.analysis.intervals import intervals
-from capprov.analysis.maps import Array, Bins, Row, standardize, values_at
+from capprov.analysis.maps import Array, Bins, Row, standardize
 from capprov.analysis.noise import NoisyMap, combine, shared_source
 from capprov.analysis.resampling import chunks
 
@@ -25,11 +25,8 @@ def correctness_tables(
     rng = np.random.default_rng([seed, 3])
     maps = [NoisyMap(side.mean(0), {"queries": shared_source(side, draws, rng)}, {}).standardized() for side in sides]
     difference = combine([(1, maps[0]), (-1, maps[1])])
-    found = intervals(difference)
-    columns = {"difference": difference.values, "low": found.low, "high": found.high}
-    tables["correctness_differentials"] = [
-        {"benchmark": name, **bins.row(at), **values_at(columns, at)} for at in range(len(bins))
-    ]
+    columns = {"difference": difference.values, **intervals(difference).ends()}
+    tables["correctness_differentials"] = bins.rows(columns, benchmark=name)
     observed = pearson(maps[0].values, maps[1].values)
     if np.isfinite(observed):
         as_low = 0

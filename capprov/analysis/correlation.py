@@ -9,10 +9,10 @@ FEWEST_BINS = 3
 """Two points always correlate perfectly."""
 
 
-def pearson(first: Array, second: Array, weights: Array | float = 1.0) -> Array:
-    """Along the last axis, with broadcasting. `weights` counts each bin's copies. NaN where it is undefined."""
+def pearson(first: Array, second: Array) -> Array:
+    """Along the last axis, with broadcasting. NaN where it is undefined."""
     both = np.isfinite(first) & np.isfinite(second)
-    copies = both * weights
+    copies = both.astype(float)
     with np.errstate(invalid="ignore", divide="ignore"):
         x, y = (_residuals(np.where(both, values, 0), copies) for values in (first, second))
         r = (copies * x * y).sum(-1) / np.sqrt((copies * x * x).sum(-1) * (copies * y * y).sum(-1))

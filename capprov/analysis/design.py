@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from capprov.analysis.intervals import intervals
-from capprov.analysis.maps import Array, Bins, Row, values_at
+from capprov.analysis.maps import Array, Bins, Row
 from capprov.analysis.noise import NoisyMap, combine
 from capprov.analysis.reliability import assess
 
@@ -60,19 +60,10 @@ def design_tables(design: Design, maps: Mapping[str, NoisyMap], bins: Bins) -> d
     for contrast in design_contrasts(design):
         difference = combine([(weight, maps[name]) for name, weight in contrast.weights.items()])
         trust = assess(difference)
-        summaries.append(
-            {
-                "contrast": contrast.name,
-                "kind": contrast.kind,
-                "benchmarks": list(contrast.weights),
-                "verdict": trust.verdict,
-                "reliability": trust.reliability,
-            }
-        )
+        names = {"contrast": contrast.name, "kind": contrast.kind, "benchmarks": list(contrast.weights)}
+        summaries.append({**names, "verdict": trust.verdict, "reliability": trust.reliability})
         columns = {"difference": difference.values, **asdict(intervals(difference))}
-        differences += [
-            {"contrast": contrast.name, **bins.row(at), **values_at(columns, at)} for at in range(len(bins))
-        ]
+        differences += bins.rows(columns, contrast=contrast.name)
     return {"design_contrasts": summaries, "design_differences": differences}
 
 

@@ -42,12 +42,15 @@ FROM scores GROUP BY benchmark, floor(2 * log2(greatest(token_count, 1))) ORDER 
 # `max(x, n)` keeps n rows a group, where a window function would sort every document.
 _EXTREMES = """
 WITH kept AS (
-    SELECT benchmark, topic, format, bin_id,
-        max({'size': score, 'doc_id': doc_id, 'token_count': token_count}, $count) FILTER (score > 0) AS top,
-        max({'size': -score, 'doc_id': doc_id, 'token_count': token_count}, $count) FILTER (score < 0) AS bottom
-    FROM scores GROUP BY ALL
+    SELECT benchmark, topic, format, bin_id, if(score > 0, 'top', 'bottom') AS side,
+        max({'size': abs(score), 'doc_id': doc_id, 'token_count': token_count, 'score': score}, $count) AS documents
+    FROM scores WHERE score <> 0 GROUP BY ALL
 )
-SELECT * FROM kept ORDER BY benchmark, bin_id
+SELECT * EXCLUDE (size) FROM (
+    SELECT * EXCLUDE (documents), generate_subscripts(documents, 1) AS place, unnest(documents, recursive := true)
+    FROM kept
+)
+ORDER BY benchmark, bin_id, side DESC, place
 """
 
 
@@ -71,17 +74,4 @@ def distribution_tables(files: Sequence[Path]) -> dict[str, list[Row]]:
 def extreme_documents(files: Sequence[Path], count: int) -> list[Row]:
     """Each bin's most supporting and most opposing documents. One with a negative score never counts as support."""
     with connect({"scores": files}) as db:
-        groups = db.sql(_EXTREMES, params={"count": count}).to_arrow_table().to_pylist()
-    return [
-        {
-            **{key: group[key] for key in ("benchmark", "topic", "format", "bin_id")},
-            "side": side,
-            "place": place,
-            "doc_id": document["doc_id"],
-            "score": sign * document["size"],
-            "token_count": document["token_count"],
-        }
-        for group in groups
-        for side, sign in (("top", 1), ("bottom", -1))
-        for place, document in enumerate(group[side] or [], 1)
-    ]
+        return list(db.sql(_EXTREMES, params={"count": count}).to_arrow_table().to_pylist())

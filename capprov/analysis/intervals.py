@@ -22,6 +22,9 @@ class Intervals:
     q_value: Array
     """Two-sided against zero, after Benjamini-Hochberg."""
 
+    def ends(self, prefix: str = "") -> dict[str, Array]:
+        return {f"{prefix}low": self.low, f"{prefix}high": self.high}
+
 
 def intervals(noisy: NoisyMap) -> Intervals:
     """Over all the map's sources of noise; NaN if it has none."""

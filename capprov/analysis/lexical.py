@@ -44,7 +44,7 @@ class LexicalSample:
 
     def __init__(self, documents: Iterable[Document], bins: Bins, corpus_counts: Array) -> None:
         self.bins, self.features = bins, list(lexical_features(""))
-        self.counts = np.zeros(len(bins))
+        self.counts = np.zeros(len(bins), int)
         sums, squares = np.zeros((2, len(bins), len(self.features)))
         self._cues: dict[str, Counter[tuple[int, str]]] = {
             cue: Counter() for cue in ("format_cluster", "source", "host")
@@ -66,11 +66,8 @@ class LexicalSample:
         self.spread = np.sqrt(np.where(variance > 1e-9, variance, np.nan))
 
     def bin_rows(self) -> list[Row]:
-        columns = dict(zip(self.features, self.means.T, strict=True))
-        return [
-            {**self.bins.row(at), "doc_count": int(self.counts[at]), **values_at(columns, at)}
-            for at in np.flatnonzero(self.counts).tolist()
-        ]
+        columns = {"doc_count": self.counts, **dict(zip(self.features, self.means.T, strict=True))}
+        return [row for row in self.bins.rows(columns) if row["doc_count"]]
 
     def profile(self, top: Array) -> list[Row]:
         """Each feature's z over the bins that `top` marks. Its interval takes those bins as a sample."""

@@ -54,6 +54,10 @@ class Bins:
     def row(self, position: int) -> Row:
         return {"topic": self.topics[position], "format": self.formats[position], "bin_id": int(self.ids[position])}
 
+    def rows(self, columns: Mapping[str, Array], **constants: Any) -> list[Row]:
+        """A table's row for each bin."""
+        return [{**constants, **self.row(at), **values_at(columns, at)} for at in range(len(self))]
+
     def members(self, axis: str) -> tuple[list[str], Array]:
         """The labels of an axis that occur, and which bins [bins, labels] each has."""
         labels = self.topics if axis == "topic" else self.formats
@@ -105,18 +109,18 @@ def bin_matrix_rows(totals: Mapping[str, BinTotals], bins: Bins, corpus_counts: 
             broken = bins[filled & ~np.isfinite(means)]
             raise CapprovError(f"{name} has a score that is not finite in {broken.topics[0]} x {broken.formats[0]}")
         columns = {
+            "doc_count": total.counts,
             "mean_score": means,
             "zscore": standardize(means),
             "signed_mass": np.where(filled, total.signed, np.nan),
             "absolute_mass": np.where(filled, np.nan if total.absolute is None else total.absolute, np.nan),
             "natural_mass": means * corpus_counts / corpus_counts.sum(),
         }
-        rows += [
-            {"benchmark": name, **bins.row(at), "doc_count": int(total.counts[at]), **values_at(columns, at)}
-            for at in range(len(bins))
-        ]
+        rows += bins.rows(columns, benchmark=name)
     return rows
 
 
 def values_at(columns: Mapping[str, Array], position: int) -> Row:
-    return {name: nullable(values[position]) for name, values in columns.items()}
+    """Counts stay whole, and a value that is not finite becomes None."""
+    found = {name: values[position].item() for name, values in columns.items()}
+    return {name: value if math.isfinite(value) else None for name, value in found.items()}

@@ -37,16 +37,10 @@ def consensus_bins(maps: Mapping[str, Array], bins: Bins) -> list[Row]:
     z = np.array([values for values in maps.values() if np.isfinite(values).any()])
     if len(z) < 2:
         return []
-    rows = [
-        {
-            **bins.row(at),
-            "positive": int((z[:, at] > 0).sum()),
-            "strong": int((z[:, at] >= STRONG).sum()),
-            "mean_z": float(z[:, at].mean()),
-            "sd_z": float(z[:, at].std(ddof=1)),
-        }
-        for at in np.flatnonzero(np.isfinite(z).all(0)).tolist()
-    ]
+    filled = np.isfinite(z).all(0)
+    z = np.ascontiguousarray(z.T[filled])  # [bins, maps]
+    votes = {"positive": (z > 0).sum(1), "strong": (z >= STRONG).sum(1)}
+    rows = bins[filled].rows({**votes, "mean_z": z.mean(1), "sd_z": z.std(1, ddof=1)})
     rows.sort(key=lambda row: (-row["positive"], -row["strong"], -row["mean_z"]))
     return [{"place": place, **row} for place, row in enumerate(rows, 1)]
 

@@ -16,20 +16,15 @@ def stability_tables(
 ) -> dict[str, list[Row]]:
     """The rows of `map_reliability`, `map_agreement`, `bin_intervals` and `marginals` for one query set."""
     noisy, bins = noisy_map(evidence, draws, seed, name), bins[evidence.filled]
-    whole, documents, queries = intervals(noisy), intervals(noisy.only("documents")), intervals(noisy.only("queries"))
-    columns = {
-        "mean_score": noisy.values,
-        **asdict(whole),
-        "documents_low": documents.low,
-        "documents_high": documents.high,
-        "queries_low": queries.low,
-        "queries_high": queries.high,
-    }
+    ranks = stats.rankdata(-noisy.values, "ordinal").astype(int)
+    columns = {"mean_score": noisy.values, "rank": ranks, **asdict(intervals(noisy))}
+    for source in ("documents", "queries"):
+        columns |= intervals(noisy.only(source)).ends(f"{source}_")
     tables: dict[str, list[Row]] = {"map_reliability": [], "map_agreement": [], "marginals": []}
     if np.isfinite(standardize(noisy.values)).all():
         z, count = noisy.standardized(), top_count(top_bins, len(bins))
         found, shares = intervals(z), top_shares(noisy, count)
-        columns |= {"zscore": z.values, "z_low": found.low, "z_high": found.high, "z_q_value": found.q_value}
+        columns |= {"zscore": z.values, **found.ends("z_"), "z_q_value": found.q_value}
         if shares:
             columns["top_share"] = np.min(list(shares.values()), axis=0)
         tables["map_agreement"] = agreement(evidence, noisy, shares, count)
@@ -38,10 +33,7 @@ def stability_tables(
             _add_marginal(tables, z, bins, axis)
     else:
         tables["map_reliability"].append({"level": "grid", **asdict(Reliability())})
-    ranks = stats.rankdata(-noisy.values, "ordinal")
-    tables["bin_intervals"] = [
-        {**bins.row(at), **values_at(columns, at), "rank": int(ranks[at])} for at in range(len(bins))
-    ]
+    tables["bin_intervals"] = bins.rows(columns)
     return {table: [{"benchmark": name, **row} for row in rows] for table, rows in tables.items()}
 
 

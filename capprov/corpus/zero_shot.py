@@ -41,16 +41,11 @@ def _pools_first_token(pin: ModelPin) -> bool:
 class Embedder:
     def __init__(self, pin: ModelPin, max_tokens: int) -> None:
         self._encoder, self._first_token = Encoder(pin, AutoModel, max_tokens), _pools_first_token(pin)
-        self._last: tuple[list[str], np.ndarray] | None = None
+        # Both axes ask for the same documents in turn, so the last answer is kept.
+        self.embed_documents = lru_cache(maxsize=1)(self.embed)
 
-    def embed(self, texts: list[str]) -> np.ndarray:
+    def embed(self, texts: Sequence[str]) -> np.ndarray:
         return _unit(self._encoder.vectors(texts, self._pool))
-
-    def embed_documents(self, texts: list[str]) -> np.ndarray:
-        """Both axes ask for the same documents in turn, so the last answer is kept."""
-        if self._last is None or self._last[0] != texts:
-            self._last = texts, self.embed(texts)
-        return self._last[1]
 
     def _pool(self, output: Any, mask: torch.Tensor) -> torch.Tensor:
         states = output.last_hidden_state.float()  # [batch, tokens, width]
@@ -70,4 +65,4 @@ class ZeroShot:
         self._prototypes = _unit(np.stack([group.mean(axis=0) for group in groups]))  # [labels, width]
 
     def predict(self, texts: list[str], urls: list[str | None]) -> np.ndarray:
-        return softmax(self._embedder.embed_documents(texts) @ self._prototypes.T / TEMPERATURE, axis=1)
+        return softmax(self._embedder.embed_documents(tuple(texts)) @ self._prototypes.T / TEMPERATURE, axis=1)

@@ -48,8 +48,6 @@ def generate(
     advance: Callable[[float], None] = lambda _: None,
 ) -> dict[str, list[str]]:
     """`sampling.repeats` texts for each prompt. A prompt's key seeds its draws."""
-    if not prompts:
-        return {}
     repeats = sampling.repeats if sampling.temperature else 1
     lengths = {key: len(ids) + sampling.max_new_tokens for key, ids in prompts.items()}
     batched = follows_masks(model, max(lengths.values()))

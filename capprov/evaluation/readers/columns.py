@@ -172,10 +172,10 @@ def _numbered_columns(row: Row) -> list[Any]:
             families.setdefault(match[1] or "", {})[match[2] or match[3]] = value
     for family in families.values():
         for marks in _CHOICE_MARKS:
-            if len(run := list(takewhile(family.__contains__, marks))) >= 2:
-                if len(run) + 1 < len(marks) and _filled(family.get(marks[len(run) + 1])):
-                    row.refuse(f"the choices' columns skip {marks[len(run)].upper()}. List them in columns.choices.")
-                return [family[mark] for mark in run]
+            if len(used := list(takewhile(family.__contains__, marks))) >= 2:
+                if len(used) + 1 < len(marks) and _filled(family.get(marks[len(used) + 1])):
+                    row.refuse(f"the choices' columns skip {marks[len(used)].upper()}. List them in columns.choices.")
+                return [family[mark] for mark in used]
     return []
 
 

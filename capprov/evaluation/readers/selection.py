@@ -1,6 +1,7 @@
 """Choosing which of a benchmark's items a study uses."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
@@ -48,8 +49,6 @@ def draw(items: Sequence[Item], limit: int | None, seed: int, macro: bool) -> tu
         for rank, subset in enumerate(order)
         for taken in range(len(positions[subset]))
     ]
-    quotas = dict.fromkeys(order, 0)
-    for _, _, subset in sorted(turns)[:limit]:
-        quotas[subset] += 1
+    quotas = Counter(subset for _, _, subset in sorted(turns)[:limit])
     rng = random.Random(seed)
     return tuple(items[i] for i in sorted(i for subset in order for i in rng.sample(positions[subset], quotas[subset])))

@@ -36,10 +36,8 @@ def worked_solution(text: str) -> str:
 
 
 def gsm8k(row: Row, columns: Columns, default_id: str) -> Item | None:
-    question, solution = (
-        required_text(row, columns.question or "question"),
-        required_text(row, columns.answer or "answer"),
-    )
+    question = required_text(row, columns.question or "question")
+    solution = required_text(row, columns.answer or "answer")
     if "####" in solution:
         answer, solution = solution.rpartition("####")[2].strip(), worked_solution(solution)
     else:
