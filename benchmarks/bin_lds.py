@@ -22,12 +22,13 @@ import capprov
 from capprov.evaluation.evaluator import evaluate
 from capprov.example.corpus import generate
 from capprov.example.training import new_model, train
+from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
 from capprov.messages.progress import progress
 from capprov.models.loading import load_tokenizer
-from capprov.stages.evaluation import load_benchmark
+from capprov.stages.evaluation.items import Benchmarks
 from capprov.stages.example import STUDY_FILE
-from capprov.stages.models import pinned_model
+from capprov.stages.models import ModelPins, pinned_model
 
 PROJECTIONS = (1, 4, 16)
 RESAMPLES = 1000
@@ -51,7 +52,7 @@ def retrained_losses(pipeline: Pipeline, bins: list[tuple[str, str]], kept: np.n
     example = pipeline.study.example
     assert example is not None
     documents = generate(example.seed, example.topics).documents
-    tokenizer = load_tokenizer(pinned_model(pipeline, "documents"))
+    tokenizer = load_tokenizer(pinned_model(Reader(pipeline, ModelPins), "documents"))
     tokens = tokenizer([document.text for document in documents])["input_ids"]
     losses: dict[str, list[float]] = {name: [] for name in pipeline.study.benchmarks}
     with progress("Retraining", len(kept), "models") as advance:
@@ -66,7 +67,7 @@ def retrained_losses(pipeline: Pipeline, bins: list[tuple[str, str]], kept: np.n
             model = new_model(len(tokenizer), example.seed)
             train(model, sequences, example.epochs, example.seed)
             for name, values in losses.items():
-                outcomes = evaluate(load_benchmark(pipeline, name), model, tokenizer).outcomes
+                outcomes = evaluate(Benchmarks(pipeline)[name], model, tokenizer).outcomes
                 values.append(-float(np.mean([outcome.gold_log_likelihood or 0 for outcome in outcomes])))
             advance(1)
     return {name: np.array(values) for name, values in losses.items()}

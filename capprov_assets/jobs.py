@@ -1,15 +1,17 @@
 """The jobs that walk the graph: the whole study, re-aggregation, and renewing what the UI shows."""
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
 import dagster as dg
 
-from capprov import CapprovError, Pipeline
-from capprov.operations.reaggregation import left_alone
-from capprov.operations.summary import closing_words
+from capprov import CapprovError
+from capprov.operations.reaggregation import frozen_stages
+from capprov.operations.summary import closing_words, problems
 from capprov_assets.launchers import InProcess, Queued, cancel_abandoned_runs
 from capprov_assets.records import record_study
-from capprov_assets.walk import Walk
+from capprov_resources import ComputeResource, internals
 from capprov_resources.compute import process_executor
-from capprov_resources.instance import without_capture
 
 RESULT = "result"
 """The metadata that holds what `capprov run` prints on stdout."""
@@ -20,49 +22,49 @@ class Extent(dg.Config):
     """Builds only this asset and what it needs."""
 
 
-def _walk(context: dg.OpExecutionContext, pipeline: Pipeline, names: list[str], leave: set[str]) -> None:
-    compute = context.resources.compute
-    if compute.is_cluster(context.instance):
-        compute.size_gpu_pool(context.instance, pipeline.study.compute.gpu)
+@contextmanager
+def _mistakes_as_failures() -> Iterator[None]:
+    try:
+        yield
+    except CapprovError as error:
+        raise dg.Failure(str(error)) from None
+
+
+def _walk(context: dg.OpExecutionContext, compute: ComputeResource, until: str | None, frozen: Collection[str]) -> None:
+    pipeline = compute.study.pipeline
+    if compute.on_cluster:
+        compute.size_gpu_pool()
         cancel_abandoned_runs(context.instance)  # or this walk would wait for runs that are about to be cancelled
         try:
-            outcome = Walk(pipeline, context.instance, Queued(pipeline, context), context.log.info).go(names, leave)
+            result = Queued(pipeline, context).walk(until, frozen)
         finally:
             cancel_abandoned_runs(context.instance, ending=context.run.run_id)
     else:
-        with without_capture(context.instance) as instance:
-            outcome = Walk(pipeline, instance, InProcess(pipeline, instance), context.log.info).go(names, leave)
-    result = closing_words(pipeline, outcome)
-    if outcome.failures:
-        context.log.info(result)
-        raise dg.Failure(outcome.problems())
-    context.add_output_metadata({RESULT: dg.MetadataValue.text(result)})
+        with internals.without_capture(context.instance) as instance:
+            result = InProcess(pipeline, instance, context.log.info).walk(until, frozen)
+    words = closing_words(pipeline, result)
+    if result.failures:
+        context.log.info(words)
+        raise dg.Failure(problems(result))
+    context.add_output_metadata({RESULT: dg.MetadataValue.text(words)})
 
 
-@dg.op(required_resource_keys={"study", "compute"}, out=dg.Out(dg.Nothing))
-def walk_study(context: dg.OpExecutionContext, config: Extent) -> None:
-    try:
-        pipeline = context.resources.study.open()
-        _walk(context, pipeline, pipeline.order(config.until), leave=set())
-    except CapprovError as error:
-        raise dg.Failure(str(error)) from None
+@dg.op(out=dg.Out(dg.Nothing))
+def walk_study(context: dg.OpExecutionContext, config: Extent, compute: dg.ResourceParam[ComputeResource]) -> None:
+    with _mistakes_as_failures():
+        _walk(context, compute, config.until, frozen=())
 
 
-@dg.op(required_resource_keys={"study", "compute"}, out=dg.Out(dg.Nothing))
-def walk_without_gpu(context: dg.OpExecutionContext) -> None:
-    try:
-        pipeline = context.resources.study.open()
-        _walk(context, pipeline, pipeline.order(), leave=left_alone(pipeline))
-    except CapprovError as error:
-        raise dg.Failure(str(error)) from None
+@dg.op(out=dg.Out(dg.Nothing))
+def walk_without_gpu(context: dg.OpExecutionContext, compute: dg.ResourceParam[ComputeResource]) -> None:
+    with _mistakes_as_failures():
+        _walk(context, compute, None, frozen_stages(compute.study.pipeline))
 
 
-@dg.op(required_resource_keys={"study"}, out=dg.Out(dg.Nothing))
-def record_stored_outputs(context: dg.OpExecutionContext) -> None:
-    try:
-        record_study(context.resources.study.open(), context.instance)
-    except CapprovError as error:
-        raise dg.Failure(str(error)) from None
+@dg.op(out=dg.Out(dg.Nothing))
+def record_stored_outputs(compute: dg.ResourceParam[ComputeResource]) -> None:
+    with _mistakes_as_failures():
+        record_study(compute.study.pipeline, compute.instance)
 
 
 @dg.job(executor_def=process_executor)

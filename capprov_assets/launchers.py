@@ -1,17 +1,25 @@
-"""Two ways to materialize some partitions of an asset: here and now, or through the cluster's run queue."""
+"""A walk whose partitions are Dagster runs: here and now, or through the cluster's run queue."""
 
 import uuid
+from abc import abstractmethod
+from collections.abc import Callable, Collection
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import dagster as dg
-from dagster._core.run_coordinator import SubmitRunContext
 
 from capprov import Pipeline
+from capprov.files.storage import explaining_full_disk
+from capprov.graph.graph import Built
+from capprov.graph.planner import Step
+from capprov.graph.walk import Launcher, Walk, WalkResult
+from capprov.messages.progress import console
+from capprov.operations.summary import stage_line
 from capprov_assets.assets import CAUSES, build_asset, pod_settings
-from capprov_assets.partitions import range_tags, ranges
-from capprov_resources import ComputeResource, ModelsResource, OpenStudy
-from capprov_resources.instance import process_tags
+from capprov_assets.partitions import range_tags, ranges, register_keys
+from capprov_assets.records import record, record_as_found
+from capprov_resources import StudyResource, build_resources, internals
+from capprov_resources.instance import fail_dead_runs, find_runs, open_instance, process_tags
 
 STUDY_TAG = "capprov/study"
 _PARENT_TAG = "capprov/launched_by"
@@ -21,35 +29,69 @@ UNDER_WAY = [dg.DagsterRunStatus[name] for name in ("QUEUED", "STARTING", "START
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
-class Launcher(Protocol):
-    def launch(self, name: str, order: list[str], keys: list[str]) -> dict[str, list[str]]:
-        """Starts runs for `keys`, out of all the asset's keys in `order`. Gives each run's id and its keys."""
+class DagsterLauncher(Launcher):
+    """Also keeps the asset pages equal to what the walk finds in the store."""
+
+    def __init__(self, pipeline: Pipeline, instance: dg.DagsterInstance, log: Callable[[str], None]) -> None:
+        self.pipeline, self.instance, self._log = pipeline, instance, log
+        self._runs: dict[str, dict[str, list[str]]] = {}
+
+    @abstractmethod
+    def start_runs(self, name: str, order: list[str], keys: list[str]) -> dict[str, list[str]]:
+        """For `keys`, out of all the asset's keys in `order`. Gives each run's id and its keys."""
+
+    def walk(self, until: str | None = None, frozen: Collection[str] = ()) -> WalkResult:
+        result = Walk(self.pipeline, self, frozen).build(until)
+        for name in self.pipeline.stages:
+            if name not in result.outputs:
+                record_as_found(self.pipeline, self.instance, name)
+        return result
+
+    def launch(self, name: str, step: Step) -> None:
+        stage, order = self.pipeline.stage(name), register_keys(self.pipeline, self.instance, name)
+        # An unpartitioned asset keeps its history, since its new result or failure takes the old one's place.
+        missing = [key for key in order if key not in step.stored and (stage.partitions or step.frozen)]
+        kept = {key: output for key, output in step.stored.items() if key not in step.todo}
+        for damaged in record(self.pipeline, self.instance, name, kept, missing, again=step.failed_before):
+            del step.stored[damaged]
+            step.todo += [] if step.frozen else [damaged]
+        self._runs[name] = self.start_runs(name, order, step.todo) if step.todo else {}
+
+    def causes(self, name: str) -> dict[str, str] | None:
+        keys = self._runs[name]
+        runs = find_runs(self.instance, run_ids=list(keys)) if keys else []
+        if not all(run.is_finished for run in runs):
+            return None
+        failed = [_failure_causes(self.instance, run.run_id, keys[run.run_id]) for run in runs if not run.is_success]
+        return {key: cause for causes in failed for key, cause in causes.items()}
+
+    def say(self, message: str) -> None:
+        self._log(message)
+
+    def announce(self, name: str, outputs: list[Built], seconds: float) -> None:
+        if not all(built.reused for built in outputs):
+            self.say(stage_line(name, outputs, seconds))
 
 
-class InProcess:
+class InProcess(DagsterLauncher):
     """One run for each stretch of keys, all in this process, so that the model loads once."""
-
-    def __init__(self, pipeline: Pipeline, instance: dg.DagsterInstance) -> None:
-        self.run, self.instance = pipeline, instance
 
     @cached_property
     def _assets(self) -> dict[str, dg.AssetsDefinition]:
         # With a retry policy Dagster would answer Ctrl-C by trying again.
-        return {name: build_asset(self.run, name, retries=False) for name in self.run.stages}
+        return {name: build_asset(self.pipeline, name, retries=False) for name in self.pipeline.stages}
 
     def _job(self, name: str) -> dg.JobDefinition:
         """A job of this asset alone, which is much quicker to record than a subset of the whole graph."""
-        definitions = dg.Definitions(
-            assets=[self._assets[name], *(self._assets[dep].get_asset_spec() for dep in self.run.deps(name))],
-            resources={"study": OpenStudy(self.run), "models": ModelsResource(), "compute": ComputeResource()},
-        )
-        return definitions.resolve_implicit_global_asset_job_def()
+        assets: Any = [self._assets[name], *(self._assets[dep].get_asset_spec() for dep in self.pipeline.deps(name))]
+        resources = build_resources(StudyResource.sharing(self.pipeline))
+        return dg.Definitions(assets, resources=resources).resolve_implicit_global_asset_job_def()
 
-    def launch(self, name: str, order: list[str], keys: list[str]) -> dict[str, list[str]]:
+    def start_runs(self, name: str, order: list[str], keys: list[str]) -> dict[str, list[str]]:
         job, runs = self._job(name), {}
         for stretch in ranges(order, keys, len(keys)):
             run_id = str(uuid.uuid4())
-            tags = {STUDY_TAG: self.run.study.name, **process_tags(run_id), **range_tags(stretch)}
+            tags = {STUDY_TAG: self.pipeline.study.name, **process_tags(run_id), **range_tags(stretch)}
             try:
                 job.execute_in_process(_QUIET, instance=self.instance, run_id=run_id, tags=tags)
             except dg.DagsterExecutionInterruptedError:
@@ -62,35 +104,31 @@ class InProcess:
         return runs
 
 
-class Queued:
-    """Submits runs from inside a run on the cluster. They use the same code location and image."""
+def run_locally(pipeline: Pipeline, until: str | None = None) -> WalkResult:
+    """Builds what is missing in this process, and records each run on the instance beside the store."""
+    with explaining_full_disk(pipeline.store.root), open_instance(pipeline.store) as instance:
+        fail_dead_runs(instance)
+        return InProcess(pipeline, instance, console.print).walk(until)
+
+
+class Queued(DagsterLauncher):
+    """Submits runs from inside a run on the cluster."""
 
     def __init__(self, pipeline: Pipeline, context: dg.OpExecutionContext) -> None:
-        self.run, self.instance, self.parent = pipeline, context.instance, context.run
-        self.job = context.repository_def.get_implicit_global_asset_job_def()
+        super().__init__(pipeline, context.instance, context.log.info)
+        self.context = context
 
-    def launch(self, name: str, order: list[str], keys: list[str]) -> dict[str, list[str]]:
-        most = pod_settings(self.run, name).partitions_per_pod
+    def start_runs(self, name: str, order: list[str], keys: list[str]) -> dict[str, list[str]]:
+        most = pod_settings(self.pipeline, name).partitions_per_pod
         return {self._submit(name, stretch): stretch for stretch in ranges(order, keys, most)}
 
     def _submit(self, name: str, keys: list[str]) -> str:
-        tags = {STUDY_TAG: self.run.study.name, "capprov/asset": name, **range_tags(keys)}
-        if under_way := self.instance.get_runs(dg.RunsFilter(tags=tags, statuses=UNDER_WAY), limit=1):
+        tags = {STUDY_TAG: self.pipeline.study.name, "capprov/asset": name, **range_tags(keys)}
+        if under_way := find_runs(self.instance, tags=tags, statuses=UNDER_WAY):
             return under_way[0].run_id  # another walk's; a second pod would only wait for it
-        location: Any = self.parent.remote_job_origin
-        code: Any = self.parent.job_code_origin
         run_id = str(uuid.uuid4())
-        child = self.instance.create_run_for_job(
-            self.job,
-            run_id=run_id,
-            asset_selection={dg.AssetKey(name)},
-            tags={**tags, **child_tags(self.parent.run_id, run_id)},
-            remote_job_origin=type(location)(repository_origin=location.repository_origin, job_name=self.job.name),
-            job_code_origin=type(code)(job_name=self.job.name, repository_origin=code.repository_origin),
-        )
-        no_workspace: Any = None  # the queue needs none
-        self.instance.run_coordinator.submit_run(SubmitRunContext(child, no_workspace))
-        return child.run_id
+        internals.submit_asset_run(self.context, name, run_id, tags | child_tags(self.context.run.run_id, run_id))
+        return run_id
 
 
 def child_tags(parent_id: str, run_id: str) -> dict[str, str]:
@@ -99,29 +137,25 @@ def child_tags(parent_id: str, run_id: str) -> dict[str, str]:
 
 def cancel_abandoned_runs(instance: dg.DagsterInstance, ending: str | None = None) -> list[str]:
     """Cancels the runs that a walk submitted if that walk is over, deleted or has the id `ending`, and names them."""
-    under_way = instance.get_runs(dg.RunsFilter(statuses=UNDER_WAY))
-    runs = [run for run in under_way if run.tags.get(_OWN_ID_TAG) == run.run_id]
+    runs = [run for run in find_runs(instance, statuses=UNDER_WAY) if run.tags.get(_OWN_ID_TAG) == run.run_id]
     parents = [instance.get_run_by_id(parent) for parent in {run.tags[_PARENT_TAG] for run in runs} - {ending}]
     alive = {parent.run_id for parent in parents if parent and not parent.is_finished}
     abandoned = [run for run in runs if run.tags[_PARENT_TAG] not in alive]
     # The queued ones first, or they would start on the GPUs that the others give up.
     for run in sorted(abandoned, key=lambda run: run.status != dg.DagsterRunStatus.QUEUED):
-        instance.run_coordinator.cancel_run(run.run_id)
+        internals.cancel_run(instance, run.run_id)
     return [run.run_id for run in abandoned]
 
 
-def failure_causes(instance: dg.DagsterInstance, run_id: str, keys: list[str]) -> dict[str, str]:
-    """Why a finished run did not build each of these keys."""
-    kinds = {dg.DagsterEventType[name] for name in ("STEP_FAILURE", "PIPELINE_FAILURE", "PIPELINE_CANCELED")}
-    events = [entry.dagster_event for entry in instance.all_logs(run_id, of_type=kinds) if entry.dagster_event]
-    if not events:
-        return dict.fromkeys(keys, "the study or the store changed while this was built. Run again.")
-    cause = events[0].message or "the run failed"
-    if events[0].is_step_failure:
-        failure = events[0].step_failure_data
+def _failure_causes(instance: dg.DagsterInstance, run_id: str, keys: list[str]) -> dict[str, str]:
+    """Of the keys that a failed run may not have built."""
+    event = next(iter(internals.failure_events(instance, run_id)), None)
+    cause = (event and event.message) or "the run failed"
+    if event and event.is_step_failure:
+        failure = event.step_failure_data
         if failure.user_failure_data and CAUSES in failure.user_failure_data.metadata:
             causes: Any = failure.user_failure_data.metadata[CAUSES].value
-            return {key: causes.get(key, list(causes.values())[-1]) for key in keys}
+            return causes
         error = failure.error
         while error is not None:
             cause, error = error.message.strip(), error.cause

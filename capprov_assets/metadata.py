@@ -3,7 +3,6 @@
 import base64
 import math
 import re
-from pathlib import PurePosixPath
 from typing import Any
 
 import dagster as dg
@@ -12,6 +11,7 @@ import pyarrow.parquet as pq
 
 from capprov import Pipeline
 from capprov.graph.stage import Check
+from capprov.operations.previews import preview
 from capprov.store import Output, table_files
 
 DATA_VERSION_TAG = "dagster/data_version"
@@ -30,18 +30,16 @@ def table_schema(schema: pa.Schema) -> dg.TableSchema:
 
 def output_metadata(pipeline: Pipeline, output: Output) -> dict[str, Any]:
     tables, receipt = pipeline.stage(output.stage).tables, output.receipt
-    metadata: dict[str, Any] = {}
-    for name in output.names:
-        if name.startswith("previews/") and name.endswith(".png"):
-            picture = base64.b64encode(output.file(name).read_bytes()).decode()
-            title = PurePosixPath(name).stem
-            metadata[title] = dg.MetadataValue.md(f"![{_escaped(title)}](data:image/png;base64,{picture})")
-    if "summary.md" in output.names:
-        metadata["summary"] = dg.MetadataValue.md(output.file("summary.md").read_text(encoding="utf-8"))
+    metadata, shown = dict[str, Any](), preview(pipeline, output.stage)
+    for title, png in shown.pictures.items():
+        address = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+        metadata[title] = dg.MetadataValue.md(f"![{_escaped(title)}]({address})")
+    if shown.summary or "summary.md" in output.names:
+        metadata["summary"] = dg.MetadataValue.md(shown.summary or output.file("summary.md").read_text("utf-8"))
     if first := next(iter(tables), None):
         metadata["dagster/row_count"] = receipt["rows"][first]
         metadata["dagster/column_schema"] = table_schema(tables[first])
-        metadata["preview"] = dg.MetadataValue.md(_preview(output, first))
+        metadata["preview"] = dg.MetadataValue.md(_first_rows(output, first))
         metadata |= {f"{table} rows": rows for table, rows in receipt["rows"].items() if table != first}
     return {
         "study": pipeline.study.name + (" (synthetic)" if pipeline.study.example else ""),
@@ -62,11 +60,11 @@ def materialization(pipeline: Pipeline, output: Output) -> dg.AssetMaterializati
 
 
 def check_fields(pipeline: Pipeline, name: str, check: Check) -> dict[str, Any]:
-    verdict = pipeline.check(name, check)
+    result = pipeline.check(name, check)
     return {
         "check_name": check.name,
-        "passed": bool(verdict.passed),
-        "description": verdict.message,
+        "passed": bool(result.passed),
+        "description": result.message,
         "severity": dg.AssetCheckSeverity.ERROR if check.blocking else dg.AssetCheckSeverity.WARN,
     }
 
@@ -76,7 +74,7 @@ def _fact(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _preview(output: Output, table: str) -> str:
+def _first_rows(output: Output, table: str) -> str:
     with pq.ParquetFile(output.file(table_files(output.names, table)[0])) as file:
         columns = file.schema_arrow.names
         batch = next(file.iter_batches(batch_size=_PREVIEW_ROWS), None)

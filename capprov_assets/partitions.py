@@ -50,7 +50,7 @@ def register_keys_found_by(pipeline: Pipeline, instance: dg.DagsterInstance, fin
     found = {
         stage.partitions.name: name
         for name, stage in pipeline.stages.items()
-        if stage.partitions and stage.partitions.found_by == finder
+        if stage.partitions and stage.partitions.found_by is pipeline.stage(finder)
     }
     for name in found.values():
         register_keys(pipeline, instance, name)

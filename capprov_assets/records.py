@@ -7,20 +7,17 @@ import dagster as dg
 
 from capprov import CapprovError, Pipeline
 from capprov.messages.progress import console
-from capprov.operations.summary import REPORT, copy_report
+from capprov.operations.summary import copy_pages
 from capprov.store import DamagedOutput, Output
 from capprov_assets.metadata import DATA_VERSION_TAG, check_fields, materialization
 from capprov_assets.partitions import register_keys
+from capprov_resources.internals import latest_tag_by_partition
 
 
 def _recorded_versions(instance: dg.DagsterInstance, name: str, partitioned: bool) -> dict[str, str | None]:
-    asset = dg.AssetKey(name)
     if partitioned:
-        tags = instance.event_log_storage.get_latest_tags_by_partition(
-            asset, dg.DagsterEventType.ASSET_MATERIALIZATION, [DATA_VERSION_TAG]
-        )
-        return {key: found.get(DATA_VERSION_TAG) for key, found in tags.items()}
-    event = instance.get_latest_materialization_event(asset)
+        return latest_tag_by_partition(instance, name, DATA_VERSION_TAG)
+    event = instance.get_latest_materialization_event(dg.AssetKey(name))
     if event is None or event.asset_materialization is None:
         return {}
     return {"": (event.asset_materialization.tags or {}).get(DATA_VERSION_TAG)}
@@ -75,5 +72,5 @@ def record_study(pipeline: Pipeline, instance: dg.DagsterInstance) -> None:
     """The same for every stage, and for the copy of the report."""
     for name in pipeline.order():
         record_as_found(pipeline, instance, name)
-    if REPORT in pipeline.stages and pipeline.find(REPORT):
-        copy_report(pipeline)
+        if pipeline.stage(name).pages and pipeline.find(name):
+            copy_pages(pipeline, name)

@@ -4,19 +4,13 @@ import json
 import time
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 from capprov.messages.errors import CapprovError
 from capprov.messages.progress import console
 
 _POLL_SECONDS = 2
-_LOCATIONS = """{ workspaceOrError { ... on Workspace { locationEntries { name locationOrLoadError {
-    ... on RepositoryLocation { repositories { name jobs { name } } }
-    ... on PythonError { message }
-} } } } }"""
-_LAUNCH = """mutation($params: ExecutionParams!) { launchRun(executionParams: $params) {
-    __typename ... on LaunchRunSuccess { run { id } } ... on Error { message }
-} }"""
 _EVENTS = """query($id: ID!, $cursor: String) { logsForRun(runId: $id, afterCursor: $cursor) {
     ... on EventConnection { cursor events {
         __typename
@@ -28,6 +22,7 @@ _EVENTS = """query($id: ID!, $cursor: String) { logsForRun(runId: $id, afterCurs
 
 
 def graphql(url: str, query: str, **variables: Any) -> Any:
+    """For what Dagster's client does not offer, such as a run's log."""
     body = json.dumps({"query": query, "variables": variables}).encode()
     try:
         request = Request(f"{url.rstrip('/')}/graphql", body, {"Content-Type": "application/json"})
@@ -40,16 +35,20 @@ def graphql(url: str, query: str, **variables: Any) -> Any:
     return answer["data"]
 
 
-def find_job(url: str, job: str) -> dict[str, str]:
-    """The selector of a job in the webserver's workspace."""
-    errors = []
-    for entry in graphql(url, _LOCATIONS)["workspaceOrError"]["locationEntries"]:
-        location = entry["locationOrLoadError"] or {}
-        errors += [location["message"].strip()] if "message" in location else []
-        for repository in location.get("repositories", []):
-            if {"name": job} in repository["jobs"]:
-                return {"repositoryLocationName": entry["name"], "repositoryName": repository["name"], "jobName": job}
-    raise CapprovError(" ".join([f"{url} has not loaded a capprov study.", *errors]))
+def _launch(url: str, until: str | None) -> str:
+    from dagster_graphql import DagsterGraphQLClient, DagsterGraphQLClientError
+
+    graphql(url, "{ version }")  # the client's own message for a wrong address quotes a whole query
+    parts = urlsplit(url)
+    client = DagsterGraphQLClient(parts.netloc, use_https=parts.scheme == "https", path_prefix=parts.path)
+    try:
+        return client.submit_job_execution(
+            "run_study", run_config={"ops": {"walk_study": {"config": {"until": until}}}}
+        )
+    except DagsterGraphQLClientError as error:
+        raise CapprovError(
+            f"{url} refused the run: {error.args[-1]}. Its Deployment page shows what it has loaded."
+        ) from None
 
 
 def _events(url: str, run_id: str) -> Iterator[dict[str, Any]]:
@@ -65,11 +64,7 @@ def _events(url: str, run_id: str) -> Iterator[dict[str, Any]]:
 
 def run_remotely(url: str, until: str | None) -> str:
     """Launches `run_study`, relays its log to stderr, and returns what it has for stdout."""
-    config = {"ops": {"walk_study": {"config": {"until": until}}}}
-    launch = graphql(url, _LAUNCH, params={"selector": find_job(url, "run_study"), "runConfigData": config})
-    if "run" not in launch["launchRun"]:
-        raise CapprovError(f"{url} refused the run: {launch['launchRun']}")
-    run_id = launch["launchRun"]["run"]["id"]
+    run_id = _launch(url, until)
     console.print(f"Launched {url.rstrip('/')}/runs/{run_id}. It goes on if you stop this command.")
     result = failure = ""
     for event in _events(url, run_id):

@@ -6,37 +6,30 @@ from capprov import CapprovError
 from capprov.store.recipes import fingerprint
 from capprov_assets.jobs import refresh_assets
 from capprov_assets.launchers import UNDER_WAY, cancel_abandoned_runs
-from capprov_resources.instance import fail_dead_runs
+from capprov_resources import ComputeResource, StudyResource
+from capprov_resources.instance import fail_dead_runs, find_runs
 
 
-@dg.sensor(
-    minimum_interval_seconds=30,
-    default_status=dg.DefaultSensorStatus.RUNNING,
-    required_resource_keys={"study", "compute"},
-)
-def housekeeping(context: dg.SensorEvaluationContext) -> dg.SkipReason:
+@dg.sensor(minimum_interval_seconds=30, default_status=dg.DefaultSensorStatus.RUNNING)
+def housekeeping(context: dg.SensorEvaluationContext, compute: dg.ResourceParam[ComputeResource]) -> dg.SkipReason:
     """On a cluster, removes the pods of dead runs and sizes the GPU pool. Locally, fails runs that were killed."""
-    compute = context.resources.compute
-    if not compute.is_cluster(context.instance):
+    if not compute.on_cluster:
         return dg.SkipReason(f"Failed {len(fail_dead_runs(context.instance))} runs whose process was killed.")
     from capprov_resources.cluster import remove_orphaned_steps
 
     removed = remove_orphaned_steps(context.instance)
     removed += [f"run {run_id}" for run_id in cancel_abandoned_runs(context.instance)]
-    compute.size_gpu_pool(context.instance, context.resources.study.open().study.compute.gpu)
+    compute.size_gpu_pool()
     return dg.SkipReason(f"Removed {', '.join(removed)}." if removed else "No pod has outlived its run.")
 
 
-@dg.sensor(
-    job=refresh_assets,
-    minimum_interval_seconds=30,
-    default_status=dg.DefaultSensorStatus.RUNNING,
-    required_resource_keys={"study"},
-)
-def study_changes(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+@dg.sensor(job=refresh_assets, minimum_interval_seconds=30, default_status=dg.DefaultSensorStatus.RUNNING)
+def study_changes(
+    context: dg.SensorEvaluationContext, study: dg.ResourceParam[StudyResource]
+) -> dg.RunRequest | dg.SkipReason:
     """Renews the asset pages when the study changes, so that old results neither show as done nor escape backfills."""
     try:
-        pipeline = context.resources.study.open()
+        pipeline = study.pipeline
     except CapprovError as error:
         return dg.SkipReason(str(error))
     settings = pipeline.study.model_dump(mode="json", exclude={"compute", "schedule"})
@@ -45,7 +38,7 @@ def study_changes(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.Ski
     if before in (None, now):
         context.update_cursor(now)
         return dg.SkipReason("The study has not changed.")
-    if context.instance.get_runs(dg.RunsFilter(statuses=UNDER_WAY), limit=1):  # it may still go by the old settings
+    if find_runs(context.instance, statuses=UNDER_WAY):  # it may still go by the old settings
         return dg.SkipReason("The study has changed. Waiting for the runs under way to end.")
     context.update_cursor(now)
     return dg.RunRequest()

@@ -3,19 +3,17 @@
 import shutil
 import socket
 from pathlib import Path
+from typing import Any
 
 import dagster as dg
 import psutil
 
+import capprov_resources.internals as internals
 from capprov.store import Store
 
 SETTINGS = Path(__file__).with_name("dagster.yaml")
 _PROCESS_TAG = "capprov/process"
 _UNFINISHED = [dg.DagsterRunStatus[name] for name in ("NOT_STARTED", "STARTING", "STARTED", "CANCELING")]
-# Capturing a step's output would take the terminal away from its progress bars.
-_NO_CAPTURE = {
-    "compute_logs": {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
-}
 
 
 def instance_home(store: Store) -> Path:
@@ -26,22 +24,17 @@ def instance_home(store: Store) -> Path:
             if not home.exists():
                 shutil.copyfile(SETTINGS, folder / "dagster.yaml")
                 with dg.DagsterInstance.from_config(str(folder)) as instance:
-                    instance.all_asset_keys()
+                    instance.get_asset_keys()
                 folder.rename(home)
     return home
 
 
 def open_instance(store: Store) -> dg.DagsterInstance:
-    return dg.DagsterInstance.local_temp(str(instance_home(store)), overrides=_NO_CAPTURE)
+    return dg.DagsterInstance.local_temp(str(instance_home(store)), overrides={"compute_logs": internals.NO_CAPTURE})
 
 
-def without_capture(instance: dg.DagsterInstance) -> dg.DagsterInstance:
-    """The same instance, for runs inside a step whose output is already captured."""
-    from dagster._serdes import ConfigurableClassData
-
-    manager = _NO_CAPTURE["compute_logs"]
-    data = ConfigurableClassData(manager["module"], manager["class"], "{}")
-    return dg.DagsterInstance.from_ref(instance.get_ref()._replace(compute_logs_data=data))
+def find_runs(instance: dg.DagsterInstance, **conditions: Any) -> list[dg.DagsterRun]:
+    return [record.dagster_run for record in instance.get_run_records(dg.RunsFilter(**conditions))]
 
 
 def process_tags(run_id: str) -> dict[str, str]:
@@ -66,8 +59,7 @@ def _has_died(run: dg.DagsterRun) -> bool:
 
 def fail_dead_runs(instance: dg.DagsterInstance) -> list[str]:
     """Fails the local runs whose process was killed, which would otherwise hold up the queue, and names them."""
-    runs = instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED))
-    dead = [run for run in runs if _has_died(run)]
+    dead = [run for run in find_runs(instance, statuses=_UNFINISHED) if _has_died(run)]
     for run in dead:
-        instance.report_run_failed(run, "The process that ran this was killed.")
+        internals.fail_run(instance, run, "The process that ran this was killed.")
     return [run.run_id for run in dead]

@@ -4,33 +4,39 @@ Neither is run config: browsers remember a launchpad's config, and would go on l
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from capprov import Pipeline, open_study
+from capprov import Pipeline
+from capprov.stages import study_on
+from capprov.store import Store
 
 
 @dataclass(frozen=True)
 class StoreResource:
-    """The recipe-addressed store: a folder or an s3:// URL."""
+    """The recipe-addressed store."""
 
     root: str
+    """A folder or an s3:// URL."""
+
+    def open(self) -> Store:
+        return Store(self.root)
 
 
 @dataclass(frozen=True)
 class StudyResource:
-    """The study file, which every run reads afresh. Without a path, the built-in example."""
+    """The study file, which every run reads afresh."""
 
     path: str | None
+    """Without one, the built-in example."""
     store: StoreResource
+    shared: Pipeline | None = None
+    """For one process that runs many assets, so that all see the same settings."""
 
-    def open(self) -> Pipeline:
-        return open_study(self.path, self.store.root)
+    @classmethod
+    def sharing(cls, pipeline: Pipeline) -> "StudyResource":
+        return cls(str(pipeline.file or "") or None, StoreResource(pipeline.store.files.url), pipeline)
 
-
-@dataclass(frozen=True)
-class OpenStudy:
-    """Stands in for StudyResource when one process runs many assets, so that all see the same settings."""
-
-    run: Pipeline
-
-    def open(self) -> Pipeline:
-        return self.run
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        """Opened on first use, so that a mistake in the file fails a step with its message."""
+        return self.shared or study_on(self.store.open(), self.path)

@@ -14,9 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
-from operations_support import REPOSITORY, free_port, running, wait_for
-
-from capprov_assets.remote import find_job
+from operations_support import REPOSITORY, find_job, free_port, running, wait_for
 
 IMAGE = os.environ.get("CAPPROV_TEST_IMAGE")
 HOST_IMAGE = "localhost/host:dev"

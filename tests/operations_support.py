@@ -11,28 +11,22 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
-import pyarrow as pa
 import pytest
 import yaml
 from support import write_study
 
 from capprov import CapprovError, Pipeline
-from capprov.graph.stage import Check, CheckResult, Partitions, Stage
-from capprov.schemas import column, write_table
+from capprov.graph import STUDY, CheckResult, Input, Partitions, Setting, Stage, check, stands_for
+from capprov.schemas import count, table, text
 from capprov.stages.example import STUDY_FILE
 from capprov.store import Store
 from capprov.study import load_study
-from capprov_assets.remote import find_job, graphql
+from capprov_assets.remote import graphql
 
 REPOSITORY = Path(__file__).parent.parent
-WORDS = pa.schema([column("shard", pa.string(), "The shard."), column("text", pa.string(), "Its text.")])
-SCORES = pa.schema([column("shard", pa.string(), "The shard."), column("score", pa.int64(), "Length times seed.")])
-TOTAL = pa.schema([column("total", pa.int64(), "The sum of the scores.")])
-SHARDS = Partitions("shards", lambda pipeline: pipeline.table("words")["shard"].to_pylist(), found_by="words")
-
-
-def _folder(pipeline):
-    return Path(pipeline.study.corpus.paths[0]).parent
+WORDS = table(text("shard", "The shard."), text("text", "Its text."))
+SCORES = table(text("shard", "The shard."), count("score", "Length times seed."))
+TOTAL = table(count("total", "The sum of the scores."))
 
 
 class Words(Stage):
@@ -42,40 +36,51 @@ class Words(Stage):
     tables = {"words": WORDS}
     observes = True
 
-    def recipe(self, pipeline, key):
-        return {"folder": str(_folder(pipeline))}
+    paths = Setting(STUDY.corpus.paths)
 
-    def build(self, pipeline, key, out):
-        path = _folder(pipeline) / "words.json"
+    def build(self, out):
+        path = Path(self.paths[0]).parent / "words.json"
         if not path.exists():
             raise CapprovError(f"{path}: no such file")
-        rows = [{"shard": shard, "text": text} for shard, text in json.loads(path.read_text()).items()]
-        write_table(out / "words.parquet", rows, WORDS)
+        self.write_tables(out, words=[{"shard": k, "text": v} for k, v in json.loads(path.read_text()).items()])
         return {}
+
+
+SHARDS = Partitions("shards", lambda words: words.table("words")["shard"].to_pylist(), found_by=Words)
 
 
 class ShardScores(Stage):
     """One row for each shard. A file `fail-<shard>` beside the study makes that shard fail."""
 
     name = "shard_scores"
-    deps = ("words",)
     partitions = SHARDS
     tables = {"scores": SCORES}
+    partial = True
 
-    def uses_gpu(self, study):
+    words = Input(Words)
+    seed = Setting(STUDY.sample.seed)
+    paths = Setting(STUDY.corpus.paths, changes_result=False)
+    allow_partial = Setting(STUDY.attribution.allow_partial, changes_result=False)
+
+    @stands_for(words)
+    def own_text(self):
+        return {"shard": self.key, "text": {row["shard"]: row["text"] for row in self.words.rows("words")}[self.key]}
+
+    @classmethod
+    def uses_gpu(cls, study):
         return True
 
-    def recipe(self, pipeline, key):
-        texts = {row["shard"]: row["text"] for row in pipeline.table("words").to_pylist()}
-        return {"shard": key, "text": texts[key], "seed": pipeline.study.sample.seed}
+    def usable(self, missing):
+        keys = [key for key in SHARDS.keys(self.words) if key not in missing or not self.allow_partial]
+        return keys or super().usable(missing)
 
-    def build(self, pipeline, key, out):
-        with (_folder(pipeline) / "builds.log").open("a") as log:
-            log.write(f"{key}\n")
-        if (_folder(pipeline) / f"fail-{key}").exists():
-            raise CapprovError(f"shard {key} is cursed")
-        score = len(self.recipe(pipeline, key)["text"]) * pipeline.study.sample.seed
-        write_table(out / "scores.parquet", [{"shard": key, "score": score}], SCORES)
+    def build(self, out):
+        folder = Path(self.paths[0]).parent
+        with (folder / "builds.log").open("a") as log:
+            log.write(f"{self.key}\n")
+        if (folder / f"fail-{self.key}").exists():
+            raise CapprovError(f"shard {self.key} is cursed")
+        self.write_tables(out, scores=[{"shard": self.key, "score": len(self.own_text["text"]) * self.seed}])
         return {"tokens_per_second": 1234.0}
 
 
@@ -83,39 +88,30 @@ class Total(Stage):
     """One row: the sum."""
 
     name = "total"
-    deps = ("shard_scores",)
     tables = {"total": TOTAL}
-    checks = (
-        Check("positive", "The sum is above 0.", lambda run: CheckResult(total(run) > 0, f"It is {total(run)}.")),
-    )
 
-    def recipe(self, pipeline, key):
-        return {"scores": self._scores(pipeline)}
+    scores = Input(ShardScores)
 
-    def _scores(self, pipeline):
-        return [
-            out
-            for out in pipeline.outputs("shard_scores")
-            if out.exists or not pipeline.may_be_incomplete("shard_scores")
-        ]
-
-    def build(self, pipeline, key, out):
-        scores = [output.table("scores")["score"][0].as_py() for output in self._scores(pipeline)]
-        write_table(out / "total.parquet", [{"total": sum(scores)}], TOTAL)
+    def build(self, out):
+        self.write_tables(out, total=[{"total": sum(row["score"] for row in self.scores.rows("scores"))}])
         return {}
+
+    @check("The sum is above 0.")
+    def positive(self):
+        value = self.own.table("total")["total"][0].as_py()
+        return CheckResult(value > 0, f"It is {value}.")
 
 
 class Report(Stage):
     """A page."""
 
     name = "report"
-    deps = ("total",)
+    pages = ("report.html",)
 
-    def recipe(self, pipeline, key):
-        return {"total": pipeline.output("total")}
+    total = Input(Total)
 
-    def build(self, pipeline, key, out):
-        (out / "report.html").write_text(f"<p>{total(pipeline)}</p>")
+    def build(self, out):
+        (out / "report.html").write_text(f"<p>{self.total.rows('total')[0]['total']}</p>")
         return {}
 
 
@@ -123,13 +119,13 @@ def total(pipeline):
     return pipeline.table("total")["total"][0].as_py()
 
 
-def toy(folder, root=None, words=None, seed=1, **sections):
+def toy(folder, root=None, words=None, seed=1, more=(), **sections):
     """Writes the toy study and opens it. Its total is the seed times the length of all texts: 6 by default."""
     folder.mkdir(parents=True, exist_ok=True)
     if words is not None or not (folder / "study.yaml").exists():
         (folder / "words.json").write_text(json.dumps({"a": "x", "b": "xx", "c": "xxx"} if words is None else words))
     path = write_study(folder, "no/model", sample={"seed": seed}, **sections)
-    stages = [Words(), ShardScores(), Total(), Report()]
+    stages = [Words, ShardScores, Total, Report, *more]
     return Pipeline(load_study(path), Store(root or folder / "root"), stages, path)
 
 
@@ -206,6 +202,19 @@ def running(command, log, **options):
                 member.kill()
 
 
+def find_job(url, job):
+    """The selector of a job in the webserver's workspace."""
+    query = """{ workspaceOrError { ... on Workspace { locationEntries { name locationOrLoadError {
+        ... on RepositoryLocation { repositories { name jobs { name } } } ... on PythonError { message }
+    } } } } }"""
+    entries = graphql(url, query)["workspaceOrError"]["locationEntries"]
+    for entry in entries:
+        for repository in (entry["locationOrLoadError"] or {}).get("repositories", []):
+            if {"name": job} in repository["jobs"]:
+                return {"repositoryLocationName": entry["name"], "repositoryName": repository["name"], "jobName": job}
+    raise CapprovError(f"{url} has no job {job}: {entries}")
+
+
 def launch_asset(url, name, key):
     selector = {**find_job(url, "__ASSET_JOB"), "assetSelection": [{"path": [name]}]}
     return launch_run(url, selector=selector, executionMetadata={"tags": [{"key": "dagster/partition", "value": key}]})
@@ -233,4 +242,4 @@ def run_log(url, run_id):
 
 
 def all_tables(pipeline, until=None):
-    return {table: pipeline.table(table) for name in pipeline.order(until) for table in pipeline.stage(name).tables}
+    return {own: pipeline.table(own) for name in pipeline.order(until) for own in pipeline.stage(name).tables}

@@ -1,49 +1,110 @@
 """Imports point one way, and the heavy libraries stay where they belong."""
 
 import ast
+import re
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
+from capprov.stages import all_stages
+
 ROOT = Path(__file__).parent.parent
-SCIENCE = {"corpus", "evaluation", "attribution", "analysis", "unlearning", "report", "example"}
-WIRING = {"stages", "exports", "planning", "pipeline", "stage", "status", "__init__"}
-SIBLINGS = {("unlearning", "evaluation"), ("report", "analysis")}
+LAYERS = [
+    ["capprov_assets"],
+    ["capprov_resources"],
+    ["capprov"],
+    ["exports", "planning"],
+    ["operations"],
+    ["stages"],
+    ["corpus", "evaluation", "attribution", "analysis", "unlearning", "report", "example"],
+    ["graph"],
+    ["models"],
+    ["store"],
+    ["study"],
+    ["schemas"],
+    ["files"],
+    ["messages"],
+]
+"""A package imports only from itself and from the lines below its own."""
+DEPTH = {package: depth for depth, packages in enumerate(LAYERS) for package in packages}
+SCIENCE = LAYERS[DEPTH["corpus"]]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.glob("capprov*/**/*.py")
+}
 
 
 def imports():
-    """(the importing file's parts, the imported module's parts) for all source files."""
-    for path in ROOT.glob("capprov*/**/*.py"):
-        source = path.relative_to(ROOT).with_suffix("").parts
+    """(the importing module, the imported one), also from inside functions and for type checking."""
+    for source, path in MODULES.items():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
-                yield from ((source, (*node.module.split("."), alias.name)) for alias in node.names)
+                assert node.level == 0, f"{source} has a relative import"
+                names = [f"{node.module}.{alias.name}" for alias in node.names]
+                yield from ((source, name if name in MODULES else node.module) for name in names)
             elif isinstance(node, ast.Import):
-                yield from ((source, tuple(alias.name.split("."))) for alias in node.names)
+                yield from ((source, alias.name) for alias in node.names)
 
 
-def allowed(source, target):
-    homes = {"bergson": ("capprov", "attribution"), "peft": ("capprov", "unlearning"), "lm_eval": None}
-    if target[0] in homes:
-        return source[:2] == homes[target[0]]
-    if source[0] != "capprov":
-        return source[0] == "capprov_assets" or target[0] != "capprov_assets"
-    if target[0].startswith(("dagster", "capprov_")):
-        return False
-    if target[0] != "capprov" or source[1] in WIRING or source[1] == target[1]:
-        return True
-    if source[1] in SCIENCE and target[1] in WIRING:
-        return False
-    return target[1] not in SCIENCE or (source[1], target[1]) in SIBLINGS
+IMPORTS = sorted(set(imports()))
+OURS = [(source, target) for source, target in IMPORTS if target in MODULES]
+
+
+def package(module):
+    return module.removeprefix("capprov.").split(".")[0]
+
+
+def test_every_module_is_in_a_layer():
+    assert {package(module) for module in MODULES} == set(DEPTH)
+    assert [path.name for path in (ROOT / "capprov").glob("*.py")] == ["__init__.py"]
 
 
 def test_imports_point_down():
-    found = list(imports())
-    assert len(found) > 500
-    assert [("/".join(source), ".".join(target)) for source, target in found if not allowed(source, target)] == []
+    assert len(OURS) > 500
+    crossing = [(source, target) for source, target in OURS if package(source) != package(target)]
+    assert [(source, target) for source, target in crossing if DEPTH[package(source)] >= DEPTH[package(target)]] == []
+    assert [
+        (source, target) for source, target in OURS if package(source) in SCIENCE and package(target) == "graph"
+    ] == []
+
+
+def test_no_modules_import_each_other():
+    imported = defaultdict(set)
+    for source, target in OURS:
+        imported[source].add(target)
+    assert len(list(TopologicalSorter(imported).static_order())) > 200  # it raises on a cycle
+
+
+def test_only_the_report_stage_draws():
+    drawing = {source for source, target in OURS if package(source) == "stages" and package(target) == "report"}
+    assert drawing == {"capprov.stages.report"}
+
+
+def test_libraries_stay_at_home():
+    homes = {
+        r"bergson": r"capprov\.attribution\..*",
+        r"peft": r"capprov\.unlearning\..*",
+        r"altair|vl_convert": r"capprov\.report\..*",
+        r"lm_eval": r"",
+        r"dagster\w*": r"capprov_\w+.*",
+        r"dagster\._\w+|dagster_k8s": r"capprov_resources\.internals",
+    }
+    for library, home in homes.items():
+        users = {source for source, target in IMPORTS if re.fullmatch(rf"({library})(\..*)?", target)}
+        assert [user for user in users if not re.fullmatch(home, user)] == [], library
+
+
+def test_the_engine_names_no_stage():
+    names = {stage.name for stage in all_stages()}
+    for module, path in MODULES.items():
+        if package(module) in ("graph", "store", "capprov_resources", "capprov_assets"):
+            texts = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
+            assert texts & names == set(), module
 
 
 def test_the_core_and_the_command_line_load_no_heavy_library():
-    code = "import sys, capprov, capprov_assets.cli; print(*sys.modules)"
+    code = "import sys, capprov, capprov_assets.cli; capprov.stages.all_stages(); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert loaded & {"torch", "transformers", "dagster", "bergson", "datasets", "altair"} == set()

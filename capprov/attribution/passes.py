@@ -19,6 +19,7 @@ from torch import Tensor
 from capprov.attribution.engine import Engine
 from capprov.messages.progress import progress
 from capprov.models.tokens import Example, encode_documents
+from capprov.schemas.documents import stored_documents
 from capprov.store import Checkpoints
 
 WINDOW = 256
@@ -33,11 +34,10 @@ class Window(NamedTuple):
 
 
 def document_windows(path: Path, tokenizer: Any, max_tokens: int) -> Iterator[Window]:
-    """Reads `{id, text}` lines."""
-    with path.open("rb") as lines:
-        while records := [json.loads(line) for line in islice(lines, WINDOW)]:
-            examples = encode_documents(tokenizer, [record["text"] for record in records], max_tokens)
-            yield Window([f"document {record['id']!r}" for record in records], examples)
+    documents = stored_documents(path)
+    while records := list(islice(documents, WINDOW)):
+        examples = encode_documents(tokenizer, [record["text"] for record in records], max_tokens)
+        yield Window([f"document {record['id']!r}" for record in records], examples)
 
 
 def example_windows(names: list[str], examples: list[Example]) -> Iterator[Window]:

@@ -1,4 +1,4 @@
-"""Files for other tools. The kind `x` is written by `export_x(run, out)` in the module `capprov.exports.x`."""
+"""Files for other tools. The kind `x` is written by `export_x(pipeline, out)` in the module `capprov.exports.x`."""
 
 from importlib import import_module
 from pathlib import Path

@@ -7,7 +7,7 @@ from capprov.files.storage import atomic_file
 from capprov.graph.pipeline import Pipeline
 from capprov.messages.errors import CapprovError
 from capprov.schemas.unlearning import ADAPTER_FOLDER
-from capprov.stages.unlearning.inputs import finished_runs
+from capprov.stages.unlearning.rounds import AllRounds
 
 
 def export_adapters(pipeline: Pipeline, out: Path) -> list[Path]:
@@ -15,7 +15,7 @@ def export_adapters(pipeline: Pipeline, out: Path) -> list[Path]:
         raise CapprovError("this study has no `unlearning` section, so it has no adapters")
     sources = {
         out / row["run"] / Path(name).name: output.file(name)
-        for row, output in finished_runs(pipeline)
+        for row, output in AllRounds(pipeline).finished()
         for name in output.names
         if name.startswith(f"{ADAPTER_FOLDER}/")
     }

@@ -6,11 +6,11 @@ from capprov.analysis.bin_files import write_bin_file
 from capprov.files.storage import atomic_file
 from capprov.graph.pipeline import Pipeline
 from capprov.messages.progress import console
-from capprov.stages.analysis import report_inputs
+from capprov.operations.previews import study_report_inputs
 
 
 def export_bins(pipeline: Pipeline, out: Path) -> list[Path]:
-    inputs, paths = report_inputs(pipeline), []
+    inputs, paths = study_report_inputs(pipeline), []
     label = "_partial" if inputs.partial else ""
     for name in pipeline.study.query_sets:
         rows = inputs.rows("bin_matrices", benchmark=name)

@@ -9,6 +9,7 @@ from capprov.files.storage import atomic_file
 from capprov.graph.pipeline import Pipeline
 from capprov.messages.progress import progress
 from capprov.schemas.corpus import DOCUMENTS_FILE
+from capprov.schemas.documents import stored_documents
 
 _MOST_FILES = 128
 """All are open at once, and some systems allow a process only 256 files."""
@@ -23,9 +24,8 @@ def export_documents(pipeline: Pipeline, out: Path) -> list[Path]:
         temporaries = [stack.enter_context(atomic_file(path)) for path in paths]
         files = cycle([stack.enter_context(path.open("w", encoding="utf-8")) for path in temporaries])
         for shard in shards:
-            with shard.file(DOCUMENTS_FILE).open("rb") as lines:
-                for record in map(json.loads, lines):
-                    next(files).write(json.dumps({"id": record["id"], "text": record["text"]}) + "\n")
+            for record in stored_documents(shard.file(DOCUMENTS_FILE)):
+                next(files).write(json.dumps({"id": record["id"], "text": record["text"]}) + "\n")
             advance(1)
     for earlier in set((out / "documents").glob("shard_???_of_???.jsonl")) - set(paths):
         earlier.unlink()  # of an export with another number of files, whose documents would be there twice

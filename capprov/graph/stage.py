@@ -1,21 +1,24 @@
-"""What a stage declares. One declaration drives its Dagster asset, its SQL tables, `status` and the store."""
+"""A stage, and its view of the stages before it. One class gives a Dagster asset, SQL tables and a line of `status`."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
+from capprov.graph.declarations import Addresses, Declaration, Inputs, Summary
+from capprov.messages.errors import NotBuilt, WiringError, suggest
+from capprov.schemas import write_table
+from capprov.store import Output
 from capprov.store.recipes import Recipe
 from capprov.study import Study
 
-if TYPE_CHECKING:
-    from capprov.graph.pipeline import Pipeline
-
+_Value = TypeVar("_Value")
 Facts = dict[str, Any]
 """JSON values about a finished output, such as counts and rates. The UI shows them."""
 
@@ -25,9 +28,9 @@ class Partitions:
     """One dimension that stages are split along. Keys hold only letters, digits, `_`, `-` and `.`."""
 
     name: str
-    keys: Callable[[Pipeline], list[str]]
-    found_by: str | None = None
-    """The unpartitioned stage whose output lists the keys, or None when the study file does."""
+    keys: Callable[[Any], list[str]]
+    """It is given a `Reader` of the stage `found_by`, or without one the study."""
+    found_by: type[Stage] | None = None
 
 
 @dataclass(frozen=True)
@@ -38,43 +41,181 @@ class CheckResult:
 
 @dataclass(frozen=True)
 class Check:
-    """A test of an unpartitioned stage's output. A blocking one that fails stops everything downstream."""
-
     name: str
     description: str
-    test: Callable[[Pipeline], CheckResult]
-    blocking: bool = True
+    test: Callable[[Any], CheckResult]
+    blocking: bool
 
 
-class Stage(ABC):
-    """A step of the graph. The subclass's docstring is its description in the UI, and says what one row is.
+def check(description: str, blocking: bool = True) -> Callable[[Callable[[Any], CheckResult]], Check]:
+    """Makes a method a test of an unpartitioned stage's output. A blocking one that fails stops all that follows."""
+    return lambda test: Check(test.__name__, description, test, blocking)
+
+
+class Stage(Inputs, ABC):
+    """A step of the graph; an instance is one partition of it. The docstring, shown in the UI, says what a row is.
 
     Modules that define stages load with the definitions, so they import torch and other slow libraries in `build`.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[str] = ""
     version: ClassVar[int] = 1
     """Raise it when the code gives other results for the same recipe."""
-    deps: ClassVar[tuple[str, ...]] = ()
-    """Upstream stages. Those the study turns off are ignored; those with the same partitions match key to key."""
-    partitions: ClassVar[Partitions | None] = None
     tables: ClassVar[Mapping[str, pa.Schema]] = {}
     """Tables of `capprov sql`, checked before publishing. The first is the one that the UI previews."""
-    checks: ClassVar[tuple[Check, ...]] = ()
+    partitions: ClassVar[Partitions | None] = None
+    after: ClassVar[tuple[type[Stage], ...]] = ()
+    """Stages that it waits for, where they are on, but does not read."""
     observes: ClassVar[bool] = False
     """True for a stage that looks at the outside world. It runs every time and is addressed by the bytes it writes,
     which must be reproducible. Its recipe only names what it looks at."""
+    partial: ClassVar[bool] = False
+    """True if later stages may go on with the partitions that `usable` names."""
+    named_by_path: ClassVar[bool] = False
+    """True if the study names its files by path, so that they are fetched and checked before any other build."""
+    pages: ClassVar[tuple[str, ...]] = ()
+    """Its files that are copied to `reports/<study>/`, a place that stays the same."""
+    announces: ClassVar[bool] = False
+    """True if a run ends by printing its `summary.md`."""
+    checks: ClassVar[tuple[Check, ...]] = ()
 
-    def enabled(self, study: Study) -> bool:
+    def __init_subclass__(cls) -> None:
+        known = [name for name in vars(Stage) if not name.startswith("_")]
+        for name, value in vars(cls).items():
+            if not (name.startswith("_") or name in known or hasattr(type(value), "__get__") or type(value) is Check):
+                raise WiringError(f"{cls.__name__}.{name} is neither a declaration nor known. {suggest(name, known)}")
+            if isinstance(value, Declaration) and name in (*known, *vars(Inputs), "key", "store"):
+                raise WiringError(f"{cls.__name__}.{name}: every stage has a {name!r}, so choose another name")
+        for earlier in cls.after:
+            _require_stage(earlier)
+        cls.checks += tuple(value for value in vars(cls).values() if isinstance(value, Check))
+
+    def __init__(self, graph: Addresses, key: str = "") -> None:
+        super().__init__(graph, key, self.partitions)
+
+    @classmethod
+    def enabled(cls, study: Study) -> bool:
+        """A stage is also off when an input that it requires is."""
         return True
 
-    def uses_gpu(self, study: Study) -> bool:
+    @classmethod
+    def uses_gpu(cls, study: Study) -> bool:
         return False
 
     @abstractmethod
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        """Every setting and input that changes the result, and nothing else. `key` is "" without partitions."""
+    def build(self, out: Path) -> Facts:
+        """Writes the output into the empty local folder `out`. The UI shows any `summary.md`."""
 
-    @abstractmethod
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
-        """Writes the output into the empty local folder `out`. The UI shows any `previews/*.png` and `summary.md`."""
+    def usable(self, missing: list[str]) -> list[str]:
+        """The keys that later stages use while these are missing. It raises NotBuilt if there are none."""
+        raise NotBuilt(self.name, missing[0])
+
+    def recipe(self, without: Collection[Declaration[Any]] = ()) -> dict[str, Any]:
+        told_apart = not self.partitions or any(
+            isinstance(part, Summary) or (isinstance(part, Input) and part.stage.partitions is self.partitions)
+            for part in self.all_declarations(self._graph.study)
+        )
+        return super().recipe(without) | ({} if told_apart else {"key": self.key})
+
+    @property
+    def own(self) -> Output:
+        """Its own output, for checkpoints and checks."""
+        return self._graph.output(self.name, self.key)
+
+    def upstream(self) -> list[Reader]:
+        """Every stage that it comes from."""
+        return [Reader(self._graph, self._graph.stages[name], whole=True) for name in self._graph.order(self.name)[:-1]]
+
+    def write_tables(self, out: Path, /, **tables: Any) -> None:
+        """Each as a list of rows or a mapping of columns."""
+        for table, data in tables.items():
+            write_table(out / f"{table}.parquet", data, self.schema(table))
+
+    @classmethod
+    def schema(cls, table: str) -> pa.Schema:
+        if table not in cls.tables:
+            raise WiringError(f"{cls.name} has no table {table!r}. {suggest(table, cls.tables)}")
+        return cls.tables[table]
+
+
+def _require_stage(stage: Any) -> None:
+    if not (isinstance(stage, type) and issubclass(stage, Stage) and stage.name):
+        raise WiringError(f"expected the class of a stage, not {stage!r}")
+
+
+class Reader:
+    """The outputs of one stage. It has none if the stage is off."""
+
+    def __init__(self, graph: Addresses, stage: type[Stage], only: str | None = None, whole: bool = False) -> None:
+        """`only` limits it to one partition. `whole` asks for all partitions, where some would do."""
+        self._graph, self.stage, self._only, self._whole = graph, stage, only, whole
+        self.on = stage.name in graph.stages
+
+    @property
+    def keys(self) -> list[str]:
+        if not self.on or self._only is not None:
+            return [self._only] if self.on and self._only else []
+        return self._graph.keys(self.stage.name) if self._whole else self._graph.usable_keys(self.stage.name)
+
+    def __getitem__(self, key: str) -> Output:
+        if self._only not in (None, key):
+            raise WiringError(f"the partition {self._only!r} cannot read {self.stage.name}[{key}]")
+        if bool(key) != bool(self.stage.partitions):
+            raise WiringError(f"{self.stage.name} has {'no ' if key else ''}partitions, and was asked for {key!r}")
+        return self._graph.output(self.stage.name, key)
+
+    @property
+    def output(self) -> Output:
+        """The only one, or that of the same partition."""
+        return self[self._only or ""]
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [self[key] for key in self.keys]
+
+    def table_files(self, table: str) -> list[Path]:
+        self.stage.schema(table)
+        return [path for output in self.outputs for path in output.table_files(table)]
+
+    def table(self, table: str, columns: list[str] | None = None) -> pa.Table:
+        """A whole table in memory. Give DuckDB the `table_files` of one that grows with the corpus."""
+        parts = [pq.ParquetFile(path).read(columns) for path in self.table_files(table)]
+        empty = self.stage.schema(table).empty_table()
+        return pa.concat_tables(parts or [empty.select(columns) if columns else empty])
+
+    def rows(self, table: str, columns: list[str] | None = None) -> list[dict[str, Any]]:
+        return self.table(table, columns).to_pylist()
+
+    def cached(self, name: Any, compute: Callable[[], _Value]) -> _Value:
+        """Remembers a value derived from this stage, for all partitions that read it."""
+        return self._graph.cached((self.stage.name, name), compute)
+
+    def recipe(self, key: str = "", without: Collection[Declaration[Any]] = (), version_as: str = "code") -> Recipe:
+        """Part of the stage's recipe, with its version, for a reader on which the rest has no effect."""
+        recipe = self.stage(self._graph, key).recipe(without)
+        return recipe | ({version_as: self.stage.version} if version_as else {})
+
+
+class Input(Declaration[Reader]):
+    """An earlier stage. Where both have the same partitions, each partition sees only its own."""
+
+    def __init__(self, stage: type[Stage], through: Declaration[Any] | None = None, optional: bool = False) -> None:
+        """An optional one may be off."""
+        super().__init__(through)
+        _require_stage(stage)
+        self.source = self.stage = stage
+        self.optional = optional
+
+    def _matches(self, inputs: Inputs) -> bool:
+        return self.stage.partitions is not None and self.stage.partitions is inputs._dimension
+
+    def read(self, inputs: Inputs) -> Reader:
+        return Reader(inputs._graph, self.stage, inputs.key if self._matches(inputs) else None)
+
+    def entries(self, inputs: Inputs) -> Recipe:
+        reader = self.read(inputs)
+        if not reader.on:
+            return {}
+        if not self.stage.partitions or self._matches(inputs):
+            return {self.name: reader.output}
+        return {self.name: {key: reader[key] for key in reader.keys} if self.stage.partial else reader.outputs}

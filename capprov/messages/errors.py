@@ -8,6 +8,10 @@ class CapprovError(Exception):
     """A mistake in the input or the setup. The message names the cause and place, and prints with no traceback."""
 
 
+class WiringError(RuntimeError):
+    """A mistake in the code of a stage, such as reading what it does not declare."""
+
+
 class NotBuilt(CapprovError):
     """An output is needed that is not in the store yet."""
 
@@ -18,6 +22,10 @@ class NotBuilt(CapprovError):
 
     def __reduce__(self) -> tuple[type, tuple[str, str | None]]:
         return type(self), (self.stage, self.key)
+
+
+def describe_error(error: BaseException) -> str:
+    return str(error) if isinstance(error, CapprovError) else f"{type(error).__name__}: {error}"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -4,16 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from capprov.evaluation.items import Item
+from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
 from capprov.messages.errors import CapprovError, suggest
 from capprov.models.loading import load_tokenizer
 from capprov.models.tokens import encode_query
-from capprov.stages.evaluation import load_benchmark, make_queries, query_set_key, query_token_limit
-from capprov.stages.models import pinned_model
+from capprov.stages.evaluation.items import Benchmarks, query_set_key
+from capprov.stages.evaluation.results import BenchmarkResults
+from capprov.stages.models import ModelPins, pinned_model
 
 
 @dataclass(frozen=True)
-class Preview:
+class QueryPreview:
     benchmark: str
     query_id: str
     prompt: str
@@ -26,20 +28,18 @@ class Preview:
     tokens_cut: int
 
 
-def preview_queries(pipeline: Pipeline, name: str | None, query_id: str | None, count: int) -> Iterator[Preview]:
+def preview_queries(pipeline: Pipeline, name: str | None, query_id: str | None, count: int) -> Iterator[QueryPreview]:
     """The first `count` queries, or the one with this id, of one query set or of each."""
     names = list(pipeline.study.query_sets)
     if name is not None and name not in names:
         raise CapprovError(f"this study has no benchmark or probe {name!r}. {suggest(name, names)}")
     pipeline.run(until="model_pins")
-    chosen = {}
+    chosen, benchmarks = {}, Benchmarks(pipeline)
     for own in [name] if name else names:
         pipeline.build("benchmark_items", query_set_key(own))
-        chosen[own] = [item for item in load_benchmark(pipeline, own).items if query_id in (None, item.query_id)][
-            :count
-        ]
+        chosen[own] = [item for item in benchmarks[own].items if query_id in (None, item.query_id)][:count]
     if not any(chosen.values()):
-        ids = [item.query_id for own in chosen for item in load_benchmark(pipeline, own).items]
+        ids = [item.query_id for own in chosen for item in benchmarks[own].items]
         raise CapprovError(f"there is no query with the id {query_id!r}. {suggest(query_id or '', dict.fromkeys(ids))}")
     for own, items in chosen.items():
         for item, (prompt, completion) in zip(items, _texts(pipeline, own, items), strict=True):
@@ -48,24 +48,24 @@ def preview_queries(pipeline: Pipeline, name: str | None, query_id: str | None, 
 
 def _texts(pipeline: Pipeline, name: str, items: list[Item]) -> list[tuple[str, str]]:
     """The stored queries if there are any, since a model's own reasoning may differ on other hardware."""
-    stored = pipeline.output("benchmark_results", query_set_key(name))
-    if stored.exists:
-        queries = stored.table("benchmark_queries").to_pylist()
+    results = BenchmarkResults(pipeline, query_set_key(name))
+    if results.own.exists:
+        queries = results.own.table("benchmark_queries").to_pylist()
     else:
-        benchmark = load_benchmark(pipeline, name)
-        queries = make_queries(pipeline, replace(benchmark, data=replace(benchmark.data, items=tuple(items))))[1]
+        benchmark = results.benchmarks[name]
+        queries = results.make_queries(replace(benchmark, data=replace(benchmark.data, items=tuple(items))))[1]
     by_id = {query["query_id"]: (query["prompt"], query["completion"]) for query in queries}
     return [by_id[item.query_id] for item in items]
 
 
-def _preview(pipeline: Pipeline, name: str, query_id: str, prompt: str, completion: str) -> Preview:
-    tokenizer = load_tokenizer(pinned_model(pipeline, pipeline.study.query_sets[name].model_role))
-    example = encode_query(tokenizer, prompt, completion, query_token_limit(pipeline.study))
+def _preview(pipeline: Pipeline, name: str, query_id: str, prompt: str, completion: str) -> QueryPreview:
+    tokenizer = load_tokenizer(pinned_model(Reader(pipeline, ModelPins), pipeline.study.query_sets[name].model_role))
+    example = encode_query(tokenizer, prompt, completion, pipeline.study.attribution.query_token_limit)
     ids, first = example.ids, example.first_label
     whole, before = tokenizer.decode(ids), tokenizer.decode(ids[:first])
     # Decoded alone, the labelled tokens would lose their leading space under a SentencePiece tokenizer.
     labelled = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(ids[first:])
-    return Preview(
+    return QueryPreview(
         benchmark=name,
         query_id=query_id,
         prompt=prompt,

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from capprov.graph.pipeline import Pipeline
+from capprov.graph.graph import Graph
 from capprov.messages.errors import CapprovError, NotBuilt, first_few
 from capprov.store import DamagedOutput, Output, Store
 from capprov.store.ledger import all_ledgers
@@ -34,20 +34,18 @@ class StageStatus:
             self.notes.setdefault(note, []).append(key)
 
 
-def study_status(pipeline: Pipeline) -> list[StageStatus]:
+def study_status(graph: Graph) -> list[StageStatus]:
     """Looks at the corpus files, benchmarks and models as a run would, but changes nothing in the store."""
-    view = Pipeline(
-        pipeline.study, Store(pipeline.store.files.url, read_only=True), pipeline.stages.values(), pipeline.file
-    )
+    view = Graph(graph.study, Store(graph.store.files.url, read_only=True), graph.known_stages, graph.file)
     if not view.ledger.stages():  # the study file may have moved
-        view.ledger = next((old for old in all_ledgers(view.store) if old.name == pipeline.study.name), view.ledger)
+        view.ledger = next((old for old in all_ledgers(view.store) if old.name == graph.study.name), view.ledger)
     survey = _Survey(view)
     return [survey.stage(name) for name in view.order()]
 
 
 class _Survey:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.run = pipeline
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
         self.changed: dict[str, str] = {}
         """The stage of each fingerprint that replaces an earlier one."""
         self.outdated: set[str] = set()
@@ -55,14 +53,14 @@ class _Survey:
     def stage(self, name: str) -> StageStatus:
         status = StageStatus(name)
         try:
-            keys = self.run.keys(name)
+            keys = self.graph.keys(name)
         except CapprovError as error:
             status.keys_known = False
-            if self.run.ledger.keys(name):
+            if self.graph.ledger.keys(name):
                 status.notes[self._waiting(name, error)] = [""]
             return status
         for key in keys:
-            if self.run.stage(name).observes:
+            if self.graph.stage(name).observes:
                 self._observed(status, key)
             else:
                 self._derived(status, key)
@@ -71,9 +69,9 @@ class _Survey:
         return status
 
     def _check(self, status: StageStatus) -> None:
-        for check in self.run.stage(status.name).checks:
+        for check in self.graph.stage(status.name).checks:
             try:
-                verdict = self.run.check(status.name, check)
+                verdict = self.graph.check(status.name, check)
             except CapprovError:
                 continue  # it reads another stage, whose line says what is wrong
             if not verdict.passed:
@@ -82,7 +80,7 @@ class _Survey:
 
     def _waiting(self, name: str, error: CapprovError) -> str:
         self.outdated.add(name)
-        cause = next((dep for dep in self.run.deps(name) if dep in self.outdated), None)
+        cause = next((dep for dep in self.graph.deps(name) if dep in self.outdated), None)
         if cause is None and not isinstance(error, NotBuilt):
             return str(error)
         return f"may be out of date: {cause or getattr(error, 'stage', '')} must be built first"
@@ -91,23 +89,23 @@ class _Survey:
         last = self._last_built(status.name, key)
         with TemporaryDirectory() as folder:
             try:
-                seen, _ = self.run.look(status.name, key, Path(folder))
+                seen, _ = self.graph.observe_into(status.name, key, Path(folder))
             except NotBuilt as error:
                 status.add(status.missing, key, self._waiting(status.name, error) if last else None)
                 return
             except CapprovError as error:
                 status.add(status.failed, key, f"failed: {error}")
                 return
-            self.run.believe(seen)
+            self.graph.adopt_observation(seen)
             changed = last and last.fingerprint != seen.fingerprint
             self._place(status, key, seen, self._changed_rows(last, Path(folder)) if last and changed else None)
 
     def _derived(self, status: StageStatus, key: str) -> None:
         last = self._last_built(status.name, key)
         try:
-            output = self.run.output(status.name, key)
+            output = self.graph.output(status.name, key)
         except CapprovError as error:
-            if failure := self.run.failure(status.name, key):
+            if failure := self.graph.failure(status.name, key):
                 status.add(status.failed, key, f"failed: {failure}")
             else:
                 status.add(status.missing, key, self._waiting(status.name, error) if last else None)
@@ -127,7 +125,7 @@ class _Survey:
         except DamagedOutput as error:
             status.add(status.missing, key, str(error))
             return
-        if failure := self.run.failure(status.name, key):
+        if failure := self.graph.failure(status.name, key):
             status.add(status.failed, key, f"failed: {failure}")
             return
         status.add(status.missing, key, why and f"out of date: {why}")
@@ -135,9 +133,9 @@ class _Survey:
             self.outdated.add(status.name)
 
     def _last_built(self, name: str, key: str) -> Output | None:
-        address = self.run.ledger.entry(name, key).built
-        receipt = self.run.store.read_receipt(name, address) if address else None
-        return Output(self.run.store, name, key, receipt["recipe"], address) if address and receipt else None
+        address = self.graph.ledger.entry(name, key).built
+        receipt = self.graph.store.read_receipt(name, address) if address else None
+        return Output(self.graph.store, name, key, receipt["recipe"], address) if address and receipt else None
 
     def _changes(self, old: Any, new: Any, path: tuple[str, ...]) -> Iterator[str]:
         """How two recipes differ, with upstream stages in place of their fingerprints."""
@@ -160,7 +158,7 @@ class _Survey:
 
     def _changed_rows(self, last: Output, folder: Path) -> str:
         """Names the files, items or models that differ from when the stage last looked."""
-        table, schema = next(iter(self.run.stage(last.stage).tables.items()), ("", pa.schema([])))
+        table, schema = next(iter(self.graph.stage(last.stage).tables.items()), ("", pa.schema([])))
         try:
             old, new = last.table(table).to_pylist(), pq.read_table(folder / f"{table}.parquet").to_pylist()
         except (CapprovError, OSError, ValueError):

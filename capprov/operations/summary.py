@@ -1,57 +1,43 @@
 """What a run says: a line for each stage it builds, and at the end its failures and where the report is."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
 from typing import Any
 
-from capprov.graph.pipeline import Pipeline
+from capprov.graph.graph import Built, Graph
+from capprov.graph.walk import WalkResult
 from capprov.messages.errors import first_few
 from capprov.store import Output
 from capprov.store.ledger import slug
 
 _MOST_FACTS = 6
-REPORT = "report"
-_VERDICT = "planted_ranks"
 
 
-@dataclass(frozen=True)
-class Failure:
-    stage: str
-    key: str
-    cause: str
+def tally(result: WalkResult) -> str:
+    reused = [built.reused for outputs in result.outputs.values() for built in outputs]
+    if result.failures or not all(reused):
+        return f"Built {reused.count(False):,} outputs and reused {reused.count(True):,}."
+    return f"Recomputed nothing: all {len(reused):,} outputs were reused."
 
 
-@dataclass
-class Outcome:
-    built: int = 0
-    reused: int = 0
-    failures: list[Failure] = field(default_factory=list)
-    complete: set[str] = field(default_factory=set)
-    """Stages that are whole and passed their blocking checks."""
-    blocked: list[str] = field(default_factory=list)
-    """Stages that were not reached."""
-
-    def tally(self) -> str:
-        if self.built or self.failures:
-            return f"Built {self.built:,} outputs and reused {self.reused:,}."
-        return f"Recomputed nothing: all {self.reused:,} outputs were reused."
-
-    def problems(self) -> str:
-        """Each cause once, with the partitions that it struck."""
-        struck = defaultdict(list)
-        for failure in self.failures:
-            struck[failure.stage, failure.cause].append(failure.key)
-        lines = [
-            f"{stage}{f'[{first_few(keys)}]' if any(keys) else ''}: {cause}" for (stage, cause), keys in struck.items()
-        ]
-        if self.blocked:
-            lines.append(f"Not reached: {first_few(self.blocked)}.")
-        return "\n".join([*lines, "Run again to build only what failed or is missing."])
+def problems(result: WalkResult) -> str:
+    """Each cause once, with the partitions that it struck."""
+    struck = defaultdict(list)
+    for failure in result.failures:
+        struck[failure.stage, failure.cause].append(failure.key)
+    lines = [f"{stage}{bracketed(keys)}: {cause}" for (stage, cause), keys in struck.items()]
+    if result.blocked:
+        lines.append(f"Not reached: {first_few(list(result.blocked))}.")
+    return "\n".join([*lines, "Run again to build only what failed or is missing."])
 
 
-def stage_line(name: str, built: list[Output], reused: int, seconds: float) -> str:
+def bracketed(keys: list[str]) -> str:
+    return f"[{first_few(keys)}]" if any(keys) else ""
+
+
+def stage_line(name: str, outputs: list[Built], seconds: float) -> str:
+    built = [one.output for one in outputs if not one.reused]
     count = f"{len(built):,} built" if built[0].key else "built"
-    count += f" and {reused:,} reused" if reused else ""
+    count += f" and {len(outputs) - len(built):,} reused" if len(built) < len(outputs) else ""
     facts = built[0].facts if len(built) == 1 else _rates(built)
     return _line(f"{name}: {count} in {seconds:.1f} s", {**_rows(built), **facts})
 
@@ -79,20 +65,17 @@ def _line(head: str, facts: dict[str, Any]) -> str:
     return f"{head} ({', '.join(parts)})" if parts else head
 
 
-def closing_words(pipeline: Pipeline, outcome: Outcome) -> str:
-    """The tally, the example's verdict, and the path of the report, which is copied to a place that stays the same."""
-    lines = [outcome.tally()]
-    if _VERDICT in outcome.complete:
-        lines.append(pipeline.output(_VERDICT).file("summary.md").read_text(encoding="utf-8").strip())
-    if REPORT in outcome.complete:
-        lines += [f"Report: {url}" for url in copy_report(pipeline)]
-    return "\n".join(lines)
+def closing_words(graph: Graph, result: WalkResult) -> str:
+    """The tally, what the finished stages announce, and the paths of their pages."""
+    complete = [name for name in graph.stages if name in result.complete]
+    summaries = [graph.output(name).file("summary.md") for name in complete if graph.stage(name).announces]
+    lines = [tally(result), *(path.read_text(encoding="utf-8").strip() for path in summaries)]
+    return "\n".join(lines + [f"Report: {url}" for name in complete for url in copy_pages(graph, name)])
 
 
-def copy_report(pipeline: Pipeline) -> list[str]:
-    """Renews the copy in `reports/`, and gives each page's path."""
-    report, folder = pipeline.output(REPORT), f"reports/{slug(pipeline.study.name)}"
-    pages = [name for name in report.names if name.endswith(".html")]
-    for name in pages:
-        pipeline.store.files.write(f"{folder}/{name}", report.file(name).read_bytes())
-    return [f"{pipeline.store.files.url}/{folder}/{name}" for name in pages]
+def copy_pages(graph: Graph, name: str) -> list[str]:
+    """Renews the copies in `reports/` of a stage's pages, and gives each one's path."""
+    copies = {page: f"reports/{slug(graph.study.name)}/{page}" for page in graph.stage(name).pages}
+    for page, copy in copies.items():
+        graph.store.files.write(copy, graph.output(name).file(page).read_bytes())
+    return [f"{graph.store.files.url}/{copy}" for copy in copies.values()]

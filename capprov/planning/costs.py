@@ -7,14 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from capprov.evaluation.prompts import evaluation_request, query_request
+from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
 from capprov.messages.errors import NotBuilt
 from capprov.models.flops import ModelSize
 from capprov.models.loading import WEIGHT_FILES, load_tokenizer
 from capprov.models.tokens import encode_query
 from capprov.planning.workload import Corpus, Sample, expected_sample, peek_corpus
-from capprov.stages.evaluation import load_benchmark, query_token_limit
-from capprov.stages.models import pinned_model
+from capprov.stages.attribution.method import Method
+from capprov.stages.evaluation.items import Benchmarks, runs_evaluator
+from capprov.stages.models import ModelPins, pinned_model
 
 _SHARE_OF_MATMUL = 0.7
 _ITEMS_MEASURED = 200
@@ -80,7 +82,8 @@ def plan_study(pipeline: Pipeline, tflops: float | None = None, tokens_per_secon
 
 def _lacking_weights(pipeline: Pipeline) -> Iterator[str]:
     """Not an error, since a model's configuration and tokenizer are enough to plan with."""
-    for pin in dict.fromkeys([pinned_model(pipeline, "documents"), pinned_model(pipeline, "queries")]):
+    pins = Reader(pipeline, ModelPins)
+    for pin in dict.fromkeys([pinned_model(pins, "documents"), pinned_model(pins, "queries")]):
         if pin.is_local and not any(any(Path(pin.name).glob(name)) for name in WEIGHT_FILES):
             yield f"the model {pin.name} has no weights ({' or '.join(WEIGHT_FILES)}), so a run will fail."
 
@@ -110,11 +113,11 @@ def _rate(
 
 class _Estimate:
     def __init__(self, pipeline: Pipeline, corpus: Corpus, sample: Sample) -> None:
-        self.run, self.study, self.corpus, self.sample = pipeline, pipeline.study, corpus, sample
-        preflight, settings = pipeline.output("preflight"), pipeline.study.attribution
+        self.study, self.corpus, self.sample = pipeline.study, corpus, sample
+        self.benchmarks, self.pins = Benchmarks(pipeline), Reader(pipeline, ModelPins)
+        self.method, preflight = Method.chosen_by(self.study)(pipeline), pipeline.output("preflight")
         self.size = ModelSize(**{field.name: preflight.facts[field.name] for field in fields(ModelSize)})
-        modules = len(preflight.table("model_modules"))
-        self.vector_bytes = 4 * settings.projections * modules * settings.projection_dim**2
+        self.vector_bytes = self.method.sketch(pipeline).vector_bytes(len(preflight.table("model_modules")))
         self.evaluation_flops: dict[str, float] = {}
 
     def _pass(self, stage: str, count: float, lengths: np.ndarray, labelled: np.ndarray | None = None) -> StageCost:
@@ -140,21 +143,19 @@ class _Estimate:
         yield StageCost("working_set", sample.shards, sample.documents, tokens, None, rows and reading, text)
 
     def query_stages(self) -> Iterator[StageCost]:
-        evaluations, gradients = [], []
+        evaluations, gradients, limit = [], [], self.study.attribution.query_token_limit
         for name, settings in self.study.query_sets.items():
-            benchmark = load_benchmark(self.run, name)
-            tokenizer, count = load_tokenizer(pinned_model(self.run, settings.model_role)), len(benchmark.items)
+            benchmark = self.benchmarks[name]
+            tokenizer, count = load_tokenizer(pinned_model(self.pins, settings.model_role)), len(benchmark.items)
             items = benchmark.items[:: max(count // _ITEMS_MEASURED, 1)]
             requests = [query_request(benchmark, item, settings.queries, tokenizer) for item in items]
-            queries = [
-                encode_query(tokenizer, r.context, r.completion, query_token_limit(self.study)) for r in requests
-            ]
+            queries = [encode_query(tokenizer, r.context, r.completion, limit) for r in requests]
             lengths, labelled = np.array([(len(query.ids), query.labelled) for query in queries]).T
             gradients.append(self._pass("query_gradients", count, lengths, labelled))
 
             read, prefixes = 0, set()
             evaluation = benchmark.evaluation
-            for item in items if evaluation.enabled and benchmark.data.recorded_metric is None else ():
+            for item in items if runs_evaluator(benchmark) else ():
                 request = evaluation_request(benchmark, item, tokenizer)
                 prefixes.add(request.context[: request.shared])
                 own = request.context[request.shared :] + "".join(request.continuations)
@@ -168,21 +169,16 @@ class _Estimate:
 
     def document_stages(self) -> Iterator[StageCost]:
         settings, sample, bins = self.study.attribution, self.sample, self.study.taxonomy.size
-        if preconditioner := settings.preconditioner:
-            count = round(min(preconditioner.docs, self.corpus.rows or np.inf))
-            parts, matrices = (
-                -(-count // preconditioner.docs_per_partition),
-                self.vector_bytes * settings.projection_dim**2,
-            )
-            value = self._pass("value_curvature", count, np.minimum(self.corpus.lengths, settings.max_tokens))
-            yield replace(value, partitions=parts, disk_bytes=parts * matrices)
-            yield StageCost("preconditioner", 1, disk_bytes=matrices)
+        for fit in self.method.fits(self.corpus.rows or np.inf, self.vector_bytes):
+            reading = self._pass(fit.stage, fit.documents, np.minimum(self.corpus.lengths, settings.max_tokens))
+            cost = reading if fit.documents else StageCost(fit.stage)
+            yield replace(cost, partitions=fit.partitions, disk_bytes=fit.disk_bytes)
         scoring = self._pass("shard_scores", sample.documents, np.minimum(sample.lengths, settings.max_tokens))
         stored = 2 * sample.shard_bins + settings.keep_index * sample.documents
         yield replace(scoring, partitions=sample.shards, disk_bytes=stored * self.vector_bytes)
         rows = sample.documents * len(self.study.benchmarks)
         yield StageCost("document_scores", 1, sample.documents, disk_bytes=rows * _BYTES_PER_ROW["scores"])
-        queries = sum(len(load_benchmark(self.run, name).items) for name in self.study.query_sets)
+        queries = sum(len(self.benchmarks[name].items) for name in self.study.query_sets)
         product, sets = queries * self.vector_bytes / 2, len(self.study.query_sets)  # 2 FLOPs for each 4 bytes
         yield StageCost("query_bin_scores", sets, queries, flops=product * bins, disk_bytes=10 * queries * bins)
         if settings.keep_index:

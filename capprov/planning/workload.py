@@ -11,12 +11,13 @@ from capprov.corpus.labels import NO_LABEL, FieldLabeller
 from capprov.corpus.listing import list_corpus
 from capprov.corpus.sources import SourceFile
 from capprov.files.records import ReadPolicy
+from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
 from capprov.messages.errors import CapprovError, NotBuilt
 from capprov.models.loading import load_tokenizer
-from capprov.stages.corpus.labelling import label_axes, make_labeller, no_labels_advice
-from capprov.stages.corpus.sources import record_layout
-from capprov.stages.models import pinned_model
+from capprov.stages.corpus.labelling import Labelling, no_labels_advice
+from capprov.stages.corpus.sources import SourceBatch
+from capprov.stages.models import ModelPins, pinned_model
 
 _PEEK_DOCUMENTS = 2000
 _PEEK_IDS = 100_000
@@ -65,11 +66,10 @@ def peek_corpus(pipeline: Pipeline) -> Corpus:
     texts: list[str] = []
     whole_files, ids, documents_seen = True, set[str](), set[tuple[str, int]]()
     rows = read_bytes = text_bytes = 0
-    labellers = [
-        one for name in label_axes(pipeline.study) if isinstance(one := make_labeller(pipeline, name), FieldLabeller)
-    ]
+    labelling = Labelling(pipeline)
+    labellers = [one for one in map(labelling.labeller, labelling.axes) if isinstance(one, FieldLabeller)]
     paths = tuple(path for one in labellers for path in (one.field, one.probabilities) if path)
-    layout, unlabelled = record_layout(pipeline, paths, tuple(one.confidence for one in labellers)), labellers
+    layout, unlabelled = SourceBatch(pipeline).layout(paths, tuple(one.confidence for one in labellers)), labellers
     start = time.perf_counter()
     for file in (by_size[place] for place in order[:_PEEK_FILES]):
         for documents in read_documents(file, layout, policy):
@@ -123,7 +123,7 @@ def peek_corpus(pipeline: Pipeline) -> Corpus:
 def _token_counts(pipeline: Pipeline, texts: list[str]) -> tuple[np.ndarray, float]:
     """Each text's length, taking a long one to go on as it starts, and the tokenizer's rate."""
     heads = [text[:_TOKENISED_CHARS] for text in texts]
-    tokenizer = load_tokenizer(pinned_model(pipeline, "documents"))
+    tokenizer = load_tokenizer(pinned_model(Reader(pipeline, ModelPins), "documents"))
     start = time.perf_counter()
     counts = np.array([len(ids) for ids in tokenizer(heads, verbose=False)["input_ids"]])
     rate = max(counts.sum(), 1) / (time.perf_counter() - start)

@@ -6,11 +6,11 @@ from itertools import combinations
 from capprov.report.findings import stands_out
 from capprov.report.heatmaps import difference_heatmap, matrix_heatmap
 from capprov.report.plots import interval_panels, interval_plot, interval_row
-from capprov.report.sections import Block, Figure, Folded, Heading, ReportInputs, Row, Section, Table
+from capprov.report.sections import Block, Figure, Folded, Heading, ReportInputs, Section, Table
 from capprov.report.tables import Columns, interval_cell, probability_cell, tabulate
 from capprov.report.trust import LEVELS, VERDICTS, is_noise, level_rows, noise_notes, verdict_notes, verdict_of
 from capprov.report.wording import listing, number, probability, signed, with_interval
-from capprov.schemas.rows import grouped
+from capprov.schemas.rows import Row, grouped
 
 _PATTERNS = {
     "general_support": "High for every benchmark",

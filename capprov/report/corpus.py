@@ -7,9 +7,10 @@ from typing import Any
 import altair as alt
 
 from capprov.report.heatmaps import bin_heatmap
-from capprov.report.sections import Block, Figure, Folded, ReportInputs, Row, Section, Table
+from capprov.report.sections import Block, Figure, Folded, ReportInputs, Section, Table
 from capprov.report.style import CATEGORIES, FROM_ZERO, NEUTRAL, SEQUENTIAL, data
 from capprov.report.wording import count, listing, number
+from capprov.schemas.rows import Row
 
 _MEASURES = {"documents": "doc_count", "tokens": "token_count"}
 _SHORT_BINS_SHOWN = 50

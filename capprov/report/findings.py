@@ -3,9 +3,10 @@
 from collections import Counter
 from math import inf
 
-from capprov.report.sections import ReportInputs, Row
+from capprov.report.sections import ReportInputs
 from capprov.report.trust import VERDICTS, advice, blind_spots, short_verdict, verdict_of
 from capprov.report.wording import count, listing, number, probability, with_interval
+from capprov.schemas.rows import Row
 
 _NAMED = 3
 

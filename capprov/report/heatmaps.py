@@ -5,9 +5,9 @@ from typing import Any
 
 import altair as alt
 
-from capprov.report.sections import Row
 from capprov.report.style import EMPTY, data, diverging_scale
 from capprov.report.wording import number, with_interval
+from capprov.schemas.rows import Row
 from capprov.study.taxonomy import Taxonomy
 
 Z_LIMIT = 3.0

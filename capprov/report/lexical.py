@@ -3,12 +3,12 @@
 import altair as alt
 
 from capprov.report.plots import interval_panels, interval_row
-from capprov.report.sections import Block, Figure, ReportInputs, Row, Section, Table
+from capprov.report.sections import Block, Figure, ReportInputs, Section, Table
 from capprov.report.style import CATEGORIES, data
 from capprov.report.trust import noise_notes
 from capprov.report.wording import number
 from capprov.schemas.analysis import FORMAT_CLUSTERS, LEXICAL_FEATURES
-from capprov.schemas.rows import distinct
+from capprov.schemas.rows import Row, distinct
 
 _CUES_SHOWN = 4
 PROXIES = Table(

@@ -5,9 +5,8 @@ from typing import Any
 
 import altair as alt
 
-from capprov.report.sections import Row
 from capprov.report.style import CATEGORIES, NEUTRAL, OPPOSE, SUPPORT, data
-from capprov.schemas.rows import distinct
+from capprov.schemas.rows import Row, distinct
 
 ZERO_LINE = alt.Chart().transform_aggregate(rows="count()").mark_rule(color="#555555")
 _PANEL = alt.Chart(width=150, height=120)

@@ -3,11 +3,12 @@
 import altair as alt
 
 from capprov.report.plots import ZERO_LINE, panels
-from capprov.report.sections import Block, Figure, ReportInputs, Row, Section
+from capprov.report.sections import Block, Figure, ReportInputs, Section
 from capprov.report.style import CATEGORIES, OPPOSE, SUPPORT
 from capprov.report.tables import tabulate
 from capprov.report.wording import count, listing, signed
 from capprov.schemas.analysis import BAR_WIDTH
+from capprov.schemas.rows import Row
 
 _CONFOUNDING_R = 0.3
 _FEWEST_IN_A_BAND = 5

@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from capprov.schemas.rows import Row
 from capprov.store.recipes import fingerprint
 from capprov.study import Study
 from capprov.study.taxonomy import Taxonomy
-
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class ReportInputs:
     study: Study
     taxonomy: Taxonomy
     read: Callable[[str], list[Row]]
-    """All rows of a table of `capprov sql`; none if the study has no such table."""
+    """All rows of a table of `capprov sql`; none if its stage is off."""
     warnings: Mapping[str, str] = field(default_factory=dict)
     """By query set: why the gate flags it."""
     notices: Sequence[str] = ()
@@ -106,3 +105,9 @@ class ReportInputs:
     def bin_name(self, row: Mapping[str, Any]) -> str:
         """The display name of a row's bin, less an axis that has only one label."""
         return " × ".join(self.label(axis, row[axis]) for axis in self.axes or ["topic"])
+
+
+def markdown_list(sentences: Sequence[str]) -> str:
+    """For the UI. No name in it can become a link, an image or a tag."""
+    lines = (re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", " ".join(sentence.split())) for sentence in sentences)
+    return "".join(f"- {line}\n" for line in lines)

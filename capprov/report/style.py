@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Final
 
 import altair as alt
@@ -72,10 +71,9 @@ def figure_spec(figure: Figure, notices: Sequence[str] = (), warnings: Mapping[s
     return spec | {"title": title, "config": _CONFIG}
 
 
-def save_figure(spec: Spec, path: Path, scale: float = 1.5) -> None:
-    """Writes a PNG with `scale` pixels for each point of the layout."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(vl_convert.vegalite_to_png(spec, scale=scale, allowed_base_urls=[]))
+def render_png(spec: Spec, scale: float) -> bytes:
+    """With `scale` pixels for each point of the layout."""
+    return vl_convert.vegalite_to_png(spec, scale=scale, allowed_base_urls=[])
 
 
 def render_figure(spec: Spec, scale: float) -> dict[str, bytes]:

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from string import Formatter
 from typing import Any
 
-from capprov.report.sections import Row, Table
+from capprov.report.sections import Table
 from capprov.report.wording import number, probability, with_interval
+from capprov.schemas.rows import Row
 
 Cell = Callable[[Row], str]
 Columns = Sequence[tuple[str, str | Cell]]

@@ -6,10 +6,11 @@ from math import ceil
 import altair as alt
 
 from capprov.report.plots import panels
-from capprov.report.sections import Block, Figure, ReportInputs, Row, Section, Table
+from capprov.report.sections import Block, Figure, ReportInputs, Section, Table
 from capprov.report.style import CATEGORIES
 from capprov.report.tables import Columns, interval_cell, tabulate
 from capprov.report.wording import listing, number
+from capprov.schemas.rows import Row
 
 VERDICTS = {
     "reliable": "reliable",

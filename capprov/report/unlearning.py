@@ -6,10 +6,10 @@ from statistics import fmean
 
 from capprov.report.heatmaps import matrix_heatmap
 from capprov.report.plots import arm_dots, interval_panels, line_panels, scatter_panels
-from capprov.report.sections import Block, Figure, Heading, ReportInputs, Row, Section, Table
+from capprov.report.sections import Block, Figure, Heading, ReportInputs, Section, Table
 from capprov.report.tables import Columns, interval_cell, probability_cell, tabulate
 from capprov.report.wording import count, listing, number, probability, signed
-from capprov.schemas.rows import distinct, grouped, known
+from capprov.schemas.rows import Row, distinct, grouped, known
 
 _MOST_PANELS = 12
 _EXPERIMENTS = {

@@ -1,26 +1,45 @@
-"""The graph: each module wires one package's functions to the store."""
+"""The wiring: each stage's inputs, settings and outputs. Every stage in a module below here is part of the graph."""
 
 import os
+import pkgutil
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 
+from capprov.graph import Stage
 from capprov.graph.pipeline import Pipeline
-from capprov.graph.stage import Stage
-from capprov.stages import analysis, attribution, corpus, evaluation, example, models, report, unlearning
+from capprov.stages import example
 from capprov.store import Store
 from capprov.study import load_study
 
 DEFAULT_ROOT = ".capprov"
+_GROUPS = ["example", "models", "corpus", "evaluation", "attribution", "analysis", "unlearning", "report"]
 
 
-def all_stages() -> list[Stage]:
+def group_of(stage: type[Stage]) -> str:
+    return stage.__module__.removeprefix(f"{__name__}.").split(".")[0]
+
+
+@cache
+def all_stages() -> list[type[Stage]]:
     """Stages that only look at the inputs come first, so that a mistake shows before any long work."""
-    groups = (example, models, corpus, evaluation, attribution, analysis, unlearning, report)
-    stages = [stage for group in groups for stage in group.STAGES]
-    return sorted(stages, key=lambda stage: not stage.observes)
+    stages = [
+        value
+        for module in pkgutil.walk_packages(__path__, f"{__name__}.")
+        for value in vars(import_module(module.name)).values()
+        if isinstance(value, type) and issubclass(value, Stage) and value.__module__ == module.name and value.name
+    ]
+    groups = [*_GROUPS, *map(group_of, stages)]
+    return sorted(
+        stages, key=lambda stage: (not stage.named_by_path, not stage.observes, groups.index(group_of(stage)))
+    )
 
 
 def open_study(study: str | Path | None = None, root: str | Path | None = None) -> Pipeline:
     """Opens a study file, or the built-in example, on the store at `root` (default: CAPPROV_ROOT or ./.capprov)."""
-    store = Store(root or os.environ.get("CAPPROV_ROOT") or DEFAULT_ROOT)
+    return study_on(Store(root or os.environ.get("CAPPROV_ROOT") or DEFAULT_ROOT), study)
+
+
+def study_on(store: Store, study: str | Path | None) -> Pipeline:
     settings = load_study(study or example.STUDY_FILE, lambda section: example.folder(store, section))
     return Pipeline(settings, store, all_stages(), Path(os.path.abspath(study)) if study else None)

@@ -4,31 +4,24 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-import pyarrow as pa
-
-from capprov.graph.pipeline import Pipeline
-from capprov.graph.stage import Facts, Stage
+from capprov.graph import STUDY, Facts, Input, Reader, Recipe, Setting, Stage, stands_for, when_on
 from capprov.messages.errors import CapprovError
 from capprov.messages.progress import console
 from capprov.models.loading import ModelPin, pin_model
-from capprov.schemas import column, write_table
-from capprov.store.recipes import Recipe
+from capprov.schemas import count, table, text
+from capprov.stages.example import ExampleInputs
 from capprov.study.attribution import Role
 from capprov.study.unlearning import TrainerSettings
 
-MODEL_PINS = pa.schema(
-    [
-        column("role", pa.string(), "`documents` or `queries`."),
-        column("name", pa.string(), "The Hub id or folder."),
-        column("revision", pa.string(), "The Hub commit, or the digest of the folder's files."),
-    ]
+MODEL_PINS = table(
+    text("role", "`documents` or `queries`."),
+    text("name", "The Hub id or folder."),
+    text("revision", "The Hub commit, or the digest of the folder's files."),
 )
-MODEL_MODULES = pa.schema(
-    [
-        column("module", pa.string(), "The layer's name within the model's body."),
-        column("outputs", pa.int64(), "Rows of its weight matrix."),
-        column("inputs", pa.int64(), "Columns of its weight matrix."),
-    ]
+MODEL_MODULES = table(
+    text("module", "The layer's name within the model's body."),
+    count("outputs", "Rows of its weight matrix."),
+    count("inputs", "Columns of its weight matrix."),
 )
 
 
@@ -36,33 +29,29 @@ class ModelPins(Stage):
     """One row for each of the two models, with the exact revision that every later step loads."""
 
     name = "model_pins"
-    deps = ("example_inputs",)
     tables = {"model_pins": MODEL_PINS}
+    after = (ExampleInputs,)
     observes = True
 
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        return {"model": pipeline.study.model}
+    model = Setting(STUDY.model)
 
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
-        model = pipeline.study.model
-
+    def build(self, out: Path) -> Facts:
         def pin(role: Role, name: str) -> ModelPin:
             try:
-                return pin_model(name, model.trust_remote_code)
+                return pin_model(name, self.model.trust_remote_code)
             except CapprovError as error:
                 raise CapprovError(f"model.{role}: {error}") from None
 
-        documents = pin("documents", model.documents)
-        queries = pin("queries", model.queries) if model.queries else documents
+        documents = pin("documents", self.model.documents)
+        queries = pin("queries", self.model.queries) if self.model.queries else documents
         pins = {"documents": asdict(documents), "queries": asdict(queries)}
         (out / "pins.json").write_text(json.dumps(pins))
-        write_table(out / "model_pins.parquet", [{"role": role, **pin} for role, pin in pins.items()], MODEL_PINS)
+        self.write_tables(out, model_pins=[{"role": role, **pin} for role, pin in pins.items()])
         return {"documents": documents.fingerprint, "queries": queries.fingerprint}
 
 
-def pinned_model(pipeline: Pipeline, role: Role) -> ModelPin:
-    pins = pipeline.cached("pins", lambda: json.loads(pipeline.output("model_pins").file("pins.json").read_text()))
-    return ModelPin(**pins[role])
+def pinned_model(pins: Reader, role: Role) -> ModelPin:
+    return ModelPin(**pins.cached("pins", lambda: json.loads(pins.output.file("pins.json").read_text()))[role])
 
 
 class Preflight(Stage):
@@ -70,32 +59,36 @@ class Preflight(Stage):
     cannot be covered, or if unlearning's adapter does not fit. It reads no weights."""
 
     name = "preflight"
-    deps = ("model_pins",)
     tables = {"model_modules": MODEL_MODULES}
 
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        keys = {"engine", "max_tokens", "max_query_tokens", "projections", "projection_dim", "preconditioner"}
-        settings = pipeline.study.attribution.model_dump(include=keys)
-        if unlearning := pipeline.study.unlearning:
-            settings["adapter"] = unlearning.trainer.model_dump(include={"lora_modules", "gradient_checkpointing"})
-        return {
-            "documents": pinned_model(pipeline, "documents"),
-            "queries": pinned_model(pipeline, "queries"),
-            **settings,
-        }
+    pins = Input(ModelPins)
+    engine = Setting(STUDY.attribution.engine)
+    max_tokens = Setting(STUDY.attribution.max_tokens)
+    max_query_tokens = Setting(STUDY.attribution.max_query_tokens)
+    projections = Setting(STUDY.attribution.projections)
+    projection_dim = Setting(STUDY.attribution.projection_dim)
+    preconditioner = Setting(STUDY.attribution.preconditioner)
+    trainer: Setting[TrainerSettings | None] = Setting(when_on(STUDY.unlearning).trainer)
 
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+    @stands_for(pins, trainer)
+    def _models(self) -> Recipe:
+        models = {"documents": pinned_model(self.pins, "documents"), "queries": pinned_model(self.pins, "queries")}
+        adapter = self.trainer and self.trainer.model_dump(include={"lora_modules", "gradient_checkpointing"})
+        return {**models, "adapter": adapter} if adapter else models
+
+    def build(self, out: Path) -> Facts:
         from capprov.attribution.preflight import inspect_model, require_same_modules
 
-        model = inspect_model(pinned_model(pipeline, "documents"), pipeline.study.attribution)
-        if pipeline.study.model.queries:
-            require_same_modules(model, inspect_model(pinned_model(pipeline, "queries"), pipeline.study.attribution))
-        if pipeline.study.unlearning:
-            _require_adaptable(pinned_model(pipeline, "documents"), pipeline.study.unlearning.trainer)
+        documents, queries = pinned_model(self.pins, "documents"), pinned_model(self.pins, "queries")
+        settings = self.declared_part(STUDY.attribution)
+        model = inspect_model(documents, settings)
+        if queries != documents:
+            require_same_modules(model, inspect_model(queries, settings))
+        if self.trainer:
+            _require_adaptable(documents, self.trainer)
         if model.uncovered:
             console.print(f"warning: these weights get no gradient: {', '.join(model.uncovered)}")
-        rows = [{"module": module.name, **asdict(module)} for module in model.modules]
-        write_table(out / "model_modules.parquet", rows, MODEL_MODULES)
+        self.write_tables(out, model_modules=[{"module": module.name, **asdict(module)} for module in model.modules])
         return {"loop": model.loop, **asdict(model.size), "uncovered": model.uncovered}
 
 
@@ -108,6 +101,3 @@ def _require_adaptable(pin: ModelPin, trainer: TrainerSettings) -> None:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(pin.load(AutoConfig), trust_remote_code=pin.trust_remote_code)
     require_adaptable(model, trainer)
-
-
-STAGES: list[Stage] = [ModelPins(), Preflight()]

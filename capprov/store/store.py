@@ -28,7 +28,7 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from capprov.files.storage import Bucket, Folder, sync
-from capprov.messages.errors import CapprovError, NotBuilt
+from capprov.messages.errors import CapprovError, NotBuilt, WiringError, suggest
 from capprov.messages.progress import console
 from capprov.store.checkpoints import Checkpoints
 from capprov.store.recipes import file_digest, fingerprint
@@ -291,7 +291,9 @@ class Output:
         return self.location / name
 
     def table_files(self, table: str) -> list[Path]:
-        return [self.file(name) for name in table_files(self.names, table)]
+        if not (names := table_files(self.names, table)):
+            raise WiringError(f"{self} has no table {table!r}. {suggest(table, self.receipt['rows'])}")
+        return [self.file(name) for name in names]
 
     def table(self, table: str, columns: list[str] | None = None) -> pa.Table:
         return pa.concat_tables(pq.ParquetFile(path).read(columns) for path in self.table_files(table))

@@ -31,6 +31,8 @@ class PreconditionerSettings(Settings):
 
 
 class AttributionSettings(Settings):
+    method: Literal["trackstar"] = "trackstar"
+    """How gradients become scores."""
     max_tokens: int = Field(default=1024, ge=2)
     """Documents are cut to this many tokens."""
     max_query_tokens: int | None = Field(default=None, ge=2)
@@ -59,3 +61,7 @@ class AttributionSettings(Settings):
     """Tokens in one pass. It changes no result. Default: chosen for the device."""
     checkpoint_seconds: float = Field(default=300, ge=0)
     """How much work a killed job can lose."""
+
+    @property
+    def query_token_limit(self) -> int:
+        return self.max_query_tokens or self.max_tokens

@@ -75,7 +75,8 @@ class Settings(BaseModel):
     def is_new_default(cls, key: str, value: Any) -> bool:
         """Whether a key that the first release lacked is at its default. Left out, it moves no address."""
         original = any(key in ORIGINAL_KEYS.get(base.__name__, "").split() for base in cls.__mro__)
-        return not original and value == cls.model_fields[key].get_default(call_default_factory=True)
+        field = None if original else cls.model_fields.get(key)
+        return field is not None and value == field.get_default(call_default_factory=True)
 
     @model_serializer(mode="wrap")
     def _leave_out_new_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from capprov.study.analysis import AnalysisSettings, ReportSettings
-from capprov.study.attribution import AttributionSettings, ModelSettings
+from capprov.study.attribution import AttributionSettings, ModelSettings, Precision
 from capprov.study.base import KeyMistake, Settings
 from capprov.study.benchmarks import BenchmarkSettings, EvaluationSettings, QuerySettings, expand_query_sets
 from capprov.study.corpus import CorpusSettings, LabelSettings, SampleSettings
@@ -59,6 +59,14 @@ class Study(Settings):
     @property
     def taxonomy(self) -> Taxonomy:
         return self.labels.build_taxonomy()
+
+    @property
+    def unlearning_guides(self) -> list[str]:
+        return list((self.unlearning and self.unlearning.guides) or self.benchmarks)
+
+    @property
+    def unlearning_precision(self) -> Precision:
+        return (self.unlearning and self.unlearning.trainer.precision) or self.attribution.precision
 
     @property
     def query_sets(self) -> dict[str, BenchmarkSettings]:

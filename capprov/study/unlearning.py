@@ -147,6 +147,11 @@ class UnlearningSettings(Settings):
         grouped = {"topic_group", "within_group"} & set(self.experiments)
         return max([self.guided_topics * ("within_topic" in self.experiments), *(self.group_sizes if grouped else ())])
 
+    @property
+    def followup_experiments(self) -> list[str]:
+        """Those that wait for the single-topic outcomes."""
+        return [name for name in self.experiments if name in RANKED_EXPERIMENTS and self.rank_topics_by == "damage"]
+
     def check_names(
         self, taxonomy: Taxonomy, benchmarks: Mapping[str, BenchmarkSettings], query_sets: Collection[str]
     ) -> None:

@@ -6,7 +6,7 @@ import typer
 
 from capprov import CapprovError, open_study
 from capprov.messages.progress import console
-from capprov.operations.summary import closing_words
+from capprov.operations.summary import closing_words, problems
 from capprov_assets.commands.options import RootOption, StudyArgument
 
 
@@ -30,9 +30,9 @@ def run(
     pipeline.order(until)
     if pipeline.study.example:
         console.print("This study is synthetic: its corpus, model and benchmarks are generated.")
-    from capprov_assets.local import run_locally
+    from capprov_assets.launchers import run_locally
 
-    outcome = run_locally(pipeline, until)
-    print(closing_words(pipeline, outcome), flush=True)
-    if outcome.failures:
-        raise CapprovError(outcome.problems())
+    result = run_locally(pipeline, until)
+    print(closing_words(pipeline, result), flush=True)
+    if result.failures:
+        raise CapprovError(problems(result))

@@ -1,8 +1,8 @@
 """`capprov status`."""
 
 from capprov import open_study
-from capprov.messages.errors import first_few
 from capprov.operations.status import StageStatus, study_status
+from capprov.operations.summary import bracketed
 from capprov_assets.commands.options import RootOption, StudyArgument
 
 
@@ -19,4 +19,4 @@ def status(study: StudyArgument = None, root: RootOption = None) -> None:
 
 
 def _notes(stage: StageStatus) -> list[str]:
-    return [f"{stage.name}{f'[{first_few(keys)}]' if any(keys) else ''}: {note}" for note, keys in stage.notes.items()]
+    return [f"{stage.name}{bracketed(keys)}: {note}" for note, keys in stage.notes.items()]

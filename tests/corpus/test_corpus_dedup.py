@@ -80,5 +80,5 @@ def test_checks_block_a_wrong_output(tmp_path, stage, checked, name, column, val
     pipeline.store.publish(output, output.location.rename(tmp_path / "faulty"), notes)  # as a faulty build would
 
     [check] = pipeline.stage(checked).checks
-    verdict = check.test(open_corpus(tmp_path))
+    verdict = check.test(pipeline.stage(checked)(open_corpus(tmp_path)))
     assert check.blocking and not verdict.passed and message in verdict.message

@@ -23,7 +23,8 @@ from scipy.stats import entropy
 from capprov import CapprovError
 from capprov.corpus.sampling import Draw, Quotas
 from capprov.files.records import read_records
-from capprov.stages.corpus import fetch_texts, part_digest, shard_digest
+from capprov.graph import Reader
+from capprov.stages.corpus.sampling import WorkingSetManifest, content_digest
 
 BINS = [("games", "faq")] * 5 + [("games", "tutorial")] * 3 + [("health", "faq")] * 2
 PAGES = [page(i, topic=BINS[i % 10][0], format=BINS[i % 10][1]) for i in range(100)]
@@ -100,7 +101,7 @@ def test_trimming_along_the_way_loses_nothing(unit, monkeypatch):
 
 def digests(pipeline):
     build(pipeline)
-    return {key: shard_digest(pipeline, key) for key in pipeline.keys("working_set")}
+    return {key: content_digest(Reader(pipeline, WorkingSetManifest), key) for key in pipeline.keys("working_set")}
 
 
 def test_growing_keeps_earlier_documents_and_full_waves(tmp_path):
@@ -117,16 +118,16 @@ def test_growing_keeps_earlier_documents_and_full_waves(tmp_path):
 def test_digests_follow_content_and_not_layout(tmp_path):
     path = write_rows(tmp_path / "data/a.jsonl", PAGES)
     pipeline = open_corpus(tmp_path)
-    before, part = digests(pipeline), part_digest(pipeline, "part-0000")
+    before, part = digests(pipeline), content_digest(Reader(pipeline, WorkingSetManifest), "part-0000")
     path.unlink()
     write_rows(tmp_path / "data/x.parquet", PAGES[:30][::-1])
     write_rows(tmp_path / "data/w.csv", PAGES[20:])
     pipeline = open_corpus(tmp_path, {"files_per_batch": 1})
-    assert (digests(pipeline), part_digest(pipeline, "part-0000")) == (before, part)
+    assert (digests(pipeline), content_digest(Reader(pipeline, WorkingSetManifest), "part-0000")) == (before, part)
     write_rows(tmp_path / "data/a.jsonl", [PAGES[0] | {"text": PAGES[0]["text"].upper()}])
     pipeline = open_corpus(tmp_path)
     assert [key for key, digest in digests(pipeline).items() if digest != before[key]] == ["games-w000"]
-    assert part_digest(pipeline, "part-0000") != part
+    assert content_digest(Reader(pipeline, WorkingSetManifest), "part-0000") != part
 
 
 def test_a_token_budget(tmp_path):
@@ -167,15 +168,6 @@ def test_writing_the_working_set_opens_each_source_file_once(tmp_path):
     build(pipeline, "preconditioner_sample")
     assert len(pipeline.keys("working_set")) == 14
     assert sorted(opened) == sorted(watched)
-
-
-def test_fetching_any_texts(tmp_path):
-    write_rows(tmp_path / "data/a.jsonl", PAGES)
-    pipeline = open_corpus(tmp_path)
-    build(pipeline, "dedup_manifest")
-    assert fetch_texts(pipeline, ["d9", "d3"]) == {"d3": PAGES[3]["text"], "d9": PAGES[9]["text"]}
-    with pytest.raises(CapprovError, match="'x' is not in the dedup manifest"):
-        fetch_texts(pipeline, ["x"])
 
 
 def test_statistics(tmp_path):

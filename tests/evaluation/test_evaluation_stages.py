@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from capprov import CapprovError, open_study
 from capprov.exports import export
-from capprov.stages.evaluation import query_set_key, query_set_name
+from capprov.stages.evaluation.items import query_set_key, query_set_name
 from capprov_assets.cli import app
 
 ALPHA = {"kind": "jsonl", "path": "alpha.jsonl"}
@@ -199,7 +199,7 @@ def test_any_name_gets_a_safe_key_of_its_own(study):
     pipeline = study(benchmarks=dict.fromkeys(names, ALPHA | {"limit": 1}))
     keys = pipeline.keys("benchmark_results")
     assert (
-        [query_set_name(pipeline, key) for key in keys]
+        [query_set_name(names, key) for key in keys]
         == pipeline.table("benchmark_gate")["benchmark"].to_pylist()
         == names
     )

@@ -3,12 +3,12 @@
 import re
 
 import pytest
-from operations_support import CAPPROV, free_port, require, run_state, running, wait_for
+from operations_support import CAPPROV, find_job, free_port, require, run_state, running, wait_for
 from playwright.sync_api import expect, sync_playwright
 from support import write_study
 
 from capprov import open_study
-from capprov_assets.remote import find_job, graphql
+from capprov_assets.remote import graphql
 
 pytestmark = pytest.mark.slow
 PATIENCE = 600

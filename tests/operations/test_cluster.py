@@ -13,6 +13,7 @@ from cluster_support import IMAGE, Deployment
 from operations_support import (
     REPOSITORY,
     capprov,
+    find_job,
     launch_asset,
     launch_run,
     quick_example,
@@ -23,7 +24,7 @@ from operations_support import (
 )
 
 from capprov import open_study
-from capprov_assets.remote import find_job, graphql
+from capprov_assets.remote import graphql
 
 pytestmark = [pytest.mark.cluster, pytest.mark.skipif(not os.environ.get("KUBECONFIG"), reason="KUBECONFIG is not set")]
 

@@ -7,9 +7,9 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from operations_support import REPOSITORY, capprov, free_port, quick_example, require, running, wait_for
+from operations_support import REPOSITORY, capprov, find_job, free_port, quick_example, require, running, wait_for
 
-from capprov_assets.remote import find_job, graphql
+from capprov_assets.remote import graphql
 
 pytestmark = pytest.mark.slow
 

@@ -21,7 +21,7 @@ from operations_support import REPOSITORY, require, toy
 from capprov import CapprovError, open_study
 from capprov_assets.assets import build_asset
 from capprov_assets.graph import build_definitions
-from capprov_resources import OpenStudy
+from capprov_resources import StudyResource
 
 K8S = REPOSITORY / "k8s"
 INSTANCE = yaml.safe_load((K8S / "dagster.yaml").read_text())
@@ -131,14 +131,14 @@ def test_a_bad_setting_is_named(tmp_path, section, message):
 
 @pytest.mark.parametrize("cron", ["*/15 * * * *", "0 6,18 * jan-mar MON-FRI", "0 0 30,31 2,4 *", "@daily"])
 def test_the_schedule_runs_on_the_cron_of_the_study(tmp_path, cron):
-    definitions = build_definitions(OpenStudy(toy(tmp_path, schedule={"cron": cron})))
+    definitions = build_definitions(StudyResource.sharing(toy(tmp_path, schedule={"cron": cron})))
     schedule = definitions.resolve_schedule_def("reaggregation")
     assert (schedule.cron_schedule, schedule.default_status) == (cron, dg.DefaultScheduleStatus.RUNNING)
 
 
 def test_every_stage_of_the_example_is_a_described_asset_with_its_lineage(tmp_path):
     pipeline = open_study(None, tmp_path)
-    definitions = build_definitions(OpenStudy(pipeline))
+    definitions = build_definitions(StudyResource.sharing(pipeline))
     dg.Definitions.validate_loadable(definitions)
     specs = {spec.key.to_user_string(): spec for spec in definitions.resolve_all_asset_specs()}
     assert set(specs) == set(pipeline.stages)

@@ -2,10 +2,8 @@ import signal
 
 import psutil
 import pytest
-from operations_support import CAPPROV, free_port, running, wait_for
+from operations_support import CAPPROV, find_job, free_port, running, wait_for
 from support import write_study
-
-from capprov_assets.remote import find_job
 
 
 @pytest.mark.slow

@@ -2,18 +2,19 @@ import signal
 
 import dagster as dg
 import pytest
-from operations_support import ShardScores, Total, builds, flip_a_bit, total, toy
+from operations_support import ShardScores, Total, Words, builds, flip_a_bit, total, toy
 
-from capprov import CapprovError
+from capprov import CapprovError, Pipeline
 from capprov.files.storage import Unreachable
-from capprov.operations.reaggregation import left_alone, reason_to_skip
-from capprov.operations.summary import closing_words
+from capprov.graph import Input, Stage
+from capprov.operations.reaggregation import frozen_stages, reason_to_skip
+from capprov.operations.summary import closing_words, problems, tally
 from capprov_assets.assets import build_asset
 from capprov_assets.graph import build_definitions
-from capprov_assets.local import run_locally
+from capprov_assets.launchers import run_locally
 from capprov_assets.partitions import partitions_definition, ranges
 from capprov_assets.sensors import study_changes
-from capprov_resources import ComputeResource, ModelsResource, OpenStudy
+from capprov_resources import StudyResource, build_resources
 from capprov_resources.instance import open_instance
 
 PARTIAL = {"attribution": {"allow_partial": True}}
@@ -49,7 +50,7 @@ def test_a_run_records_every_partition_and_a_second_builds_nothing(tmp_path, cap
     for name, key in (("total", ""), ("shard_scores", "b")):
         assert latest(pipeline, name).tags["dagster/data_version"] == pipeline.output(name, key).fingerprint
     builds(tmp_path)
-    assert run_locally(toy(tmp_path)).tally() == "Recomputed nothing: all 5 outputs were reused."
+    assert tally(run_locally(toy(tmp_path))) == "Recomputed nothing: all 5 outputs were reused."
     assert builds(tmp_path) == []
 
 
@@ -57,7 +58,7 @@ def test_a_failed_partition_spares_the_others_and_is_all_that_a_rerun_builds(tmp
     pipeline = toy(tmp_path)
     (tmp_path / "fail-b").touch()
     outcome = run_locally(pipeline)
-    assert outcome.problems().startswith("shard_scores[b]: shard b is cursed\nNot reached: total, report.")
+    assert problems(outcome).startswith("shard_scores[b]: shard b is cursed\nNot reached: total, report.")
     assert shown(pipeline) == {"a": "MATERIALIZED", "b": "FAILED", "c": "MATERIALIZED"}
     assert builds(tmp_path) == ["a", "b", "c"]
     (tmp_path / "fail-b").unlink()
@@ -78,7 +79,7 @@ def test_allow_partial_goes_on_past_a_failed_shard(tmp_path):
 def test_a_blocking_check_stops_what_follows_on_every_run(tmp_path):
     for _ in range(2):
         outcome = run_locally(toy(tmp_path, words={"a": ""}))
-        assert outcome.problems().startswith("total: failed the check positive: It is 0.\nNot reached: report.")
+        assert problems(outcome).startswith("total: failed the check positive: It is 0.\nNot reached: report.")
 
 
 def test_a_broken_input_stops_the_run_though_an_old_listing_exists(tmp_path):
@@ -86,7 +87,7 @@ def test_a_broken_input_stops_the_run_though_an_old_listing_exists(tmp_path):
     (tmp_path / "words.json").unlink()
     pipeline = toy(tmp_path)
     outcome = run_locally(pipeline)
-    assert outcome.problems().startswith(f"words: {tmp_path}/words.json: no such file")
+    assert problems(outcome).startswith(f"words: {tmp_path}/words.json: no such file")
     assert "Report" not in closing_words(pipeline, outcome)
 
 
@@ -128,10 +129,10 @@ def test_reaggregation_uses_new_scores_and_never_makes_any(tmp_path):
     pipeline.run(until="words")
     pipeline.build("shard_scores", "a")
     builds(tmp_path)
-    assert left_alone(pipeline) == {"words", "shard_scores"}
+    assert frozen_stages(pipeline) == {"words", "shard_scores"}
     assert reason_to_skip(pipeline) is None
     with open_instance(pipeline.store) as instance:
-        job = build_definitions(OpenStudy(pipeline)).resolve_job_def("reaggregate")
+        job = build_definitions(StudyResource.sharing(pipeline)).resolve_job_def("reaggregate")
         assert job.execute_in_process(instance=instance).success
     assert (total(pipeline), builds(tmp_path)) == (1, [])
     assert reason_to_skip(toy(tmp_path, **PARTIAL)).startswith("No input changed since")
@@ -158,7 +159,9 @@ def test_reaggregation_takes_in_a_shard_that_is_scored_meanwhile(tmp_path, monke
 
     monkeypatch.setattr(Total, "build", overtaken)
     with open_instance(pipeline.store) as instance:
-        build_definitions(OpenStudy(pipeline)).resolve_job_def("reaggregate").execute_in_process(instance=instance)
+        build_definitions(StudyResource.sharing(pipeline)).resolve_job_def("reaggregate").execute_in_process(
+            instance=instance
+        )
     assert (tmp_path / "root/reports/tiny/report.html").read_text() == "<p>4</p>"
 
 
@@ -169,8 +172,8 @@ def test_a_changed_study_renews_the_asset_pages_and_the_report(tmp_path):
 
     def renews(**settings):
         nonlocal cursor
-        study = OpenStudy(toy(tmp_path, **settings))
-        with open_instance(study.run.store) as instance:
+        study = StudyResource.sharing(toy(tmp_path, **settings))
+        with open_instance(study.pipeline.store) as instance:
             context = dg.build_sensor_context(instance, cursor, resources={"study": study})
             tick = study_changes.evaluate_tick(context)
             asked, cursor = bool(tick.run_requests), tick.cursor
@@ -186,7 +189,7 @@ def test_a_changed_study_renews_the_asset_pages_and_the_report(tmp_path):
 
 
 def materialize(pipeline, name):
-    resources = {"study": OpenStudy(pipeline), "models": ModelsResource(), "compute": ComputeResource()}
+    resources = build_resources(StudyResource.sharing(pipeline))
     return dg.materialize([build_asset(pipeline, name)], resources=resources, raise_on_error=False)
 
 
@@ -208,6 +211,47 @@ def test_a_store_that_did_not_answer_is_tried_again_and_a_mistake_is_not(tmp_pat
 
     monkeypatch.setattr(Total, "build", fail_once)
     assert materialize(pipeline, "total").success == retried
+
+
+def through_dagster(pipeline):
+    if (result := run_locally(pipeline)).failures and "report" not in result.complete:
+        raise CapprovError(problems(result))
+
+
+@pytest.mark.parametrize("run", [Pipeline.run, through_dagster])
+def test_a_notebook_and_dagster_treat_failures_damage_and_partial_waves_alike(tmp_path, monkeypatch, run):
+    class Aside(Stage):
+        name = "aside"
+        words = Input(Words)
+
+        def build(self, out):
+            return {}
+
+    pipeline = toy(tmp_path, more=[Aside])
+    (tmp_path / "fail-b").touch()
+    with pytest.raises(CapprovError, match=r"shard_scores\[b\]: shard b is cursed"):
+        run(pipeline)
+    assert builds(tmp_path) == ["a", "b", "c"] and pipeline.output("aside").exists
+
+    run(pipeline := toy(tmp_path, **PARTIAL))
+    assert (total(pipeline), builds(tmp_path)) == (4, ["b"])
+
+    (tmp_path / "fail-b").unlink()
+    flip_a_bit(pipeline.output("shard_scores", "c").location / "scores.parquet")
+    monkeypatch.setattr("capprov.store.store._SMALL_FILE_BYTES", 0)
+    run(pipeline := toy(tmp_path))
+    assert (total(pipeline), builds(tmp_path)) == (6, ["b", "c"])
+
+
+def test_an_asset_and_the_schedule_wait_for_what_the_walk_waits_for(tmp_path):
+    pipeline = toy(tmp_path)
+    pipeline.run(until="words")
+    [failure] = materialize(pipeline, "total").get_step_failure_events()
+    assert "shard_scores[a] is not built" in failure.step_failure_data.error.message
+    pipeline.run()
+    assert reason_to_skip(pipeline).startswith("No input changed since")
+    flip_a_bit(pipeline.output("total").location / "total.parquet")
+    assert reason_to_skip(toy(tmp_path)) is None
 
 
 def test_ranges_are_unbroken_and_bounded():

@@ -14,11 +14,14 @@ from capprov import Pipeline, open_study
 from capprov.analysis.compare import compare_files
 from capprov.analysis.lexical import source_name
 from capprov.exports import export
+from capprov.messages.errors import WiringError
+from capprov.operations.previews import preview, study_report_inputs
 from capprov.report import documents
 from capprov.report.recipe import public_location, settings_text
 from capprov.report.sections import ReportInputs
 from capprov.stages import all_stages
-from capprov.stages.analysis import inputs
+from capprov.stages.analysis.matrices import Captions
+from capprov_assets.launchers import run_locally
 
 MARKUP = """</script><script>window.hacked = 1</script><img src=x onerror="window.hacked = 1"><!-- {{ 7 * 7 }} & """
 BENCHMARK = "<b>a'b\"</b> ![x](y)"
@@ -100,7 +103,7 @@ def test_every_bin_has_a_row_and_bin_sums_agree_with_document_scores(pipeline):
     assert table.mean_score.tolist() == pytest.approx(sums[table.index].tolist(), abs=1e-6, nan_ok=True)
     assert table.absolute_mass["gamma"].isna().all()
     assert table.absolute_mass["beta"].notna().sum() == 9
-    assert sum(name.startswith("previews/") for name in pipeline.output("bin_matrices").names) == 3
+    assert [png[:4] for png in preview(pipeline, "bin_matrices").pictures.values()] == [b"\x89PNG"] * 3
 
 
 def test_a_browser_with_no_network_shows_a_cells_documents_as_text(pipeline):
@@ -147,11 +150,28 @@ def test_a_browser_with_no_network_shows_a_cells_documents_as_text(pipeline):
 
 
 def test_a_flagged_benchmark_is_flagged_on_its_figures_and_in_the_findings(pipeline):
-    warning = inputs.gate_warnings(pipeline)["beta"]
+    warning = Captions(pipeline).warnings["beta"]
     for name in ("map-beta", "marginals-beta", "natural-mass-beta"):
         assert warning in " ".join(figures_of(pipeline)[name]["title"]["subtitle"])
     assert any(warning in finding for finding in pipeline.table("findings")["finding"].to_pylist())
     assert pipeline.output("bin_matrices").recipe["inputs"]["warnings"]["beta"] == warning
+
+
+def test_a_chart_that_cannot_be_drawn_fails_no_data(study, monkeypatch, capfd):
+    def broken(*_, **__):
+        raise ValueError("no fonts")
+
+    monkeypatch.setattr("vl_convert.vegalite_to_png", broken)
+    pipeline = study(analysis={"draws": 101})
+    assert "stability" in run_locally(pipeline, "stability").complete
+    assert "The pictures of stability could not be drawn: ValueError: no fonts" in capfd.readouterr().err
+
+
+def test_the_report_refuses_a_table_that_no_stage_has(pipeline):
+    inputs = study_report_inputs(pipeline)
+    assert inputs.rows("unlearning_outcomes") == []
+    with pytest.raises(WiringError, match="Did you mean 'bin_matrices'"):
+        inputs.rows("bin_matrix")
 
 
 def test_names_stay_text_in_markdown(pipeline):
@@ -257,8 +277,8 @@ def test_a_partial_map_says_so_wherever_it_is_shown(study, tmp_path):
         encoding="utf-8"
     )
     assert {spec["title"]["subtitle"][0] for spec in figures_of(pipeline).values()} == {notice}
-    for name in ("stability", "report"):
-        assert notice in pipeline.output(name).file("summary.md").read_text(encoding="utf-8").replace("\\", "")
+    for summary in (preview(pipeline, "stability").summary, pipeline.output("report").file("summary.md").read_text()):
+        assert notice in summary.replace("\\", "")
     assert [path.name for path in export(pipeline, "bins", tmp_path)] == ["zscored_beta_partial.csv"]
     assert max(pipeline.table("bin_matrices")["doc_count"].to_pylist()) == 2
 

@@ -12,13 +12,14 @@ from support import corpus_rows, question_rows, write_jsonl, write_study
 from capprov import open_study
 from capprov.evaluation.evaluator import evaluate
 from capprov.exports import export
+from capprov.graph import Reader
 from capprov.messages.errors import CapprovError
 from capprov.models.loading import load_tokenizer
+from capprov.operations.previews import preview, study_report_inputs
 from capprov.report.sections import Figure
 from capprov.report.unlearning import unlearning_section
-from capprov.stages.analysis.inputs import report_inputs
-from capprov.stages.evaluation import load_benchmark
-from capprov.stages.models import pinned_model
+from capprov.stages.evaluation.items import Benchmarks
+from capprov.stages.models import ModelPins, pinned_model
 
 TRAINER = {"learning_rate": 0.05, "max_steps": 2, "batch_size": 4, "check_docs": 4}
 QUERY = {"prompt": "a river sings under the green window because", "completion": " winter opens the market"}
@@ -93,8 +94,11 @@ def test_a_diverged_run_has_an_outcome_and_no_adapter(study, tmp_path):
     pipeline = study({"learning_rate": 1e30}, topics="software")
     pipeline.run(until="unlearning_outcomes")
     assert {(row["stop_reason"], row["gamma"]) for row in rows(pipeline, "unlearning_outcomes")} == {("diverged", None)}
-    assert "null control of seed 0" in pipeline.stage("unlearning_outcomes").checks[0].test(pipeline).message
-    assert "null control of seed 0" in unlearning_section(report_inputs(pipeline)).findings[-1]
+    assert (
+        "null control of seed 0"
+        in pipeline.check("unlearning_outcomes", *pipeline.stage("unlearning_outcomes").checks).message
+    )
+    assert "null control of seed 0" in unlearning_section(study_report_inputs(pipeline)).findings[-1]
     with pytest.raises(CapprovError, match="no unlearning run has an adapter"):
         export(pipeline, "adapters", tmp_path)
 
@@ -138,12 +142,11 @@ def test_a_copy_of_the_query_is_in_the_top_forget_set(finished):
 @pytest.mark.parametrize(("change", "message"), [({"role": "retain"}, "twice"), ({"doc_id": "?"}, "dedup manifest")])
 def test_the_check_refuses_overlapping_sets_and_unknown_documents(finished, tmp_path, monkeypatch, change, message):
     (check,) = finished.stage("unlearning_plan").checks
-    assert check.test(finished).passed
+    assert check.test(finished.stage("unlearning_plan")(finished)).passed
     sets = rows(finished, "unlearning_sets")
     pq.write_table(pa.Table.from_pylist([*sets, sets[0] | change]), tmp_path / "sets.parquet")
-    files = {"unlearning_sets": [tmp_path / "sets.parquet"], "dedup_manifest": finished.table_files("dedup_manifest")}
-    monkeypatch.setattr(finished, "table_files", files.get)
-    verdict = check.test(finished)
+    monkeypatch.setattr(finished.output("unlearning_plan"), "table_files", lambda _: [tmp_path / "sets.parquet"])
+    verdict = check.test(finished.stage("unlearning_plan")(finished))
     assert not verdict.passed and message in verdict.message
 
 
@@ -151,7 +154,9 @@ def test_an_exported_adapter_gives_the_recorded_result_under_plain_peft(finished
     assert len(export(finished, "adapters", tmp_path)) == 2 * 13
     (row,) = rows(finished, "unlearning_outcomes", target="software", benchmark="alpha")
     model = AutoPeftModelForCausalLM.from_pretrained(tmp_path / row["run"])
-    result = evaluate(load_benchmark(finished, "alpha"), model, load_tokenizer(pinned_model(finished, "documents")))
+    result = evaluate(
+        Benchmarks(finished)["alpha"], model, load_tokenizer(pinned_model(Reader(finished, ModelPins), "documents"))
+    )
     assert result.accuracy == row["unlearned"]
     loss = -sum(outcome.gold_log_likelihood for outcome in result.outcomes) / len(result.outcomes)
     assert loss == pytest.approx(row["unlearned_loss"], rel=1e-5)
@@ -159,10 +164,10 @@ def test_an_exported_adapter_gives_the_recorded_result_under_plain_peft(finished
 
 
 def test_the_report_and_the_ui_show_every_outcome(finished):
-    names = {b.name for b in unlearning_section(report_inputs(finished)).blocks if isinstance(b, Figure)}
+    names = {b.name for b in unlearning_section(study_report_inputs(finished)).blocks if isinstance(b, Figure)}
     kinds = ("matrix", "curves", "perplexities", "scaling", "arms", "pooled", "agreement")
     assert names == {f"unlearning_{kind}" for kind in kinds}
-    assert {f"previews/{name}.png" for name in names} < set(finished.output("unlearning_outcomes").names)
+    assert set(preview(finished, "unlearning_outcomes").pictures) == names
 
 
 def test_more_seeds_fewer_experiments_or_another_layout_redo_no_run(study, finished):

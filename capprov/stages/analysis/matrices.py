@@ -1,66 +1,136 @@
-"""The stage that turns scores into maps."""
+"""The stage that turns scores into maps, and how later stages read them."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from capprov.graph.pipeline import Pipeline
-from capprov.graph.stage import Facts, Stage
-from capprov.report.sections import Figure, Row
+from capprov.graph import STUDY, Facts, Input, Inputs, Reader, Recipe, Setting, Stage, Uses, stands_for
+from capprov.messages.progress import progress
 from capprov.schemas.analysis import BIN_MATRICES
-from capprov.stages.analysis import inputs
-from capprov.store.recipes import Recipe
+from capprov.schemas.attribution import QUERY_BIN_ARRAYS
+from capprov.stages.analysis.scores import Scores
+from capprov.stages.attribution.documents import DocumentScores
+from capprov.stages.attribution.probes import QueryBinScores
+from capprov.stages.corpus.statistics import CorpusStatistics
+from capprov.stages.evaluation.items import query_set_key
+from capprov.stages.evaluation.results import BenchmarkGate
 
-_MOST_PREVIEWS = 8
+if TYPE_CHECKING:
+    from capprov.analysis.maps import Bins
+    from capprov.analysis.noise import Evidence
+
+SYNTHETIC = "Synthetic study: the corpus, model and benchmarks are generated. It says nothing about any real model."
+
+
+class Captions(Inputs):
+    """What every picture of a map says beside it. It is in recipes so that a change renews the UI's pictures."""
+
+    taxonomy = Setting(STUDY.taxonomy)
+    gate = Input(BenchmarkGate)
+    scores = Input(DocumentScores)
+    example = Setting(STUDY.example)
+
+    @stands_for(gate, scores, example)
+    def _cautions(self) -> Recipe:
+        return {"warnings": self.warnings, "notices": self.notices}
+
+    @property
+    def warnings(self) -> dict[str, str]:
+        return {row["benchmark"]: row["warning"] for row in self.gate.rows("benchmark_gate") if row["warning"]}
+
+    @property
+    def partial(self) -> bool:
+        return self.scores.output.facts["partial"]
+
+    @property
+    def notices(self) -> list[str]:
+        waves = "Partial map: only {waves} of {waves_planned} waves of documents are scored."
+        return [SYNTHETIC] * bool(self.example) + [waves.format(**self.scores.output.facts)] * self.partial
+
+
+def per_bin(rows: Iterable[dict[str, Any]], column: str, bins: int) -> NDArray[np.float64]:
+    """One column of a table of bins, in bin_id order, with NaN for null or no row."""
+    values = np.full(bins, np.nan)
+    for row in rows:
+        if row[column] is not None:
+            values[row["bin_id"] - 1] = row[column]
+    return values
+
+
+def corpus_counts(statistics: Reader) -> NDArray[np.float64]:
+    return statistics.table("corpus_bins")["doc_count"].to_numpy().astype(float)
 
 
 class BinMatrices(Stage):
     """One row for each benchmark or probe and each bin of the taxonomy: the bin's mean score, z and mass."""
 
     name = "bin_matrices"
-    deps = ("document_scores", "query_bin_scores", "index_scores", "corpus_statistics", "benchmark_gate")
     tables = {"bin_matrices": BIN_MATRICES}
 
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        return {
-            "scores": inputs.score_outputs(pipeline),
-            "query_sets": list(inputs.query_set_outputs(pipeline, "query_bin_scores").items()),
-            "corpus": pipeline.output("corpus_statistics"),
-            **inputs.labelling(pipeline),
-        }
+    scores = Uses(Scores)
+    bin_scores = Input(QueryBinScores)
+    sets = Setting(STUDY.query_sets)
+    corpus = Input(CorpusStatistics)
+    captions = Uses(Captions)
 
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+    @stands_for(bin_scores, sets)
+    def _by_name(self) -> Recipe:
+        return {"query_sets": [(name, self.bin_scores[query_set_key(name)]) for name in self.sets]}
+
+    def build(self, out: Path) -> Facts:
         from capprov.analysis.maps import Bins, BinTotals, aggregate_scores, bin_matrix_rows
 
-        taxonomy = pipeline.study.taxonomy
-        from_documents = aggregate_scores(inputs.score_files(pipeline), taxonomy.size)
-        totals = {}
-        for name, output in inputs.query_set_outputs(pipeline, "query_bin_scores").items():
-            if name in from_documents:
-                totals[name] = from_documents[name]
-            else:
-                sums = output.table("bin_sum_scores").to_pylist()
-                counts = np.nan_to_num(inputs.per_bin(pipeline, sums, "doc_count")).astype(int)
-                totals[name] = BinTotals(counts, counts * inputs.per_bin(pipeline, sums, "mean_score"))
-        rows = bin_matrix_rows(totals, Bins.of(taxonomy), inputs.corpus_counts(pipeline))
-        inputs.write_tables(self, out, {"bin_matrices": rows})
-        _draw_previews(pipeline, rows, out)
-        counts = next(iter(totals.values())).counts
-        partial = {"partial": True} if pipeline.output("document_scores").facts.get("partial") else {}
+        taxonomy = self.captions.taxonomy
+        totals = aggregate_scores(self.scores.files, taxonomy.size)
+        for name in self.sets.keys() - totals.keys():
+            sums = self.bin_scores[query_set_key(name)].table("bin_sum_scores").to_pylist()
+            counts = np.nan_to_num(per_bin(sums, "doc_count", taxonomy.size)).astype(int)
+            totals[name] = BinTotals(counts, counts * per_bin(sums, "mean_score", taxonomy.size))
+        totals = {name: totals[name] for name in self.sets}
+        self.write_tables(out, bin_matrices=bin_matrix_rows(totals, Bins.of(taxonomy), corpus_counts(self.corpus)))
+        counts, partial = next(iter(totals.values())).counts, {"partial": True} if self.captions.partial else {}
         return {"maps": len(totals), "filled_bins": int((counts > 0).sum()), "documents": int(counts.sum()), **partial}
 
 
-def _draw_previews(pipeline: Pipeline, rows: list[Row], out: Path) -> None:
-    from capprov.report.heatmaps import bin_heatmap
-    from capprov.stages.evaluation import query_set_key
+class Maps(Inputs):
+    maps = Input(BinMatrices)
+    sets = Setting(STUDY.query_sets, through=maps)
+    taxonomy = Setting(STUDY.taxonomy, through=maps)
 
-    report = inputs.report_inputs(pipeline, {"bin_matrices": rows})
-    caution = "Any map can be noise: the asset `stability` says how far to trust this one."
-    for name in list(pipeline.study.query_sets)[:_MOST_PREVIEWS]:
-        own = report.rows("bin_matrices", benchmark=name)
-        # With no test to mark the bins that stand out, a wider scale lets them show.
-        limit = float(np.clip(max(abs(row["zscore"] or 0) for row in own) // 1, 3, 6))
-        chart = bin_heatmap(report.taxonomy, own, limit=limit)
-        inputs.write_preview(
-            out, report, Figure(query_set_key(name), f"Influence on {name}", "", chart, [name]), [caution]
-        )
+    @property
+    def bins(self) -> Bins:
+        from capprov.analysis.maps import Bins
+
+        return Bins.of(self.taxonomy)
+
+    def column(self, column: str) -> dict[str, NDArray[np.float64]]:
+        """One column of `bin_matrices` for each query set."""
+        rows, size = self.maps.rows("bin_matrices", ["benchmark", "bin_id", column]), self.taxonomy.size
+        return {name: per_bin((row for row in rows if row["benchmark"] == name), column, size) for name in self.sets}
+
+
+class MapEvidence(Maps):
+    """The maps, and each one's scores split along the sources of noise."""
+
+    scores = Uses(Scores, through=Maps.maps)
+    bin_scores = Input(QueryBinScores, through=Maps.maps)
+
+    def each(self, title: str) -> Iterator[tuple[str, Evidence]]:
+        """One query set at a time. A probe without document scores has its documents in two blocks, the halves."""
+        from safetensors.numpy import load_file
+
+        from capprov.analysis.noise import Evidence
+        from capprov.analysis.resampling import Blocks, read_blocks
+
+        blocks = self.scores.benchmarks.cached("blocks", lambda: read_blocks(self.scores.files, self.taxonomy.size))
+        with progress(title, len(self.sets), "maps") as advance:
+            for name in self.sets:
+                arrays = load_file(self.bin_scores[query_set_key(name)].file(QUERY_BIN_ARRAYS))
+                own = blocks.get(name) or Blocks.of_halves(arrays["halves"].astype(float), arrays["counts"])
+                yield name, Evidence(own, arrays["queries"], arrays["projections"], arrays.get("cells"))
+                advance(1)

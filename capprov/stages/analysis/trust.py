@@ -1,25 +1,30 @@
 """The stages that say how far to trust each map, and how the maps differ."""
 
-from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from capprov.graph.pipeline import Pipeline
-from capprov.graph.stage import Facts, Stage
-from capprov.messages.progress import progress
-from capprov.report.sections import Row
+from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
 from capprov.schemas import analysis as schemas
-from capprov.stages.analysis import inputs
-from capprov.stages.analysis.evidence import read_evidence
-from capprov.store.recipes import Recipe
+from capprov.stages.analysis.matrices import MapEvidence
+from capprov.stages.evaluation.items import query_set_key
+from capprov.stages.evaluation.results import BenchmarkResults
 
 
-class Stability(Stage):
+class _Resampling(Stage):
+    evidence = Uses(MapEvidence)
+    draws = Setting(STUDY.analysis.draws)
+    seed = Setting(STUDY.analysis.seed)
+
+    def _joined(self, parts: list[dict[str, list[Any]]]) -> dict[str, list[Any]]:
+        return {table: [row for part in parts for row in part.get(table, ())] for table in self.tables}
+
+
+class Stability(_Resampling):
     """One row for each map and marginal: how much of it is noise, from documents, queries and projections."""
 
     name = "stability"
-    deps = ("bin_matrices",)
     tables = {
         "map_reliability": schemas.MAP_RELIABILITY,
         "map_agreement": schemas.MAP_AGREEMENT,
@@ -27,41 +32,22 @@ class Stability(Stage):
         "marginals": schemas.MARGINALS,
     }
 
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        settings = pipeline.study.analysis.model_dump(include={"draws", "seed", "top_bins"})
-        return {"maps": pipeline.output("bin_matrices"), **settings}
+    top_bins = Setting(STUDY.analysis.top_bins)
 
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
-        from capprov.analysis.maps import Bins
+    def build(self, out: Path) -> Facts:
         from capprov.analysis.stability import stability_tables
-        from capprov.report.trust import reliability_figure, trust_sentence
 
-        settings, names, bins = (
-            pipeline.study.analysis,
-            list(pipeline.study.query_sets),
-            Bins.of(pipeline.study.taxonomy),
-        )
-        tables: dict[str, list[Row]] = defaultdict(list)
-        with progress("Resampling", len(names), "maps") as advance:
-            for name, evidence in read_evidence(pipeline, names):
-                found = stability_tables(name, evidence, bins, settings.draws, settings.seed, settings.top_bins)
-                for table, rows in found.items():
-                    tables[table] += rows
-                advance(1)
-        inputs.write_tables(self, out, tables)
-        report = inputs.report_inputs(pipeline, tables)
-        maps = report.rows("map_reliability", level="grid")
-        inputs.write_summary(out, [*report.notices, *(trust_sentence(report, row) for row in maps)])
-        inputs.write_preview(out, report, reliability_figure(report))
-        verdicts = [row["verdict"] for row in maps]
+        bins, maps = self.evidence.bins, self.evidence.each("Resampling")
+        tables = self._joined([stability_tables(*one, bins, self.draws, self.seed, self.top_bins) for one in maps])
+        self.write_tables(out, **tables)
+        verdicts = [row["verdict"] for row in tables["map_reliability"] if row["level"] == "grid"]
         return {f"{verdict}_maps": verdicts.count(verdict) for verdict in dict.fromkeys(verdicts)}
 
 
-class Contrasts(Stage):
+class Contrasts(_Resampling):
     """One row for each two benchmarks or probes: how their maps correlate. Also Delta, gaps and design differences."""
 
     name = "contrasts"
-    deps = ("bin_matrices",)
     tables = {
         "correlations": schemas.CORRELATIONS,
         "deltas": schemas.DELTAS,
@@ -73,37 +59,28 @@ class Contrasts(Stage):
         "design_differences": schemas.DESIGN_DIFFERENCES,
     }
 
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        settings = pipeline.study.analysis.model_dump(include={"draws", "seed"})
-        return {"maps": pipeline.output("bin_matrices"), "design": list(_design(pipeline).items()), **settings}
+    benchmarks = Setting(STUDY.benchmarks)
 
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+    @stands_for(benchmarks)
+    def _places(self) -> Recipe:
+        return {"design": [(name, (own.domain, own.capability)) for name, own in self.benchmarks.items()]}
+
+    def build(self, out: Path) -> Facts:
         from capprov.analysis import contrasts
         from capprov.analysis.design import bin_patterns, design_tables
-        from capprov.analysis.maps import Bins
         from capprov.analysis.noise import noisy_map
-        from capprov.report.contrasts import correlation_figure
 
-        draws, seed, bins = (
-            pipeline.study.analysis.draws,
-            pipeline.study.analysis.seed,
-            Bins.of(pipeline.study.taxonomy),
-        )
-        maps = inputs.bin_columns(pipeline, "zscore")
-        benchmarks = {name: maps[name] for name in pipeline.study.benchmarks}
-        design = {
-            name: place for name, place in _design(pipeline).items() if any(place) and np.isfinite(maps[name]).any()
-        }
+        draws, seed, bins, maps = self.draws, self.seed, self.evidence.bins, self.evidence.column("zscore")
+        benchmarks = {name: maps[name] for name in self.benchmarks}
+        design = {name: place for name, place in self._places["design"] if any(place) and np.isfinite(maps[name]).any()}
         halves, noisy, registers = {}, {}, {}
-        with progress("Contrasting", len(maps), "maps") as advance:
-            for name, evidence in read_evidence(pipeline, maps):
-                halves[name], filled = evidence.blocks.halves(), bins[evidence.filled]
-                if np.isfinite(maps[name]).any():
-                    z = noisy_map(evidence, draws, seed, name).standardized()
-                    registers[name] = contrasts.register_noise(z, filled)
-                    if name in benchmarks:
-                        noisy[name] = z
-                advance(1)
+        for name, evidence in self.evidence.each("Contrasting"):
+            halves[name], filled = evidence.blocks.halves(), bins[evidence.filled]
+            if np.isfinite(maps[name]).any():
+                z = noisy_map(evidence, draws, seed, name).standardized()
+                registers[name] = contrasts.register_noise(z, filled)
+                if name in benchmarks:
+                    noisy[name] = z
         gap_noise = contrasts.gap_noise(noisy, filled)
         tables = {
             "correlations": contrasts.correlations(maps, draws, seed, halves),
@@ -119,52 +96,30 @@ class Contrasts(Stage):
             "bin_patterns": bin_patterns(benchmarks, {name: place[0] for name, place in design.items()}, bins),
             **design_tables(design, noisy, filled),
         }
-        inputs.write_tables(self, out, tables)
-        if len(maps) > 1:
-            report = inputs.report_inputs(pipeline, tables)
-            inputs.write_preview(out, report, correlation_figure(report, list(maps)))
+        self.write_tables(out, **tables)
         return {"maps": len(maps), "design_contrasts": len(tables["design_contrasts"])}
 
 
-def _design(pipeline: Pipeline) -> dict[str, tuple[str | None, str | None]]:
-    return {name: (settings.domain, settings.capability) for name, settings in pipeline.study.benchmarks.items()}
-
-
-class Correctness(Stage):
+class Correctness(_Resampling):
     """One row for each benchmark or probe: whether the queries answered rightly and wrongly give different maps."""
 
     name = "correctness"
-    deps = ("bin_matrices", "benchmark_results")
     tables = {
         "correctness_tests": schemas.CORRECTNESS_TESTS,
         "correctness_differentials": schemas.CORRECTNESS_DIFFERENTIALS,
     }
 
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        settings = pipeline.study.analysis.model_dump(include={"draws", "seed"})
-        return {"maps": pipeline.output("bin_matrices"), "results": pipeline.outputs("benchmark_results"), **settings}
+    results = Input(BenchmarkResults)
 
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
+    def build(self, out: Path) -> Facts:
         from capprov.analysis.correctness import correctness_tables
-        from capprov.analysis.maps import Bins
 
-        draws, seed, bins = (
-            pipeline.study.analysis.draws,
-            pipeline.study.analysis.seed,
-            Bins.of(pipeline.study.taxonomy),
-        )
-        results, scores = (
-            inputs.query_set_outputs(pipeline, stage) for stage in ("benchmark_results", "query_bin_scores")
-        )
-        tables: dict[str, list[Row]] = defaultdict(list)
-        with progress("Splitting by correctness", len(scores), "maps") as advance:
-            for name, evidence in read_evidence(pipeline, scores):
-                answers = results[name].table("benchmark_queries", ["query_id", "correct"]).to_pylist()
-                by_id = {row["query_id"]: row["correct"] for row in answers}
-                correct = [by_id[query] for query in scores[name].table("query_bin_rows")["query_id"].to_pylist()]
-                queries, filled = evidence.queries[:, evidence.filled], bins[evidence.filled]
-                for table, rows in correctness_tables(name, queries, correct, filled, draws, seed).items():
-                    tables[table] += rows
-                advance(1)
-        inputs.write_tables(self, out, tables)
+        bins, parts = self.evidence.bins, []
+        for name, evidence in self.evidence.each("Splitting by correctness"):
+            answers = self.results[query_set_key(name)].table("benchmark_queries", ["query_id", "correct"]).to_pylist()
+            by_id = {row["query_id"]: row["correct"] for row in answers}
+            ids = self.evidence.bin_scores[query_set_key(name)].table("query_bin_rows")["query_id"].to_pylist()
+            queries, filled = evidence.queries[:, evidence.filled], bins[evidence.filled]
+            parts.append(correctness_tables(name, queries, [by_id[id] for id in ids], filled, self.draws, self.seed))
+        self.write_tables(out, **(tables := self._joined(parts)))
         return {"maps_split": len({row["benchmark"] for row in tables["correctness_differentials"]})}

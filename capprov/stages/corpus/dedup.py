@@ -5,37 +5,33 @@ from pathlib import Path
 
 from capprov.corpus.dedup import deduplicate
 from capprov.corpus.scan import scan_files
-from capprov.graph.pipeline import Pipeline
-from capprov.graph.stage import Facts, Stage
+from capprov.graph import STUDY, CheckResult, Facts, Input, Reader, Setting, Stage, Uses, check
 from capprov.messages.errors import CapprovError
 from capprov.messages.progress import console, progress
 from capprov.schemas.corpus import DEDUP_MANIFEST, ID_SCAN, SKIPPED_ROWS
-from capprov.stages.corpus.checks import IDS_ARE_UNIQUE
-from capprov.stages.corpus.sources import BATCHES, batch_recipe, record_layout, source_batches, source_digests
-from capprov.store.recipes import Recipe
+from capprov.stages.corpus.checks import repeated_id
+from capprov.stages.corpus.sources import BATCHES, SourceBatch
 
 
 class IdScan(Stage):
     """One row for each row of a batch of source files: its id, the hash of its text and its place."""
 
     name = "id_scan"
-    deps = ("source_shards",)
-    partitions = BATCHES
     tables = {"id_scan": ID_SCAN, "skipped_rows": SKIPPED_ROWS}
+    partitions = BATCHES
 
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        return batch_recipe(pipeline, key)
+    batch = Uses(SourceBatch)
 
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
-        files, corpus = source_batches(pipeline)[key], pipeline.study.corpus
-        with progress(f"Scanning {key}", sum(file.size for file in files) / 1e6, "MB") as advance:
+    def build(self, out: Path) -> Facts:
+        batch = self.batch
+        with progress(f"Scanning {self.key}", sum(file.size for file in batch.files) / 1e6, "MB") as advance:
             return scan_files(
-                files,
-                record_layout(pipeline),
-                source_digests(pipeline),
+                batch.files,
+                batch.layout(),
+                batch.digests,
                 out,
-                max_line_bytes=corpus.max_line_mb * 2**20,
-                skip_bad_rows=corpus.skip_bad_rows,
+                max_line_bytes=batch.max_line_mb * 2**20,
+                skip_bad_rows=batch.skip_bad_rows,
                 advance=advance,
             )
 
@@ -44,23 +40,22 @@ class DedupManifest(Stage):
     """One row for each distinct id: where its first copy is, how many copies it has, and whether their texts differ."""
 
     name = "dedup_manifest"
-    deps = ("id_scan",)
     tables = {"dedup_manifest": DEDUP_MANIFEST}
-    checks = (IDS_ARE_UNIQUE,)
 
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        return {"scans": pipeline.outputs("id_scan"), "method": pipeline.study.corpus.dedup}
+    scans = Input(IdScan)
+    method = Setting(STUDY.corpus.dedup)
+    paths = Setting(STUDY.corpus.paths, changes_result=False)
 
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
-        scans = {batch: pipeline.output("id_scan", batch) for batch in pipeline.keys("id_scan")}
-        totals = {name: sum(s.facts[name] for s in scans.values()) for name in ("rows", "bad_rows", "removed_texts")}
+    def build(self, out: Path) -> Facts:
+        scans = self.scans.outputs
+        totals = {name: sum(scan.facts[name] for scan in scans) for name in ("rows", "bad_rows", "removed_texts")}
         if not totals["rows"]:
-            skipped = pipeline.table("skipped_rows").slice(0, 1).to_pylist()
+            skipped = self.scans.table("skipped_rows").slice(0, 1).to_pylist()
             why = "".join(" Every row was skipped: {source_file}:{source_row}: {reason}".format(**r) for r in skipped)
-            raise CapprovError(f"corpus.paths: {', '.join(pipeline.study.corpus.paths)} holds no documents.{why}")
-        files = {batch: scan.file("id_scan.parquet") for batch, scan in scans.items()}
+            raise CapprovError(f"corpus.paths: {', '.join(self.paths)} holds no documents.{why}")
+        files = {batch: self.scans[batch].file("id_scan.parquet") for batch in self.scans.keys}
         with progress("Deduplicating", totals["rows"], "rows") as advance:
-            bloom = pipeline.study.corpus.dedup == "bloom"
+            bloom = self.method == "bloom"
             kept, counts = deduplicate(files, totals["rows"], out / "dedup_manifest", bloom=bloom, advance=advance)
         (out / "kept.json").write_text(json.dumps(kept))
         if skipped_count := totals["bad_rows"] + totals["removed_texts"]:
@@ -72,10 +67,13 @@ class DedupManifest(Stage):
             )
         return totals | counts
 
+    @check("No id has two rows.")
+    def ids_are_unique(self) -> CheckResult:
+        if (repeated := repeated_id(self.store, self.own.table_files("dedup_manifest"))) is not None:
+            return CheckResult(False, f"{repeated!r} has two rows")
+        return CheckResult(True, "every id has one row")
 
-def kept_digest(pipeline: Pipeline, batch: str) -> str:
+
+def kept_digest(manifest: Reader, batch: str) -> str:
     """Of which of the batch's rows are first copies. Other batches can change without changing it."""
-    kept = pipeline.cached(
-        "kept_rows", lambda: json.loads(pipeline.output("dedup_manifest").file("kept.json").read_text())
-    )
-    return str(kept[batch])
+    return str(manifest.cached("kept", lambda: json.loads(manifest.output.file("kept.json").read_text()))[batch])

@@ -1,7 +1,6 @@
-"""The stages that draw the working set and the preconditioner sample, and gather their texts."""
+"""The stage that draws the working set and the preconditioner sample."""
 
 import json
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,60 +8,57 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from capprov.corpus.enrichment import rows_by_file
-from capprov.corpus.extraction import extract_texts, join_texts, partition_of
-from capprov.corpus.plan import (
-    Partition,
-    digest_columns,
-    draw_samples,
-    make_parts,
-    make_shards,
-    split_by,
-    underfilled_bins,
-)
+from capprov.corpus import plan
 from capprov.corpus.sampling import bin_quotas
 from capprov.corpus.statistics import count_bins
-from capprov.graph.pipeline import Pipeline
-from capprov.graph.stage import Facts, Partitions, Stage
+from capprov.graph import (
+    STUDY,
+    CheckResult,
+    Facts,
+    Input,
+    Partitions,
+    Reader,
+    Recipe,
+    Setting,
+    Stage,
+    check,
+    stands_for,
+)  # fmt: skip
 from capprov.messages.errors import CapprovError
 from capprov.messages.progress import progress
 from capprov.schemas import corpus as schemas
-from capprov.schemas import write_table
-from capprov.stages.corpus.checks import SAMPLE_IS_DEDUPLICATED
-from capprov.stages.corpus.sources import BATCHES, batch_recipe, rereader, source_batches
-from capprov.store import Output
-from capprov.store.recipes import Recipe
-from capprov.study import Study
+from capprov.stages.corpus.checks import stray_id
+from capprov.stages.corpus.dedup import DedupManifest
+from capprov.stages.corpus.enrichment import CorpusManifest
+from capprov.stages.corpus.sources import SourceShards, source_batches
 
 
 class WorkingSetManifest(Stage):
     """One row for each shard of the working set: one topic in one wave. `sampling_plan` lists the drawn documents."""
 
     name = "working_set_manifest"
-    deps = ("corpus_manifest",)
     tables = {
         "shards": schemas.SHARDS,
         "preconditioner_parts": schemas.PRECONDITIONER_PARTS,
         "underfilled_bins": schemas.UNDERFILLED_BINS,
         "sampling_plan": schemas.SAMPLING_PLAN,
     }
-    checks = (SAMPLE_IS_DEDUPLICATED,)
 
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        preconditioner = pipeline.study.attribution.preconditioner
-        return {
-            "corpus": pipeline.output("corpus_manifest"),
-            "sample": pipeline.study.sample,
-            "preconditioner": preconditioner and [preconditioner.docs, preconditioner.docs_per_partition],
-        }
+    corpus = Input(CorpusManifest)
+    listing = Input(SourceShards, through=corpus)
+    firsts = Input(DedupManifest, through=corpus)
+    taxonomy = Setting(STUDY.taxonomy, through=corpus)
+    sample = Setting(STUDY.sample)
+    preconditioner = Setting(STUDY.attribution.preconditioner)
 
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
-        settings, taxonomy, preconditioner = (
-            pipeline.study.sample,
-            pipeline.study.taxonomy,
-            pipeline.study.attribution.preconditioner,
-        )
-        manifests = pipeline.table_files("corpus_manifest")
+    @stands_for(preconditioner)
+    def uniform_sample(self) -> Recipe:
+        settings = self.preconditioner
+        return {"preconditioner": settings and [settings.docs, settings.docs_per_partition]}
+
+    def build(self, out: Path) -> Facts:
+        settings, taxonomy, preconditioner = self.sample, self.taxonomy, self.preconditioner
+        manifests = self.corpus.table_files("corpus_manifest")
         counts = count_bins(manifests, taxonomy.size, settings.min_tokens)
         if not counts.eligible.any():
             raise CapprovError(
@@ -70,10 +66,10 @@ class WorkingSetManifest(Stage):
                 f"their mean is {counts.tokens.sum() / counts.documents.sum():.0f}. Lower it."
             )
         quotas = bin_quotas(settings, counts.eligible.tolist())
-        with progress("Sampling", pipeline.output("corpus_manifest").facts["documents"], "documents") as advance:
+        with progress("Sampling", self.corpus.output.facts["documents"], "documents") as advance:
             uniform_docs = preconditioner.docs if preconditioner else 0
-            drawn, uniform = draw_samples(manifests, settings, quotas, uniform_docs, advance)
-        short = underfilled_bins(drawn, quotas, taxonomy)
+            drawn, uniform = plan.draw_samples(manifests, settings, quotas, uniform_docs, advance)
+        short = plan.underfilled_bins(drawn, quotas, taxonomy)
         facts = {
             "documents": len(drawn),
             "tokens": pc.sum(drawn["token_count"]).as_py(),
@@ -82,178 +78,62 @@ class WorkingSetManifest(Stage):
             "below_token_floor": int(counts.documents.sum() - counts.eligible.sum()),
             "preconditioner_documents": len(uniform),
         }
-        shards = make_shards(drawn, taxonomy, settings.wave_size)
-        parts = make_parts(uniform, preconditioner.docs_per_partition) if preconditioner else []
+        shards = plan.make_shards(drawn, taxonomy, settings.wave_size)
+        parts = plan.make_parts(uniform, preconditioner.docs_per_partition) if preconditioner else []
         del drawn  # the shards hold a copy, and writing the plan makes another
         shard_rows = [_shard_row(shard, settings.wave_size) for shard in shards]
         part_rows = [{"part": part.key, "doc_count": len(part.documents), "digest": part.digest} for part in parts]
-        write_table(out / "shards.parquet", shard_rows, schemas.SHARDS)
-        write_table(out / "preconditioner_parts.parquet", part_rows, schemas.PRECONDITIONER_PARTS)
-        write_table(out / "underfilled_bins.parquet", short, schemas.UNDERFILLED_BINS)
-        _write_plan(pipeline, [*shards, *parts], out)
+        self.write_tables(out, shards=shard_rows, preconditioner_parts=part_rows, underfilled_bins=short)
+        self._write_plan([*shards, *parts], out)
         return facts | {"shards": len(shards), "waves": shard_rows[-1]["wave"] + 1}
 
+    def _write_plan(self, partitions: list[plan.Partition], out: Path) -> None:
+        """One file for each batch that holds a drawn document, and digests that let each reader skip unchanged work."""
+        batches = source_batches(self.listing)
+        keys, names = list(batches), pa.array([file.name for files in batches.values() for file in files])
+        batch_numbers = pa.array([number for number, files in enumerate(batches.values()) for _ in files])
+        drawn = pa.concat_tables(partition.documents.cast(schemas.SAMPLING_PLAN) for partition in partitions)
+        columns = schemas.SAMPLING_PLAN.names
+        digests = {"partitions": {p.key: plan.digest_columns(p.documents, columns) for p in partitions}, "batches": {}}
+        (out / "sampling_plan").mkdir()
+        numbers = batch_numbers.take(pc.index_in(drawn["source_file"], names)).to_numpy()
+        for number, rows in plan.split_by(drawn, numbers):
+            pq.write_table(rows, out / "sampling_plan" / f"{keys[number]}.parquet", compression="zstd")
+            digests["batches"][keys[number]] = plan.digest_columns(rows, columns)
+        (out / "digests.json").write_text(json.dumps(digests))
 
-def _shard_row(shard: Partition, wave_size: int) -> dict[str, Any]:
+    @check("Every sampled document is in the dedup manifest.")
+    def sample_is_deduplicated(self) -> CheckResult:
+        stray = stray_id(self.store, self.own.table_files("sampling_plan"), self.firsts.table_files("dedup_manifest"))
+        if stray is not None:
+            return CheckResult(False, f"{stray!r} was sampled, but is not a first copy in the dedup manifest")
+        return CheckResult(True, "every sampled document is a first copy in the dedup manifest")
+
+
+def _shard_row(shard: plan.Partition, wave_size: int) -> dict[str, Any]:
     first = shard.documents.slice(0, 1).to_pylist()[0]
     row = {"shard": shard.key, "topic": first["topic"], "wave": first["rank"] // wave_size}
     return row | {"doc_count": len(shard.documents), "digest": shard.digest}
 
 
-def _write_plan(pipeline: Pipeline, partitions: list[Partition], out: Path) -> None:
-    """One file for each batch that holds a drawn document, and digests that let each reader skip unchanged work."""
-    batches = source_batches(pipeline)
-    keys, names = list(batches), pa.array([file.name for files in batches.values() for file in files])
-    batch_numbers = pa.array([number for number, files in enumerate(batches.values()) for _ in files])
-    plan = pa.concat_tables(partition.documents.cast(schemas.SAMPLING_PLAN) for partition in partitions)
-    columns = schemas.SAMPLING_PLAN.names
-    digests = {"partitions": {p.key: digest_columns(p.documents, columns) for p in partitions}, "batches": {}}
-    (out / "sampling_plan").mkdir()
-    for number, rows in split_by(plan, batch_numbers.take(pc.index_in(plan["source_file"], names)).to_numpy()):
-        pq.write_table(rows, out / "sampling_plan" / f"{keys[number]}.parquet", compression="zstd")
-        digests["batches"][keys[number]] = digest_columns(rows, columns)
-    (out / "digests.json").write_text(json.dumps(digests))
+def plan_digests(manifest: Reader) -> dict[str, dict[str, str]]:
+    """Of the plan's rows, places included, under `partitions` and under `batches`."""
+    return manifest.cached("digests", lambda: json.loads(manifest.output.file("digests.json").read_text()))
 
 
-def _plan_digests(pipeline: Pipeline) -> dict[str, dict[str, str]]:
-    manifest = pipeline.output("working_set_manifest")
-    return pipeline.cached("plan_digests", lambda: json.loads(manifest.file("digests.json").read_text()))
+def _by_key(manifest: Reader, table: str, column: str) -> dict[str, dict[str, Any]]:
+    return manifest.cached(table, lambda: {row[column]: row for row in manifest.rows(table)})
 
 
-def _content_digests(pipeline: Pipeline, table: str, key: str) -> dict[str, str]:
-    return pipeline.cached(
-        ("digests", table), lambda: {row[key]: row["digest"] for row in pipeline.table(table).to_pylist()}
-    )
+def content_digest(manifest: Reader, key: str) -> str:
+    """Of a shard's or a part's ids and texts, and a shard's bins, ranks and token counts. Not of where they lie."""
+    for table, column in (("shards", "shard"), ("preconditioner_parts", "part")):
+        if row := _by_key(manifest, table, column).get(key):
+            return row["digest"]
+    raise CapprovError(f"the study's current sample has no partition {key!r}")
 
 
-SHARDS = Partitions("shards", lambda run: list(_content_digests(run, "shards", "shard")), "working_set_manifest")
+SHARDS = Partitions("shards", lambda manifest: list(_by_key(manifest, "shards", "shard")), WorkingSetManifest)
 PRECONDITIONER_PARTS = Partitions(
-    "preconditioner_parts",
-    lambda run: list(_content_digests(run, "preconditioner_parts", "part")),
-    "working_set_manifest",
+    "preconditioner_parts", lambda manifest: list(_by_key(manifest, "preconditioner_parts", "part")), WorkingSetManifest
 )
-
-
-def _digest(pipeline: Pipeline, table: str, column: str, key: str) -> str:
-    digests = _content_digests(pipeline, table, column)
-    if key not in digests:
-        raise CapprovError(f"the study's current sample has no {column} {key!r}")
-    return digests[key]
-
-
-def shard_digest(pipeline: Pipeline, key: str) -> str:
-    """Of the shard's ids, texts, bins, ranks and token counts. Where they lie in the corpus does not count."""
-    return _digest(pipeline, "shards", "shard", key)
-
-
-def part_digest(pipeline: Pipeline, key: str) -> str:
-    """Of the preconditioner part's ids and texts."""
-    return _digest(pipeline, "preconditioner_parts", "part", key)
-
-
-class SampledTexts(Stage):
-    """One row for each document drawn from a batch of source files, with its text. Each file is read once."""
-
-    name = "sampled_texts"
-    deps = ("working_set_manifest",)
-    partitions = BATCHES
-    tables = {"sampled_texts": schemas.SAMPLED_TEXTS}
-
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        plan = _plan_digests(pipeline)["batches"].get(key)
-        return {**batch_recipe(pipeline, key), "plan": plan, "urls": pipeline.study.corpus.url_fields}
-
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
-        plan = schemas.SAMPLING_PLAN.empty_table()
-        if key in _plan_digests(pipeline)["batches"]:
-            plan = pq.ParquetFile(pipeline.output("working_set_manifest").file(f"sampling_plan/{key}.parquet")).read()
-        urls = pipeline.study.corpus.url_fields
-        with progress(f"Collecting the texts of {key}", len(plan), "documents") as advance:
-            extract_texts(
-                source_batches(pipeline)[key], plan, rereader(pipeline, tuple(urls)), urls, out / self.name, advance
-            )
-        return {"texts": len(plan)}
-
-
-def _text_files(pipeline: Pipeline) -> dict[str, list[tuple[Output, str]]]:
-    """The files of `sampled_texts`, by the partition that they belong to."""
-    files: dict[str, list[tuple[Output, str]]] = {}
-    for batch in _plan_digests(pipeline)["batches"]:
-        output = pipeline.output("sampled_texts", batch)
-        for name in output.names:
-            files.setdefault(partition_of(name), []).append((output, name))
-    return files
-
-
-class _Documents(Stage):
-    """A partition of documents, as JSONL and a table."""
-
-    deps = ("working_set_manifest", "sampled_texts")
-
-    def documents_recipe(self, pipeline: Pipeline, key: str, content: str) -> Recipe:
-        return {
-            "content": content,
-            "rows": _plan_digests(pipeline)["partitions"][key],
-            "urls": pipeline.study.corpus.url_fields,
-        }
-
-    def write(self, pipeline: Pipeline, key: str, out: Path, order: tuple[str, ...], **added: Any) -> Facts:
-        pieces = [
-            output.file(name) for output, name in pipeline.cached("text_files", lambda: _text_files(pipeline))[key]
-        ]
-        rows = join_texts(pieces, order, out / schemas.DOCUMENTS_FILE)
-        if digest_columns(rows, schemas.SAMPLING_PLAN.names) != _plan_digests(pipeline)["partitions"][key]:
-            raise RuntimeError(f"the sampled texts of {key} differ from the sampling plan")
-        schema = self.tables[self.name]
-        columns = {name: [added[name]] * len(rows) if name in added else rows[name] for name in schema.names}
-        write_table(out / f"{self.name}.parquet", columns, schema)
-        return {"documents": len(rows), "tokens": pc.sum(rows["token_count"]).as_py()}
-
-
-class WorkingSet(_Documents):
-    """One row for each sampled document of one topic in one wave. Its text is in `documents.jsonl`."""
-
-    name = "working_set"
-    partitions = SHARDS
-    tables = {"working_set": schemas.WORKING_SET}
-
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        return self.documents_recipe(pipeline, key, shard_digest(pipeline, key))
-
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
-        return self.write(pipeline, key, out, ("bin_id", "rank"), shard=key, wave=int(key.rpartition("-w")[2]))
-
-
-class PreconditionerSample(_Documents):
-    """One row for each document in one part of a uniform sample of the corpus. Its text is in `documents.jsonl`."""
-
-    name = "preconditioner_sample"
-    partitions = PRECONDITIONER_PARTS
-    tables = {"preconditioner_sample": schemas.PRECONDITIONER_SAMPLE}
-
-    def enabled(self, study: Study) -> bool:
-        return study.attribution.preconditioner is not None
-
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        return self.documents_recipe(pipeline, key, part_digest(pipeline, key))
-
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
-        return self.write(pipeline, key, out, ("rank",), part=key)
-
-
-def fetch_texts(pipeline: Pipeline, doc_ids: Collection[str]) -> dict[str, str]:
-    """The texts of any documents of the dedup manifest, in one pass over the files that hold them."""
-    wanted = pa.array(list(doc_ids), pa.string())
-    places = []
-    for path in pipeline.table_files("dedup_manifest"):
-        for piece in pq.ParquetFile(path).iter_batches(2**18, columns=["doc_id", "source_file", "source_row"]):
-            places.append(piece.filter(pc.is_in(piece["doc_id"], wanted)))
-    files = [file for batch in source_batches(pipeline).values() for file in batch]
-    texts: dict[str, str] = {}
-    with progress("Collecting texts", len(wanted), "documents") as advance:
-        for documents in rereader(pipeline).read(files, rows_by_file(places)):
-            texts.update(zip(documents.ids.to_pylist(), documents.texts.to_pylist(), strict=True))
-            advance(len(documents))
-    if missing := set(doc_ids) - set(texts):
-        raise CapprovError(f"the document {min(missing)!r} is not in the dedup manifest")
-    return texts

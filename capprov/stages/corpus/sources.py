@@ -8,35 +8,34 @@ from capprov.corpus.documents import RecordLayout
 from capprov.corpus.enrichment import Rereader
 from capprov.corpus.listing import list_corpus
 from capprov.corpus.sources import Digests, SourceFile, make_batches
-from capprov.graph.pipeline import Pipeline
-from capprov.graph.stage import Facts, Partitions, Stage
+from capprov.graph import STUDY, Facts, Input, Inputs, Partitions, Reader, Recipe, Setting, Stage, stands_for
 from capprov.messages.progress import console, progress
-from capprov.schemas import write_table
 from capprov.schemas.corpus import SKIPPED_FILES, SOURCE_SHARDS
-from capprov.store.recipes import Recipe, fingerprint
+from capprov.stages.example import ExampleInputs
+from capprov.store.recipes import fingerprint
 
 _HASHED_TOGETHER = 64
 
 
-def _digests_ref(pipeline: Pipeline) -> str:
-    return f"digests/{fingerprint(pipeline.study.corpus.paths)}"
+def _digests_ref(paths: list[str]) -> str:
+    return f"digests/{fingerprint(paths)}"
 
 
 class SourceShards(Stage):
     """One row for each file of the corpus, with the digest of its content and the batch that reads it."""
 
     name = "source_shards"
-    deps = ("example_inputs",)
     tables = {"source_shards": SOURCE_SHARDS, "skipped_files": SKIPPED_FILES}
+    after = (ExampleInputs,)
     observes = True
 
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        corpus = pipeline.study.corpus
-        return {"paths": corpus.paths, "text": corpus.fields.text, "files_per_batch": corpus.files_per_batch}
+    paths = Setting(STUDY.corpus.paths)
+    text = Setting(STUDY.corpus.fields.text)
+    files_per_batch = Setting(STUDY.corpus.files_per_batch)
 
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
-        listing = list_corpus(pipeline.study.corpus.paths, pipeline.study.corpus.fields.text)
-        digests, files = Digests(pipeline.store.read_ref(_digests_ref(pipeline))), list[SourceFile]()
+    def build(self, out: Path) -> Facts:
+        listing = list_corpus(self.paths, self.text)
+        digests, files = Digests(self.store.read_ref(_digests_ref(self.paths))), list[SourceFile]()
         with progress("Listing the corpus", len(listing.files), "files") as advance, ThreadPoolExecutor(4) as pool:
             for start in range(0, len(listing.files), _HASHED_TOGETHER):
                 group = listing.files[start : start + _HASHED_TOGETHER]
@@ -44,19 +43,18 @@ class SourceShards(Stage):
                 for found, measure in zip(group, measures, strict=True):
                     files.append(SourceFile(found.name, found.path, *measure))
                     advance(1)
-        pipeline.store.write_ref(
-            _digests_ref(pipeline), {f.path: digests.known[f.path] for f in files if f.path in digests.known}
+        self.store.write_ref(
+            _digests_ref(self.paths), {f.path: digests.known[f.path] for f in files if f.path in digests.known}
         )
 
-        batches = make_batches(files, pipeline.study.corpus.files_per_batch)
+        batches = make_batches(files, self.files_per_batch)
         rows = [
             {"source_file": file.name, "path": file.path, "bytes": file.size, "digest": file.digest, "batch": batch}
             for batch, members in batches.items()
             for file in members
         ]
-        write_table(out / "source_shards.parquet", rows, SOURCE_SHARDS)
         skipped = [{"source_file": name, "reason": reason} for name, reason in listing.skipped.items()]
-        write_table(out / "skipped_files.parquet", skipped, SKIPPED_FILES)
+        self.write_tables(out, source_shards=rows, skipped_files=skipped)
         for reason, count in Counter(listing.skipped.values()).items():
             example = next(name for name, why in listing.skipped.items() if why == reason)
             console.print(f"Not read ({reason}): {example}" + (f" and {count - 1} more" if count > 1 else ""))
@@ -64,45 +62,51 @@ class SourceShards(Stage):
         return {"files": len(files), "bytes": size, "batches": len(batches), "skipped_files": len(skipped)}
 
 
-def source_batches(pipeline: Pipeline) -> dict[str, list[SourceFile]]:
+def source_batches(listing: Reader) -> dict[str, list[SourceFile]]:
     """The files of each batch, in the order of the corpus."""
 
     def load() -> dict[str, list[SourceFile]]:
         batches: dict[str, list[SourceFile]] = {}
-        for name, path, size, digest, batch in zip(*pipeline.table("source_shards").to_pydict().values(), strict=True):
+        for name, path, size, digest, batch in zip(*listing.table("source_shards").to_pydict().values(), strict=True):
             batches.setdefault(batch, []).append(SourceFile(name, path, size, digest))
         return batches
 
-    return pipeline.cached("source_batches", load)
+    return listing.cached("batches", load)
 
 
-BATCHES = Partitions("source_batches", lambda run: list(source_batches(run)), found_by="source_shards")
+BATCHES = Partitions("source_batches", lambda listing: list(source_batches(listing)), found_by=SourceShards)
 
 
-def source_digests(pipeline: Pipeline) -> Digests:
-    return pipeline.cached("source_digests", lambda: Digests(pipeline.store.read_ref(_digests_ref(pipeline))))
-
-
-def record_layout(
-    pipeline: Pipeline, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()
-) -> RecordLayout:
-    corpus = pipeline.study.corpus
-    return RecordLayout(corpus.fields.id, corpus.fields.text, corpus.missing_ids == "hash", values, optional_values)
-
-
-def rereader(pipeline: Pipeline, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> Rereader:
-    layout = record_layout(pipeline, values, optional_values)
-    return Rereader(layout, source_digests(pipeline), pipeline.study.corpus.max_line_mb * 2**20)
-
-
-def batch_recipe(pipeline: Pipeline, batch: str) -> Recipe:
+class SourceBatch(Inputs):
     """What decides the rows of a batch. Where its files lie does not."""
-    corpus = pipeline.study.corpus
-    return {
-        "files": fingerprint([[file.name, file.digest] for file in source_batches(pipeline)[batch]]),
-        "fields": [corpus.fields.id, corpus.fields.text],
-        "missing_ids": corpus.missing_ids,
-        "skip_bad_rows": corpus.skip_bad_rows,
-        # Without skipping, the limit decides only whether there is a result.
-        "max_line_mb": corpus.max_line_mb if corpus.skip_bad_rows else None,
-    }
+
+    listing = Input(SourceShards)
+    paths = Setting(STUDY.corpus.paths, changes_result=False)
+    id_field = Setting(STUDY.corpus.fields.id)
+    text_field = Setting(STUDY.corpus.fields.text)
+    missing_ids = Setting(STUDY.corpus.missing_ids)
+    skip_bad_rows = Setting(STUDY.corpus.skip_bad_rows)
+    max_line_mb = Setting(STUDY.corpus.max_line_mb)
+
+    @stands_for(listing, id_field, text_field, max_line_mb)
+    def _rows(self) -> Recipe:
+        return {
+            "files": fingerprint([[file.name, file.digest] for file in self.files]),
+            "fields": [self.id_field, self.text_field],
+            # Without skipping, the limit decides only whether there is a result.
+            "max_line_mb": self.max_line_mb if self.skip_bad_rows else None,
+        }
+
+    @property
+    def files(self) -> list[SourceFile]:
+        return source_batches(self.listing)[self.key]
+
+    @property
+    def digests(self) -> Digests:
+        return self.listing.cached("digests", lambda: Digests(self.store.read_ref(_digests_ref(self.paths))))
+
+    def layout(self, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> RecordLayout:
+        return RecordLayout(self.id_field, self.text_field, self.missing_ids == "hash", values, optional_values)
+
+    def rereader(self, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> Rereader:
+        return Rereader(self.layout(values, optional_values), self.digests, self.max_line_mb * 2**20)

@@ -8,18 +8,17 @@ import numpy as np
 
 from capprov.corpus import statistics
 from capprov.files.database import connect
-from capprov.graph.pipeline import Pipeline
-from capprov.graph.stage import Facts, Stage
+from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, stands_for
 from capprov.schemas import corpus as schemas
-from capprov.schemas import write_table
-from capprov.store.recipes import Recipe
+from capprov.stages.corpus.enrichment import CorpusManifest
+from capprov.stages.corpus.sampling import WorkingSetManifest
+from capprov.store.recipes import plain
 
 
 class CorpusStatistics(Stage):
     """One row for each bin, with its documents and tokens in the corpus and its fill under each kind of draw."""
 
     name = "corpus_statistics"
-    deps = ("corpus_manifest", "working_set_manifest")
     tables = {
         "corpus_bins": schemas.CORPUS_BINS,
         "corpus_summary": schemas.CORPUS_SUMMARY,
@@ -28,21 +27,23 @@ class CorpusStatistics(Stage):
         "corpus_lengths": schemas.CORPUS_LENGTHS,
     }
 
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        return {
-            "corpus": pipeline.output("corpus_manifest"),
-            "sample": pipeline.study.sample.model_dump(exclude={"wave_size"}),
-        }
+    plan = Input(WorkingSetManifest)
+    corpus = Input(CorpusManifest, through=plan)
+    sample = Setting(STUDY.sample, through=plan)
+    taxonomy = Setting(STUDY.taxonomy, through=plan)
 
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
-        taxonomy, settings, manifests = (
-            pipeline.study.taxonomy,
-            pipeline.study.sample,
-            pipeline.table_files("corpus_manifest"),
-        )
+    @stands_for(plan)
+    def _draw(self) -> Recipe:
+        """The plan's recipe, less its waves and its uniform sample, which change no bin's fill."""
+        recipe = plain(self.plan.recipe(without=[WorkingSetManifest.uniform_sample]))
+        del recipe["sample"]["wave_size"]
+        return {name: value for name, value in recipe.items() if (name, value) != ("code", 1)}  # as in older stores
+
+    def build(self, out: Path) -> Facts:
+        taxonomy, settings, manifests = self.taxonomy, self.sample, self.corpus.table_files("corpus_manifest")
         counts = statistics.count_bins(manifests, taxonomy.size, settings.min_tokens)
         sampled = np.zeros(taxonomy.size, np.int64)
-        with connect({"plan": pipeline.table_files("sampling_plan")}) as db:
+        with connect({"plan": self.plan.table_files("sampling_plan")}) as db:
             query = """SELECT bin_id, count(*) FROM plan WHERE "sample" = 'working_set' GROUP BY bin_id"""
             for bin_id, count in db.execute(query).fetchall():
                 sampled[bin_id - 1] = count
@@ -71,13 +72,12 @@ class CorpusStatistics(Stage):
         bins: dict[str, Any] = {"topic": topics, "format": formats, "bin_id": range(1, taxonomy.size + 1)}
         bins |= {"doc_count": counts.documents, "token_count": counts.tokens, "eligible": counts.eligible}
         bins |= {"sampled": sampled, "stratified": stratified, "proportional": proportional}
-        tables: dict[str, Any] = {
-            "corpus_bins": bins,
-            "corpus_summary": [{"statistic": name, "value": float(value)} for name, value in summary.items()],
-            "corpus_marginals": statistics.marginals(counts, taxonomy),
-            "corpus_extreme_bins": statistics.extreme_bins(counts, taxonomy),
-            "corpus_lengths": lengths,
-        }
-        for name, data in tables.items():
-            write_table(out / f"{name}.parquet", data, self.tables[name])
+        self.write_tables(
+            out,
+            corpus_bins=bins,
+            corpus_summary=[{"statistic": name, "value": float(value)} for name, value in summary.items()],
+            corpus_marginals=statistics.marginals(counts, taxonomy),
+            corpus_extreme_bins=statistics.extreme_bins(counts, taxonomy),
+            corpus_lengths=lengths,
+        )
         return summary

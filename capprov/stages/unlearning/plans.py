@@ -1,9 +1,9 @@
-"""The stages that expand the study into runs and store their forget and retain sets."""
+"""The stage that expands the study into runs and stores their forget and retain sets."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar
+from statistics import fmean
 
 import numpy as np
 import orjson
@@ -12,27 +12,96 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from capprov.files.database import connect
-from capprov.graph.pipeline import Pipeline
-from capprov.graph.stage import Check, CheckResult, Facts, Stage
+from capprov.graph import (
+    STUDY,
+    CheckResult,
+    Facts,
+    Input,
+    Reader,
+    Recipe,
+    Setting,
+    Stage,
+    Uses,
+    check,
+    stands_for,
+    when_on,
+)
 from capprov.messages.progress import progress
-from capprov.schemas import write_table
 from capprov.schemas.corpus import DOCUMENTS_FILE
+from capprov.schemas.documents import stored_documents
+from capprov.schemas.rows import grouped, known
 from capprov.schemas.unlearning import PLAN, SETS, TEXTS, TEXTS_FILE
-from capprov.stages.unlearning.inputs import followup_experiments, guides, outcome_rows, section, topic_marginals
-from capprov.store.recipes import Recipe
+from capprov.stages.analysis.matrices import BinMatrices
+from capprov.stages.attribution.documents import DocumentScores, ScoredShards
+from capprov.stages.corpus.dedup import DedupManifest
 from capprov.study import Study
 from capprov.study.unlearning import parse_region
-from capprov.unlearning.outcomes import topic_damage
 from capprov.unlearning.plan import Guide, PlannedRun, leading, plan_runs
 from capprov.unlearning.selection import Pool
 
-_SOURCES = ("document_scores", "bin_matrices", "working_set", "dedup_manifest")
+
+def topic_marginals(maps: Reader, benchmark: str) -> dict[str, float]:
+    """The mean z of each topic that has a scored bin, in the taxonomy's order."""
+    bins = maps.cached("topic z", lambda: maps.rows("bin_matrices", ["benchmark", "topic", "zscore"]))
+    filled = grouped((row for row in bins if row["benchmark"] == benchmark and row["zscore"] is not None), "topic")
+    return {topic: fmean(known(rows, "zscore")) for (topic,), rows in filled.items()}
 
 
-def _sets_are_sound(table: str) -> Check:
-    def test(pipeline: Pipeline) -> CheckResult:
-        views = {"sets": pipeline.table_files(table), "manifest": pipeline.table_files("dedup_manifest")}
-        with connect(views) as db:
+def sets_table(plan: type[Stage]) -> str:
+    return list(plan.tables)[1]
+
+
+class UnlearningPlan(Stage):
+    """One row for each unlearning run: an experiment, a target, a condition and a seed, with the sizes of its sets."""
+
+    name = "unlearning_plan"
+    tables = {name: PLAN, "unlearning_sets": SETS}
+
+    scores = Input(DocumentScores)
+    scored = Uses(ScoredShards, through=scores)
+    firsts = Input(DedupManifest, through=scores)
+    maps = Input(BinMatrices)
+    settings = Setting(when_on(STUDY.unlearning))
+    guides = Setting(STUDY.unlearning_guides)
+    benchmarks = Setting(STUDY.benchmarks)
+    taxonomy = Setting(STUDY.taxonomy)
+
+    @stands_for(maps, settings, guides, benchmarks)
+    def _choices(self) -> Recipe:
+        unused = {"experiments", "guides", "min_docs", "probes", "held_out", "guard", "trainer", "rank_topics_by"}
+        return {
+            "settings": self.settings.model_dump(exclude=unused),
+            "experiments": sorted(self._experiments()),
+            "guides": {guide: self._ranked_topics(guide) for guide in self.guides},
+            "regions": self._regions(),
+            "max_tokens": self.settings.trainer.max_tokens,
+        }
+
+    @classmethod
+    def enabled(cls, study: Study) -> bool:
+        return study.unlearning is not None
+
+    def build(self, out: Path) -> Facts:
+        settings, topics = self.settings, self.taxonomy.topics
+        documents, scores = self._scored_documents()
+        pool = Pool(documents, settings.trainer.max_tokens)
+        named = {guide: [topics.slugs[topics.index(t)] for t in order] for guide, order in settings.topic_order.items()}
+        chosen = [Guide(name, scores[name], named.get(name) or self._ranked_topics(name)) for name in scores]
+        runs = plan_runs(pool, settings, self._experiments(), self._regions(), chosen)
+        text_digests, rows = self._copy_texts(pool, runs, out / TEXTS_FILE), []
+        with pq.ParquetWriter(out / f"{sets_table(type(self))}.parquet", SETS, compression="zstd") as writer:
+            for planned in runs:
+                writer.write_table(sets := _sets(pool, planned))
+                sizes = {"forget_docs": len(planned.forget), "retain_docs": len(planned.retain)}
+                sizes["forget_tokens"] = int(pool.lengths[planned.forget].sum())
+                rows.append({**vars(planned), **sizes, "run": planned.key, "digest": _digest(sets, text_digests)})
+        self.write_tables(out, **{self.name: rows})
+        return {"runs": len(rows), "documents": len(text_digests)}
+
+    @check("Forget and retain sets are disjoint and come from the dedup manifest.")
+    def sets_are_sound(self) -> CheckResult:
+        sets = self.own.table_files(sets_table(type(self)))
+        with connect({"sets": sets, "manifest": self.firsts.table_files("dedup_manifest")}) as db:
             twice = db.sql("SELECT doc_id, run FROM sets GROUP BY ALL HAVING count(*) > 1 LIMIT 1").fetchall()
             unknown = db.sql("SELECT doc_id, run FROM sets ANTI JOIN manifest USING (doc_id) LIMIT 1").fetchall()
         if twice:
@@ -41,116 +110,48 @@ def _sets_are_sound(table: str) -> Check:
             return CheckResult(False, "The document {!r} of {} is not in the dedup manifest.".format(*unknown[0]))
         return CheckResult(True, "Forget and retain sets are disjoint, and every document is in the dedup manifest.")
 
-    return Check("sets_are_sound", "Forget and retain sets are disjoint and come from the dedup manifest.", test)
+    def _experiments(self) -> list[str]:
+        return list({"null_control", *self.settings.experiments} - set(self.settings.followup_experiments))
 
+    def _ranked_topics(self, guide: str) -> list[str]:
+        return leading(topic_marginals(self.maps, guide))
 
-class _Plan(Stage):
-    sets_table: ClassVar[str]
+    def _regions(self) -> list[tuple[str, str | None]]:
+        """The topics and bins that are forgotten singly."""
+        regions = [parse_region(text, self.taxonomy) for text in self.settings.topics]
+        if count := self.settings.top_topics:
+            for name in self.benchmarks:
+                regions += [(topic, None) for topic in leading(topic_marginals(self.maps, name))[:count]]
+        return regions or [(topic, None) for topic in topic_marginals(self.maps, self.guides[0])]
 
-    def experiments(self, study: Study) -> list[str]:
-        raise NotImplementedError
+    def _scored_documents(self) -> tuple[pa.Table, dict[str, np.ndarray]]:
+        """The documents by id, and each guide's scores in that order."""
+        with connect({"scores": self.scores.table_files("document_scores")}) as db:
 
-    def ranked_topics(self, pipeline: Pipeline, guide: str) -> list[str]:
-        return leading(topic_marginals(pipeline, guide))
+            def read(columns: str, benchmark: str) -> pa.Table:
+                query = f"SELECT {columns} FROM scores WHERE benchmark = ? ORDER BY doc_id"
+                return db.sql(query, params=[benchmark]).to_arrow_table()
 
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
-        settings = section(pipeline.study)
-        unused = {"experiments", "guides", "min_docs", "probes", "held_out", "guard", "trainer", "rank_topics_by"}
-        return {
-            "settings": settings.model_dump(exclude=unused),
-            "experiments": sorted(self.experiments(pipeline.study)),
-            "guides": {guide: self.ranked_topics(pipeline, guide) for guide in guides(pipeline.study)},
-            "regions": _regions(pipeline),
-            "max_tokens": settings.trainer.max_tokens,
-            "taxonomy": pipeline.study.taxonomy,
-            "scores": pipeline.output("document_scores"),
-        }
+            scores = {name: read("score", name)["score"].to_numpy() for name in self.guides}
+            return read("doc_id, topic, format, token_count", self.guides[0]), scores
 
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
-        settings, topics = section(pipeline.study), pipeline.study.taxonomy.topics
-        documents, scores = _scored_documents(pipeline)
-        pool = Pool(documents, settings.trainer.max_tokens)
-        named = {guide: [topics.slugs[topics.index(t)] for t in order] for guide, order in settings.topic_order.items()}
-        chosen = [Guide(name, scores[name], named.get(name) or self.ranked_topics(pipeline, name)) for name in scores]
-        runs = plan_runs(pool, settings, self.experiments(pipeline.study), _regions(pipeline), chosen)
-        text_digests = _copy_texts(pipeline, pool, runs, out / TEXTS_FILE)
-        rows = []
-        with pq.ParquetWriter(out / f"{self.sets_table}.parquet", SETS, compression="zstd") as writer:
-            for planned in runs:
-                sets = _sets(pool, planned)
-                writer.write_table(sets)
-                rows.append(
-                    {
-                        **vars(planned),
-                        "run": planned.key,
-                        "forget_docs": len(planned.forget),
-                        "forget_tokens": int(pool.lengths[planned.forget].sum()),
-                        "retain_docs": len(planned.retain),
-                        "digest": _digest(sets, text_digests),
-                    }
-                )
-        write_table(out / f"{self.name}.parquet", rows, PLAN)
-        return {"runs": len(rows), "documents": len(text_digests)}
-
-
-class UnlearningPlan(_Plan):
-    """One row for each unlearning run: an experiment, a target, a condition and a seed, with the sizes of its sets."""
-
-    name = "unlearning_plan"
-    sets_table = "unlearning_sets"
-    deps = _SOURCES
-    tables = {name: PLAN, sets_table: SETS}
-    checks = (_sets_are_sound(sets_table),)
-
-    def enabled(self, study: Study) -> bool:
-        return study.unlearning is not None
-
-    def experiments(self, study: Study) -> list[str]:
-        return list({"null_control", *section(study).experiments} - set(followup_experiments(study)))
-
-
-class FollowupPlan(_Plan):
-    """One row for each unlearning run whose topics are those that did the most damage when forgotten singly."""
-
-    name = "followup_plan"
-    sets_table = "followup_sets"
-    deps = ("unlearning_runs", "unlearning_baseline", *_SOURCES)
-    tables = {name: PLAN, sets_table: SETS}
-    checks = (_sets_are_sound(sets_table),)
-
-    def enabled(self, study: Study) -> bool:
-        return bool(followup_experiments(study))
-
-    def experiments(self, study: Study) -> list[str]:
-        return followup_experiments(study)
-
-    def ranked_topics(self, pipeline: Pipeline, guide: str) -> list[str]:
-        """Attribution breaks ties, and orders the topics that have no outcome, which come last."""
-        damage = topic_damage(pipeline.cached("first round", lambda: outcome_rows(pipeline, "unlearning_plan")), guide)
-        return leading({topic: damage.get(topic, -np.inf) for topic in super().ranked_topics(pipeline, guide)})
-
-
-def _regions(pipeline: Pipeline) -> list[tuple[str, str | None]]:
-    """The topics and bins that are forgotten singly."""
-    settings, taxonomy = section(pipeline.study), pipeline.study.taxonomy
-    regions = [parse_region(text, taxonomy) for text in settings.topics]
-    if settings.top_topics:
-        for name in pipeline.study.benchmarks:
-            regions += [(topic, None) for topic in leading(topic_marginals(pipeline, name))[: settings.top_topics]]
-    return regions or [(topic, None) for topic in topic_marginals(pipeline, guides(pipeline.study)[0])]
-
-
-def _scored_documents(pipeline: Pipeline) -> tuple[pa.Table, dict[str, np.ndarray]]:
-    """The documents by id, and each guide's scores in that order."""
-    names = guides(pipeline.study)
-    with connect({"scores": pipeline.table_files("document_scores")}) as db:
-
-        def read(columns: str, benchmark: str) -> pa.Table:
-            query = f"SELECT {columns} FROM scores WHERE benchmark = ? ORDER BY doc_id"
-            return db.sql(query, params=[benchmark]).to_arrow_table()
-
-        scores = {name: read("score", name)["score"].to_numpy() for name in names}
-        return read("doc_id, topic, format, token_count", names[0]), scores
+    def _copy_texts(self, pool: Pool, runs: Sequence[PlannedRun], path: Path) -> dict[str, str]:
+        """Gathers the texts that any run needs, so that no run has to read the working set. Returns their digests."""
+        used = np.zeros(len(pool.documents), bool)
+        for planned in runs:
+            used[planned.forget] = used[planned.retain] = True
+        wanted, digests = pc.filter(pool.documents["doc_id"], used).combine_chunks(), dict[str, str]()
+        with (
+            pq.ParquetWriter(path, TEXTS, compression="zstd") as writer,
+            progress("Gathering forget and retain sets", len(self.scored.texts), "shards") as advance,
+        ):
+            for shard in self.scored.texts:
+                rows = set(np.flatnonzero(pc.is_in(shard.table("working_set")["doc_id"], wanted)).tolist())
+                texts = {one["id"]: one["text"] for one in stored_documents(shard.file(DOCUMENTS_FILE), rows)}
+                writer.write_table(pa.table([list(texts), list(texts.values())], schema=TEXTS))
+                digests |= {doc_id: hashlib.sha256(text.encode()).hexdigest() for doc_id, text in texts.items()}
+                advance(1)
+        return digests
 
 
 def _sets(pool: Pool, planned: PlannedRun) -> pa.Table:
@@ -163,32 +164,3 @@ def _sets(pool: Pool, planned: PlannedRun) -> pa.Table:
 def _digest(sets: pa.Table, text_digests: dict[str, str]) -> str:
     roles, ids, topics = (sets[name].to_pylist() for name in ("role", "doc_id", "topic"))
     return hashlib.sha256(orjson.dumps([roles, ids, topics, [text_digests[doc_id] for doc_id in ids]])).hexdigest()[:32]
-
-
-def _copy_texts(pipeline: Pipeline, pool: Pool, runs: Sequence[PlannedRun], path: Path) -> dict[str, str]:
-    """Gathers the texts that any run needs, so that no run has to read the working set. Returns their digests."""
-    from capprov.stages.attribution import scored_shards
-
-    used = np.zeros(len(pool.documents), bool)
-    for planned in runs:
-        used[planned.forget] = used[planned.retain] = True
-    wanted = pc.filter(pool.documents["doc_id"], used).combine_chunks()
-    digests, shards = dict[str, str](), scored_shards(pipeline)
-    with (
-        pq.ParquetWriter(path, TEXTS, compression="zstd") as writer,
-        progress("Gathering forget and retain sets", len(shards), "shards") as advance,
-    ):
-        for key in shards:
-            shard = pipeline.output("working_set", key)
-            keep = pc.is_in(shard.table("working_set", ["doc_id"])["doc_id"], wanted).to_pylist()
-            texts = _read_texts(shard.file(DOCUMENTS_FILE), keep)
-            writer.write_table(pa.table([list(texts), list(texts.values())], schema=TEXTS))
-            digests |= {doc_id: hashlib.sha256(text.encode()).hexdigest() for doc_id, text in texts.items()}
-            advance(1)
-    return digests
-
-
-def _read_texts(path: Path, keep: Collection[bool]) -> dict[str, str]:
-    with path.open("rb") as lines:
-        documents = [orjson.loads(line) for line, kept in zip(lines, keep, strict=True) if kept]
-    return {document["id"]: document["text"] for document in documents}

@@ -1,4 +1,4 @@
-"""The stages that train and evaluate one adapter for each planned run."""
+"""The stage that trains and evaluates one adapter for each planned run."""
 
 from __future__ import annotations
 
@@ -8,70 +8,62 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 from random import Random
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import pyarrow.parquet as pq
 
-from capprov.graph.pipeline import Pipeline
-from capprov.graph.stage import Facts, Partitions, Stage
+from capprov.graph import STUDY, Facts, Input, Partitions, Reader, Recipe, Setting, Uses, stands_for, when_on
 from capprov.messages.errors import CapprovError
 from capprov.models.loading import load_fresh_model, load_tokenizer, matmul_precision, release_model
+from capprov.schemas import unlearning as schemas
 from capprov.schemas import write_table
-from capprov.schemas.unlearning import (
-    ACCURACIES,
-    ACCURACIES_FILE,
-    ADAPTER_FOLDER,
-    CHECKS,
-    CHECKS_FILE,
-    RUNS,
-    TEXTS_FILE,
-)
-from capprov.stages.models import pinned_model
-from capprov.stages.unlearning.baseline import asked_of_document_model, evaluated_sets, evaluation_recipe
-from capprov.stages.unlearning.inputs import followup_experiments, precision, section
-from capprov.store.recipes import Recipe
-from capprov.study import Study
-from capprov.unlearning.outcomes import Row
+from capprov.schemas.rows import Row
+from capprov.stages.attribution.method import GpuStage
+from capprov.stages.unlearning.baseline import Examination, UnlearningBaseline
+from capprov.stages.unlearning.plans import UnlearningPlan, sets_table
 from capprov.unlearning.stops import EXPLANATIONS, FAILURES
 
 if TYPE_CHECKING:
     from capprov.unlearning.trainer import Guard, History
 
 
-def _planned(pipeline: Pipeline, plan: str) -> dict[str, Row]:
-    return pipeline.cached(plan, lambda: {row["run"]: row for row in pipeline.table(plan).to_pylist()})
+def planned_runs(plan: Reader) -> dict[str, Row]:
+    return plan.cached("runs", lambda: {row["run"]: row for row in plan.rows(plan.stage.name)})
 
 
-def _partitions(name: str, plan: str) -> Partitions:
-    return Partitions(name, lambda run: list(_planned(run, plan)), found_by=plan)
+class UnlearningRuns(GpuStage):
+    """One row for each unlearning run: why it stopped, and its perplexities. Its LoRA adapter lies beside it."""
 
+    name = "unlearning_runs"
+    tables = {name: schemas.RUNS}
+    partitions = Partitions(name, lambda plan: list(planned_runs(plan)), UnlearningPlan)
+    after = (UnlearningBaseline,)
 
-class _Runs(Stage):
-    plan: ClassVar[str]
-    sets_table: ClassVar[str]
+    plan = Input(UnlearningPlan)
+    examination = Uses(Examination)
+    trainer = Setting(when_on(STUDY.unlearning).trainer)
+    guard = Setting(when_on(STUDY.unlearning).guard)
+    retain_docs = Setting(when_on(STUDY.unlearning).retain_docs)
+    min_docs = Setting(when_on(STUDY.unlearning).min_docs)
 
-    def uses_gpu(self, study: Study) -> bool:
-        return True
-
-    def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
+    @stands_for(plan, trainer, guard, retain_docs, min_docs)
+    def _training(self) -> Recipe:
         """It holds this run's own sets and not the plan, so adding an experiment or a seed redoes no run."""
-        settings, planned = section(pipeline.study), _planned(pipeline, self.plan)[key]
-        guard = settings.guard
+        planned, guard = planned_runs(self.plan)[self.key], self.guard
         return {
-            "run": key,
+            "run": self.key,
             "sets": planned["digest"],
-            "trained": self._has_enough(pipeline, key),
-            "retain_docs": min(settings.retain_docs, planned["retain_docs"]),
-            "trainer": settings.trainer.result_settings(),
-            "guard": guard and [asked_of_document_model(pipeline, guard.benchmark), guard.items, guard.floor],
-            **evaluation_recipe(pipeline),
+            "trained": min(planned["forget_docs"], planned["retain_docs"]) >= self.min_docs,
+            "retain_docs": min(self.retain_docs, planned["retain_docs"]),
+            "trainer": self.trainer.result_settings(),
+            "guard": guard and [self.examination.asked(guard.benchmark), guard.items, guard.floor],
         }
 
-    def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
-        summary: Row = {"run": key, "steps": 0, "stop_reason": "too_few_documents"}
+    def build(self, out: Path) -> Facts:
+        summary: Row = {"run": self.key, "steps": 0, "stop_reason": "too_few_documents"}
         checks, answers = list[Row](), list[Row]()
-        if self._has_enough(pipeline, key):
-            history = self._train_and_free_memory(pipeline, key, out)
+        if self._training["trained"]:
+            history = self._train_and_free_memory(out)
             checks, answers = [row | _perplexities(row) for row in history.checks], history.answers
             summary |= {
                 "steps": history.step,
@@ -80,24 +72,18 @@ class _Runs(Stage):
                 **{f"{name}_before": value for name, value in _perplexities(history.checks[0]).items()},
                 **_perplexities(history.checks[-1]),
             }
-        write_table(out / f"{self.name}.parquet", [summary], RUNS)
-        write_table(out / CHECKS_FILE, checks, CHECKS)
-        write_table(out / ACCURACIES_FILE, answers, ACCURACIES)
-        (out / "summary.md").write_text(
-            f"Stopped at step {summary['steps']}: {EXPLANATIONS[summary['stop_reason']]}.\n"
-        )
-        return {"steps": summary["steps"], "stop_reason": summary["stop_reason"]}
+        self.write_tables(out, **{self.name: [summary]})
+        write_table(out / schemas.CHECKS_FILE, checks, schemas.CHECKS)
+        write_table(out / schemas.ACCURACIES_FILE, answers, schemas.ACCURACIES)
+        steps, reason = summary["steps"], summary["stop_reason"]
+        (out / "summary.md").write_text(f"Stopped at step {steps}: {EXPLANATIONS[reason]}.\n")
+        return {"steps": steps, "stop_reason": reason}
 
-    def _has_enough(self, pipeline: Pipeline, key: str) -> bool:
-        planned = _planned(pipeline, self.plan)[key]
-        return min(planned["forget_docs"], planned["retain_docs"]) >= section(pipeline.study).min_docs
-
-    def _texts(self, pipeline: Pipeline, key: str) -> dict[str, dict[str, list[str]]]:
+    def _texts(self) -> dict[str, dict[str, list[str]]]:
         """By role, then by topic."""
-        plan = pipeline.output(self.plan)
-        with plan.file(f"{self.sets_table}.parquet").open("rb") as file:
-            members = pq.read_table(file, filters=[("run", "=", key)])
-        with plan.file(TEXTS_FILE).open("rb") as file:
+        with self.plan.output.file(f"{sets_table(self.plan.stage)}.parquet").open("rb") as file:
+            members = pq.read_table(file, filters=[("run", "=", self.key)])
+        with self.plan.output.file(schemas.TEXTS_FILE).open("rb") as file:
             found = pq.read_table(file, filters=[("doc_id", "in", members["doc_id"].to_pylist())]).to_pydict()
         texts = dict(zip(found["doc_id"], found["text"], strict=True))
         strata: dict[str, dict[str, list[str]]] = {"forget": defaultdict(list), "retain": defaultdict(list)}
@@ -105,12 +91,12 @@ class _Runs(Stage):
             strata[member["role"]][member["topic"]].append(texts[member["doc_id"]])
         return strata
 
-    def _train_and_free_memory(self, pipeline: Pipeline, key: str, out: Path) -> History:
+    def _train_and_free_memory(self, out: Path) -> History:
         import torch
 
         try:
-            with matmul_precision(precision(pipeline.study)):
-                return self._train(pipeline, key, out)
+            with matmul_precision(self.examination.precision):
+                return self._train(out)
         except torch.OutOfMemoryError:
             pass  # its traceback holds the model, and so would an error raised here, while the next runs need the GPU
         finally:
@@ -120,75 +106,42 @@ class _Runs(Stage):
             "resumes. If that is not enough, set unlearning.trainer.precision to bf16 or lower its max_tokens."
         )
 
-    def _train(self, pipeline: Pipeline, key: str, out: Path) -> History:
+    def _train(self, out: Path) -> History:
         from capprov.evaluation.evaluator import accuracies, model_context
         from capprov.unlearning.adapter import AdaptedModel
         from capprov.unlearning.batches import DocumentStream
         from capprov.unlearning.trainer import Trainer
 
-        settings, planned, texts = (
-            section(pipeline.study),
-            _planned(pipeline, self.plan)[key],
-            self._texts(pipeline, key),
-        )
-        pin, seed = pinned_model(pipeline, "documents"), planned["seed"]
-        tokenizer, benchmarks = load_tokenizer(pin), evaluated_sets(pipeline)
+        planned, texts, pin = planned_runs(self.plan)[self.key], self._texts(), self.examination.model
+        tokenizer, benchmarks, seed = load_tokenizer(pin), self.examination.sets, planned["seed"]
         release_model()
-        base = load_fresh_model(pin, precision(pipeline.study))
-        max_tokens = min(settings.trainer.max_tokens, model_context(base))
-        model = AdaptedModel(base, settings.trainer, seed)
+        base = load_fresh_model(pin, self.examination.precision)
+        max_tokens = min(self.trainer.max_tokens, model_context(base))
+        model = AdaptedModel(base, self.trainer, seed)
         trainer = Trainer(
             model,
             DocumentStream(texts["forget"], planned["forget_docs"], tokenizer, max_tokens, f"{seed}/forget"),
-            DocumentStream(texts["retain"], settings.retain_docs, tokenizer, max_tokens, f"{seed}/retain"),
-            settings.trainer,
+            DocumentStream(texts["retain"], self.retain_docs, tokenizer, max_tokens, f"{seed}/retain"),
+            self.trainer,
             seed,
             evaluate=lambda adapted: accuracies(benchmarks, adapted, tokenizer),
-            guard=_guard(pipeline, tokenizer),
+            guard=self._make_guard(tokenizer),
         )
-        history = trainer.train(pipeline.output(self.name, key).checkpoints)
+        history = trainer.train(self.own.checkpoints)
         if history.stop_reason not in FAILURES:
-            model.save(out / ADAPTER_FOLDER, pin.name, None if pin.is_local else pin.revision)
+            model.save(out / schemas.ADAPTER_FOLDER, pin.name, None if pin.is_local else pin.revision)
         return history
 
+    def _make_guard(self, tokenizer: Any) -> Guard | None:
+        from capprov.evaluation.evaluator import evaluate
+        from capprov.unlearning.trainer import Guard
 
-class UnlearningRuns(_Runs):
-    """One row for each unlearning run: why it stopped, and its perplexities. Its LoRA adapter lies beside it."""
-
-    name = "unlearning_runs"
-    plan, sets_table = "unlearning_plan", "unlearning_sets"
-    deps = (plan, "unlearning_baseline")
-    partitions = _partitions(name, plan)
-    tables = {name: RUNS}
-
-    def enabled(self, study: Study) -> bool:
-        return study.unlearning is not None
-
-
-class FollowupRuns(_Runs):
-    """One row for each unlearning run whose topics came from the single-topic outcomes."""
-
-    name = "followup_runs"
-    plan, sets_table = "followup_plan", "followup_sets"
-    deps = (plan, "unlearning_baseline")
-    partitions = _partitions(name, plan)
-    tables = {name: RUNS}
-
-    def enabled(self, study: Study) -> bool:
-        return bool(followup_experiments(study))
-
-
-def _guard(pipeline: Pipeline, tokenizer: Any) -> Guard | None:
-    from capprov.evaluation.evaluator import evaluate
-    from capprov.unlearning.trainer import Guard
-
-    settings = section(pipeline.study).guard
-    if settings is None:
-        return None
-    benchmark = asked_of_document_model(pipeline, settings.benchmark)
-    ids = [item.query_id for item in benchmark.items]
-    asked = Random(0).sample(ids, min(settings.items, len(ids)))
-    return Guard(lambda model: evaluate(benchmark, model, tokenizer, asked).accuracy, settings.floor)
+        if self.guard is None:
+            return None
+        benchmark = self.examination.asked(self.guard.benchmark)
+        ids = [item.query_id for item in benchmark.items]
+        asked = Random(0).sample(ids, min(self.guard.items, len(ids)))
+        return Guard(lambda model: evaluate(benchmark, model, tokenizer, asked).accuracy, self.guard.floor)
 
 
 def _perplexity(loss: float) -> float | None:

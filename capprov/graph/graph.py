@@ -1,0 +1,229 @@
+"""One study on one store: the addresses of its outputs, and building one of them."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow.parquet as pq
+
+from capprov.files.storage import explaining_full_disk
+from capprov.graph.lineage import Lineage
+from capprov.graph.stage import Check, CheckResult, Reader, Stage
+from capprov.messages.errors import CapprovError, NotBuilt, WiringError, describe_error, suggest
+from capprov.messages.progress import console, quiet_libraries
+from capprov.store import DamagedOutput, Output, Store, describe_files, table_files
+from capprov.store.ledger import Ledger
+from capprov.store.recipes import fingerprint, plain
+from capprov.study import Study
+
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class Built:
+    output: Output
+    reused: bool
+
+
+class Graph:
+    def __init__(self, study: Study, store: Store, stages: Sequence[type[Stage]], file: Path | None = None) -> None:
+        self.study, self.store, self.known_stages, self.file = study, store, stages, file
+        self._lineage = Lineage(study, stages)
+        self.stages = self._lineage.stages
+        """Those that the study has, each after its dependencies."""
+        self._memo: dict[Any, Any] = {}
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(self.store, self.study.name, str(self.file) if self.file else None)
+
+    def stage(self, name: str) -> type[Stage]:
+        if name not in self.stages:
+            raise CapprovError(f"this study has no asset {name!r}. {suggest(name, self.stages)}")
+        return self.stages[name]
+
+    def deps(self, name: str) -> list[str]:
+        return self._lineage.deps[self.stage(name).name]
+
+    def order(self, until: str | None = None) -> list[str]:
+        """Stage names, each after its dependencies. With `until`, only that stage and what it needs."""
+        wanted = self.stages if until is None else self._lineage.ancestors[self.stage(until).name]
+        return [name for name in self.stages if name in wanted]
+
+    def refresh(self) -> None:
+        """Forgets all that `cached` remembers, for when other processes may have built something."""
+        self._memo.clear()
+
+    def cached(self, key: Any, compute: Callable[[], _Value]) -> _Value:
+        """Remembers a value derived from the study and the store, until a stage observes something new."""
+        if key not in self._memo:
+            self._memo[key] = compute()
+        return self._memo[key]
+
+    def keys(self, name: str) -> list[str]:
+        """A stage's partition keys; `[""]` for an unpartitioned one. Raises NotBuilt until they can be known."""
+        if not (partitions := self.stage(name).partitions):
+            return [""]
+        source = Reader(self, partitions.found_by) if partitions.found_by else self.study
+        return self.cached(("keys", partitions.name), lambda: partitions.keys(source))
+
+    def usable_keys(self, name: str) -> list[str]:
+        """The keys that later stages read. Remembered, so that a build reads just those in its recipe."""
+
+        def find() -> list[str]:
+            missing = [key for key in self.keys(name) if not self.output(name, key).exists]
+            return self.stage(name)(self).usable(missing) if missing else self.keys(name)
+
+        return self.cached(("usable", name), find) if self.stage(name).partial else self.keys(name)
+
+    def output(self, name: str, key: str = "") -> Output:
+        """The address of an output. Raises NotBuilt if that depends on something not yet built."""
+        return self.cached(("output", name, key), lambda: self._address(self.stage(name)(self, key)))
+
+    def outputs(self, name: str) -> list[Output]:
+        return [self.output(name, key) for key in self.keys(name)]
+
+    def reuse(self, name: str, key: str = "") -> Output | None:
+        """The output, if the store has it whole. From then on `capprov clean` keeps it for this study."""
+        output = self.output(name, key)
+        try:
+            if not output.inspect():
+                return None
+        except DamagedOutput as error:
+            console.print(f"warning: {error}")
+            return None
+        if not self.stage(name).observes:  # having an old listing does not undo a failure to make a new one
+            self._note_built(output)
+        return output
+
+    def find(self, name: str, key: str = "") -> Output | None:
+        """Like `reuse`, but None also when the address cannot be known yet."""
+        try:
+            return self.reuse(name, key)
+        except CapprovError:
+            return None
+
+    def build(self, name: str, key: str = "") -> Built:
+        """Builds one partition unless the store has it. Its dependencies must be there."""
+        stage = self.stage(name)(self, key)
+        try:
+            with explaining_full_disk(self.store.root):
+                return self._observe(stage) if stage.observes else self._build(stage)
+        except NotBuilt:
+            raise
+        except Exception as error:
+            self.note_failure(name, key, describe_error(error))
+            raise
+
+    def note_failure(self, name: str, key: str, cause: str) -> None:
+        """Keeps the cause for `capprov status`, if the store can take it."""
+        with suppress(OSError, CapprovError):
+            self.ledger.update(name, key, wanted=self._attempt(name, key), failure=cause)
+
+    def failure(self, name: str, key: str) -> str | None:
+        """Why the last try at this partition failed, unless its settings or inputs have changed since."""
+        entry = self.ledger.entry(name, key)
+        return entry.failure if entry.failure and entry.wanted == self._attempt(name, key) else None
+
+    def observe_into(self, name: str, key: str, folder: Path) -> tuple[Output, dict[str, Any]]:
+        """Runs an observing stage into `folder`, and gives the address of what it saw and its receipt's notes."""
+        stage = self.stage(name)(self, key)
+        notes = self._make(stage, folder)
+        return self._output(stage, {"content": fingerprint(describe_files(folder))}), notes
+
+    def adopt_observation(self, seen: Output) -> None:
+        """Makes what `observe_into` saw the stage's current output."""
+        ref = self._observation_ref(self.stage(seen.stage)(self, seen.key or ""))
+        if self.store.read_ref(ref) != (content := seen.recipe["inputs"]["content"]):
+            self.store.write_ref(ref, content)
+        self.refresh()
+
+    def check(self, name: str, check: Check) -> CheckResult:
+        """Runs a check, or recalls that this very output passed it."""
+        ref = f"checks/{name}-{check.name}-{self.output(name).fingerprint}"
+        if message := self.store.read_ref(ref):
+            return CheckResult(True, message)
+        result = check.test(self.stage(name)(self))
+        if result.passed:
+            self.store.write_ref(ref, result.message)
+        return result
+
+    def _attempt(self, name: str, key: str) -> str:
+        stage = self.stage(name)(self, key)
+        try:
+            return self._observation_ref(stage) if stage.observes else stage.own.fingerprint
+        except Exception as error:  # the recipe itself may be what failed
+            return fingerprint(str(error))
+
+    def _address(self, stage: Stage) -> Output:
+        if not stage.observes:
+            return self._output(stage, stage.recipe())
+        content = self.store.read_ref(self._observation_ref(stage))
+        if content is None:
+            raise NotBuilt(stage.name, stage.key or None)
+        return self._output(stage, {"content": content})
+
+    def _output(self, stage: Stage, recipe: Any) -> Output:
+        recipe = plain({"stage": stage.name, "version": stage.version, "inputs": recipe})
+        return Output(self.store, stage.name, stage.key or None, recipe, fingerprint(recipe))
+
+    def _observation_ref(self, stage: Stage) -> str:
+        return f"observed/{stage.name}-{fingerprint([stage.version, stage.recipe()])}"
+
+    def _note_built(self, output: Output) -> None:
+        self.ledger.update(output.stage, output.key or "", built=output.fingerprint, wanted=None, failure=None)
+
+    def _build(self, stage: Stage) -> Built:
+        if found := self.reuse(stage.name, stage.key):
+            return Built(found, reused=True)
+        output = stage.own
+        self.ledger.update(stage.name, stage.key, wanted=output.fingerprint, failure=None)
+        with self.store.building(output):
+            reused = output.exists
+            if not reused:
+                with self.store.scratch() as folder:
+                    self.store.publish(output, folder, self._make(stage, folder))
+        self._note_built(output)
+        return Built(output, reused)
+
+    def _observe(self, stage: Stage) -> Built:
+        with self.store.scratch() as folder:
+            output, notes = self.observe_into(stage.name, stage.key, folder)
+            reused = False
+            with suppress(DamagedOutput):
+                reused = output.inspect()
+            if not reused:
+                self.store.publish(output, folder, notes)
+        self._note_built(output)
+        self.adopt_observation(output)
+        return Built(output, reused)
+
+    def _make(self, stage: Stage, folder: Path) -> dict[str, Any]:
+        for name, other in self.stages.items():
+            if other.named_by_path and name != stage.name:
+                self.output(name).folder()
+        quiet_libraries()
+        start = time.perf_counter()
+        facts = stage.build(folder)
+        seconds = round(time.perf_counter() - start, 3)
+        return {"facts": plain(facts), "rows": _count_rows(stage, folder), "seconds": seconds}
+
+
+def _count_rows(stage: Stage, folder: Path) -> dict[str, int]:
+    """Rows of each declared table, which must be there and match its schema."""
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*.parquet")]
+    rows = dict.fromkeys(stage.tables, 0)
+    for table, schema in stage.tables.items():
+        if not (files := table_files(names, table)):
+            raise WiringError(f"{stage.name} wrote no table {table}")
+        for name in files:
+            with pq.ParquetFile(folder / name) as file:
+                found = file.schema_arrow
+                if found.names != schema.names or found.types != schema.types:
+                    raise WiringError(f"{stage.name} wrote {name} as\n{found}\nbut declares\n{schema}")
+                rows[table] += file.metadata.num_rows
+    return rows

@@ -1,0 +1,101 @@
+"""The stages that describe the documents' scores, before any map is made."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, Uses, stands_for
+from capprov.messages.progress import progress
+from capprov.schemas import analysis as schemas
+from capprov.schemas.corpus import DOCUMENTS_FILE
+from capprov.schemas.documents import stored_documents
+from capprov.stages.attribution.documents import DocumentScores, ScoredShards
+from capprov.stages.attribution.probes import IndexScores
+from capprov.study import Study
+
+
+class Scores(Inputs):
+    """Each document's score against the benchmarks, and against the probes where the index is kept."""
+
+    benchmarks = Input(DocumentScores)
+    probes = Input(IndexScores, optional=True)
+
+    @stands_for(benchmarks, probes)
+    def _together(self) -> Recipe:
+        return {"scores": [*self.benchmarks.outputs, *self.probes.outputs]}
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.benchmarks.table_files("document_scores"), *self.probes.table_files("probe_scores")]
+
+
+class ScoredTexts(Inputs):
+    scored = Uses(ScoredShards)
+
+    @stands_for(scored)
+    def _texts(self) -> Recipe:
+        return {"texts": self.scored.texts}
+
+    def read(self, title: str, wanted: Callable[[dict[str, Any]], bool]) -> Iterator[dict[str, Any]]:
+        """The wanted rows of the working set, with their `text` and `url`."""
+        with progress(title, len(self.scored.texts), "shards") as advance:
+            for shard in self.scored.texts:
+                listing = shard.table("working_set", ["doc_id", "bin_id", "rank", "source_file"]).to_pylist()
+                if rows := {line: row for line, row in enumerate(listing) if wanted(row)}:
+                    documents = stored_documents(shard.file(DOCUMENTS_FILE), rows)
+                    for row, document in zip(rows.values(), documents, strict=True):
+                        yield row | {"text": document["text"], "url": document.get("url")}
+                advance(1)
+
+
+class ScoreDistributions(Stage):
+    """One row for each benchmark: the shape of its document scores, and how they depend on document length."""
+
+    name = "score_distributions"
+    tables = {
+        "score_summaries": schemas.SCORE_SUMMARIES,
+        "score_histograms": schemas.SCORE_HISTOGRAMS,
+        "score_by_length": schemas.SCORE_BY_LENGTH,
+    }
+
+    scores = Uses(Scores)
+
+    def build(self, out: Path) -> Facts:
+        from capprov.analysis.distributions import distribution_tables
+
+        tables = distribution_tables(self.scores.files)
+        self.write_tables(out, **{name: tables[name] for name in self.tables})
+        return {"distributions": len(tables["score_summaries"])}
+
+
+class BinDocuments(Stage):
+    """One row for each of a bin's most supporting and most opposing documents, with the start of its text."""
+
+    name = "bin_documents"
+    tables = {"bin_documents": schemas.BIN_DOCUMENTS}
+
+    scores = Uses(Scores)
+    texts = Uses(ScoredTexts)
+    documents_per_cell = Setting(STUDY.report.documents_per_cell)
+    excerpt_chars = Setting(STUDY.report.excerpt_chars)
+
+    @classmethod
+    def enabled(cls, study: Study) -> bool:
+        return study.report.include_documents
+
+    def build(self, out: Path) -> Facts:
+        from capprov.analysis.distributions import extreme_documents
+
+        rows = extreme_documents(self.scores.files, self.documents_per_cell)
+        wanted = {row["doc_id"] for row in rows}
+        found = {
+            row["doc_id"]: {"url": row["url"], "excerpt": _excerpt(row["text"], self.excerpt_chars)}
+            for row in self.texts.read("Reading excerpts", lambda row: row["doc_id"] in wanted)
+        }
+        self.write_tables(out, bin_documents=[row | found[row["doc_id"]] for row in rows])
+        return {"documents": len(found)}
+
+
+def _excerpt(text: str, length: int) -> str:
+    text = text.strip()
+    return text if len(text) <= length else f"{text[:length].rstrip()}…"

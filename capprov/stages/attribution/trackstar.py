@@ -1,0 +1,160 @@
+"""The paper's method: gradients whitened by a preconditioner that mixes documents and queries, at unit length."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Uses, stands_for, when_on
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import progress
+from capprov.models.loading import device, load_tokenizer
+from capprov.schemas.attribution import CURVATURE_MODULES, PRECONDITIONER
+from capprov.schemas.corpus import DOCUMENTS_FILE
+from capprov.stages.attribution.gradients import BenchmarkGradients, stored_gradients
+from capprov.stages.attribution.method import Fit, GpuStage, Method, Sketch
+from capprov.stages.corpus.sampling import PRECONDITIONER_PARTS, WorkingSetManifest, content_digest
+from capprov.stages.corpus.texts import PreconditionerSample
+from capprov.stages.evaluation.items import query_set_key
+from capprov.stages.models import ModelPins, Preflight, pinned_model
+from capprov.store.recipes import fingerprint
+from capprov.study import Study
+
+if TYPE_CHECKING:
+    from capprov.attribution.metric import Metric
+
+
+class ValueCurvature(GpuStage):
+    """Second moments of the gradients of one part of the uniform corpus sample. One row for each module."""
+
+    name = "value_curvature"
+    tables = {"curvature_modules": CURVATURE_MODULES}
+    partitions = PRECONDITIONER_PARTS
+    after = (Preflight,)
+
+    sample = Input(PreconditionerSample)
+    manifest = Input(WorkingSetManifest)
+    pins = Input(ModelPins)
+    max_tokens = Setting(STUDY.attribution.max_tokens)
+    sketch = Uses(Sketch)
+
+    @stands_for(sample, manifest)
+    def part(self) -> Recipe:
+        return {"part": self.key, "documents": content_digest(self.manifest, self.key)}
+
+    @stands_for(pins)
+    def _model(self) -> Recipe:
+        return {"model": pinned_model(self.pins, "documents")}
+
+    @classmethod
+    def enabled(cls, study: Study) -> bool:
+        return Method.chosen_by(study) is TrackStar
+
+    def build(self, out: Path) -> Facts:
+        import torch
+        from safetensors.torch import save_file
+
+        from capprov.attribution.metric import add_second_moments
+        from capprov.attribution.passes import GradientPass, document_windows
+
+        sample, pin = self.sample.output, pinned_model(self.pins, "documents")
+        windows = document_windows(sample.file(DOCUMENTS_FILE), load_tokenizer(pin), self.max_tokens)
+        engine, count = self.sketch.load_engine(pin), sample.facts["documents"]
+        total = torch.zeros(*engine.shape, engine.shape[-1], device=engine.device)
+        work = GradientPass(
+            "Curvature", "documents", count, {"total": total}, lambda _, g: add_second_moments(total, g)
+        )
+        facts = work.run(engine, windows, checkpoints=self.own.checkpoints)
+        save_file({"total": total}, out / "moments.safetensors")
+        norms = total.diagonal(dim1=-2, dim2=-1).sum(-1).mean(0) / max(facts["documents"], 1)
+        names = [module.name for module in engine.modules]
+        columns = {"part": [self.key] * len(names), "module": names, "mean_squared_norm": norms.tolist()}
+        self.write_tables(out, curvature_modules=columns)
+        return facts
+
+
+class Preconditioner(GpuStage):
+    """TrackStar's mixed preconditioner, from the documents' and the benchmarks' second moments. One row for each
+    projection."""
+
+    name = "preconditioner"
+    tables = {"preconditioner": PRECONDITIONER}
+
+    curvature = Input(ValueCurvature)
+    manifest = Input(WorkingSetManifest)
+    queries = Uses(BenchmarkGradients)
+    downweight_components = Setting(when_on(STUDY.attribution.preconditioner).downweight_components)
+    damping = Setting(when_on(STUDY.attribution.preconditioner).damping)
+
+    @stands_for(curvature, manifest)
+    def _whole_sample(self) -> Recipe:
+        """So that how the sample is split into jobs rescores nothing."""
+        wanted = {"columns": ["doc_id", "text_hash"], "filters": [("sample", "=", "preconditioner")]}
+        paths = self.manifest.table_files("sampling_plan")
+        rows = pa.concat_tables(pq.read_table(path, partitioning=None, **wanted) for path in paths)
+        value = self.curvature.recipe(without=[ValueCurvature.part])
+        return {"documents": fingerprint(rows.sort_by("doc_id").to_pydict()), "value": value}
+
+    def build(self, out: Path) -> Facts:
+        import torch
+        from safetensors.torch import load_file, save_file
+
+        from capprov.attribution.metric import add_second_moments, mix
+
+        parts = self.curvature.outputs
+        documents = sum(part.facts["documents"] for part in parts)
+        if not documents:
+            raise CapprovError("the preconditioner sample has no document of two tokens or more")
+        value = load_file(parts[0].file("moments.safetensors"))["total"].to(device(), copy=True)
+        for part in parts[1:]:
+            value += load_file(part.file("moments.safetensors"))["total"].to(value.device)
+        query, queries = torch.zeros_like(value), 0
+        for name in self.queries.names:
+            for _, gradients in stored_gradients(self.queries.gradients[query_set_key(name)]):
+                add_second_moments(query, gradients.to(query.device))
+                queries += len(gradients)
+        with progress("Preconditioner", value.shape[0] * value.shape[1], "modules") as advance:
+            mixtures = [
+                mix(ours / documents, theirs / queries, self.downweight_components, self.damping, advance)
+                for ours, theirs in zip(value, query, strict=True)
+            ]
+        save_file({"whitening": torch.stack([m.whitening for m in mixtures])}, out / "whitening.safetensors")
+        counts = {"documents": documents, "queries": queries}
+        rows = [{"projection": index, **vars(mixture), **counts} for index, mixture in enumerate(mixtures)]
+        self.write_tables(out, preconditioner=rows)
+        return counts
+
+
+class TrackStar(Method):
+    name = "trackstar"
+
+    normalization = Setting(STUDY.attribution.normalization)
+    fitted = Input(Preconditioner, optional=True)
+    settings = Setting(STUDY.attribution.preconditioner, changes_result=False)
+    projection_dim = Setting(STUDY.attribution.projection_dim, changes_result=False)
+
+    @stands_for(fitted)
+    def _preconditioner(self) -> Recipe:
+        return {"preconditioner": self.fitted.output if self.fitted.on else None}
+
+    def metric(self, device: str = "cpu") -> Metric:
+        from safetensors.torch import load_file
+
+        from capprov.attribution.metric import Metric
+
+        def load() -> Metric:
+            stored = load_file(self.fitted.output.file("whitening.safetensors"), device) if self.fitted.on else {}
+            return Metric(self.normalization, stored.get("whitening"))
+
+        return self.fitted.cached(device, load)
+
+    def fits(self, corpus_rows: float, vector_bytes: int) -> Iterator[Fit]:
+        if self.settings:
+            count, matrices = round(min(self.settings.docs, corpus_rows)), vector_bytes * self.projection_dim**2
+            parts = -(-count // self.settings.docs_per_partition)
+            yield Fit(ValueCurvature.name, parts, parts * matrices, count)
+            yield Fit(Preconditioner.name, 1, matrices)

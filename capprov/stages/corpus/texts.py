@@ -1,0 +1,103 @@
+"""The stages that gather the texts of the drawn documents."""
+
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from capprov.corpus.extraction import extract_texts, join_texts, partition_of
+from capprov.corpus.plan import digest_columns
+from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
+from capprov.messages.progress import progress
+from capprov.schemas import corpus as schemas
+from capprov.stages.corpus.sampling import (
+    PRECONDITIONER_PARTS,
+    SHARDS,
+    WorkingSetManifest,
+    content_digest,
+    plan_digests,
+)
+from capprov.stages.corpus.sources import BATCHES, SourceBatch
+from capprov.store import Output
+from capprov.study import Study
+
+
+class SampledTexts(Stage):
+    """One row for each document drawn from a batch of source files, with its text. Each file is read once."""
+
+    name = "sampled_texts"
+    tables = {"sampled_texts": schemas.SAMPLED_TEXTS}
+    partitions = BATCHES
+
+    batch = Uses(SourceBatch)
+    manifest = Input(WorkingSetManifest)
+    urls = Setting(STUDY.corpus.url_fields)
+
+    @stands_for(manifest)
+    def _drawn(self) -> Recipe:
+        return {"plan": plan_digests(self.manifest)["batches"].get(self.key)}
+
+    def build(self, out: Path) -> Facts:
+        plan, reader = schemas.SAMPLING_PLAN.empty_table(), self.batch.rereader(tuple(self.urls))
+        if self._drawn["plan"]:
+            plan = pq.ParquetFile(self.manifest.output.file(f"sampling_plan/{self.key}.parquet")).read()
+        with progress(f"Collecting the texts of {self.key}", len(plan), "documents") as advance:
+            extract_texts(self.batch.files, plan, reader, self.urls, out / self.name, advance)
+        return {"texts": len(plan)}
+
+
+class _Documents(Stage):
+    """A partition of documents, as JSONL and a table."""
+
+    manifest = Input(WorkingSetManifest)
+    texts = Input(SampledTexts)
+    urls = Setting(STUDY.corpus.url_fields)
+
+    @stands_for(manifest, texts)
+    def _drawn(self) -> Recipe:
+        content = content_digest(self.manifest, self.key)
+        return {"content": content, "rows": plan_digests(self.manifest)["partitions"][self.key]}
+
+    def _files_by_partition(self) -> dict[str, list[tuple[Output, str]]]:
+        files: dict[str, list[tuple[Output, str]]] = {}
+        for batch in plan_digests(self.manifest)["batches"]:
+            for name in self.texts[batch].names:
+                files.setdefault(partition_of(name), []).append((self.texts[batch], name))
+        return files
+
+    def _write(self, out: Path, order: tuple[str, ...], **added: Any) -> Facts:
+        pieces = [output.file(name) for output, name in self.texts.cached("files", self._files_by_partition)[self.key]]
+        rows = join_texts(pieces, order, out / schemas.DOCUMENTS_FILE)
+        if digest_columns(rows, schemas.SAMPLING_PLAN.names) != self._drawn["rows"]:
+            raise RuntimeError(f"the sampled texts of {self.key} differ from the sampling plan")
+        names = self.schema(self.name).names
+        columns = {name: [added[name]] * len(rows) if name in added else rows[name] for name in names}
+        self.write_tables(out, **{self.name: columns})
+        return {"documents": len(rows), "tokens": pc.sum(rows["token_count"]).as_py()}
+
+
+class WorkingSet(_Documents):
+    """One row for each sampled document of one topic in one wave. Its text is in `documents.jsonl`."""
+
+    name = "working_set"
+    tables = {"working_set": schemas.WORKING_SET}
+    partitions = SHARDS
+
+    def build(self, out: Path) -> Facts:
+        return self._write(out, ("bin_id", "rank"), shard=self.key, wave=int(self.key.rpartition("-w")[2]))
+
+
+class PreconditionerSample(_Documents):
+    """One row for each document in one part of a uniform sample of the corpus. Its text is in `documents.jsonl`."""
+
+    name = "preconditioner_sample"
+    tables = {"preconditioner_sample": schemas.PRECONDITIONER_SAMPLE}
+    partitions = PRECONDITIONER_PARTS
+
+    @classmethod
+    def enabled(cls, study: Study) -> bool:
+        return study.attribution.preconditioner is not None
+
+    def build(self, out: Path) -> Facts:
+        return self._write(out, ("rank",), part=self.key)

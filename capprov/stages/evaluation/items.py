@@ -1,0 +1,96 @@
+"""The stage that reads the benchmarks and probes, and how later stages load them."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from capprov.evaluation.items import Benchmark, ItemSet
+from capprov.evaluation.readers import read_items
+from capprov.graph import STUDY, Facts, Input, Inputs, Partitions, Recipe, Setting, Stage, stands_for
+from capprov.messages.errors import CapprovError
+from capprov.messages.progress import console
+from capprov.schemas.evaluation import BENCHMARK_ITEMS
+from capprov.stages.example import ExampleInputs
+from capprov.store.recipes import fingerprint
+
+_ITEMS_FILE = "items.json"
+_ITEM_SET = TypeAdapter(ItemSet)
+
+
+def query_set_key(name: str) -> str:
+    """The name's partition key, which is the name itself if that is plain."""
+    if re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name) and "..." not in name:  # Dagster writes ranges with "..."
+        return name
+    return f"{re.sub(r'[^A-Za-z0-9]+', '_', name).strip('_')[:40] or 'set'}-{fingerprint(name)[:8]}"
+
+
+def query_set_name(names: Iterable[str], key: str) -> str:
+    for name in names:
+        if query_set_key(name) == key:
+            return name
+    raise CapprovError(f"this study has no benchmark or probe with the partition key {key!r}")
+
+
+QUERY_SETS = Partitions("query_sets", lambda study: [query_set_key(name) for name in study.query_sets])
+
+
+def runs_evaluator(benchmark: Benchmark) -> bool:
+    return benchmark.evaluation.enabled and benchmark.data.recorded_metric is None
+
+
+class BenchmarkItems(Stage):
+    """One row for each item of a benchmark or probe, as read from its files, after the subset masks and the limit."""
+
+    name = "benchmark_items"
+    tables = {"benchmark_items": BENCHMARK_ITEMS}
+    partitions = QUERY_SETS
+    after = (ExampleInputs,)
+    observes = True
+
+    sets = Setting(STUDY.query_sets)
+    evaluation = Setting(STUDY.evaluation, changes_result=False)
+
+    @stands_for(sets)
+    def _source(self) -> Recipe:
+        name = query_set_name(self.sets, self.key)
+        later = {"tier", "domain", "capability", "evaluation", "queries", "original"}
+        return {"name": name, "source": self.sets[name].model_dump(mode="json", exclude=later)}
+
+    def build(self, out: Path) -> Facts:
+        settings = self.sets[name := query_set_name(self.sets, self.key)]
+        try:
+            data = read_items(settings)
+        except CapprovError as error:
+            raise CapprovError(f"{name}: {error}") from None
+        if settings.variant_of and data.recorded_metric:  # those results are of another model or prompt
+            data = replace(data, items=tuple(replace(item, recorded=None) for item in data.items), recorded_metric=None)
+        benchmark = Benchmark(name, data, settings.evaluation.over(self.evaluation))
+        wanted = [settings.queries.shots, benchmark.evaluation.shots if runs_evaluator(benchmark) else 0]
+        for subset in {item.subset for item in data.items if not item.preamble}:
+            benchmark.shots(subset, max(count or 0 for count in wanted))  # too few are refused before any long work
+        for note in data.notes:
+            console.print(f"{name}: {note}")
+        (out / _ITEMS_FILE).write_bytes(_ITEM_SET.dump_json(data))
+        self.write_tables(out, benchmark_items=[{"benchmark": name, **vars(item)} for item in data.items])
+        notes = {"notes": " ".join(data.notes)} if data.notes else {}
+        return {"items": len(data.items), "subsets": len({item.subset for item in data.items}), **notes}
+
+
+class Benchmarks(Inputs):
+    """Each query set by name, as `benchmark_items` last saw it, with the study's evaluation settings."""
+
+    items = Input(BenchmarkItems)
+    sets = Setting(STUDY.query_sets)
+    evaluation = Setting(STUDY.evaluation)
+
+    def __getitem__(self, name: str) -> Benchmark:
+        output = self.items[query_set_key(name)]
+
+        def load() -> Benchmark:
+            data = _ITEM_SET.validate_json(output.file(_ITEMS_FILE).read_bytes())
+            return Benchmark(name, data, self.sets[name].evaluation.over(self.evaluation))
+
+        return self.items.cached(name, load)

@@ -1,0 +1,145 @@
+"""The stages that write each item as a query, ask the model, and judge how well it does."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from capprov.evaluation.gate import all_measures, constant_answer_score, measure, rule
+from capprov.evaluation.items import Benchmark, Outcome
+from capprov.evaluation.prompts import query_request, uses_chat
+from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
+from capprov.messages.progress import console
+from capprov.models.loading import load_model, load_tokenizer, matmul_precision
+from capprov.schemas.evaluation import BENCHMARK_GATE, BENCHMARK_METRICS, BENCHMARK_PREDICTIONS, BENCHMARK_QUERIES
+from capprov.stages.evaluation.items import QUERY_SETS, Benchmarks, query_set_key, query_set_name, runs_evaluator
+from capprov.stages.models import ModelPins, Preflight, pinned_model
+from capprov.store.recipes import fingerprint
+from capprov.study import Study
+from capprov.study.benchmarks import BenchmarkSettings
+
+
+def _reasons(benchmark: Benchmark, settings: BenchmarkSettings) -> bool:
+    """Whether the model must write chains of thought: for a query that has no gold one, or to be judged after it."""
+    evaluated = runs_evaluator(benchmark)
+    wanted = (not item.worked_problem and (evaluated or not item.rationale) for item in benchmark.items)
+    return settings.variant == "instruct_cot" and any(wanted)
+
+
+class BenchmarkResults(Stage):
+    """One row for each query: the prompt and completion whose gradient is taken, and whether the model is right."""
+
+    name = "benchmark_results"
+    tables = {"benchmark_queries": BENCHMARK_QUERIES, "benchmark_predictions": BENCHMARK_PREDICTIONS}
+    partitions = QUERY_SETS
+    after = (Preflight,)
+
+    benchmarks = Uses(Benchmarks)
+    pins = Input(ModelPins)
+    reasoning_precision = Setting(STUDY.attribution.precision)  # not the evaluation's, which must not change a query
+
+    @stands_for(benchmarks, pins, reasoning_precision)
+    def _what_is_asked(self) -> Recipe:
+        name = query_set_name(self.benchmarks.sets, self.key)
+        settings, benchmark = self.benchmarks.sets[name], self.benchmarks[name]
+        style, evaluated, reasons = settings.queries, runs_evaluator(benchmark), _reasons(benchmark, settings)
+        return {
+            "items": self.benchmarks.items.output,
+            "queries": [style.variant == "instruct_cot", style.form, style.shots, uses_chat(style)],
+            "reasoning": [style.reasoning_tokens, self.reasoning_precision] if reasons else None,
+            "evaluation": [benchmark, benchmark.evaluation.precision] if evaluated else benchmark.evaluation.enabled,
+            "model": pinned_model(self.pins, settings.model_role) if evaluated or reasons or uses_chat(style) else None,
+        }
+
+    @classmethod
+    def uses_gpu(cls, study: Study) -> bool:
+        return any(
+            (settings.evaluation.over(study.evaluation).enabled and (settings.kind != "lm_eval" or settings.variant_of))
+            or settings.variant == "instruct_cot"
+            for settings in study.query_sets.values()
+        )
+
+    def make_queries(self, benchmark: Benchmark) -> tuple[Benchmark, list[dict[str, Any]]]:
+        """The benchmark, with the model's own reasoning if it needs that, and its rows of `benchmark_queries`."""
+        settings = self.benchmarks.sets[benchmark.name]
+        pin, style = pinned_model(self.pins, settings.model_role), settings.queries
+        if _reasons(benchmark, settings):
+            from capprov.evaluation.reasoning import with_reasoning
+
+            with matmul_precision(precision := self.reasoning_precision):
+                benchmark = with_reasoning(benchmark, style, load_model(pin, precision), load_tokenizer(pin))
+        tokenizer = load_tokenizer(pin) if uses_chat(style) else None
+        queries = []
+        for item in benchmark.items:
+            request = query_request(benchmark, item, style, tokenizer)
+            texts = {"prompt": request.context, "completion": request.completion}
+            queries.append({"benchmark": benchmark.name, "query_id": item.query_id, "subset": item.subset, **texts})
+        return benchmark, queries
+
+    def build(self, out: Path) -> Facts:
+        name = query_set_name(self.benchmarks.sets, self.key)
+        benchmark, queries = self.make_queries(self.benchmarks[name])
+        outcomes = [item.recorded for item in benchmark.items if item.recorded and benchmark.evaluation.enabled]
+        if runs_evaluator(benchmark):
+            from capprov.evaluation.evaluator import evaluate
+
+            pin = pinned_model(self.pins, self.benchmarks.sets[name].model_role)
+            with matmul_precision(benchmark.evaluation.precision):
+                model = load_model(pin, benchmark.evaluation.precision)
+                outcomes = evaluate(benchmark, model, load_tokenizer(pin), all_metrics=True).outcomes
+
+        judged = outcomes if benchmark.data.protocol.direct_answer else []  # a likelier stereotype is not "correct"
+        correct = {outcome.query_id: outcome.correct for outcome in judged}
+        queries = [query | {"correct": correct.get(query["query_id"])} for query in queries]
+        predictions = [
+            {"benchmark": name, "answer": item.answer, "correct": correct.get(item.query_id), **vars(outcome)}
+            for item, outcome in zip(benchmark.items, outcomes, strict=bool(outcomes))
+        ]
+        self.write_tables(out, benchmark_queries=queries, benchmark_predictions=predictions)
+        facts: Facts = {"queries": len(queries)}
+        if judged:
+            facts["correct"] = sum(correct.values())
+        if outcomes:
+            facts["truncated"] = sum(outcome.truncated for outcome in outcomes)
+        return facts | {"queries_digest": fingerprint([[q["query_id"], q["prompt"], q["completion"]] for q in queries])}
+
+
+class BenchmarkGate(Stage):
+    """One row for each benchmark and probe: its accuracy against chance, and how much weight its map can bear."""
+
+    name = "benchmark_gate"
+    tables = {"benchmark_gate": BENCHMARK_GATE, "benchmark_metrics": BENCHMARK_METRICS}
+
+    results = Input(BenchmarkResults)
+    benchmarks = Uses(Benchmarks)
+    not_probes = Setting(STUDY.benchmarks)
+
+    @stands_for(results, benchmarks, not_probes)
+    def _what_is_judged(self) -> Recipe:
+        sets = self.benchmarks.sets
+        return {
+            "metrics": [self.benchmarks[name].metric for name in sets],
+            "sets": [[self.results[query_set_key(name)], name in self.not_probes, sets[name].tier] for name in sets],
+        }
+
+    def build(self, out: Path) -> Facts:
+        gate, metrics = list[dict[str, Any]](), []
+        for name, settings in self.benchmarks.sets.items():
+            benchmark, outcomes = self.benchmarks[name], self._outcomes(name)
+            protocol, metric = benchmark.data.protocol, benchmark.data.recorded_metric or benchmark.metric
+            accuracy = measure(metric, benchmark.items, [outcome.score for outcome in outcomes], protocol.macro)
+            constant = constant_answer_score(benchmark.items, protocol.macro, benchmark.form == "multiple_choice")
+            ruling = rule(accuracy, protocol, settings.tier, constant)
+            role = "benchmark" if name in self.not_probes else "probe"
+            row = {"benchmark": name, "role": role, "accuracy": accuracy.value, "direct_answer": protocol.direct_answer}
+            gate.append(row | asdict(accuracy) | asdict(ruling))
+            measures = all_measures(benchmark.items, outcomes, protocol.macro) if outcomes else []
+            metrics += [{"benchmark": name, **asdict(one)} for one in measures]
+            if ruling.warning:
+                console.print(f"{name}: {ruling.warning}")
+        self.write_tables(out, benchmark_gate=gate, benchmark_metrics=metrics)
+        return {"above_chance": sum(bool(row["above_chance"]) for row in gate), "query_sets": len(gate)}
+
+    def _outcomes(self, name: str) -> list[Outcome]:
+        columns = ["query_id", "subset", "score", "predicted_index", "metrics", "truncated"]
+        rows = self.results[query_set_key(name)].table("benchmark_predictions", columns).to_pylist()
+        return [Outcome(**row | {"metrics": dict(row["metrics"])}) for row in rows]

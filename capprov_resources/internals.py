@@ -1,0 +1,98 @@
+"""Every use of Dagster for which it has no public API. Check this file when Dagster's version moves."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import dagster as dg
+from dagster._core.execution.retries import RetryMode
+from dagster._core.executor.step_delegating import CheckStepHealthResult, StepDelegatingExecutor
+from dagster._serdes import ConfigurableClassData
+
+# Capturing a step's output would take the terminal away from its progress bars.
+NO_CAPTURE = {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
+
+
+def without_capture(instance: dg.DagsterInstance) -> dg.DagsterInstance:
+    """The same instance, for runs inside a step whose output is already captured."""
+    data = ConfigurableClassData(NO_CAPTURE["module"], NO_CAPTURE["class"], "{}")
+    return dg.DagsterInstance.from_ref(instance.get_ref()._replace(compute_logs_data=data))
+
+
+def on_kubernetes(instance: dg.DagsterInstance) -> bool:
+    # By name, since making the launcher needs API credentials, which step pods are not given.
+    launcher = instance.get_ref().run_launcher_data if instance.is_persistent else None
+    return launcher is not None and launcher.class_name == "K8sRunLauncher"
+
+
+def job_namespace(instance: dg.DagsterInstance) -> str:
+    """Asking also loads the credentials of the Kubernetes client."""
+    launcher: Any = instance.run_launcher
+    return launcher.job_namespace
+
+
+def size_pool(instance: dg.DagsterInstance, pool: str, slots: int) -> None:
+    if instance.event_log_storage.get_concurrency_info(pool).slot_count != slots:
+        instance.event_log_storage.set_concurrency_slots(pool, slots)
+
+
+def tag_run(instance: dg.DagsterInstance, run_id: str, tags: Mapping[str, str]) -> None:
+    instance.add_run_tags(run_id, tags)
+
+
+def fail_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> None:
+    instance.report_run_failed(run, message)
+
+
+def cancel_run(instance: dg.DagsterInstance, run_id: str) -> None:
+    instance.run_coordinator.cancel_run(run_id)
+
+
+def failure_events(instance: dg.DagsterInstance, run_id: str) -> list[dg.DagsterEvent]:
+    kinds = {dg.DagsterEventType[name] for name in ("STEP_FAILURE", "PIPELINE_FAILURE", "PIPELINE_CANCELED")}
+    return [entry.dagster_event for entry in instance.all_logs(run_id, of_type=kinds) if entry.dagster_event]
+
+
+def latest_tag_by_partition(instance: dg.DagsterInstance, asset: str, tag: str) -> dict[str, str | None]:
+    kind = dg.DagsterEventType.ASSET_MATERIALIZATION
+    tags = instance.event_log_storage.get_latest_tags_by_partition(dg.AssetKey(asset), kind, [tag])
+    return {key: found.get(tag) for key, found in tags.items()}
+
+
+def submit_asset_run(context: dg.OpExecutionContext, asset: str, run_id: str, tags: Mapping[str, str]) -> None:
+    """Queues a run from inside another, with the same code location and image."""
+    job = context.repository_def.get_implicit_global_asset_job_def()
+    location: Any = context.run.remote_job_origin
+    code: Any = context.run.job_code_origin
+    child = context.instance.create_run_for_job(
+        job,
+        run_id=run_id,
+        asset_selection={dg.AssetKey(asset)},
+        tags=tags,
+        remote_job_origin=type(location)(repository_origin=location.repository_origin, job_name=job.name),
+        job_code_origin=type(code)(job_name=job.name, repository_origin=code.repository_origin),
+    )
+    no_workspace: Any = None  # the queue needs none
+    context.instance.run_coordinator.submit_run(dg.SubmitRunContext(child, no_workspace))
+
+
+def pod_executor(instance: dg.DagsterInstance, causes_of_death: Callable[[str, Any], list[str]]) -> dg.Executor:
+    """What `k8s_job_executor` makes. That only says that a Job failed, and this adds why."""
+    from dagster_k8s.container_context import K8sContainerContext
+    from dagster_k8s.executor import K8sStepHandler
+
+    class ExplainingStepHandler(K8sStepHandler):
+        def check_step_health(self, step_handler_context: Any) -> CheckStepHealthResult:
+            health = super().check_step_health(step_handler_context)
+            if health.is_healthy:
+                return health
+            job = self._get_k8s_step_job_name(step_handler_context)
+            causes = causes_of_death(job, self._get_container_context(step_handler_context).namespace)
+            return CheckStepHealthResult.unhealthy(" ".join([health.unhealthy_reason or "", *causes]))
+
+    launcher: Any = instance.run_launcher
+    handler = ExplainingStepHandler(
+        None, K8sContainerContext(), launcher.load_incluster_config, launcher.kubeconfig_file
+    )
+    return StepDelegatingExecutor(
+        handler, retries=RetryMode.ENABLED, should_verify_step=True, check_step_health_interval_seconds=10
+    )
