@@ -25,8 +25,8 @@ from capprov.analysis.maps import Bins, aggregate_scores, bin_matrix_rows
 from capprov.analysis.noise import Evidence
 from capprov.analysis.resampling import read_blocks
 from capprov.analysis.stability import stability_tables
+from capprov.files.digests import file_digest
 from capprov.schemas.attribution import DOCUMENT_SCORES
-from capprov.store.recipes import file_digest
 from capprov.study.taxonomy import WEB_ORGANIZER
 
 BENCHMARKS, PROJECTIONS, QUERIES, WAVE = ("a", "b", "c", "d"), 4, 10_000, 500

@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 
 from capprov.corpus.documents import Documents, RecordLayout, reread_documents
 from capprov.corpus.labels import NO_LABEL, Labeller
-from capprov.corpus.sources import Digests, SourceFile
+from capprov.corpus.sources import SourceFile, unchanged
 from capprov.corpus.writing import TableWriter
+from capprov.files.digests import Digests
 from capprov.schemas.corpus import ENRICHED_SIDECARS
 from capprov.study.taxonomy import Taxonomy
 
@@ -73,7 +74,7 @@ class Rereader:
         for file in files:
             if file.name not in rows:
                 continue
-            with self.digests.unchanged(file):
+            with unchanged(file, self.digests):
                 for documents in reread_documents(file, self.layout, self.max_line_bytes, rows[file.name]):
                     held.append(documents)
                     count, size = count + len(documents), size + documents.texts.nbytes

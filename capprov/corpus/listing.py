@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import Any
 
+import fsspec
+
+from capprov.files.opening import explaining
 from capprov.files.records import BadRow, field, file_kind, read_records
 from capprov.messages.errors import CapprovError
 
@@ -82,9 +85,7 @@ def _refuse_unlisted(error: OSError) -> None:
 
 
 def _match_remote(pattern: str) -> tuple[str | None, _Matches]:
-    import fsspec
-
-    try:
+    with explaining(f"corpus.paths: cannot list {pattern}", absent=f"corpus.paths: {pattern}: no such file or folder"):
         filesystem, inner = fsspec.url_to_fs(pattern)
         filesystem.invalidate_cache()
         folder = None
@@ -97,10 +98,6 @@ def _match_remote(pattern: str) -> tuple[str | None, _Matches]:
             folder, found = inner, filesystem.find(inner, detail=True)
         else:
             found = {inner: info}
-    except FileNotFoundError:
-        raise CapprovError(f"corpus.paths: {pattern}: no such file or folder") from None
-    except Exception as error:  # each remote filesystem has errors of its own
-        raise CapprovError(f"corpus.paths: cannot list {pattern}: {error}") from None
     files = {filesystem.unstrip_protocol(path): info for path, info in found.items() if info["type"] != "directory"}
     return folder if folder is None else filesystem.unstrip_protocol(folder), files
 

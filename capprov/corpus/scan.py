@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from capprov.corpus.documents import RecordLayout, read_documents
-from capprov.corpus.sources import Digests, SourceFile
+from capprov.corpus.sources import SourceFile, unchanged
 from capprov.corpus.writing import TableWriter
+from capprov.files.digests import Digests
 from capprov.files.records import BadRow, ReadPolicy
 from capprov.messages.errors import CapprovError
 from capprov.schemas.corpus import ID_SCAN, SKIPPED_ROWS
@@ -46,7 +47,7 @@ def scan_files(
             skip(names[problem.path], [problem.line], problem.reason)
 
         for position, file in enumerate(files):
-            with digests.unchanged(file):
+            with unchanged(file, digests):
                 for documents in read_documents(file, layout, ReadPolicy(max_line_bytes, on_bad_row)):
                     gone = pc.equal(documents.texts, pa.scalar(REMOVED, pa.large_string()))
                     if gone.true_count:

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 
+from capprov.files.digests import Digests
 from capprov.messages.errors import CapprovError
 from capprov.messages.progress import progress, quiet_libraries
-from capprov.store.recipes import file_digest, fingerprint
+from capprov.store.recipes import fingerprint
 from capprov.study.attribution import Precision
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ _MODEL_FILES = (
     "tokenizer*", "*tokens*.json", "vocab*", "merges.txt", "*.model", "*.tiktoken", "chat_template*",
 )  # fmt: skip
 """What loading reads. A trainer's logs and notes in the same folder do not count."""
+_digests = Digests()
 
 
 @dataclass(frozen=True)
@@ -66,19 +68,13 @@ class ModelPin:
 
 
 def _folder_digest(folder: Path) -> str:
-    files = {path: path.stat() for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()}
+    sizes = {path: path.stat().st_size for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()}
     digests = {}
-    with progress(f"Checking {folder.name}", sum(stat.st_size for stat in files.values()) / 1e6, "MB") as advance:
-        for path, stat in files.items():
-            state = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-            digests[path.relative_to(folder).as_posix()] = _digest_while_unchanged(path, state)
-            advance(stat.st_size / 1e6)
+    with progress(f"Checking {folder.name}", sum(sizes.values()) / 1e6, "MB") as advance:
+        for path, size in sizes.items():
+            digests[path.relative_to(folder).as_posix()] = _digests.local(path)
+            advance(size / 1e6)
     return fingerprint(digests)
-
-
-@cache
-def _digest_while_unchanged(path: Path, state: tuple[int, ...]) -> str:
-    return file_digest(path)
 
 
 def pin_model(name: str, trust_remote_code: bool = False) -> ModelPin:

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from capprov.files.digests import file_digest
 from capprov.files.storage import Bucket, Folder, atomic_file
 from capprov.messages.progress import console
-from capprov.store.recipes import file_digest
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, is_dataclass
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -32,8 +31,3 @@ def fingerprint(recipe: Any) -> str:
     """Key order does not count, so put what is ordered in a list."""
     text = json.dumps(recipe, default=_encode, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -27,11 +27,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
+from capprov.files.digests import Digests, file_digest
 from capprov.files.storage import Bucket, Folder, sync
 from capprov.messages.errors import CapprovError, NotBuilt
 from capprov.messages.progress import console
 from capprov.store.checkpoints import Checkpoints
-from capprov.store.recipes import file_digest, fingerprint
+from capprov.store.recipes import fingerprint
 
 FORMAT_VERSION = 1
 RECEIPT = "receipt.json"
@@ -86,7 +87,7 @@ class Store:
             raise CapprovError(f"{self.root}: the root must be a folder, and this is a file")
         self.files: Folder | Bucket = self.bucket or Folder(self.root)
         self._unsaved_refs: dict[str, Any] = {}
-        self._digests: dict[Path, tuple[tuple[int, ...], str]] = {}
+        self.digests = Digests()
         self._marked = self._read_marker()
 
     def _read_marker(self) -> bool:
@@ -124,17 +125,6 @@ class Store:
             return None
         _require_known_format(f"{self.files.url}/{name}", receipt["format"])
         return receipt if receipt.pop("checksum", None) == fingerprint(receipt) else None
-
-    def digest(self, path: Path) -> str | None:
-        """Of a local file, which is read once for as long as it stays untouched."""
-        try:
-            stat = path.stat()
-            state = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-            if path not in self._digests or self._digests[path][0] != state:
-                self._digests[path] = (state, file_digest(path))
-        except (FileNotFoundError, IsADirectoryError):
-            return None
-        return self._digests[path][1]
 
     def lock(self, name: str) -> FileLock:
         """A lock that the system frees when its holder dies."""
@@ -274,14 +264,18 @@ class Output:
     def file(self, name: str) -> Path:
         """A local path to one file, checked against its digest."""
         path, receipt = self.location / name, self.receipt
-        expected = receipt["files"][name]["sha256"]
-        if self.store.bucket and self.store.digest(path) != expected:
+        if self.store.bucket and not self._is_whole(name):
             self.store.bucket.download(f"{self.prefix}/{self._stored_name(name)}", path)
-        if self.store.digest(path) == expected:
+        if self._is_whole(name):
             return path
         if not self.exists or self._receipt != receipt:  # another run has set it aside, and may have rebuilt it
             return self.file(name)
         raise self._damaged(self._stored_name(name))
+
+    def _is_whole(self, name: str) -> bool:
+        with suppress(FileNotFoundError, IsADirectoryError):
+            return self.store.digests.local(self.location / name) == self.receipt["files"][name]["sha256"]
+        return False
 
     def folder(self, name: str = "") -> Path:
         """A local path to a folder of the output, with all its files checked."""

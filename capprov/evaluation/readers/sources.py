@@ -7,6 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import fsspec
+
+from capprov.files.opening import explaining
 from capprov.files.records import field, file_kind, read_records
 from capprov.files.records.streams import read_chunks
 from capprov.messages.errors import CapprovError
@@ -35,9 +38,7 @@ _MISSING = object()
 
 def find_files(path: str) -> list[str]:
     """The file itself, the data files in a folder and below it, or the matches of a glob."""
-    import fsspec
-
-    try:
+    with explaining(f"{path}: cannot list it"):
         filesystem, inner = fsspec.url_to_fs(path)
         if filesystem.isfile(inner):
             return [path]
@@ -48,8 +49,6 @@ def find_files(path: str) -> list[str]:
         else:
             names = [name for name in filesystem.glob(inner) if filesystem.isfile(name)]
             problem = "no file matches" if re.search(r"[*?\[]", path) else "no such file or folder"
-    except Exception as error:  # each remote filesystem has errors of its own
-        raise CapprovError(f"{path}: cannot list it: {error}") from None
     if not names:
         raise CapprovError(f"{path}: {problem}")
     if "://" not in path:

@@ -8,6 +8,7 @@ from typing import IO, NoReturn
 
 import pyarrow as pa
 
+from capprov.files.opening import explaining, open_file
 from capprov.messages.errors import CapprovError
 
 MAX_LINE_BYTES = 64 * 2**20
@@ -50,22 +51,9 @@ class ReadPolicy:
 STRICT = ReadPolicy()
 
 
-@contextmanager
-def open_binary(path: str) -> Iterator[IO[bytes]]:
-    try:
-        if "://" in path:
-            import fsspec
-
-            filesystem, inner = fsspec.url_to_fs(path)
-            file = filesystem.open(inner, "rb")
-        else:
-            file = open(path, "rb")  # noqa: SIM115
-    except FileNotFoundError:
-        raise CapprovError(f"{path}: no such file") from None
-    except Exception as error:  # each remote filesystem has errors of its own
-        raise CapprovError(f"{path}: cannot open it: {getattr(error, 'strerror', None) or error}") from None
-    with file:
-        yield file
+def open_binary(path: str) -> IO[bytes]:
+    with explaining(f"{path}: cannot open it", absent=f"{path}: no such file"):
+        return open_file(path)
 
 
 @contextmanager

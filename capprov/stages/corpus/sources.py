@@ -7,7 +7,8 @@ from pathlib import Path
 from capprov.corpus.documents import RecordLayout
 from capprov.corpus.enrichment import Rereader
 from capprov.corpus.listing import list_corpus
-from capprov.corpus.sources import Digests, SourceFile, make_batches
+from capprov.corpus.sources import SourceFile, make_batches
+from capprov.files.digests import Digests
 from capprov.graph.pipeline import Pipeline
 from capprov.graph.stage import Facts, Partitions, Stage
 from capprov.messages.progress import console, progress
