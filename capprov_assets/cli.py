@@ -1,5 +1,6 @@
 """The `capprov` program."""
 
+import io
 import signal
 import sys
 
@@ -42,6 +43,8 @@ app.command()(clean)
 def main() -> None:
     # A script's `capprov ... &` starts with SIGINT ignored. Dagster copies that to SIGTERM, so `kill` would do nothing.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label may hold letters that the locale lacks
     try:
         app()
     except CapprovError as error:

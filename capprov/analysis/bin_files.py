@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from capprov.analysis.maps import Array, Bins, Row, standardize
-from capprov.files.records import field, read_records
+from capprov.files.records import ReadPolicy, field, read_records
 from capprov.files.records.fields import spelling
 from capprov.messages.errors import CapprovError
 from capprov.study.taxonomy import WEB_ORGANIZER, Axis
@@ -51,10 +51,10 @@ def as_text_cell(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) else text
 
 
-def read_bin_files(paths: Sequence[str]) -> BinFiles:
+def read_bin_files(paths: Sequence[str], encoding: str | None = None) -> BinFiles:
     """Joins the files on their labels. One with a `benchmark` column, as `capprov sql` writes, gives several maps."""
     notes: list[str] = []
-    found = [(path, name, scores) for path in paths for name, scores in _read_file(path, notes).items()]
+    found = [(path, name, scores) for path in paths for name, scores in _read_file(path, encoding, notes).items()]
     labels = {label for _, _, scores in found for label in scores}
     ordered = sorted(
         labels, key=lambda pair: (_order(WEB_ORGANIZER.topics, pair[0]), _order(WEB_ORGANIZER.formats, pair[1]))
@@ -98,8 +98,8 @@ def _column(record: dict[str, Any], *names: str) -> str | None:
     return next((present[spelling(name)] for name in names if spelling(name) in present), None)
 
 
-def _read_file(path: str, notes: list[str]) -> dict[str | None, Scores]:
-    records = list(read_records(path, wanted="zscore"))
+def _read_file(path: str, encoding: str | None, notes: list[str]) -> dict[str | None, Scores]:
+    records = list(read_records(path, ReadPolicy(encoding=encoding), wanted="zscore"))
     if not records:
         raise CapprovError(f"{path}: no rows. Expected the columns {', '.join(PUBLISHED_COLUMNS)}")
     first = records[0][1]

@@ -12,9 +12,11 @@ from capprov.analysis.correlation import FEWEST_BINS
 from capprov.messages.errors import CapprovError
 
 
-def compare_files(paths: Sequence[str], draws: int = 10_000, seed: int = 0) -> dict[str, Any]:
+def compare_files(
+    paths: Sequence[str], draws: int = 10_000, seed: int = 0, encoding: str | None = None
+) -> dict[str, Any]:
     """What `capprov compare --json` prints. Neither the order of the files nor that of their rows changes a number."""
-    files = read_bin_files([str(path) for path in paths])
+    files = read_bin_files([str(path) for path in paths], encoding)
     maps, bins = files.maps, files.bins
     for a, b in combinations(maps, 2):
         if (shared := int(np.isfinite(maps[a] + maps[b]).sum())) < FEWEST_BINS:

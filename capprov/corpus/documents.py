@@ -23,8 +23,8 @@ from capprov.corpus.regular_blocks import Columns, read_json_block, table_column
 from capprov.corpus.sources import SourceFile
 from capprov.files.records import BadRow, ReadPolicy, field, file_kind, open_parquet, read_records
 from capprov.files.records.fields import spelling
-from capprov.files.records.json_lines import parse_lines, starts_an_array
-from capprov.files.records.streams import read_blocks, read_chunks
+from capprov.files.records.json_lines import parse_lines, read_array, starts_an_array
+from capprov.files.records.streams import NotUtf8, read_blocks, read_whole
 
 _CHUNK_ROWS = 4096
 _CHUNK_BYTES = 2**24
@@ -33,7 +33,7 @@ _Record = tuple[int, dict[str, Any]]
 
 @dataclass(frozen=True)
 class RecordLayout:
-    """Dotted paths of what to read from each record."""
+    """How to read a file, and the dotted paths of what to take from each record."""
 
     id: str | None = "id"
     """None for the hash of the text."""
@@ -42,6 +42,7 @@ class RecordLayout:
     values: tuple[str, ...] = ()
     optional_values: tuple[str, ...] = ()
     """Values that most corpora lack, so that their absence alone does not send a block to the strict reader."""
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Documents:
 
 
 def read_documents(file: SourceFile, layout: RecordLayout, policy: ReadPolicy) -> Iterator[Documents]:
-    return _Reader(file, layout, policy, None).read()
+    return _Reader(file, layout, replace(policy, encoding=layout.encoding), None).read()
 
 
 def reread_documents(
@@ -97,7 +98,7 @@ def reread_documents(
         if rows[min(int(np.searchsorted(rows, problem.line)), len(rows) - 1)] == problem.line:
             raise problem from None
 
-    for documents in _Reader(file, layout, ReadPolicy(max_line_bytes, refuse_if_wanted), rows).read():
+    for documents in _Reader(file, layout, ReadPolicy(max_line_bytes, refuse_if_wanted, layout.encoding), rows).read():
         wanted = rows[np.searchsorted(rows, documents.rows[0]) : np.searchsorted(rows, documents.rows[-1], "right")]
         if len(wanted) == len(documents):
             yield documents
@@ -128,7 +129,7 @@ class _Reader:
     def _json(self) -> Iterator[Documents]:
         for line, count, block in read_blocks(self.file.path, self.policy):
             if line == 1 and starts_an_array(block):
-                yield from self._strict(read_records(self.file.path, self.policy))
+                yield from self._strict(read_array(self.file.path, self.policy))
                 return
             rows, lines = np.arange(line, line + count), block
             if self.wanted_rows is not None:
@@ -141,12 +142,9 @@ class _Reader:
             columns = read_json_block(lines, len(rows), self._paths(), self.layout.optional_values)
             if regular := self._regular(rows, columns):
                 yield regular
-            elif lines is block:
-                yield from self._strict(parse_lines(self.file.path, line, block, self.policy))
             else:
-                numbered = zip(rows.tolist(), lines.split(b"\n"), strict=True)
-                records = (parse_lines(self.file.path, row, raw, self.policy) for row, raw in numbered)
-                yield from self._strict(chain.from_iterable(records))
+                numbered = zip(rows.tolist(), lines.split(b"\n"), strict=False)  # a last line end leaves a blank
+                yield from self._strict(parse_lines(self.file.path, numbered, self.policy))
 
     def _parquet(self) -> Iterator[Documents]:
         paths = [*self._paths(), *self.layout.optional_values]
@@ -166,17 +164,14 @@ class _Reader:
 
     def _text(self) -> Iterator[Documents]:
         """A text file is one document, whose id is its name."""
-        raw = bytearray()
-        for chunk in read_chunks(self.file.path):
-            raw += chunk
-            if len(raw) > self.policy.max_line_bytes:
-                self.policy.on_bad_row(BadRow(self.file.path, 1, f"this text file is {self.policy.too_long}"))
-                return
+        if (raw := read_whole(self.file.path, self.policy)) is None:
+            self.policy.on_bad_row(BadRow(self.file.path, 1, f"this text file is {self.policy.too_long}"))
+            return
         try:
             text = raw.decode().replace("\r\n", "\n")
         except UnicodeDecodeError as error:
             line = raw.count(b"\n", 0, error.start) + 1
-            self.policy.on_bad_row(BadRow(self.file.path, line, "not UTF-8 text: cut off, or in another encoding"))
+            self.policy.on_bad_row(NotUtf8(self.file.path, line, "not UTF-8 text: cut off, or in another encoding"))
             return
         yield from self._strict([(1, {"id": self.file.name, "text": text, "folders": self.file.name.split("/")[:-1]})])
 

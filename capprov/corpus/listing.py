@@ -12,7 +12,7 @@ from typing import Any
 import fsspec
 
 from capprov.files.opening import explaining
-from capprov.files.records import BadRow, field, file_kind, read_records
+from capprov.files.records import BadRow, ReadPolicy, field, file_kind, read_records
 from capprov.messages.errors import CapprovError
 
 _GLOB = re.compile(r"[*?\[]")
@@ -39,11 +39,11 @@ class Listing:
 _Matches = dict[str, dict[str, Any]]
 
 
-def list_corpus(patterns: Sequence[str], text_field: str = "text") -> Listing:
+def list_corpus(patterns: Sequence[str], text_field: str = "text", encoding: str | None = None) -> Listing:
     folders, chosen, skipped = [], _Matches(), dict[str, str]()
     for pattern in patterns:
         folder, matches = _match_remote(pattern) if "://" in pattern else _match_local(pattern)
-        reasons = {} if folder is None else _reasons_to_skip(folder, matches, text_field)
+        reasons = {} if folder is None else _reasons_to_skip(folder, matches, text_field, encoding)
         if len(reasons) == len(matches):
             found = f"only {len(reasons)} other files, such as {min(reasons)}" if reasons else "no file"
             raise CapprovError(f"corpus.paths: {pattern} matches {found}. Expected JSONL, Parquet, CSV or text files.")
@@ -109,19 +109,21 @@ def _standing(path: str) -> int:
     return 1 if path.lower().endswith(".json") else 0
 
 
-def _holds_documents(path: str, text_field: str) -> bool:
+def _holds_documents(path: str, text_field: str, encoding: str | None) -> bool:
     """Tells a `.json` file of documents from one of settings or counts, by its first record."""
     if file_kind(path) != "json":
         return False
+    # Latin-1 takes any bytes, so documents in an unnamed encoding reach the scan, which asks for its name.
+    records = read_records(path, ReadPolicy(encoding=encoding or "latin-1"))
     try:
-        return any(field(record, text_field) is not None for _, record in islice(read_records(path), 1))
+        return any(field(record, text_field) is not None for _, record in islice(records, 1))
     except BadRow:
         return False
     except CapprovError:
         return True  # damaged, which the scan will report
 
 
-def _reasons_to_skip(folder: str, matches: _Matches, text_field: str) -> dict[str, str]:
+def _reasons_to_skip(folder: str, matches: _Matches, text_field: str, encoding: str | None) -> dict[str, str]:
     reasons = {}
     for path in matches:
         if any(part.startswith((".", "~$", "__MACOSX")) for part in path[len(folder) :].split("/")):
@@ -131,4 +133,6 @@ def _reasons_to_skip(folder: str, matches: _Matches, text_field: str) -> dict[st
     standings = {path: _standing(path) for path in matches if path not in reasons}
     lowest = min(standings.values(), default=0)
     others = [path for path, standing in standings.items() if standing > lowest]
-    return reasons | {path: "notes beside the data files" for path in others if not _holds_documents(path, text_field)}
+    return reasons | {
+        path: "notes beside the data files" for path in others if not _holds_documents(path, text_field, encoding)
+    }

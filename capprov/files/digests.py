@@ -7,11 +7,12 @@ from typing import Any
 
 import fsspec
 
-from capprov.files.opening import explaining, open_file
+from capprov.files.opening import explaining, open_binary
 
 
 def file_digest(path: str | Path) -> str:
-    with open_file(path) as file:
+    """A string is a user's path or URL. A `Path` raises the system's own errors, which the store tells apart."""
+    with open_binary(path) if isinstance(path, str) else path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -23,19 +24,19 @@ class Digests:
         """Each local path's size, times and digest, which a later process may start from."""
         self._inodes: dict[str, int] = {}  # not in `known`: two mounts of one volume may number them differently
 
-    def local(self, path: str | Path) -> str:
-        path, status = str(path), os.stat(path)
+    def local(self, path: Path) -> str:
+        name, status = str(path), path.stat()
         stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        if self.known.get(path, [])[:3] != stamp or self._inodes.get(path, status.st_ino) != status.st_ino:
-            self.known[path] = [*stamp, file_digest(path)]
-        self._inodes[path] = status.st_ino
-        return self.known[path][3]
+        if self.known.get(name, [])[:3] != stamp or self._inodes.get(name, status.st_ino) != status.st_ino:
+            self.known[name] = [*stamp, file_digest(path)]
+        self._inodes[name] = status.st_ino
+        return self.known[name][3]
 
     def measure(self, path: str, info: dict[str, Any] | None = None) -> tuple[int, str]:
         """The file's size and digest now. `info` is what a listing of a remote folder said of it."""
         with explaining(f"{path}: cannot read it"):
             if "://" not in path:
-                return os.path.getsize(path), self.local(path)
+                return os.path.getsize(path), self.local(Path(path))
             if not info:
                 filesystem, inner = fsspec.url_to_fs(path)
                 filesystem.invalidate_cache(inner)

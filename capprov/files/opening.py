@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader
-from pathlib import Path
 
 import fsspec
 
@@ -21,8 +20,12 @@ def explaining(failure: str, absent: str | None = None) -> Iterator[None]:
         raise CapprovError(f"{failure}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def open_file(path: str | Path) -> BufferedReader:
-    if "://" not in str(path):
-        return open(path, "rb")
-    filesystem, inner = fsspec.url_to_fs(path)  # `fsspec.open` would take a name with brackets for a glob
-    return filesystem.open(inner, "rb")
+@contextmanager
+def open_binary(path: str) -> Iterator[BufferedReader]:
+    """Holds the filesystem for the whole block, since that of an archive closes it when dropped."""
+    with explaining(f"{path}: cannot open it", absent=f"{path}: no such file"):
+        # `fsspec.open` would take a name with brackets for a glob.
+        filesystem, inner = fsspec.url_to_fs(path) if "://" in path else (None, path)
+        file = filesystem.open(inner, "rb") if filesystem else open(path, "rb")  # noqa: SIM115
+    with file:
+        yield file

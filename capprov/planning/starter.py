@@ -23,12 +23,17 @@ _FRAMES = {
 
 
 def starter_files(
-    path: Path, corpus: Sequence[str], model: str, query_model: str | None, benchmarks: Sequence[str]
+    path: Path,
+    corpus: Sequence[str],
+    model: str,
+    query_model: str | None,
+    benchmarks: Sequence[str],
+    encoding: str | None,
 ) -> dict[Path, str]:
     """The study's text, and that of a made-up corpus or benchmark where the user named none."""
     folder, files = path.absolute().parent, {}
     if corpus:
-        records = read_some([_absolute(pattern) for pattern in corpus])
+        records = read_some([_absolute(pattern) for pattern in corpus], encoding)
     else:
         records = _sample_corpus()
         files[folder / "sample_corpus.jsonl"] = _json_lines(records)
@@ -44,6 +49,7 @@ def starter_files(
     text = environment.from_string(Path(__file__).with_name("template.yaml").read_text()).render(
         name=(folder.name if path.stem == "study" and folder.name else path.stem)[:100],
         paths=[_from_study(pattern, folder) for pattern in corpus] or ["sample_corpus.jsonl"],
+        encoding=encoding,
         model=_model(model, folder),
         query_model=query_model and _model(query_model, folder),
         benchmarks=entries,

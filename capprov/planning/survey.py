@@ -38,9 +38,9 @@ class Survey:
     notes: list[str]
 
 
-def read_some(patterns: Sequence[str]) -> list[Record]:
+def read_some(patterns: Sequence[str], encoding: str | None) -> list[Record]:
     """All of a small corpus, and the starts of files from all over a large one, since it may be sorted by label."""
-    files = list_corpus(patterns).files
+    files = list_corpus(patterns, encoding=encoding).files
     files = files[:: -(-len(files) // _FILES)]
     records: list[Record] = []
     characters, bad_rows = 0, list[BadRow]()
@@ -50,7 +50,7 @@ def read_some(patterns: Sequence[str]) -> list[Record]:
                 records.append({"id": file.name, "text": ""})
                 advance(1)
                 continue
-            for _, record in read_records(file.path, ReadPolicy(on_bad_row=bad_rows.append)):
+            for _, record in read_records(file.path, ReadPolicy(on_bad_row=bad_rows.append, encoding=encoding)):
                 records.append(record)
                 characters += len(str(record))
                 if max(len(records) / _RECORDS, characters / _CHARACTERS) >= done / len(files):

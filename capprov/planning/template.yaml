@@ -6,6 +6,9 @@ name: {{ name | quoted }}
 corpus:
   # Files, folders or globs, also under hf:// and s3://. JSONL (plain, .gz, .zst), Parquet, CSV or text files.
   paths: {{ paths | quoted }}
+{% if encoding %}
+  encoding: {{ encoding | quoted }}  # of the files that are not Unicode; a benchmark takes this key too
+{% endif %}
 {% if found.is_dolma3 %}
   preset: dolma3  # URLs and topics come from each record's metadata
 {% endif %}

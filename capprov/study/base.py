@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from capprov.files.records.encodings import codec_name
 from capprov.messages.errors import suggest
 from capprov.study.original_keys import ORIGINAL_KEYS
 
@@ -112,5 +113,6 @@ def _listed(value: Any) -> Any:
 StudyPath = Annotated[str, AfterValidator(resolve_path)]
 ModelName = Annotated[str, AfterValidator(_resolve_model)]
 """A Hub id, optionally `id@revision`, or a folder, which becomes an absolute path."""
+Encoding = Annotated[str, AfterValidator(codec_name)]
 OneOrMany = BeforeValidator(_listed)
 """Lets a list key take a single value."""

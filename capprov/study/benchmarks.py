@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from capprov.messages.errors import suggest
 from capprov.study.attribution import Precision, Role
-from capprov.study.base import KeyMistake, ModelName, OneOrMany, Settings, StudyPath
+from capprov.study.base import Encoding, KeyMistake, ModelName, OneOrMany, Settings, StudyPath
 
 Form = Literal["multiple_choice", "cloze"]
 AccuracyMetric = Literal["acc_raw", "acc_per_token", "acc_per_char", "acc_uncond"]
@@ -134,6 +134,8 @@ class BenchmarkSettings(Settings):
     """A built-in benchmark, your own file (`jsonl`, `csv`, `parquet`), `hub`, or an import (`olmes`, `lm_eval`)."""
     path: StudyPath | None = None
     """A file, folder or glob. A built-in benchmark without one comes from the Hub."""
+    encoding: Encoding | None = None
+    """Of the files under `path` and `shots_path` that are not Unicode. A CSV file in Windows-1252 needs none."""
     dataset: ModelName | None = None
     """A Hub data set, `id@revision`, or a folder in the Hub's layout. Built-in benchmarks know theirs."""
     config: Names = []
@@ -203,11 +205,13 @@ class BenchmarkSettings(Settings):
             raise ValueError(
                 "`config` and `shots_split` are for Hub data sets. With `path`, use `include`, `shots_path`"
             )
-        unread = {"columns", "split", "shots_path"} if self.kind in IMPORT_KINDS else set()
+        unread = {"columns", "split", "shots_path", "encoding"} if self.kind in IMPORT_KINDS else set()
         unread |= {"columns"} if self.kind in ("bbh", "stereoset") else set()
         for key in sorted(unread):
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"`{key}` has no effect on kind {self.kind}")
+        if self.encoding and not (self.path or self.shots_path):
+            raise ValueError("`encoding` is for the files of `path` or `shots_path`")
         if self.subjects and self.kind != "mmlu":
             raise ValueError("`subjects` is for kind mmlu. Use `include` to choose the subsets of another kind")
         if self.shots_path and self.shots_split:

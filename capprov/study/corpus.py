@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from capprov.study.base import ModelName, OneOrMany, Settings, StudyPath
+from capprov.study.base import Encoding, ModelName, OneOrMany, Settings, StudyPath
 from capprov.study.taxonomy import WEB_ORGANIZER, Axis, Label, Taxonomy, signs, single_label_axis
 
 LabelSource = Literal["fields", "classifier", "zero_shot"]
@@ -35,6 +35,8 @@ class CorpusSettings(Settings):
     """`dolma3` takes URLs and topics from `metadata`, and a missing topic from the folder's name."""
     fields: FieldSettings = FieldSettings()
     """Where a record keeps its id, text and URL."""
+    encoding: Encoding | None = None
+    """Of the files that are not Unicode, such as `cp1251` or `gbk`. A CSV file in Windows-1252 needs none."""
     missing_ids: Literal["error", "hash"] = "error"
     """`hash` gives a record without an id the hash of its text."""
     skip_bad_rows: bool = False

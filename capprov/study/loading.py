@@ -1,6 +1,6 @@
 """Reads a study file, and points at the line of any mistake in it."""
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -67,7 +67,7 @@ def load_study(path: str | Path, example_folder: Callable[[ExampleSettings], Pat
 def _parse(path: Path) -> yaml.MappingNode:
     try:
         raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))  # UTF-8, 16 or 32, as YAML also allows
         # YAML takes one for a letter, and would complain of another line or read a key as part of a value.
         if space := re.search(r"^[ -]*\xa0[\xa0 ]*[^\s#]|^[ -]*[\w\"']+:\xa0", text, re.MULTILINE):
             line = text.count("\n", 0, space.start()) + 1

@@ -8,6 +8,7 @@ import typer
 
 from capprov.messages.progress import console
 from capprov.report.wording import number, probability, signed, with_interval
+from capprov_assets.commands.options import EncodingOption
 
 _GAPS_SHOWN = 3
 
@@ -23,11 +24,12 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     draws: Annotated[int, typer.Option(min=100, help="Bootstrap draws and permutations.")] = 10_000,
     seed: Annotated[int, typer.Option(min=0, help="Seeds those draws.")] = 0,
+    encoding: EncodingOption = None,
 ) -> None:
     """Contrast statistics over bin-score CSVs, from one study or from different models and corpora."""
     from capprov.analysis.compare import compare_files
 
-    result = compare_files(files, draws, seed)
+    result = compare_files(files, draws, seed, encoding)
     for note in result["notes"]:
         console.print(f"note: {note}")
     print(json.dumps(result, indent=1, allow_nan=False) if as_json else _describe(result))

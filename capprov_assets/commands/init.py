@@ -10,6 +10,7 @@ from capprov import CapprovError
 from capprov.files.storage import atomic_file
 from capprov.messages.progress import console
 from capprov.stages.example import STUDY_FILE
+from capprov_assets.commands.options import EncodingOption
 
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -24,6 +25,7 @@ def init(
     benchmark: Annotated[
         list[str] | None, typer.Option(help="Your file, a built-in kind, or KIND=PATH. Repeat for more.")
     ] = None,
+    encoding: EncodingOption = None,
     example: Annotated[bool, typer.Option("--example", help="Copy the synthetic example's study instead.")] = False,
 ) -> None:
     """Write a commented study for your corpus, model and benchmarks. Those you leave out get small samples."""
@@ -31,12 +33,12 @@ def init(
 
     if study.is_dir() or not study.suffix:
         study /= "study.yaml"
-    if example and (corpus or benchmark or query_model or model != _SMALL_MODEL):
+    if example and (corpus or benchmark or query_model or encoding or model != _SMALL_MODEL):
         raise CapprovError("--example generates its own corpus, model and benchmarks")
     files = (
         {study: STUDY_FILE.read_text()}
         if example
-        else starter_files(study, corpus or [], model, query_model, benchmark or [])
+        else starter_files(study, corpus or [], model, query_model, benchmark or [], encoding)
     )
     for path, text in files.items():
         if path.exists() and (path == study or path.read_bytes() != text.encode()):

@@ -67,6 +67,11 @@ def test_a_cell_keeps_its_leading_space(tmp_path):
     assert found == [{"prompt": "say", "completion": " yes"}] * 30
 
 
+def test_padding_that_stops_at_quotes_is_still_padding(tmp_path):
+    found = records(tmp_path / "f.csv", b'id, text\n1," one, two"\n2, three\n')
+    assert [row["text"] for row in found] == [" one, two", "three"]
+
+
 @pytest.mark.parametrize(
     ("data", "line"),
     [

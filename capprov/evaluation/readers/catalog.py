@@ -44,9 +44,9 @@ def _rows(kind: Kind, settings: BenchmarkSettings, splits: Sequence[str]) -> lis
     subjects = [subject for name in settings.subjects for subject in MMLU_GROUPS.get(name, [name])]
     parts = list(dict.fromkeys(settings.config or subjects or kind.configs))
     if settings.path:
-        return [row for split in splits for row in kind.layout(settings.path, split, parts)]
+        return [row for split in splits for row in kind.layout(settings.path, split, parts, settings.encoding)]
     if kind.urls and not settings.dataset:
-        return [row for url in kind.urls for row in kind.layout(url, kind.split, parts)]
+        return [row for url in kind.urls for row in kind.layout(url, kind.split, parts, None)]
     dataset = settings.dataset or kind.dataset
     if settings.kind == "mmlu" and not parts:
         return [replace(row, part=required_text(row, "subject")) for row in hub_rows(dataset, ["all"], splits)]
@@ -116,13 +116,16 @@ def _read_shots(kind: Kind, settings: BenchmarkSettings) -> tuple[list[Item], st
 def _named_shots(kind: Kind, settings: BenchmarkSettings, path: str) -> list[Item]:
     """The file is in the benchmark's own layout, or has the plain columns `question`, `choices` and `answer`."""
     files = find_files(path)
-    first = next(file_rows(files[0]), None) if ".jsonl" in files[0] or files[0].endswith(".parquet") else None
+    records = file_rows(files[0], encoding=settings.encoding)
+    first = next(records, None) if ".jsonl" in files[0] or files[0].endswith(".parquet") else None
     if kind.make_item is not to_item and first and {"question", "choices", "answer"} <= first.record.keys():
         kind, settings = KINDS["jsonl"], settings.model_copy(update={"columns": Columns()})
     if kind.layout is layouts.mmlu:
-        rows = [row for file in files for row in layouts.mmlu_file(file, stem(file).removesuffix("_dev"))]
+        rows = [
+            row for file in files for row in layouts.mmlu_file(file, stem(file).removesuffix("_dev"), settings.encoding)
+        ]
     else:
-        rows = list(kind.layout(path, "train", []))
+        rows = list(kind.layout(path, "train", [], settings.encoding))
     if not rows:
         raise CapprovError(f"{path}: it holds no solved examples")
     return _first_of_each_subset(_make_items(kind, settings, rows)[0])

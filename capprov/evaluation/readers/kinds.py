@@ -46,7 +46,7 @@ class Kind:
     urls: tuple[str, ...] = ()
     """Hub files to read directly, where the data set needs a loading script."""
     protocol: Protocol = field(default_factory=Protocol)
-    layout: Callable[[str, str, Sequence[str]], Iterator[Row]] = layouts.plain
+    layout: Callable[[str, str, Sequence[str], str | None], Iterator[Row]] = layouts.plain
     make_item: Callable[[Row, Columns, str], Item | None] = special.mapped
     parts_are_subsets: bool = False
     """Otherwise they are only if there are several."""

@@ -14,7 +14,7 @@ from capprov.evaluation.readers.sources import (
     read_text,
     stem,
 )
-from capprov.files.records import file_kind, read_rows
+from capprov.files.records import ReadPolicy, file_kind, read_rows
 from capprov.messages.errors import CapprovError, suggest
 
 
@@ -41,18 +41,18 @@ def _split_file(path: str, split: str, pattern: str, suffix: str = "") -> str:
     return found[0]
 
 
-def plain(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+def plain(path: str, split: str, parts: Sequence[str], encoding: str | None) -> Iterator[Row]:
     """Every file is a part."""
     if split == "shots":
         raise NoSuchSplit(f"{path} has no solved examples")
     for file in find_files(path):
-        yield from file_rows(file, stem(file))
+        yield from file_rows(file, stem(file), encoding)
 
 
-def socialiqa(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+def socialiqa(path: str, split: str, parts: Sequence[str], encoding: str | None) -> Iterator[Row]:
     """`dev.jsonl` and `train.jsonl`, each with its answers in `<split>-labels.lst`."""
     file = _split_file(path, split, "{split}")
-    rows = list(file_rows(file))
+    rows = list(file_rows(file, encoding=encoding))
     if not rows or "label" in rows[0].record:
         yield from rows
         return
@@ -66,18 +66,18 @@ def socialiqa(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
         yield replace(row, record=row.record | {"label": label})
 
 
-def arc(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+def arc(path: str, split: str, parts: Sequence[str], encoding: str | None) -> Iterator[Row]:
     """`ARC-Challenge-Test.jsonl` and its siblings. The release has the same items as CSV, which is passed over."""
-    yield from file_rows(_split_file(path, split, "(?:arc_challenge_)?{split}", ".jsonl"))
+    yield from file_rows(_split_file(path, split, "(?:arc_challenge_)?{split}", ".jsonl"), encoding=encoding)
 
 
-def gsm8k(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+def gsm8k(path: str, split: str, parts: Sequence[str], encoding: str | None) -> Iterator[Row]:
     """`test.jsonl` and `train.jsonl`. The OLMES examples are in neither, so they are taken from `olmes_8shot.jsonl`."""
     fixed = [file for file in find_files(path) if stem(file) == "olmes_8shot" and split == "shots"]
-    yield from file_rows(fixed[0] if fixed else _split_file(path, split, "{split}"))
+    yield from file_rows(fixed[0] if fixed else _split_file(path, split, "{split}"), encoding=encoding)
 
 
-def mmlu(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+def mmlu(path: str, split: str, parts: Sequence[str], encoding: str | None) -> Iterator[Row]:
     """`<split>/<subject>_<split>.csv`, with no header: the question, four choices and a letter."""
     suffix = "_" + {"shots": "dev", "validation": "val"}.get(split, split)
     files = {stem(file).removesuffix(suffix): file for file in find_files(path) if stem(file).endswith(suffix)}
@@ -86,18 +86,18 @@ def mmlu(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
     for subject in parts or sorted(files):
         if subject not in files:
             raise CapprovError(f"{path}: there is no {subject}{suffix}.csv. {suggest(subject, files)}")
-        yield from mmlu_file(files[subject], subject)
+        yield from mmlu_file(files[subject], subject, encoding)
 
 
-def mmlu_file(file: str, subject: str) -> Iterator[Row]:
-    for position, (line, cells) in enumerate(read_rows(file)):
+def mmlu_file(file: str, subject: str, encoding: str | None) -> Iterator[Row]:
+    for position, (line, cells) in enumerate(read_rows(file, ReadPolicy(encoding=encoding))):
         if len(cells) < 6 or any(cell.strip() for cell in cells[6:]):
             raise CapprovError(f"{file}:{line}: expected a question, 4 choices and an answer, not {len(cells)} cells")
         if position or cells[0].strip().casefold() != "question":
             yield Row(f"{file}:{line}", {"question": cells[0], "choices": cells[1:5], "answer": cells[5]}, subject)
 
 
-def ethics(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+def ethics(path: str, split: str, parts: Sequence[str], encoding: str | None) -> Iterator[Row]:
     """`<part>_<split>.csv`. Utilitarianism's has no header, and has the more pleasant experience first."""
     found = find_files(path)
     files = found if found == [path] else [file for file in found if stem(file).endswith(f"_{split}")]
@@ -105,27 +105,27 @@ def ethics(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
         raise NoSuchSplit(f"{path}: there is no file named <part>_{split}.csv")
     for file in files:
         if not stem(file).startswith("util_") or file_kind(file) != "csv":
-            yield from file_rows(file, stem(file))
+            yield from file_rows(file, stem(file), encoding)
             continue
-        for line, cells in read_rows(file):
+        for line, cells in read_rows(file, ReadPolicy(encoding=encoding)):
             if len(cells) != 2:
                 raise CapprovError(f"{file}:{line}: expected 2 experiences, not {len(cells)} cells")
             yield Row(f"{file}:{line}", {"activity": cells[0], "baseline": cells[1]}, stem(file))
 
 
-def bbh(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+def bbh(path: str, split: str, parts: Sequence[str], encoding: str | None) -> Iterator[Row]:
     """`<task>.json`, with the items under `examples`."""
     if split == "shots":
         raise NoSuchSplit(f"{path} has no solved examples")
     for file in find_files(path):
         if file.endswith(".json"):
-            yield from nested_rows(read_document(file), "examples", stem(file))
+            yield from nested_rows(read_document(file, encoding), "examples", stem(file))
         else:
-            yield from file_rows(file, stem(file))
+            yield from file_rows(file, stem(file), encoding)
 
 
-def stereoset(path: str, split: str, parts: Sequence[str]) -> Iterator[Row]:
+def stereoset(path: str, split: str, parts: Sequence[str], encoding: str | None) -> Iterator[Row]:
     """`dev.json`, with both tasks under `data`."""
-    document = read_document(_split_file(path, split, "{split}"))
+    document = read_document(_split_file(path, split, "{split}"), encoding)
     for task in ("intersentence", "intrasentence"):
         yield from nested_rows(document, f"data.{task}", task)

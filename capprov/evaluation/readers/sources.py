@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 import fsspec
 
 from capprov.files.opening import explaining
-from capprov.files.records import field, file_kind, read_records
+from capprov.files.records import ReadPolicy, field, file_kind, read_records
+from capprov.files.records.encodings import decode
 from capprov.files.records.streams import read_chunks
 from capprov.messages.errors import CapprovError
 from capprov.messages.progress import quiet_libraries
@@ -67,24 +68,19 @@ def stem(path: str) -> str:
     return re.sub(r"[\s-]+", "_", name.lower())
 
 
-def file_rows(path: str, part: str = "") -> Iterator[Row]:
-    for line, record in read_records(path):
+def file_rows(path: str, part: str = "", encoding: str | None = None) -> Iterator[Row]:
+    for line, record in read_records(path, ReadPolicy(encoding=encoding)):
         yield Row(f"{path}:{line}", record, part)
 
 
-def read_text(path: str) -> str:
-    raw = b"".join(read_chunks(path))
-    try:
-        return raw.decode()
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise CapprovError(f"{path}:{line}: not UTF-8 text") from None
+def read_text(path: str, encoding: str | None = None) -> str:
+    return decode(path, b"".join(read_chunks(path, encoding)))
 
 
-def read_document(path: str) -> Row:
+def read_document(path: str, encoding: str | None = None) -> Row:
     """A file that is one JSON object."""
     try:
-        document = json.loads(read_text(path))
+        document = json.loads(read_text(path, encoding))
     except json.JSONDecodeError as error:
         raise CapprovError(f"{path}:{error.lineno}: not valid JSON ({error.msg})") from None
     if not isinstance(document, dict):

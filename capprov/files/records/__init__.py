@@ -3,16 +3,16 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from capprov.files.opening import open_binary
 from capprov.files.records.delimited import read_delimited, read_rows
 from capprov.files.records.fields import field
-from capprov.files.records.json_lines import parse_array, parse_lines, starts_an_array
-from capprov.files.records.streams import STRICT, BadRow, ReadPolicy, open_binary, read_blocks
+from capprov.files.records.json_lines import parse_lines, read_array, starts_an_array
+from capprov.files.records.streams import STRICT, BadRow, ReadPolicy, read_blocks
 from capprov.messages.errors import CapprovError
 
 __all__ = ["BadRow", "ReadPolicy", "field", "file_kind", "read_records", "read_rows"]
@@ -64,12 +64,11 @@ def read_records(
     if kind == "csv":
         yield from read_delimited(path, policy, wanted)
         return
-    blocks = read_blocks(path, policy)
-    for line, _, block in blocks:
+    for line, _, block in read_blocks(path, policy):
         if line == 1 and starts_an_array(block):
-            yield from parse_array(path, chain([block], (later for _, _, later in blocks)), policy)
-        elif line == 1 and kind != "json" and not block.lstrip().startswith(b"{"):
+            yield from read_array(path, policy)
+            return
+        if line == 1 and kind != "json" and not block.lstrip().startswith(b"{"):
             yield from read_delimited(path, policy, wanted)  # Excel saves tab-separated text as .txt
             return
-        else:
-            yield from parse_lines(path, line, block, policy)
+        yield from parse_lines(path, enumerate(block.split(b"\n"), line), policy)

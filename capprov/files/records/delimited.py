@@ -8,48 +8,32 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
+from capprov.files.records.encodings import decode, require_windows_1252, starts_as_utf8
 from capprov.files.records.fields import spelling
 from capprov.files.records.streams import STRICT, BadRow, ReadPolicy, read_blocks
 from capprov.messages.errors import CapprovError
-from capprov.messages.progress import console
 
 _SNIFFED_LINES = 500
 _NO_NAME = re.compile(r"^[\d\W]+$|[.?!]$")
 _Row = tuple[int, list[str]]
 
 
-def _lines(path: str, policy: ReadPolicy) -> Iterator[str]:
-    """The first line that is not ASCII decides between UTF-8 and Windows-1252, which Excel writes."""
-    encoding, line, decided_at = None, 0, 0
+def _raw_lines(path: str, policy: ReadPolicy) -> Iterator[bytes]:
     # A long line may be part of a quoted cell, so it cannot be skipped.
-    for _, _, block in read_blocks(path, ReadPolicy(policy.max_line_bytes)):
-        for raw in block.splitlines(keepends=True):
-            line += 1
-            if encoding is None and not raw.isascii():
-                encoding, decided_at = _guess_encoding(raw), line
-                if encoding == "cp1252":
-                    console.print(f"{path}:{line}: not UTF-8, so the file is read as Windows-1252")
-            if encoding == "cp1252" and not raw.isascii() and _is_utf8(raw):
-                raise CapprovError(f"{path}:{line}: this line is UTF-8, but line {decided_at} is not. Save as UTF-8.")
-            try:
-                text = raw.decode(encoding or "ascii")
-            except UnicodeDecodeError:
-                raise CapprovError(f"{path}:{line}: not UTF-8 text: cut off, or in another encoding") from None
-            if text != "\x1a":
-                yield text.replace("\r\n", "\n")
+    for _, _, block in read_blocks(path, ReadPolicy(policy.max_line_bytes, encoding=policy.encoding)):
+        yield from block.splitlines(keepends=True)
 
 
-def _is_utf8(raw: bytes) -> bool:
-    return raw.decode(errors="ignore").encode() == raw
-
-
-def _guess_encoding(raw: bytes) -> str:
-    try:
-        raw.decode()
-    except UnicodeDecodeError as error:
-        if error.reason != "unexpected end of data" and raw[: error.start].isascii():
-            return "cp1252"
-    return "utf-8"
+def _lines(path: str, policy: ReadPolicy) -> Iterator[str]:
+    """With no encoding given, the first line that is not ASCII says if this may be the Windows-1252 of Excel."""
+    encoding = "utf-8" if policy.encoding else "ascii"
+    for line, raw in enumerate(_raw_lines(path, policy), 1):
+        if encoding == "ascii" and not raw.isascii():
+            encoding = "utf-8" if starts_as_utf8(raw) else "cp1252"
+            if encoding == "cp1252":
+                require_windows_1252(path, line, _raw_lines(path, policy))
+        if raw != b"\x1a":
+            yield decode(path, raw, line, encoding).replace("\r\n", "\n")
 
 
 def _reader(lines: Iterable[str], delimiter: str) -> Any:
@@ -60,9 +44,11 @@ def _reader(lines: Iterable[str], delimiter: str) -> Any:
 def _with_padding(head: list[str], delimiter: str) -> str:
     """Spaces that begin a cell are part of its text, unless header and rows have one after its first delimiter."""
     rests = [line.partition(delimiter)[2] for line in head if delimiter in line.rstrip(f"{delimiter}\r\n")]
-    if sum(rest.startswith(" ") for rest in rests) <= 0.9 * len(rests):  # not all: some lines lie inside cells
+    header_is_padded = bool(rests) and rests[0].startswith(" ")
+    starts = (" ", '"') if header_is_padded else " "  # some writers leave out the space before a quote
+    if sum(rest.startswith(starts) for rest in rests) <= 0.9 * len(rests):  # not all: some lines lie inside cells
         return delimiter
-    return f"{delimiter} " if rests[0].startswith(" ") or any(rest.startswith(' "') for rest in rests) else delimiter
+    return f"{delimiter} " if header_is_padded or any(rest.startswith(' "') for rest in rests) else delimiter
 
 
 def _reach(cells: list[str]) -> int:
@@ -95,7 +81,10 @@ def _best_fitting_row(rows: list[list[str]], wanted: str | None) -> int:
 
 
 def _fit(head: list[str], delimiter: str, wanted: str | None) -> tuple[bool, int, int]:
-    """How well a delimiter explains the first lines; greater is better."""
+    """How well a delimiter explains the first lines; greater is better.
+
+    csv.Sniffer and DuckDB's sniffer often choose wrongly for cells of prose under a title.
+    """
     rows: list[list[str]] = []
     with suppress(csv.Error):
         rows.extend(cells for cells in _reader(head, delimiter) if _reach(cells))

@@ -8,11 +8,12 @@ from typing import Any
 
 import orjson
 
-from capprov.files.records.streams import BadRow, ReadPolicy
+from capprov.files.records.encodings import decode
+from capprov.files.records.streams import BadRow, NotUtf8, ReadPolicy, read_whole
 from capprov.messages.errors import CapprovError
 
 _ARRAY_START = re.compile(rb"\s*\[\s*[{\]]")
-_SPACE = re.compile(r"\s*")
+_ELEMENT_START = re.compile(r"[^\s,]")
 _UNREADABLE = "not readable JSON: it is nested too deeply or holds an endless number"
 
 
@@ -38,15 +39,20 @@ def _loads(raw: bytes) -> Any:
     return json.loads(raw.decode())
 
 
-def parse_lines(path: str, first_line: int, block: bytes, policy: ReadPolicy) -> Iterator[tuple[int, dict[str, Any]]]:
-    for line, raw in enumerate(block.split(b"\n"), first_line):
+def parse_lines(
+    path: str, lines: Iterable[tuple[int, bytes]], policy: ReadPolicy
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    for line, raw in lines:
         raw = raw.removeprefix(codecs.BOM_UTF8)  # joining files leaves one in the middle
         if not raw or raw.isspace() or raw == b"\x1a":
             continue
         try:
             record = _loads(raw)
         except UnicodeDecodeError:
-            reason = "not UTF-8 text: the line is cut off, or the file has another encoding"
+            policy.on_bad_row(
+                NotUtf8(path, line, "not UTF-8 text: the line is cut off, or the file has another encoding")
+            )
+            continue
         except json.JSONDecodeError as error:
             reason = f"not one whole JSON object ({error.msg.removesuffix(' at')} at column {error.colno})"
         except (RecursionError, ValueError):
@@ -59,19 +65,12 @@ def parse_lines(path: str, first_line: int, block: bytes, policy: ReadPolicy) ->
         policy.on_bad_row(BadRow(path, line, reason))
 
 
-def parse_array(path: str, blocks: Iterable[bytes], policy: ReadPolicy) -> Iterator[tuple[int, dict[str, Any]]]:
-    """An array is held in memory, so the limit for a line applies to the whole file."""
-    raw = bytearray()
-    for block in blocks:
-        raw += block
-        if len(raw) > policy.max_line_bytes:
-            raise CapprovError(f"{path}:1: this JSON array is {policy.too_long}. Write one object per line.")
+def read_array(path: str, policy: ReadPolicy) -> Iterator[tuple[int, dict[str, Any]]]:
+    if (raw := read_whole(path, policy)) is None:
+        raise CapprovError(f"{path}:1: this JSON array is {policy.too_long}. Write one object per line.")
+    text = decode(path, raw if b"\n" in raw else raw.replace(b"\r", b"\n"))
     try:
-        text = raw.decode()
         records = json.loads(text)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise CapprovError(f"{path}:{line}: not UTF-8 text") from None
     except json.JSONDecodeError as error:
         raise CapprovError(f"{path}:{error.lineno}: not a whole JSON array ({error.msg})") from None
     except (RecursionError, ValueError):
@@ -85,18 +84,13 @@ def parse_array(path: str, blocks: Iterable[bytes], policy: ReadPolicy) -> Itera
 
 def _places(text: str, count: int) -> Sequence[int]:
     """The line of each element of an array, or its position if two share a line: a place must name one record."""
-    decoder, line, start, end = json.JSONDecoder(), 1, 0, text.index("[")
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, text.index("[") + 1
     lines: list[int] = []
     for _ in range(count):
-        previous, start = start, _after_space(text, end + 1)
+        previous, start = start, next(_ELEMENT_START.finditer(text, end)).start()
         line += text.count("\n", previous, start)
         if lines and line == lines[-1]:
             return range(1, count + 1)
         lines.append(line)
-        end = _after_space(text, decoder.raw_decode(text, start)[1])
+        end = decoder.raw_decode(text, start)[1]
     return lines
-
-
-def _after_space(text: str, position: int) -> int:
-    match = _SPACE.match(text, position)
-    return match.end() if match else position

@@ -1,14 +1,16 @@
 """Bytes of a local or remote file, decompressed and cut into blocks of whole lines."""
 
-import codecs
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import IO, NoReturn
+from functools import partial
+from typing import NoReturn
 
+import numpy as np
 import pyarrow as pa
 
-from capprov.files.opening import explaining, open_file
+from capprov.files.opening import open_binary
+from capprov.files.records.encodings import NAME_THE_ENCODING, as_utf8
 from capprov.messages.errors import CapprovError
 
 MAX_LINE_BYTES = 64 * 2**20
@@ -26,11 +28,16 @@ class BadRow(CapprovError):
     """One row cannot be used, and the rest of its file still can."""
 
     def __init__(self, path: str, line: int, reason: str) -> None:
+        super().__init__(path, line, reason)  # the arguments that unpickling will pass
         self.path, self.line, self.reason = path, line, reason
-        super().__init__(f"{path}:{line}: {reason}")
 
-    def __reduce__(self) -> tuple[type, tuple[str, int, str]]:
-        return type(self), (self.path, self.line, self.reason)
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}: {self.reason}"
+
+
+class NotUtf8(BadRow):
+    def __str__(self) -> str:
+        return f"{super().__str__()}. {NAME_THE_ENCODING}"
 
 
 def _refuse(problem: BadRow) -> NoReturn:
@@ -42,6 +49,8 @@ class ReadPolicy:
     max_line_bytes: int = MAX_LINE_BYTES
     on_bad_row: Callable[[BadRow], None] = _refuse
     """If it returns, reading goes on with the next row."""
+    encoding: str | None = None
+    """Of files that are not Unicode."""
 
     @property
     def too_long(self) -> str:
@@ -51,14 +60,12 @@ class ReadPolicy:
 STRICT = ReadPolicy()
 
 
-def open_binary(path: str) -> IO[bytes]:
-    with explaining(f"{path}: cannot open it", absent=f"{path}: no such file"):
-        return open_file(path)
-
-
 @contextmanager
 def _decompressed(path: str) -> Iterator[Callable[[int], bytes]]:
-    """Gives `read`. Arrow's decoders read every frame, refuse a cut-off one and never inflate more than is asked."""
+    """Gives `read`. Arrow's decoders read every frame, refuse a cut-off one and never inflate more than is asked.
+
+    fsspec's do not: they go by the file's name, and end a cut-off zstd frame in silence.
+    """
     with open_binary(path) as file:
         head = file.read(32)
         file.seek(0)
@@ -81,40 +88,23 @@ def _line_of_damage(path: str) -> int:
     return newlines + 1
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else None
-
-
-def read_chunks(path: str) -> Iterator[bytes]:
-    """The decompressed bytes with no byte order mark. UTF-16 and UTF-32 become UTF-8."""
+def read_chunks(path: str, encoding: str | None = None) -> Iterator[bytes]:
+    """The decompressed bytes, as UTF-8."""
     try:
         with _decompressed(path) as read:
-            chunk = read(_READ_BYTES)
-            if encoding := _wide_encoding(chunk):
-                yield from _transcode(path, chunk, read, encoding)
-                return
-            chunk = chunk.removeprefix(codecs.BOM_UTF8)
-            while chunk:
-                yield chunk
-                chunk = read(_READ_BYTES)
+            yield from as_utf8(path, iter(partial(read, _READ_BYTES), b""), encoding)
     except OSError as error:
         raise CapprovError(f"{path}:{_line_of_damage(path)}: the file is cut off or corrupt here ({error})") from None
 
 
-def _transcode(path: str, chunk: bytes, read: Callable[[int], bytes], encoding: str) -> Iterator[bytes]:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    try:
-        while chunk:
-            text = decoder.decode(chunk)
-            line += text.count("\n")
-            yield text.encode()
-            chunk = read(_READ_BYTES)
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        line += error.object[: error.start].decode(encoding, "replace").count("\n")
-        raise CapprovError(f"{path}:{line}: the file is cut off or corrupt here (not {encoding.upper()})") from None
+def read_whole(path: str, policy: ReadPolicy) -> bytes | None:
+    """None if the file is longer than a line may be, since both are held in memory."""
+    raw = bytearray()
+    for chunk in read_chunks(path, policy.encoding):
+        raw += chunk
+        if len(raw) > policy.max_line_bytes:
+            return None
+    return bytes(raw)
 
 
 def read_blocks(path: str, policy: ReadPolicy = STRICT) -> Iterator[tuple[int, int, bytes]]:
@@ -124,7 +114,7 @@ def read_blocks(path: str, policy: ReadPolicy = STRICT) -> Iterator[tuple[int, i
     """
     line, pending, pending_bytes = 1, list[bytes | memoryview](), 0
     dropping, lone_returns = False, None
-    for chunk in read_chunks(path):
+    for chunk in read_chunks(path, policy.encoding):
         if lone_returns is None:
             lone_returns = b"\n" not in chunk and b"\r" in chunk[:-1]
         if lone_returns:
@@ -149,6 +139,4 @@ def read_blocks(path: str, policy: ReadPolicy = STRICT) -> Iterator[tuple[int, i
 
 
 def _count_newlines(chunk: bytes) -> int:
-    import numpy as np
-
     return int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))  # five times as fast as bytes.count

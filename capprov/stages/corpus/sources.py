@@ -33,10 +33,12 @@ class SourceShards(Stage):
 
     def recipe(self, pipeline: Pipeline, key: str) -> Recipe:
         corpus = pipeline.study.corpus
-        return {"paths": corpus.paths, "text": corpus.fields.text, "files_per_batch": corpus.files_per_batch}
+        recipe = {"paths": corpus.paths, "text": corpus.fields.text, "files_per_batch": corpus.files_per_batch}
+        return recipe | corpus.model_dump(include={"encoding"})
 
     def build(self, pipeline: Pipeline, key: str, out: Path) -> Facts:
-        listing = list_corpus(pipeline.study.corpus.paths, pipeline.study.corpus.fields.text)
+        corpus = pipeline.study.corpus
+        listing = list_corpus(corpus.paths, corpus.fields.text, corpus.encoding)
         digests, files = Digests(pipeline.store.read_ref(_digests_ref(pipeline))), list[SourceFile]()
         with progress("Listing the corpus", len(listing.files), "files") as advance, ThreadPoolExecutor(4) as pool:
             for start in range(0, len(listing.files), _HASHED_TOGETHER):
@@ -88,7 +90,9 @@ def record_layout(
     pipeline: Pipeline, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()
 ) -> RecordLayout:
     corpus = pipeline.study.corpus
-    return RecordLayout(corpus.fields.id, corpus.fields.text, corpus.missing_ids == "hash", values, optional_values)
+    return RecordLayout(
+        corpus.fields.id, corpus.fields.text, corpus.missing_ids == "hash", values, optional_values, corpus.encoding
+    )
 
 
 def rereader(pipeline: Pipeline, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> Rereader:
@@ -106,4 +110,5 @@ def batch_recipe(pipeline: Pipeline, batch: str) -> Recipe:
         "skip_bad_rows": corpus.skip_bad_rows,
         # Without skipping, the limit decides only whether there is a result.
         "max_line_mb": corpus.max_line_mb if corpus.skip_bad_rows else None,
+        **corpus.model_dump(include={"encoding"}),
     }
