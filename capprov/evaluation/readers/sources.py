@@ -7,7 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from capprov.files.records import field, file_kind, read_records
+import fsspec
+
+from capprov.files.opening import explaining
+from capprov.files.records import ReadPolicy, field, file_kind, read_records
+from capprov.files.records.encodings import decode
 from capprov.files.records.streams import read_chunks
 from capprov.messages.errors import CapprovError
 from capprov.messages.progress import quiet_libraries
@@ -35,9 +39,7 @@ _MISSING = object()
 
 def find_files(path: str) -> list[str]:
     """The file itself, the data files in a folder and below it, or the matches of a glob."""
-    import fsspec
-
-    try:
+    with explaining(f"{path}: cannot list it"):
         filesystem, inner = fsspec.url_to_fs(path)
         if filesystem.isfile(inner):
             return [path]
@@ -48,8 +50,6 @@ def find_files(path: str) -> list[str]:
         else:
             names = [name for name in filesystem.glob(inner) if filesystem.isfile(name)]
             problem = "no file matches" if re.search(r"[*?\[]", path) else "no such file or folder"
-    except Exception as error:  # each remote filesystem has errors of its own
-        raise CapprovError(f"{path}: cannot list it: {error}") from None
     if not names:
         raise CapprovError(f"{path}: {problem}")
     if "://" not in path:
@@ -68,24 +68,19 @@ def stem(path: str) -> str:
     return re.sub(r"[\s-]+", "_", name.lower())
 
 
-def file_rows(path: str, part: str = "") -> Iterator[Row]:
-    for line, record in read_records(path):
+def file_rows(path: str, part: str = "", encoding: str | None = None) -> Iterator[Row]:
+    for line, record in read_records(path, ReadPolicy(encoding=encoding)):
         yield Row(f"{path}:{line}", record, part)
 
 
-def read_text(path: str) -> str:
-    raw = b"".join(read_chunks(path))
-    try:
-        return raw.decode()
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise CapprovError(f"{path}:{line}: not UTF-8 text") from None
+def read_text(path: str, encoding: str | None = None) -> str:
+    return decode(path, b"".join(read_chunks(path, encoding)))
 
 
-def read_document(path: str) -> Row:
+def read_document(path: str, encoding: str | None = None) -> Row:
     """A file that is one JSON object."""
     try:
-        document = json.loads(read_text(path))
+        document = json.loads(read_text(path, encoding))
     except json.JSONDecodeError as error:
         raise CapprovError(f"{path}:{error.lineno}: not valid JSON ({error.msg})") from None
     if not isinstance(document, dict):

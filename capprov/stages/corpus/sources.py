@@ -7,7 +7,8 @@ from pathlib import Path
 from capprov.corpus.documents import RecordLayout
 from capprov.corpus.enrichment import Rereader
 from capprov.corpus.listing import list_corpus
-from capprov.corpus.sources import Digests, SourceFile, make_batches
+from capprov.corpus.sources import SourceFile, make_batches
+from capprov.files.digests import Digests
 from capprov.graph import STUDY, Facts, Input, Inputs, Partitions, Reader, Recipe, Setting, Stage, stands_for
 from capprov.messages.progress import console, progress
 from capprov.schemas.corpus import SKIPPED_FILES, SOURCE_SHARDS
@@ -31,10 +32,11 @@ class SourceShards(Stage):
 
     paths = Setting(STUDY.corpus.paths)
     text = Setting(STUDY.corpus.fields.text)
+    encoding = Setting(STUDY.corpus.encoding)
     files_per_batch = Setting(STUDY.corpus.files_per_batch)
 
     def build(self, out: Path) -> Facts:
-        listing = list_corpus(self.paths, self.text)
+        listing = list_corpus(self.paths, self.text, self.encoding)
         digests, files = Digests(self.store.read_ref(_digests_ref(self.paths))), list[SourceFile]()
         with progress("Listing the corpus", len(listing.files), "files") as advance, ThreadPoolExecutor(4) as pool:
             for start in range(0, len(listing.files), _HASHED_TOGETHER):
@@ -84,6 +86,7 @@ class SourceBatch(Inputs):
     paths = Setting(STUDY.corpus.paths, changes_result=False)
     id_field = Setting(STUDY.corpus.fields.id)
     text_field = Setting(STUDY.corpus.fields.text)
+    encoding = Setting(STUDY.corpus.encoding)
     missing_ids = Setting(STUDY.corpus.missing_ids)
     skip_bad_rows = Setting(STUDY.corpus.skip_bad_rows)
     max_line_mb = Setting(STUDY.corpus.max_line_mb)
@@ -106,7 +109,8 @@ class SourceBatch(Inputs):
         return self.listing.cached("digests", lambda: Digests(self.store.read_ref(_digests_ref(self.paths))))
 
     def layout(self, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> RecordLayout:
-        return RecordLayout(self.id_field, self.text_field, self.missing_ids == "hash", values, optional_values)
+        hash_ids = self.missing_ids == "hash"
+        return RecordLayout(self.id_field, self.text_field, hash_ids, values, optional_values, self.encoding)
 
     def rereader(self, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> Rereader:
         return Rereader(self.layout(values, optional_values), self.digests, self.max_line_mb * 2**20)
