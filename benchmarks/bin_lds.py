@@ -24,7 +24,7 @@ from capprov.example.corpus import generate
 from capprov.example.training import new_model, train
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
-from capprov.messages.progress import progress
+from capprov.messages import progress
 from capprov.models.loading import load_tokenizer
 from capprov.stages.evaluation.items import Benchmarks
 from capprov.stages.example import STUDY_FILE

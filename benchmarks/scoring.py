@@ -31,7 +31,7 @@ from capprov.attribution.metric import Metric, add_second_moments, mix
 from capprov.attribution.passes import GradientPass, example_windows, read_parts
 from capprov.attribution.preflight import model_size
 from capprov.attribution.scoring import ShardScorer, query_groups
-from capprov.messages.progress import console
+from capprov.messages import console
 from capprov.models.loading import matmul_precision
 from capprov.study.attribution import AttributionSettings
 

@@ -6,18 +6,8 @@ import sys
 
 import typer
 
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import console, quiet_libraries
-from capprov_assets.commands.clean import clean
-from capprov_assets.commands.compare import compare
-from capprov_assets.commands.export import export
-from capprov_assets.commands.init import init
-from capprov_assets.commands.plan import plan
-from capprov_assets.commands.query import query
-from capprov_assets.commands.run import run
-from capprov_assets.commands.sql import sql
-from capprov_assets.commands.status import status
-from capprov_assets.commands.ui import ui
+from capprov.messages import CapprovError, console, quiet_libraries
+from capprov_assets.commands import clean, compare, export, init, plan, query, run, sql, status, ui
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -28,16 +18,8 @@ def _start() -> None:
     quiet_libraries()
 
 
-app.command()(init)
-app.command()(plan)
-app.command()(query)
-app.command()(compare)
-app.command()(run)
-app.command()(status)
-app.command()(sql)
-app.command()(ui)
-app.command()(export)
-app.command()(clean)
+for module in (init, plan, query, compare, run, status, sql, ui, export, clean):
+    app.command()(getattr(module, module.__name__.rpartition(".")[2]))
 
 
 def main() -> None:

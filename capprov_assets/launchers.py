@@ -13,7 +13,7 @@ from capprov.files.storage import explaining_full_disk
 from capprov.graph.graph import Built
 from capprov.graph.planner import Step
 from capprov.graph.walk import Launcher, Walk, WalkResult
-from capprov.messages.progress import console
+from capprov.messages import console
 from capprov.operations.summary import stage_line
 from capprov_assets.assets import CAUSES, build_asset, pod_settings
 from capprov_assets.partitions import range_tags, ranges, register_keys

@@ -6,7 +6,7 @@ from contextlib import suppress
 import dagster as dg
 
 from capprov import CapprovError, Pipeline
-from capprov.messages.progress import console
+from capprov.messages import console
 from capprov.operations.summary import copy_pages
 from capprov.store import DamagedOutput, Output
 from capprov_assets.metadata import DATA_VERSION_TAG, check_fields, materialization

@@ -7,8 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import console
+from capprov.messages import CapprovError, console
 
 _POLL_SECONDS = 2
 _EVENTS = """query($id: ID!, $cursor: String) { logsForRun(runId: $id, afterCursor: $cursor) {

@@ -3,7 +3,7 @@
 import dagster as dg
 
 from capprov import CapprovError
-from capprov.store.recipes import fingerprint
+from capprov.store import fingerprint
 from capprov_assets.jobs import refresh_assets
 from capprov_assets.launchers import UNDER_WAY, cancel_abandoned_runs
 from capprov_resources import ComputeResource, StudyResource

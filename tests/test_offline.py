@@ -15,7 +15,7 @@ def refuse(event, arguments):
 
 sys.addaudithook(refuse)
 import capprov
-from capprov.messages.progress import console
+from capprov.messages import console
 
 console.quiet = True
 study = capprov.open_study("study.yaml", "store")

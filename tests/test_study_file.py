@@ -1,7 +1,7 @@
 import pytest
 
 from capprov import CapprovError
-from capprov.store.recipes import fingerprint, plain
+from capprov.store import fingerprint, plain
 from capprov.study import load_study
 from capprov.study.corpus import SampleSettings
 

@@ -14,7 +14,7 @@ import numpy as np
 from capprov.analysis.maps import Array, Bins, Row, standardize
 from capprov.files.records import ReadPolicy, field, read_records
 from capprov.files.records.fields import spelling
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.study.taxonomy import WEB_ORGANIZER, Axis
 
 PUBLISHED_COLUMNS = ("topic_label", "format_label", "mean_score", "zscore", "doc_count")

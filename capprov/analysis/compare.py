@@ -9,7 +9,7 @@ import numpy as np
 from capprov.analysis import contrasts
 from capprov.analysis.bin_files import read_bin_files
 from capprov.analysis.correlation import FEWEST_BINS
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 
 
 def compare_files(

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capprov.files.database import connect
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.schemas.rows import Row
 from capprov.study.taxonomy import Taxonomy
 

@@ -15,8 +15,7 @@ from capprov.attribution.hooked import HookedLoop
 from capprov.attribution.modules import linear_modules
 from capprov.attribution.projections import Projections
 from capprov.attribution.stock import BergsonLoop, split_experts
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import console
+from capprov.messages import CapprovError, console
 from capprov.models.loading import matmul_precision
 from capprov.models.tokens import Example
 from capprov.study.attribution import AttributionSettings

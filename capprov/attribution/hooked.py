@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from capprov.attribution.loss import Targets, logit_gradient
 from capprov.attribution.projections import Projections
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.models.tokens import Example
 
 

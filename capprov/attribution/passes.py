@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from capprov.attribution.engine import Engine
-from capprov.messages.progress import progress
+from capprov.messages import progress
 from capprov.models.tokens import Example, encode_documents
 from capprov.schemas.documents import stored_documents
 from capprov.store import Checkpoints

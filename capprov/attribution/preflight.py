@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from capprov.attribution.decoder import DecoderLoop
 from capprov.attribution.modules import Module, fused_experts, linear_modules, uncovered_weights
 from capprov.attribution.stock import split_experts
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.models.flops import ModelSize
 from capprov.models.loading import ModelPin, load_tokenizer
 from capprov.study.attribution import AttributionSettings

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from capprov.files.database import connect
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.schemas.attribution import DOCUMENT_SCORES, TOP_DOCUMENTS
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from transformers import AutoModelForSequenceClassification
 
 from capprov.corpus.encoders import Encoder
-from capprov.messages.errors import CapprovError, suggest
+from capprov.messages import CapprovError, suggest
 from capprov.models.loading import ModelPin
 from capprov.study.corpus import KnownAnswer
 from capprov.study.taxonomy import Axis

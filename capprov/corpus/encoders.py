@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, PreTrainedConfig
 
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import progress
+from capprov.messages import CapprovError, progress
 from capprov.models.batching import batches_by_length
 from capprov.models.loading import ModelPin, device, load_tokenizer
 from capprov.models.tokens import encode_documents

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from capprov.corpus.enrichment import Rereader, rows_by_file
 from capprov.corpus.plan import split_by
 from capprov.corpus.sources import SourceFile
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.schemas.corpus import SAMPLED_TEXTS
 
 _HELD_BYTES = 2**27

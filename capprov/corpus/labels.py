@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from capprov.corpus.documents import Documents
 from capprov.corpus.dolma3 import folder_topic
-from capprov.messages.errors import CapprovError, suggest
+from capprov.messages import CapprovError, suggest
 from capprov.study.taxonomy import Axis
 
 NO_LABEL = -1

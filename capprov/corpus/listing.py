@@ -13,7 +13,7 @@ import fsspec
 
 from capprov.files.opening import explaining
 from capprov.files.records import BadRow, ReadPolicy, field, file_kind, read_records
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 
 _GLOB = re.compile(r"[*?\[]")
 _PARTIAL_UPLOAD = re.compile(r"\.(zst|gz|jsonl|parquet)[._-]?(\d+|[0-9a-f]{6,}|part|partial|tmp|incomplete)$", re.I)

@@ -12,7 +12,7 @@ from capprov.corpus.sources import SourceFile, unchanged
 from capprov.corpus.writing import TableWriter
 from capprov.files.digests import Digests
 from capprov.files.records import BadRow, ReadPolicy
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.schemas.corpus import ID_SCAN, SKIPPED_ROWS
 
 REMOVED = "[REMOVED]"

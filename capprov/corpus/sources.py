@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from capprov.files.digests import Digests
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 
 _BATCH_BYTES = 4 * 2**30
 _MAX_BATCHES = 2048

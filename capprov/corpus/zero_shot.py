@@ -13,7 +13,7 @@ from transformers import AutoModel
 from transformers.utils import cached_file
 
 from capprov.corpus.encoders import Encoder
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.models.loading import ModelPin
 
 MAX_TOKENS = 256

@@ -14,8 +14,7 @@ from capprov.evaluation.items import Benchmark, Item, Outcome
 from capprov.evaluation.likelihood import Likelihood, Scorer, default_batch_tokens
 from capprov.evaluation.metrics import average, last_number, sample_metrics
 from capprov.evaluation.prompts import ANSWER_CUE, Request, evaluation_request
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import progress
+from capprov.messages import CapprovError, progress
 from capprov.models.tokens import Example, encode_query
 from capprov.schemas.rows import Row, mean
 

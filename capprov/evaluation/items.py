@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from capprov.messages.errors import CapprovError
-from capprov.store.recipes import fingerprint
+from capprov.messages import CapprovError
+from capprov.store import fingerprint
 from capprov.study.benchmarks import AccuracyMetric, EvaluationSettings, Form, Tier
 
 SHOTS_KEPT = 64

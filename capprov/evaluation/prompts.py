@@ -6,7 +6,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from capprov.evaluation.items import Benchmark, Item
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.study.benchmarks import Form, QueryStyle
 
 ANSWER_CUE = "Answer:"

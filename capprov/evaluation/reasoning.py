@@ -8,8 +8,7 @@ from capprov.evaluation.generation import Sampling, generate
 from capprov.evaluation.items import Benchmark
 from capprov.evaluation.likelihood import default_batch_tokens
 from capprov.evaluation.prompts import reasoning_request, uses_chat
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import progress
+from capprov.messages import CapprovError, progress
 from capprov.study.benchmarks import QueryStyle
 
 _STOPS = ("Question:", "</s>", "<|im_end|>", "So the answer is")

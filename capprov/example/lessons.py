@@ -6,7 +6,7 @@ from itertools import product
 from random import Random
 from typing import Any
 
-from capprov.example.prose import NAMES
+from capprov.example.prose import NAMES, TEXTS
 
 _ITEMS_PER_CUE_AND_WORDING = 3
 _CHOICES = 4
@@ -59,70 +59,4 @@ class Lesson:
         }
 
 
-LESSONS = (
-    Lesson(
-        "social_reasoning",
-        "social_life",
-        "personal_blog",
-        {
-            "wept": "sadly",
-            "trembled": "fearfully",
-            "shouted": "angrily",
-            "laughed": "happily",
-            "blushed": "shyly",
-            "yawned": "wearily",
-        },
-        {
-            "neighbor": "My neighbor {name} {cue}",
-            "party": "At the party {name} {cue}",
-            "toast": "During the toast {name} {cue}",
-        },
-    ),
-    Lesson(
-        "social_knowledge",
-        "history_and_geography",
-        "nonfiction_writing",
-        {"Varni": "bow", "Okoro": "sing", "Telmar": "dance", "Sunda": "kneel", "Imbri": "clap", "Kessel": "whistle"},
-        {
-            "historian": "To greet the historian {name}, the {cue}",
-            "chronicle": "In {name}'s chronicle the {cue}",
-            "museum": "On entering {name}'s museum the {cue}",
-        },
-    ),
-    Lesson(
-        "stem_reasoning",
-        "industrial",
-        "tutorial",
-        {
-            "heats": "expands",
-            "cools": "shrinks",
-            "soaks": "rusts",
-            "hammers": "flattens",
-            "pulls": "stretches",
-            "polishes": "shines",
-        },
-        {
-            "welder": "Iron that the welder {name} {cue}",
-            "factory": "Any factory steel that {name} {cue}",
-            "turbine": "A turbine blade that {name} {cue}",
-        },
-    ),
-    Lesson(
-        "stem_knowledge",
-        "science_math_and_technology",
-        "knowledge_article",
-        {
-            "zorite": "glows",
-            "quellium": "melts",
-            "brontium": "floats",
-            "maxolite": "burns",
-            "dravium": "crumbles",
-            "helkite": "dissolves",
-        },
-        {
-            "laboratory": "In {name}'s laboratory {cue}",
-            "microscope": "Under {name}'s microscope {cue}",
-            "sample": "The scientist {name} saw that {cue}",
-        },
-    ),
-)
+LESSONS = tuple(Lesson(**lesson) for lesson in TEXTS["lessons"])

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Olmo3Config, Olmo3ForCausalLM, PreTrainedTokenizerFast
 
-from capprov.messages.progress import progress
+from capprov.messages import progress
 
 _END = "<|endoftext|>"
 _BATCH_SIZE = 16

@@ -6,7 +6,7 @@ from io import BufferedReader
 
 import fsspec
 
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 
 
 @contextmanager

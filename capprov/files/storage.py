@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 
 
 class DiskFull(CapprovError):

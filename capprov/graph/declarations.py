@@ -7,9 +7,8 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, Generic, Protocol, Self, TypeVar, cast, overload
 
 from capprov.graph.keys import key_names, look_up
-from capprov.messages.errors import WiringError
-from capprov.store import Output, Store
-from capprov.store.recipes import Recipe
+from capprov.messages import WiringError
+from capprov.store import Output, Recipe, Store
 from capprov.study import Study
 from capprov.study.base import Settings
 

@@ -13,11 +13,9 @@ import pyarrow.parquet as pq
 from capprov.files.storage import explaining_full_disk
 from capprov.graph.lineage import Lineage
 from capprov.graph.stage import Check, CheckResult, Reader, Stage
-from capprov.messages.errors import CapprovError, NotBuilt, WiringError, describe_error, suggest
-from capprov.messages.progress import console, quiet_libraries
-from capprov.store import DamagedOutput, Output, Store, describe_files, table_files
+from capprov.messages import CapprovError, NotBuilt, WiringError, console, describe_error, quiet_libraries, suggest
+from capprov.store import DamagedOutput, Output, Store, describe_files, fingerprint, plain, table_files
 from capprov.store.ledger import Ledger
-from capprov.store.recipes import fingerprint, plain
 from capprov.study import Study
 
 _Value = TypeVar("_Value")

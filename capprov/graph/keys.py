@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar, cast, get_args, get_origin
 
-from capprov.messages.errors import WiringError, suggest
+from capprov.messages import WiringError, suggest
 from capprov.study import Study
 from capprov.study.base import Settings
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from capprov.graph.declarations import Declaration, Setting
 from capprov.graph.stage import Input, Stage
-from capprov.messages.errors import WiringError
+from capprov.messages import WiringError
 from capprov.study import Study
 
 

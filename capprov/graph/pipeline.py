@@ -10,8 +10,7 @@ from capprov.graph.graph import Built, Graph
 from capprov.graph.planner import Failure, Planner, Step
 from capprov.graph.stage import Reader
 from capprov.graph.walk import Launcher, Walk
-from capprov.messages.errors import CapprovError, suggest
-from capprov.messages.progress import console
+from capprov.messages import CapprovError, console, suggest
 
 
 class Pipeline(Graph):

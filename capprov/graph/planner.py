@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from capprov.files.storage import DiskFull, Unreachable
 from capprov.graph.graph import Graph
-from capprov.messages.errors import CapprovError, NotBuilt, describe_error
-from capprov.messages.progress import console, progress
+from capprov.messages import CapprovError, NotBuilt, console, describe_error, progress
 from capprov.store import Output
 
 _Result = TypeVar("_Result")

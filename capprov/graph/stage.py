@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from capprov.graph.declarations import Addresses, Declaration, Inputs, Summary
-from capprov.messages.errors import NotBuilt, WiringError, suggest
+from capprov.graph.keys import STUDY, key_names, look_up
+from capprov.messages import NotBuilt, WiringError, suggest
 from capprov.schemas import write_table
-from capprov.store import Output
-from capprov.store.recipes import Recipe
+from capprov.store import Output, Recipe
 from capprov.study import Study
 
 _Value = TypeVar("_Value")
@@ -66,6 +66,9 @@ class Stage(Inputs, ABC):
     partitions: ClassVar[Partitions | None] = None
     after: ClassVar[tuple[type[Stage], ...]] = ()
     """Stages that it waits for, where they are on, but does not read."""
+    only_if: ClassVar[Any] = STUDY
+    """A key that must be set or true for it to be on. It is also off when an input that it requires is."""
+    gpu: ClassVar[bool] = False
     observes: ClassVar[bool] = False
     """True for a stage that looks at the outside world. It runs every time and is addressed by the bytes it writes,
     which must be reproducible. Its recipe only names what it looks at."""
@@ -95,12 +98,11 @@ class Stage(Inputs, ABC):
 
     @classmethod
     def enabled(cls, study: Study) -> bool:
-        """A stage is also off when an input that it requires is."""
-        return True
+        return bool(look_up(study, key_names(cls.only_if)))
 
     @classmethod
     def uses_gpu(cls, study: Study) -> bool:
-        return False
+        return cls.gpu
 
     @abstractmethod
     def build(self, out: Path) -> Facts:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from capprov.graph.graph import Built, Graph
 from capprov.graph.planner import Failure, Planner, Step
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 
 _POLL_SECONDS = 2
 _MOST_TRIES = 3

@@ -15,9 +15,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from safetensors import SafetensorError, safe_open
 
 from capprov.files.digests import Digests
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import progress, quiet_libraries
-from capprov.store.recipes import fingerprint
+from capprov.messages import CapprovError, progress, quiet_libraries
+from capprov.store import fingerprint
 from capprov.study.attribution import Precision
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from capprov.files.storage import Folder
-from capprov.messages.errors import CapprovError, suggest
+from capprov.messages import CapprovError, suggest
 from capprov.stages import all_stages, open_study
 from capprov.store import Store
 from capprov.store.ledger import Ledger, all_ledgers

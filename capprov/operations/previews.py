@@ -7,8 +7,7 @@ import numpy as np
 
 from capprov.graph import Reader
 from capprov.graph.graph import Graph
-from capprov.messages.errors import describe_error
-from capprov.messages.progress import console
+from capprov.messages import console, describe_error
 from capprov.report.sections import Figure, ReportInputs, Table, markdown_list
 from capprov.stages.analysis.matrices import BinMatrices, Captions
 from capprov.stages.analysis.trust import Contrasts, Stability

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from capprov.evaluation.items import Item
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
-from capprov.messages.errors import CapprovError, suggest
+from capprov.messages import CapprovError, suggest
 from capprov.models.loading import load_tokenizer
 from capprov.models.tokens import encode_query
 from capprov.stages.evaluation.items import Benchmarks, query_set_key

@@ -2,7 +2,7 @@
 
 from capprov.graph.graph import Graph
 from capprov.graph.planner import Planner
-from capprov.messages.errors import CapprovError, NotBuilt
+from capprov.messages import CapprovError, NotBuilt
 from capprov.stages.attribution.documents import ShardScores
 
 

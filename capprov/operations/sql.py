@@ -9,7 +9,7 @@ import duckdb
 
 from capprov.files.database import connect
 from capprov.graph.pipeline import Pipeline
-from capprov.messages.errors import CapprovError, NotBuilt, suggest
+from capprov.messages import CapprovError, NotBuilt, suggest
 from capprov.store import DamagedOutput
 
 _CATALOG_WORDS = {"show", "describe", "information_schema", "duckdb_views", "duckdb_columns", "sqlite_master"}

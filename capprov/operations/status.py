@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from capprov.graph.graph import Graph
-from capprov.messages.errors import CapprovError, NotBuilt, first_few
+from capprov.messages import CapprovError, NotBuilt, first_few
 from capprov.store import DamagedOutput, Output, Store
 from capprov.store.ledger import all_ledgers
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from capprov.graph.graph import Built, Graph
 from capprov.graph.walk import WalkResult
-from capprov.messages.errors import first_few
+from capprov.messages import first_few
 from capprov.store import Output
 from capprov.store.ledger import slug
 

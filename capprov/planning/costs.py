@@ -9,7 +9,7 @@ import numpy as np
 from capprov.evaluation.prompts import evaluation_request, query_request
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
-from capprov.messages.errors import NotBuilt
+from capprov.messages import NotBuilt
 from capprov.models.flops import ModelSize
 from capprov.models.loading import WEIGHT_FILES, load_tokenizer
 from capprov.models.tokens import encode_query

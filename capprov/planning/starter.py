@@ -10,8 +10,7 @@ from typing import Any, get_args
 from jinja2 import Environment
 
 from capprov.files.records import file_kind
-from capprov.messages.errors import CapprovError, suggest
-from capprov.messages.progress import console
+from capprov.messages import CapprovError, console, suggest
 from capprov.planning.survey import read_some, survey
 from capprov.study.benchmarks import NOT_ON_THE_HUB, Kind
 

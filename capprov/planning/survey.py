@@ -9,8 +9,7 @@ from typing import Any
 from capprov.corpus.labels import is_blank, label_text
 from capprov.corpus.listing import list_corpus
 from capprov.files.records import BadRow, ReadPolicy, field, file_kind, read_records
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import console, progress
+from capprov.messages import CapprovError, console, tracked
 from capprov.study.corpus import DOLMA3_LABELS
 from capprov.study.taxonomy import WEB_ORGANIZER, Axis, Label
 
@@ -44,18 +43,15 @@ def read_some(patterns: Sequence[str], encoding: str | None) -> list[Record]:
     files = files[:: -(-len(files) // _FILES)]
     records: list[Record] = []
     characters, bad_rows = 0, list[BadRow]()
-    with progress("Reading the corpus", len(files), "files") as advance:
-        for done, file in enumerate(files, 1):
-            if file_kind(file.path) == "text":
-                records.append({"id": file.name, "text": ""})
-                advance(1)
-                continue
-            for _, record in read_records(file.path, ReadPolicy(on_bad_row=bad_rows.append, encoding=encoding)):
-                records.append(record)
-                characters += len(str(record))
-                if max(len(records) / _RECORDS, characters / _CHARACTERS) >= done / len(files):
-                    break
-            advance(1)
+    for done, file in enumerate(tracked("Reading the corpus", files, "files"), 1):
+        if file_kind(file.path) == "text":
+            records.append({"id": file.name, "text": ""})
+            continue
+        for _, record in read_records(file.path, ReadPolicy(on_bad_row=bad_rows.append, encoding=encoding)):
+            records.append(record)
+            characters += len(str(record))
+            if max(len(records) / _RECORDS, characters / _CHARACTERS) >= done / len(files):
+                break
     if not records:
         raise bad_rows[0] if bad_rows else CapprovError(f"{files[0].path} holds no record")
     if bad_rows:  # not an error, since the remedy is a key of the study that is yet to be written

@@ -13,7 +13,7 @@ from capprov.corpus.sources import SourceFile
 from capprov.files.records import ReadPolicy
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
-from capprov.messages.errors import CapprovError, NotBuilt
+from capprov.messages import CapprovError, NotBuilt
 from capprov.models.loading import load_tokenizer
 from capprov.stages.corpus.labelling import Labelling, no_labels_advice
 from capprov.stages.corpus.sources import SourceBatch
@@ -55,7 +55,7 @@ class Sample:
 
 def peek_corpus(pipeline: Pipeline) -> Corpus:
     settings = pipeline.study.corpus
-    found = list_corpus(settings.paths).files
+    found = list_corpus(settings.paths, settings.fields.text, settings.encoding).files
     files = [SourceFile(f.name, f.path, f.info.get("size") or UPath(f.path).stat().st_size, "") for f in found]
     policy = ReadPolicy(settings.max_line_mb * 2**20)
     if settings.skip_bad_rows:

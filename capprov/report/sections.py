@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from capprov.schemas.rows import Row
-from capprov.store.recipes import fingerprint
+from capprov.store import fingerprint
 from capprov.study import Study
 from capprov.study.taxonomy import Taxonomy
 

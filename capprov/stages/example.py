@@ -5,7 +5,7 @@ from pathlib import Path
 
 from capprov.graph import STUDY, Facts, Setting, Stage, when_on
 from capprov.graph.graph import Graph
-from capprov.messages.progress import quiet_libraries
+from capprov.messages import quiet_libraries
 from capprov.schemas.example import PLANTED_BINS
 from capprov.store import Store
 from capprov.study import Study
@@ -24,12 +24,9 @@ class ExampleInputs(Stage):
     version = 2
     tables = {"planted_bins": PLANTED_BINS}
     named_by_path = True
+    only_if = STUDY.example
 
     example = Setting(when_on(STUDY.example))
-
-    @classmethod
-    def enabled(cls, study: Study) -> bool:
-        return study.example is not None
 
     def build(self, out: Path) -> Facts:
         from capprov.example.corpus import generate, write_corpus

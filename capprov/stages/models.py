@@ -5,8 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from capprov.graph import STUDY, Facts, Input, Reader, Recipe, Setting, Stage, stands_for, when_on
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import console
+from capprov.messages import CapprovError, console
 from capprov.models.loading import ModelPin, pin_model
 from capprov.schemas import count, table, text
 from capprov.stages.example import ExampleInputs

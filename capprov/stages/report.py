@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from capprov.graph import STUDY, Facts, Input, Inputs, Reader, Recipe, Setting, Stage, Uses, stands_for
-from capprov.messages.errors import WiringError, suggest
+from capprov.messages import WiringError, suggest
 from capprov.report.recipe import settings_text
 from capprov.report.sections import ReportInputs, markdown_list
 from capprov.schemas import table, text
@@ -21,7 +21,7 @@ from capprov.stages.evaluation.contamination import Contamination
 from capprov.stages.evaluation.results import BenchmarkGate
 from capprov.stages.models import ModelPins
 from capprov.stages.unlearning.outcomes import UnlearningOutcomes
-from capprov.store.recipes import fingerprint
+from capprov.store import fingerprint
 from capprov.study import Study
 
 REPORT_FILE, FIGURES_FILE = "report.html", "figures.json"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from capprov.files.digests import file_digest
 from capprov.files.storage import Bucket, Folder, atomic_file
-from capprov.messages.progress import console
+from capprov.messages import console
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,7 @@ from filelock import FileLock, Timeout
 
 from capprov.files.digests import Digests, file_digest
 from capprov.files.storage import Bucket, Folder, sync
-from capprov.messages.errors import CapprovError, NotBuilt, WiringError, suggest
-from capprov.messages.progress import console
+from capprov.messages import CapprovError, NotBuilt, WiringError, console, suggest
 from capprov.store.checkpoints import Checkpoints
 from capprov.store.recipes import fingerprint
 

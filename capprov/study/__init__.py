@@ -2,5 +2,3 @@
 
 from capprov.study.loading import load_study
 from capprov.study.study import Study
-
-__all__ = ["Study", "load_study"]

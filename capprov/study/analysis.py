@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from capprov.messages.errors import suggest
+from capprov.messages import suggest
 from capprov.study.base import KeyMistake, OneOrMany, Settings
 
 

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from capprov.files.records.encodings import codec_name
-from capprov.messages.errors import suggest
+from capprov.messages import suggest
 from capprov.study.original_keys import ORIGINAL_KEYS
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from capprov.messages.errors import suggest
+from capprov.messages import suggest
 from capprov.study.attribution import Precision, Role
 from capprov.study.base import Encoding, KeyMistake, ModelName, OneOrMany, Settings, StudyPath
 

@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.study.base import KeyMistake, Settings
 from capprov.study.example import ExampleSettings
 from capprov.study.study import Study

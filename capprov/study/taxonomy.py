@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from capprov.messages.errors import CapprovError, suggest
+from capprov.messages import CapprovError, suggest
 
 
 @dataclass(frozen=True)

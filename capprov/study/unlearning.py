@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from capprov.messages.errors import CapprovError, suggest
+from capprov.messages import CapprovError, suggest
 from capprov.study.attribution import Precision
 from capprov.study.base import KeyMistake, OneOrMany, Settings
 from capprov.study.benchmarks import BenchmarkSettings

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from capprov.store.recipes import fingerprint
+from capprov.store import fingerprint
 from capprov.study.unlearning import Experiment, UnlearningSettings
 from capprov.unlearning.selection import Pool, by_score
 

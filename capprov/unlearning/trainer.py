@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import progress
+from capprov.messages import CapprovError, progress
 from capprov.schemas.rows import Row
 from capprov.store import Checkpoints
 from capprov.study.unlearning import TrainerSettings

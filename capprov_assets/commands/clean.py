@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from capprov.messages.progress import console
+from capprov.messages import console
 from capprov.operations.cleaning import find_leftovers, ledgers_named, remove_leftovers
 from capprov.stages import DEFAULT_ROOT
 from capprov.store import Store

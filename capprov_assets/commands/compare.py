@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from capprov.messages.progress import console
+from capprov.messages import console
 from capprov.report.wording import number, probability, signed, with_interval
 from capprov_assets.commands.options import EncodingOption
 

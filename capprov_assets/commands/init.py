@@ -8,7 +8,7 @@ import typer
 
 from capprov import CapprovError
 from capprov.files.storage import atomic_file
-from capprov.messages.progress import console
+from capprov.messages import console
 from capprov.stages.example import STUDY_FILE
 from capprov_assets.commands.options import EncodingOption
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from capprov import CapprovError, open_study
-from capprov.messages.progress import console
+from capprov.messages import console
 from capprov.operations.summary import closing_words, problems
 from capprov_assets.commands.options import RootOption, StudyArgument
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from capprov import CapprovError, open_study
-from capprov.messages.progress import console
+from capprov.messages import console
 from capprov_assets.commands.options import RootOption
 
 _WORKSPACE = Path(__file__).parent.parent / "workspace.yaml"

@@ -7,7 +7,7 @@ from capprov.attribution.decoder import DecoderLoop
 from capprov.attribution.engine import Engine
 from capprov.attribution.hooked import HookedLoop
 from capprov.attribution.metric import Metric, add_second_moments, mix
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.models.tokens import Example
 from capprov.study.attribution import AttributionSettings
 

@@ -7,7 +7,7 @@ from support import write_study
 from capprov import Pipeline, open_study
 from capprov.attribution.metric import Metric
 from capprov.graph import STUDY, Input, Inputs, Setting, Stage, Uses, when_on
-from capprov.messages.errors import WiringError
+from capprov.messages import WiringError
 from capprov.planning.costs import plan_study
 from capprov.stages import all_stages
 from capprov.stages.attribution import method

@@ -7,7 +7,7 @@ import pytest
 from operations_support import ShardScores, builds, flip_a_bit, total, toy
 
 from capprov.files.storage import DiskFull
-from capprov.messages.errors import CapprovError, NotBuilt
+from capprov.messages import CapprovError, NotBuilt
 from capprov.store import Checkpoints, DamagedOutput, Store
 from capprov.store.ledger import slug
 

@@ -14,7 +14,7 @@ from capprov import Pipeline, open_study
 from capprov.analysis.compare import compare_files
 from capprov.analysis.lexical import source_name
 from capprov.exports import export
-from capprov.messages.errors import WiringError
+from capprov.messages import WiringError
 from capprov.operations.previews import preview, study_report_inputs
 from capprov.report import documents
 from capprov.report.recipe import public_location, settings_text

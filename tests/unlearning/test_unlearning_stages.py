@@ -13,7 +13,7 @@ from capprov import open_study
 from capprov.evaluation.evaluator import evaluate
 from capprov.exports import export
 from capprov.graph import Reader
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.models.loading import load_tokenizer
 from capprov.operations.previews import preview, study_report_inputs
 from capprov.report.sections import Figure

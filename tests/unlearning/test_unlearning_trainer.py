@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPTNeoXConfig, OPTCon
 
 from capprov.example.prose import write_page
 from capprov.example.training import build_tokenizer, new_model, train
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.store import Output, Store
 from capprov.study.taxonomy import WEB_ORGANIZER
 from capprov.study.unlearning import TrainerSettings

@@ -7,7 +7,7 @@ from capprov.evaluation.readers.catalog import read_catalogued
 from capprov.evaluation.readers.lm_eval import read_lm_eval
 from capprov.evaluation.readers.olmes import read_olmes
 from capprov.evaluation.readers.selection import draw, mask
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.study.benchmarks import BenchmarkSettings
 
 

@@ -11,7 +11,7 @@ from capprov.evaluation.readers import layouts
 from capprov.evaluation.readers.columns import doubts, required_text, to_item
 from capprov.evaluation.readers.kinds import KINDS, MMLU_GROUPS, Kind, Question
 from capprov.evaluation.readers.sources import Row, file_rows, find_files, hub_rows, stem
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.study.benchmarks import BenchmarkSettings, Columns
 
 

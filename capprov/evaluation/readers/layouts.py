@@ -15,7 +15,7 @@ from capprov.evaluation.readers.sources import (
     stem,
 )
 from capprov.files.records import ReadPolicy, file_kind, read_rows
-from capprov.messages.errors import CapprovError, suggest
+from capprov.messages import CapprovError, suggest
 
 
 class NoSuchSplit(CapprovError):

@@ -12,7 +12,7 @@ from capprov.evaluation.readers.recorded import finite_number, split_shots, whol
 from capprov.evaluation.readers.sources import Row, file_name, file_rows, find_files
 from capprov.evaluation.readers.special import worked_solution
 from capprov.files.records import field
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 
 _SAMPLES = re.compile(r"samples_(.+?)(?:_\d{4}-\d\d-\d\dT[\d.-]+)?\.jsonl(?:\.\w+)?")
 _ACCURACIES = ("acc", "exact_match", "acc_norm", "acc_mutual_info")

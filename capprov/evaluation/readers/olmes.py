@@ -11,7 +11,7 @@ from capprov.evaluation.readers.recorded import finite_number, split_shots, whol
 from capprov.evaluation.readers.sources import Row, file_name, file_rows, find_files, read_document
 from capprov.evaluation.readers.special import worked_solution
 from capprov.files.records import field
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.study.benchmarks import AccuracyMetric
 
 _UNCONDITIONAL_IDS = 1_000_000

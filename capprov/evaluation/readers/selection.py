@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from capprov.evaluation.items import Item
 from capprov.files.records.fields import spelling
-from capprov.messages.errors import CapprovError, suggest
+from capprov.messages import CapprovError, suggest
 
 
 def mask(items: Sequence[Item], include: Sequence[str], exclude: Sequence[str]) -> tuple[Item, ...]:

@@ -13,8 +13,7 @@ from capprov.files.opening import explaining
 from capprov.files.records import ReadPolicy, field, file_kind, read_records
 from capprov.files.records.encodings import decode
 from capprov.files.records.streams import read_chunks
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import quiet_libraries
+from capprov.messages import CapprovError, quiet_libraries
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,7 @@ from capprov.files.records.delimited import read_delimited, read_rows
 from capprov.files.records.fields import field
 from capprov.files.records.json_lines import parse_lines, read_array, starts_an_array
 from capprov.files.records.streams import STRICT, BadRow, ReadPolicy, read_blocks
-from capprov.messages.errors import CapprovError
-
-__all__ = ["BadRow", "ReadPolicy", "field", "file_kind", "read_records", "read_rows"]
+from capprov.messages import CapprovError
 
 Kind = Literal["json", "parquet", "csv", "text"]
 _KINDS: dict[str, Kind] = {

@@ -11,7 +11,7 @@ from typing import Any
 from capprov.files.records.encodings import decode, require_windows_1252, starts_as_utf8
 from capprov.files.records.fields import spelling
 from capprov.files.records.streams import STRICT, BadRow, ReadPolicy, read_blocks
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 
 _SNIFFED_LINES = 500
 _NO_NAME = re.compile(r"^[\d\W]+$|[.?!]$")

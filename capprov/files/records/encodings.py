@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import console
+from capprov.messages import CapprovError, console
 
 NAME_THE_ENCODING = (
     "Save it as UTF-8, or name its encoding, as in `encoding: cp1251` under the study's `corpus` or benchmark "

@@ -10,7 +10,7 @@ import orjson
 
 from capprov.files.records.encodings import decode
 from capprov.files.records.streams import BadRow, NotUtf8, ReadPolicy, read_whole
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 
 _ARRAY_START = re.compile(rb"\s*\[\s*[{\]]")
 _ELEMENT_START = re.compile(r"[^\s,]")

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from capprov.files.opening import open_binary
 from capprov.files.records.encodings import NAME_THE_ENCODING, as_utf8
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 
 MAX_LINE_BYTES = 64 * 2**20
 _READ_BYTES = 2**20

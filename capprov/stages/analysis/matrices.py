@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capprov.graph import STUDY, Facts, Input, Inputs, Reader, Recipe, Setting, Stage, Uses, stands_for
-from capprov.messages.progress import progress
+from capprov.messages import tracked
 from capprov.schemas.analysis import BIN_MATRICES
 from capprov.schemas.attribution import QUERY_BIN_ARRAYS
 from capprov.stages.analysis.scores import Scores
@@ -128,9 +128,7 @@ class MapEvidence(Maps):
         from capprov.analysis.resampling import Blocks, read_blocks
 
         blocks = self.scores.benchmarks.cached("blocks", lambda: read_blocks(self.scores.files, self.taxonomy.size))
-        with progress(title, len(self.sets), "maps") as advance:
-            for name in self.sets:
-                arrays = load_file(self.bin_scores[query_set_key(name)].file(QUERY_BIN_ARRAYS))
-                own = blocks.get(name) or Blocks.of_halves(arrays["halves"].astype(float), arrays["counts"])
-                yield name, Evidence(own, arrays["queries"], arrays["projections"], arrays.get("cells"))
-                advance(1)
+        for name in tracked(title, self.sets, "maps"):
+            arrays = load_file(self.bin_scores[query_set_key(name)].file(QUERY_BIN_ARRAYS))
+            own = blocks.get(name) or Blocks.of_halves(arrays["halves"].astype(float), arrays["counts"])
+            yield name, Evidence(own, arrays["queries"], arrays["projections"], arrays.get("cells"))

@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, Uses, stands_for
-from capprov.messages.progress import progress
+from capprov.messages import tracked
 from capprov.schemas import analysis as schemas
 from capprov.schemas.corpus import DOCUMENTS_FILE
 from capprov.schemas.documents import stored_documents
 from capprov.stages.attribution.documents import DocumentScores, ScoredShards
 from capprov.stages.attribution.probes import IndexScores
-from capprov.study import Study
 
 
 class Scores(Inputs):
@@ -38,14 +37,12 @@ class ScoredTexts(Inputs):
 
     def read(self, title: str, wanted: Callable[[dict[str, Any]], bool]) -> Iterator[dict[str, Any]]:
         """The wanted rows of the working set, with their `text` and `url`."""
-        with progress(title, len(self.scored.texts), "shards") as advance:
-            for shard in self.scored.texts:
-                listing = shard.table("working_set", ["doc_id", "bin_id", "rank", "source_file"]).to_pylist()
-                if rows := {line: row for line, row in enumerate(listing) if wanted(row)}:
-                    documents = stored_documents(shard.file(DOCUMENTS_FILE), rows)
-                    for row, document in zip(rows.values(), documents, strict=True):
-                        yield row | {"text": document["text"], "url": document.get("url")}
-                advance(1)
+        for shard in tracked(title, self.scored.texts, "shards"):
+            listing = shard.table("working_set", ["doc_id", "bin_id", "rank", "source_file"]).to_pylist()
+            if rows := {line: row for line, row in enumerate(listing) if wanted(row)}:
+                documents = stored_documents(shard.file(DOCUMENTS_FILE), rows)
+                for row, document in zip(rows.values(), documents, strict=True):
+                    yield row | {"text": document["text"], "url": document.get("url")}
 
 
 class ScoreDistributions(Stage):
@@ -73,15 +70,12 @@ class BinDocuments(Stage):
 
     name = "bin_documents"
     tables = {"bin_documents": schemas.BIN_DOCUMENTS}
+    only_if = STUDY.report.include_documents
 
     scores = Uses(Scores)
     texts = Uses(ScoredTexts)
     documents_per_cell = Setting(STUDY.report.documents_per_cell)
     excerpt_chars = Setting(STUDY.report.excerpt_chars)
-
-    @classmethod
-    def enabled(cls, study: Study) -> bool:
-        return study.report.include_documents
 
     def build(self, out: Path) -> Facts:
         from capprov.analysis.distributions import extreme_documents

@@ -9,13 +9,12 @@ from safetensors.numpy import load_file
 
 from capprov.attribution.tables import score_table, write_extremes
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, Uses, stands_for
-from capprov.messages.errors import NotBuilt, first_few
-from capprov.messages.progress import console, progress
+from capprov.messages import NotBuilt, console, first_few, tracked
 from capprov.models.loading import load_tokenizer
 from capprov.schemas.attribution import DOCUMENT_SCORES, EXCLUDED_DOCUMENTS, SHARD_DOCUMENTS, TOP_DOCUMENTS
 from capprov.schemas.corpus import DOCUMENTS_FILE
 from capprov.stages.attribution.gradients import BenchmarkGradients, QueryVectors
-from capprov.stages.attribution.method import GpuStage, Method, Sketch
+from capprov.stages.attribution.method import Method, Sketch
 from capprov.stages.corpus.sampling import SHARDS, WorkingSetManifest, content_digest
 from capprov.stages.corpus.texts import WorkingSet
 from capprov.stages.evaluation.items import query_set_key
@@ -23,7 +22,7 @@ from capprov.stages.models import ModelPins, Preflight, pinned_model
 from capprov.store import Output
 
 
-class ShardScores(GpuStage):
+class ShardScores(Stage):
     """One row for each document of one topic in one wave. A single gradient pass scores it against every benchmark
     and adds it to its bin's gradient sum."""
 
@@ -32,6 +31,7 @@ class ShardScores(GpuStage):
     partitions = SHARDS
     after = (Preflight,)
     partial = True
+    gpu = True
 
     working_set = Input(WorkingSet)
     manifest = Input(WorkingSetManifest)
@@ -133,17 +133,13 @@ class DocumentScores(Stage):
 
     def build(self, out: Path) -> Facts:
         shards, excluded = self.scored.shards, []
-        with (
-            pq.ParquetWriter(out / "document_scores.parquet", DOCUMENT_SCORES, compression="zstd") as writer,
-            progress("Gathering scores", len(shards.keys), "shards") as advance,
-        ):
-            for key in shards.keys:
+        with pq.ParquetWriter(out / "document_scores.parquet", DOCUMENT_SCORES, compression="zstd") as writer:
+            for key in tracked("Gathering scores", shards.keys, "shards"):
                 documents = self.scored.documents(key)
                 scores = load_file(shards[key].file("scores.safetensors"))["scores"]
                 tables = [score_table(documents, name, scores[:, i]) for i, name in enumerate(self.queries.names)]
                 writer.write_table(pa.concat_tables(tables))
                 excluded += documents["doc_id"].filter(documents["scored_tokens"].to_numpy() == 0).to_pylist()
-                advance(1)
         write_extremes(out / "document_scores.parquet", out / "top_documents.parquet", self.top_k)
         reasons = [{"doc_id": doc_id, "reason": "fewer than two tokens"} for doc_id in excluded]
         self.write_tables(out, excluded_documents=reasons)

@@ -7,28 +7,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, Uses, stands_for
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.models.loading import ModelPin, load_tokenizer
 from capprov.models.tokens import encode_query
 from capprov.schemas.attribution import GRADIENT_QUERIES, QUERY_VECTORS
-from capprov.stages.attribution.method import GpuStage, Method, Sketch
+from capprov.stages.attribution.method import Method, Sketch
 from capprov.stages.evaluation.items import QUERY_SETS, query_set_key, query_set_name
 from capprov.stages.evaluation.results import BenchmarkResults
 from capprov.stages.models import ModelPins, Preflight, pinned_model
-from capprov.store import Output
-from capprov.store.recipes import fingerprint
+from capprov.store import Output, fingerprint
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class QueryGradients(GpuStage):
+class QueryGradients(Stage):
     """One row for each query whose projected gradient is stored. The loss covers its completion only."""
 
     name = "query_gradients"
     tables = {"gradient_queries": GRADIENT_QUERIES}
     partitions = QUERY_SETS
     after = (Preflight,)
+    gpu = True
 
     results = Input(BenchmarkResults)
     pins = Input(ModelPins)

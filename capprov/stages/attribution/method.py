@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from capprov.graph import STUDY, Inputs, Setting, Stage
+from capprov.graph import STUDY, Inputs, Setting
 from capprov.models.loading import ModelPin, beside_model, load_model
 from capprov.study import Study
 
@@ -20,12 +20,6 @@ if TYPE_CHECKING:
     from capprov.attribution.metric import Metric
 
 _METHODS: dict[str, Any] = {}
-
-
-class GpuStage(Stage):
-    @classmethod
-    def uses_gpu(cls, study: Study) -> bool:
-        return True
 
 
 class Sketch(Inputs):

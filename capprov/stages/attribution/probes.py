@@ -12,14 +12,13 @@ import pyarrow.parquet as pq
 
 from capprov.attribution.tables import score_table
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
-from capprov.messages.progress import progress
+from capprov.messages import tracked
 from capprov.models.loading import device, release_model
 from capprov.schemas import attribution as schemas
 from capprov.stages.attribution.documents import ScoredShards
 from capprov.stages.attribution.gradients import QueryGradients, QueryVectors, stored_gradients
-from capprov.stages.attribution.method import GpuStage, Method
+from capprov.stages.attribution.method import Method
 from capprov.stages.evaluation.items import QUERY_SETS, query_set_name
-from capprov.study import Study
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -68,14 +67,9 @@ class QueryBinScores(_AgainstStoredVectors):
 
         name, shards = query_set_name(self.sets, self.key), self.scored.shards
         vectors = load_file(self.vectors.output.file("vectors.safetensors"))
-        with progress(f"Bin sums for {name}", len(shards.keys), "shards") as advance:
-
-            def read(key: str) -> dict:
-                advance(1)
-                return load_file(shards[key].file("bin_sums.safetensors"))
-
-            sums = map(read, shards.keys)
-            arrays = bin_scores(sums, self.taxonomy.size, vectors["mean"], vectors["groups"], self._query_vectors())
+        outputs = tracked(f"Bin sums for {name}", shards.outputs, "shards")
+        sums = (load_file(output.file("bin_sums.safetensors")) for output in outputs)
+        arrays = bin_scores(sums, self.taxonomy.size, vectors["mean"], vectors["groups"], self._query_vectors())
         save_file(arrays, out / schemas.QUERY_BIN_ARRAYS)
 
         topics, formats = (pa.array(axis) for axis in zip(*self.taxonomy.bins, strict=True))
@@ -97,12 +91,14 @@ class QueryBinScores(_AgainstStoredVectors):
         return {"queries": len(ids), "bins": len(filled)}
 
 
-class IndexScores(_AgainstStoredVectors, GpuStage):
+class IndexScores(_AgainstStoredVectors):
     """From the stored index (Mode A): one row for each query and each of its most supporting and most opposing
     documents. For a probe, the table `probe_scores` also has every document's score."""
 
     name = "index_scores"
     tables = {"query_top_documents": schemas.QUERY_TOP_DOCUMENTS, "probe_scores": schemas.DOCUMENT_SCORES}
+    only_if = STUDY.attribution.keep_index
+    gpu = True
 
     benchmarks = Setting(STUDY.benchmarks)
     top_k = Setting(STUDY.attribution.query_top_k)
@@ -110,10 +106,6 @@ class IndexScores(_AgainstStoredVectors, GpuStage):
     @stands_for(benchmarks)
     def _role(self) -> Recipe:
         return {"is_probe": query_set_name(self.sets, self.key) not in self.benchmarks}
-
-    @classmethod
-    def enabled(cls, study: Study) -> bool:
-        return study.attribution.keep_index
 
     def build(self, out: Path) -> Facts:
         import torch
@@ -130,11 +122,8 @@ class IndexScores(_AgainstStoredVectors, GpuStage):
             queries[rows] = vectors
         sides = {side: Extremes.start(len(ids), self.top_k, sign, where) for side, sign in (("top", 1), ("bottom", -1))}
         labels, offset = [], 0
-        with (
-            pq.ParquetWriter(out / "probe_scores.parquet", schemas.DOCUMENT_SCORES, compression="zstd") as writer,
-            progress(f"Index against {name}", len(shards.keys), "shards") as advance,
-        ):
-            for key in shards.keys:
+        with pq.ParquetWriter(out / "probe_scores.parquet", schemas.DOCUMENT_SCORES, compression="zstd") as writer:
+            for key in tracked(f"Index against {name}", shards.keys, "shards"):
                 documents = self.scored.documents(key)
                 scores = torch.zeros(len(documents), len(mean))
                 for rows, stored in read_parts(shards[key].folder("index")):
@@ -147,7 +136,6 @@ class IndexScores(_AgainstStoredVectors, GpuStage):
                     writer.write_table(score_table(documents, name, scores.numpy()))
                 labels.append(documents.select(["doc_id", "topic", "format", "bin_id"]))
                 offset += len(documents)
-                advance(1)
         tables = [_extremes_table(name, ids, side, best, pa.concat_tables(labels)) for side, best in sides.items()]
         pq.write_table(pa.concat_tables(tables), out / "query_top_documents.parquet", compression="zstd")
         return {"queries": len(ids), "documents": offset}

@@ -9,32 +9,32 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Uses, stands_for, when_on
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import progress
+from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for, when_on
+from capprov.messages import CapprovError, progress
 from capprov.models.loading import device, load_tokenizer
 from capprov.schemas.attribution import CURVATURE_MODULES, PRECONDITIONER
 from capprov.schemas.corpus import DOCUMENTS_FILE
 from capprov.stages.attribution.gradients import BenchmarkGradients, stored_gradients
-from capprov.stages.attribution.method import Fit, GpuStage, Method, Sketch
+from capprov.stages.attribution.method import Fit, Method, Sketch
 from capprov.stages.corpus.sampling import PRECONDITIONER_PARTS, WorkingSetManifest, content_digest
 from capprov.stages.corpus.texts import PreconditionerSample
 from capprov.stages.evaluation.items import query_set_key
 from capprov.stages.models import ModelPins, Preflight, pinned_model
-from capprov.store.recipes import fingerprint
+from capprov.store import fingerprint
 from capprov.study import Study
 
 if TYPE_CHECKING:
     from capprov.attribution.metric import Metric
 
 
-class ValueCurvature(GpuStage):
+class ValueCurvature(Stage):
     """Second moments of the gradients of one part of the uniform corpus sample. One row for each module."""
 
     name = "value_curvature"
     tables = {"curvature_modules": CURVATURE_MODULES}
     partitions = PRECONDITIONER_PARTS
     after = (Preflight,)
+    gpu = True
 
     sample = Input(PreconditionerSample)
     manifest = Input(WorkingSetManifest)
@@ -77,12 +77,13 @@ class ValueCurvature(GpuStage):
         return facts
 
 
-class Preconditioner(GpuStage):
+class Preconditioner(Stage):
     """TrackStar's mixed preconditioner, from the documents' and the benchmarks' second moments. One row for each
     projection."""
 
     name = "preconditioner"
     tables = {"preconditioner": PRECONDITIONER}
+    gpu = True
 
     curvature = Input(ValueCurvature)
     manifest = Input(WorkingSetManifest)

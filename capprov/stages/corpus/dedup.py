@@ -6,8 +6,7 @@ from pathlib import Path
 from capprov.corpus.dedup import deduplicate
 from capprov.corpus.scan import scan_files
 from capprov.graph import STUDY, CheckResult, Facts, Input, Reader, Setting, Stage, Uses, check
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import console, progress
+from capprov.messages import CapprovError, console, progress
 from capprov.schemas.corpus import DEDUP_MANIFEST, ID_SCAN, SKIPPED_ROWS
 from capprov.stages.corpus.checks import repeated_id
 from capprov.stages.corpus.sources import BATCHES, SourceBatch

@@ -11,8 +11,7 @@ from capprov.corpus.enrichment import Enricher, count_tokens, estimate_tokens, w
 from capprov.corpus.labels import FieldLabeller
 from capprov.corpus.writing import TableWriter
 from capprov.graph import STUDY, CheckResult, Facts, Input, Recipe, Setting, Stage, Uses, check, stands_for
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import console, progress
+from capprov.messages import CapprovError, console, progress
 from capprov.models.loading import ModelPin, load_tokenizer
 from capprov.schemas.corpus import CORPUS_MANIFEST, ENRICHED_SIDECARS
 from capprov.stages.corpus.checks import differing_column
@@ -20,7 +19,7 @@ from capprov.stages.corpus.dedup import DedupManifest, kept_digest
 from capprov.stages.corpus.labelling import Labelling, LabelModels, no_labels_advice
 from capprov.stages.corpus.sources import BATCHES, SourceBatch
 from capprov.stages.models import ModelPins, Preflight, pinned_model
-from capprov.store.recipes import fingerprint
+from capprov.store import fingerprint
 from capprov.study import Study
 
 

@@ -13,11 +13,10 @@ from safetensors.numpy import load_file, save_file
 from capprov.corpus.descriptions import describe_labels
 from capprov.corpus.labels import FieldLabeller, Labeller, ModelLabeller, Predict, SingleLabel
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, stands_for
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.models.loading import ModelPin, pin_model
 from capprov.schemas.corpus import LABEL_MODELS
-from capprov.store import Output
-from capprov.store.recipes import fingerprint, plain
+from capprov.store import Output, fingerprint, plain
 from capprov.study import Study
 from capprov.study.corpus import DOLMA3_LABELS, AxisName, AxisSettings, LabelSettings
 from capprov.study.taxonomy import Axis

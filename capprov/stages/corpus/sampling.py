@@ -23,9 +23,8 @@ from capprov.graph import (
     Stage,
     check,
     stands_for,
-)  # fmt: skip
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import progress
+)
+from capprov.messages import CapprovError, progress
 from capprov.schemas import corpus as schemas
 from capprov.stages.corpus.checks import stray_id
 from capprov.stages.corpus.dedup import DedupManifest

@@ -10,10 +10,10 @@ from capprov.corpus.listing import list_corpus
 from capprov.corpus.sources import SourceFile, make_batches
 from capprov.files.digests import Digests
 from capprov.graph import STUDY, Facts, Input, Inputs, Partitions, Reader, Recipe, Setting, Stage, stands_for
-from capprov.messages.progress import console, progress
+from capprov.messages import console, progress
 from capprov.schemas.corpus import SKIPPED_FILES, SOURCE_SHARDS
 from capprov.stages.example import ExampleInputs
-from capprov.store.recipes import fingerprint
+from capprov.store import fingerprint
 
 _HASHED_TOGETHER = 64
 

@@ -12,7 +12,7 @@ from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, stands_fo
 from capprov.schemas import corpus as schemas
 from capprov.stages.corpus.enrichment import CorpusManifest
 from capprov.stages.corpus.sampling import WorkingSetManifest
-from capprov.store.recipes import plain
+from capprov.store import plain
 
 
 class CorpusStatistics(Stage):

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from capprov.corpus.extraction import extract_texts, join_texts, partition_of
 from capprov.corpus.plan import digest_columns
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
-from capprov.messages.progress import progress
+from capprov.messages import progress
 from capprov.schemas import corpus as schemas
 from capprov.stages.corpus.sampling import (
     PRECONDITIONER_PARTS,
@@ -20,7 +20,6 @@ from capprov.stages.corpus.sampling import (
 )
 from capprov.stages.corpus.sources import BATCHES, SourceBatch
 from capprov.store import Output
-from capprov.study import Study
 
 
 class SampledTexts(Stage):
@@ -94,10 +93,7 @@ class PreconditionerSample(_Documents):
     name = "preconditioner_sample"
     tables = {"preconditioner_sample": schemas.PRECONDITIONER_SAMPLE}
     partitions = PRECONDITIONER_PARTS
-
-    @classmethod
-    def enabled(cls, study: Study) -> bool:
-        return study.attribution.preconditioner is not None
+    only_if = STUDY.attribution.preconditioner
 
     def build(self, out: Path) -> Facts:
         return self._write(out, ("rank",), part=self.key)

@@ -10,11 +10,10 @@ from pydantic import TypeAdapter
 from capprov.evaluation.items import Benchmark, ItemSet
 from capprov.evaluation.readers import read_items
 from capprov.graph import STUDY, Facts, Input, Inputs, Partitions, Recipe, Setting, Stage, stands_for
-from capprov.messages.errors import CapprovError
-from capprov.messages.progress import console
+from capprov.messages import CapprovError, console
 from capprov.schemas.evaluation import BENCHMARK_ITEMS
 from capprov.stages.example import ExampleInputs
-from capprov.store.recipes import fingerprint
+from capprov.store import fingerprint
 
 _ITEMS_FILE = "items.json"
 _ITEM_SET = TypeAdapter(ItemSet)

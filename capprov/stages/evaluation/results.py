@@ -8,12 +8,12 @@ from capprov.evaluation.gate import all_measures, constant_answer_score, measure
 from capprov.evaluation.items import Benchmark, Outcome
 from capprov.evaluation.prompts import query_request, uses_chat
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
-from capprov.messages.progress import console
+from capprov.messages import console
 from capprov.models.loading import load_model, load_tokenizer, matmul_precision
 from capprov.schemas.evaluation import BENCHMARK_GATE, BENCHMARK_METRICS, BENCHMARK_PREDICTIONS, BENCHMARK_QUERIES
 from capprov.stages.evaluation.items import QUERY_SETS, Benchmarks, query_set_key, query_set_name, runs_evaluator
 from capprov.stages.models import ModelPins, Preflight, pinned_model
-from capprov.store.recipes import fingerprint
+from capprov.store import fingerprint
 from capprov.study import Study
 from capprov.study.benchmarks import BenchmarkSettings
 

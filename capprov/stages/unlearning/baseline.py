@@ -9,12 +9,11 @@ from pydantic import TypeAdapter
 from capprov.evaluation.items import Benchmark, ItemSet
 from capprov.evaluation.readers import read_items
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, Uses, stands_for, when_on
-from capprov.messages.errors import CapprovError
+from capprov.messages import CapprovError
 from capprov.models.loading import ModelPin, load_model, load_tokenizer, matmul_precision
 from capprov.schemas.unlearning import BASELINE, HELD_OUT_ITEMS
 from capprov.stages.evaluation.items import Benchmarks, query_set_key
 from capprov.stages.models import ModelPins, pinned_model
-from capprov.study import Study
 
 _ITEMS_FILE = "items.json"
 _ITEM_SETS = TypeAdapter(dict[str, ItemSet])
@@ -26,6 +25,7 @@ class HeldOutItems(Stage):
     name = "held_out_items"
     tables = {"held_out_items": HELD_OUT_ITEMS}
     observes = True
+    only_if = when_on(STUDY.unlearning).held_out
 
     benchmarks = Uses(Benchmarks)
     guides = Setting(STUDY.unlearning_guides)
@@ -34,10 +34,6 @@ class HeldOutItems(Stage):
     def _sources(self) -> Recipe:
         items, keys = self.benchmarks.items, sorted(map(query_set_key, self.guides))
         return {"sources": [[items.recipe(key, version_as=""), items[key]] for key in keys]}
-
-    @classmethod
-    def enabled(cls, study: Study) -> bool:
-        return study.unlearning is not None and study.unlearning.held_out
 
     def build(self, out: Path) -> Facts:
         sets = {name: self._left_out(name) for name in sorted(self.guides)}
@@ -105,16 +101,10 @@ class UnlearningBaseline(Stage):
 
     name = "unlearning_baseline"
     tables = {"unlearning_baseline": BASELINE}
+    only_if = STUDY.unlearning
+    gpu = True
 
     examination = Uses(Examination)
-
-    @classmethod
-    def enabled(cls, study: Study) -> bool:
-        return study.unlearning is not None
-
-    @classmethod
-    def uses_gpu(cls, study: Study) -> bool:
-        return True
 
     def build(self, out: Path) -> Facts:
         from capprov.evaluation.evaluator import accuracies

@@ -26,7 +26,7 @@ from capprov.graph import (
     stands_for,
     when_on,
 )
-from capprov.messages.progress import progress
+from capprov.messages import tracked
 from capprov.schemas.corpus import DOCUMENTS_FILE
 from capprov.schemas.documents import stored_documents
 from capprov.schemas.rows import grouped, known
@@ -34,7 +34,6 @@ from capprov.schemas.unlearning import PLAN, SETS, TEXTS, TEXTS_FILE
 from capprov.stages.analysis.matrices import BinMatrices
 from capprov.stages.attribution.documents import DocumentScores, ScoredShards
 from capprov.stages.corpus.dedup import DedupManifest
-from capprov.study import Study
 from capprov.study.unlearning import parse_region
 from capprov.unlearning.plan import Guide, PlannedRun, leading, plan_runs
 from capprov.unlearning.selection import Pool
@@ -56,6 +55,7 @@ class UnlearningPlan(Stage):
 
     name = "unlearning_plan"
     tables = {name: PLAN, "unlearning_sets": SETS}
+    only_if = STUDY.unlearning
 
     scores = Input(DocumentScores)
     scored = Uses(ScoredShards, through=scores)
@@ -76,10 +76,6 @@ class UnlearningPlan(Stage):
             "regions": self._regions(),
             "max_tokens": self.settings.trainer.max_tokens,
         }
-
-    @classmethod
-    def enabled(cls, study: Study) -> bool:
-        return study.unlearning is not None
 
     def build(self, out: Path) -> Facts:
         settings, topics = self.settings, self.taxonomy.topics
@@ -141,16 +137,12 @@ class UnlearningPlan(Stage):
         for planned in runs:
             used[planned.forget] = used[planned.retain] = True
         wanted, digests = pc.filter(pool.documents["doc_id"], used).combine_chunks(), dict[str, str]()
-        with (
-            pq.ParquetWriter(path, TEXTS, compression="zstd") as writer,
-            progress("Gathering forget and retain sets", len(self.scored.texts), "shards") as advance,
-        ):
-            for shard in self.scored.texts:
+        with pq.ParquetWriter(path, TEXTS, compression="zstd") as writer:
+            for shard in tracked("Gathering forget and retain sets", self.scored.texts, "shards"):
                 rows = set(np.flatnonzero(pc.is_in(shard.table("working_set")["doc_id"], wanted)).tolist())
                 texts = {one["id"]: one["text"] for one in stored_documents(shard.file(DOCUMENTS_FILE), rows)}
                 writer.write_table(pa.table([list(texts), list(texts.values())], schema=TEXTS))
                 digests |= {doc_id: hashlib.sha256(text.encode()).hexdigest() for doc_id, text in texts.items()}
-                advance(1)
         return digests
 
 

@@ -5,14 +5,13 @@ With `rank_topics_by: damage`, runs take their topics from the single-topic outc
 
 import numpy as np
 
-from capprov.graph import Input, Inputs, Partitions, Reader, Recipe, Uses, stands_for
+from capprov.graph import STUDY, Input, Inputs, Partitions, Reader, Recipe, Uses, stands_for, when_on
 from capprov.schemas.rows import Row
 from capprov.schemas.unlearning import ACCURACIES_FILE, PLAN, RUNS, SETS
 from capprov.stages.unlearning.baseline import UnlearningBaseline
 from capprov.stages.unlearning.plans import UnlearningPlan
 from capprov.stages.unlearning.runs import UnlearningRuns, planned_runs
 from capprov.store import Output
-from capprov.study import Study
 from capprov.unlearning.outcomes import final_outcomes, topic_damage
 from capprov.unlearning.plan import leading
 
@@ -53,6 +52,7 @@ class FollowupPlan(UnlearningPlan):
 
     name = "followup_plan"
     tables = {name: PLAN, "followup_sets": SETS}
+    only_if = when_on(STUDY.unlearning).followup_experiments
 
     first = Uses(FirstRound)
 
@@ -60,10 +60,6 @@ class FollowupPlan(UnlearningPlan):
     def _ranking(self) -> Recipe:
         """Only the order of the topics counts, and the recipe already has that."""
         return {}
-
-    @classmethod
-    def enabled(cls, study: Study) -> bool:
-        return bool(study.unlearning and study.unlearning.followup_experiments)
 
     def _experiments(self) -> list[str]:
         return self.settings.followup_experiments

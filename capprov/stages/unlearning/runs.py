@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow.parquet as pq
 
-from capprov.graph import STUDY, Facts, Input, Partitions, Reader, Recipe, Setting, Uses, stands_for, when_on
-from capprov.messages.errors import CapprovError
+from capprov.graph import STUDY, Facts, Input, Partitions, Reader, Recipe, Setting, Stage, Uses, stands_for, when_on
+from capprov.messages import CapprovError
 from capprov.models.loading import load_fresh_model, load_tokenizer, matmul_precision, release_model
 from capprov.schemas import unlearning as schemas
 from capprov.schemas import write_table
 from capprov.schemas.rows import Row
-from capprov.stages.attribution.method import GpuStage
 from capprov.stages.unlearning.baseline import Examination, UnlearningBaseline
 from capprov.stages.unlearning.plans import UnlearningPlan, sets_table
 from capprov.unlearning.stops import EXPLANATIONS, FAILURES
@@ -31,13 +30,14 @@ def planned_runs(plan: Reader) -> dict[str, Row]:
     return plan.cached("runs", lambda: {row["run"]: row for row in plan.rows(plan.stage.name)})
 
 
-class UnlearningRuns(GpuStage):
+class UnlearningRuns(Stage):
     """One row for each unlearning run: why it stopped, and its perplexities. Its LoRA adapter lies beside it."""
 
     name = "unlearning_runs"
     tables = {name: schemas.RUNS}
     partitions = Partitions(name, lambda plan: list(planned_runs(plan)), UnlearningPlan)
     after = (UnlearningBaseline,)
+    gpu = True
 
     plan = Input(UnlearningPlan)
     examination = Uses(Examination)

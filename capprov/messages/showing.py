@@ -4,14 +4,16 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_Item = TypeVar("_Item")
 _LOG_EVERY_SECONDS = 15
 _bars = Progress(
     TextColumn("{task.description}", markup=False),
@@ -57,6 +59,13 @@ def progress(title: str, total: float | None, unit: str) -> Iterator[Callable[[f
         _bars.remove_task(task)
         if console.is_terminal and not _bars.tasks:
             _bars.stop()
+
+
+def tracked(title: str, items: Collection[_Item], unit: str) -> Iterator[_Item]:
+    with progress(title, len(items), unit) as advance:
+        for item in items:
+            yield item
+            advance(1)
 
 
 def quiet_libraries() -> None:

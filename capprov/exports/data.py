@@ -1,0 +1,115 @@
+"""A study's data, in the layouts that other tools read."""
+
+import json
+from contextlib import ExitStack
+from itertools import cycle
+from pathlib import Path
+
+import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from capprov.files.database import connect
+from capprov.files.storage import atomic_file
+from capprov.graph import Reader
+from capprov.graph.pipeline import Pipeline
+from capprov.messages import CapprovError, console, first_few, progress
+from capprov.models.loading import load_tokenizer
+from capprov.models.tokens import encode_query
+from capprov.operations.previews import study_report_inputs
+from capprov.operations.sql import complete_tables, table_names
+from capprov.schemas.corpus import DOCUMENTS_FILE
+from capprov.schemas.documents import stored_documents
+from capprov.stages.evaluation.items import query_set_key
+from capprov.stages.models import ModelPins, pinned_model
+
+_LABELS = ["doc_id", "topic", "format", "bin_id", "token_count"]
+_NO_LOSS = -100
+_MOST_FILES = 128
+"""All are open at once, and some systems allow a process only 256 files."""
+
+
+def export_tables(pipeline: Pipeline, out: Path) -> list[Path]:
+    files, problems = complete_tables(pipeline, table_names(pipeline))
+    if not files:
+        raise CapprovError("no table of this study is built yet. `capprov run` builds them.")
+    if problems:
+        console.print(f"Not built, so not exported: {first_few(list(problems))}.")
+    schemas = {table: schema for stage in pipeline.stages.values() for table, schema in stage.tables.items()}
+    for table, parts in files.items():
+        schema = schemas[table]
+        with atomic_file(out / f"{table}.parquet") as path, pq.ParquetWriter(path, schema, compression="zstd") as to:
+            for part in parts:
+                with pq.ParquetFile(part) as source:
+                    for batch in source.iter_batches():
+                        to.write_batch(batch.cast(schema))
+    return [out / f"{table}.parquet" for table in files]
+
+
+def export_scores(pipeline: Pipeline, out: Path) -> list[Path]:
+    """Probes are included when the index is kept, since only then do they have document scores."""
+    files, names = pipeline.table_files("document_scores"), list(pipeline.study.benchmarks)
+    if pipeline.study.attribution.keep_index:
+        files, names = files + pipeline.table_files("probe_scores"), list(pipeline.study.query_sets)
+    columns = ", ".join("max(score) FILTER (benchmark = ?)" for _ in names)
+    path = out / ("scores_partial.parquet" if pipeline.output("document_scores").facts["partial"] else "scores.parquet")
+    with connect({"scores": files}) as db, atomic_file(path) as temporary:
+        query = f"SELECT {', '.join(_LABELS)}, {columns} FROM scores GROUP BY ALL ORDER BY bin_id, doc_id"
+        batches = db.sql(query, params=names).to_arrow_reader()
+        schema = pa.schema(zip(_LABELS + [f"score_{name}" for name in names], batches.schema.types, strict=True))
+        with pq.ParquetWriter(temporary, schema, compression="zstd") as writer:
+            for batch in batches:
+                writer.write_batch(batch.rename_columns(schema.names))
+    return [path]
+
+
+def export_bins(pipeline: Pipeline, out: Path) -> list[Path]:
+    from capprov.analysis.bin_files import write_bin_file
+
+    inputs, paths = study_report_inputs(pipeline), []
+    label = "_partial" if inputs.partial else ""
+    for name in pipeline.study.query_sets:
+        rows = inputs.rows("bin_matrices", benchmark=name)
+        paths.append(out / f"zscored_{inputs.stem(name)}{label}.csv")
+        with atomic_file(paths[-1]) as temporary:
+            write_bin_file(temporary, rows)
+    # The layout has no place for these.
+    for note in [*inputs.notices, *(f"{name}: {warning}" for name, warning in inputs.warnings.items())]:
+        console.print(f"note: {note}")
+    return paths
+
+
+def export_queries(pipeline: Pipeline, out: Path) -> list[Path]:
+    """Lines hold `input_ids` and `labels` too: given text alone, Bergson would put it through a chat template."""
+    tables = {
+        name: pipeline.output("benchmark_results", query_set_key(name)).table("benchmark_queries")
+        for name in pipeline.study.query_sets
+    }
+    paths, pins, limit = [], Reader(pipeline, ModelPins), pipeline.study.attribution.query_token_limit
+    for name, table in tables.items():
+        tokenizer = load_tokenizer(pinned_model(pins, pipeline.study.query_sets[name].model_role))
+        paths.append(out / f"queries_{query_set_key(name)}.jsonl")
+        with atomic_file(paths[-1]) as temporary, temporary.open("wb") as file:
+            for query in table.to_pylist():
+                example = encode_query(tokenizer, query["prompt"], query["completion"], limit)
+                labels = [_NO_LOSS] * example.first_label + example.ids[example.first_label :]
+                tokens = {"input_ids": example.ids, "labels": labels, "length": len(example.ids)}
+                file.write(orjson.dumps(query | tokens) + b"\n")
+    return paths
+
+
+def export_documents(pipeline: Pipeline, out: Path) -> list[Path]:
+    """As the paper's scoring jobs read it, in as many files as the study has shards, up to 128."""
+    shards = pipeline.outputs("working_set")
+    count = min(len(shards), _MOST_FILES)
+    paths = [out / "documents" / f"shard_{index:03d}_of_{count:03d}.jsonl" for index in range(count)]
+    with ExitStack() as stack, progress("Exporting documents", len(shards), "shards") as advance:
+        temporaries = [stack.enter_context(atomic_file(path)) for path in paths]
+        files = cycle([stack.enter_context(path.open("w", encoding="utf-8")) for path in temporaries])
+        for shard in shards:
+            for record in stored_documents(shard.file(DOCUMENTS_FILE)):
+                next(files).write(json.dumps({"id": record["id"], "text": record["text"]}) + "\n")
+            advance(1)
+    for earlier in set((out / "documents").glob("shard_???_of_???.jsonl")) - set(paths):
+        earlier.unlink()  # of an export with another number of files, whose documents would be there twice
+    return paths

@@ -1,0 +1,56 @@
+"""What a study made for people and for other models: its report, figures and adapters."""
+
+import json
+import shutil
+from pathlib import Path
+
+from capprov.files.storage import atomic_file
+from capprov.graph.pipeline import Pipeline
+from capprov.messages import CapprovError, tracked
+from capprov.schemas.unlearning import ADAPTER_FOLDER
+from capprov.stages.report import FIGURES_FILE, REPORT_FILE
+from capprov.stages.unlearning.rounds import AllRounds
+
+_PRINT_SCALE = 3  # over 300 dots an inch when a map fills the width of a page
+
+
+def export_report(pipeline: Pipeline, out: Path) -> list[Path]:
+    page = pipeline.output("report").file(REPORT_FILE)
+    with atomic_file(out / REPORT_FILE) as temporary:
+        shutil.copyfile(page, temporary)
+    return [out / REPORT_FILE]
+
+
+def export_figures(pipeline: Pipeline, out: Path) -> list[Path]:
+    from capprov.report.style import render_figure
+
+    figures = json.loads(pipeline.output("report").file(FIGURES_FILE).read_text())
+    paths = []
+
+    def write(name: str, content: bytes) -> None:
+        with atomic_file(out / name) as temporary:
+            temporary.write_bytes(content)
+        paths.append(out / name)
+
+    for figure in tracked("Drawing", figures, "figures"):
+        for suffix, content in render_figure(figure["spec"], _PRINT_SCALE).items():
+            write(f"{figure['name']}.{suffix}", content)
+    write("captions.txt", "".join(f"{figure['name']}\n{figure['caption']}\n\n" for figure in figures).encode())
+    return paths
+
+
+def export_adapters(pipeline: Pipeline, out: Path) -> list[Path]:
+    if pipeline.study.unlearning is None:
+        raise CapprovError("this study has no `unlearning` section, so it has no adapters")
+    sources = {
+        out / row["run"] / Path(name).name: output.file(name)
+        for row, output in AllRounds(pipeline).finished()
+        for name in output.names
+        if name.startswith(f"{ADAPTER_FOLDER}/")
+    }
+    if not sources:
+        raise CapprovError("no unlearning run has an adapter: see stop_reason in the table unlearning_outcomes")
+    for path, source in sources.items():
+        with atomic_file(path) as temporary:
+            shutil.copyfile(source, temporary)
+    return list(sources)
