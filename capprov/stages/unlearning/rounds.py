@@ -52,7 +52,7 @@ class FollowupPlan(UnlearningPlan):
 
     name = "followup_plan"
     tables = {name: PLAN, "followup_sets": SETS}
-    only_if = when_on(STUDY.unlearning).followup_experiments
+    only_if = when_on(STUDY.unlearning).followup_experiments  # type: ignore[assignment]
 
     first = Uses(FirstRound)
 
