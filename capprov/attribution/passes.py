@@ -19,7 +19,7 @@ from torch import Tensor
 from capprov.attribution.engine import Engine
 from capprov.messages import progress
 from capprov.models.tokens import Example, encode_documents
-from capprov.schemas.documents import stored_documents
+from capprov.schemas.corpus import stored_documents
 from capprov.store import Checkpoints
 
 WINDOW = 256

@@ -18,8 +18,7 @@ from capprov.models.loading import load_tokenizer
 from capprov.models.tokens import encode_query
 from capprov.operations.previews import study_report_inputs
 from capprov.operations.sql import complete_tables, table_names
-from capprov.schemas.corpus import DOCUMENTS_FILE
-from capprov.schemas.documents import stored_documents
+from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
 from capprov.stages.evaluation.items import query_set_key
 from capprov.stages.models import ModelPins, pinned_model
 

@@ -24,7 +24,7 @@ def real(name: str, description: str) -> pa.Field:
     return column(name, pa.float64(), description)
 
 
-def interval(description: str, prefix: str = "") -> list[pa.Field]:
+def interval(description: str = "The lower end of the interval.", prefix: str = "") -> list[pa.Field]:
     return [real(f"{prefix}low", description), real(f"{prefix}high", "Its upper end.")]
 
 
@@ -41,13 +41,9 @@ BIN_ID = column("bin_id", pa.int32(), "Topic index times the number of formats, 
 BIN = [TOPIC, FORMAT, BIN_ID]
 AXIS = text("axis", "`topic` or `format`.")
 TOKEN_COUNT = count("token_count", "Tokens in the whole document.")
-INTERVAL = interval("The lower end of the interval.")
 
 
 def write_table(path: Path, data: Mapping[str, Any] | Sequence[Mapping[str, Any]], schema: pa.Schema) -> None:
     """Writes columns (a mapping) or rows (a sequence of mappings) as Parquet."""
-    if isinstance(data, Mapping):
-        written = pa.Table.from_pydict(dict(data), schema=schema)
-    else:
-        written = pa.Table.from_pylist(list(data), schema=schema)
-    pq.write_table(written, path, compression="zstd")
+    rows = pa.Table.from_pydict(data, schema) if isinstance(data, Mapping) else pa.Table.from_pylist(data, schema)
+    pq.write_table(rows, path, compression="zstd")

@@ -14,6 +14,8 @@ DOCUMENT_SCORES = table(DOC_ID, BENCHMARK, SCORE, *BIN, TOKEN_COUNT, RANK, WAVE,
 EXCLUDED_DOCUMENTS = table(DOC_ID, text("reason", "Why it has no score."))
 TOP_DOCUMENTS = table(BENCHMARK, SIDE, PLACE, DOC_ID, SCORE, *BIN)
 QUERY_TOP_DOCUMENTS = table(BENCHMARK, QUERY_ID, SIDE, PLACE, DOC_ID, SCORE, *BIN)
+_EXCERPT = [text("url", "The document's address."), text("excerpt", "The start of its text.")]
+BIN_DOCUMENTS = table(BENCHMARK, *BIN, SIDE, PLACE, DOC_ID, SCORE, TOKEN_COUNT, *_EXCERPT)
 GRADIENT_QUERIES = table(
     BENCHMARK,
     QUERY_ID,
@@ -44,15 +46,19 @@ SHARD_DOCUMENTS = table(
     *BIN,
     column("scored_tokens", pa.int32(), "Tokens that the model read; 0 for a document with fewer than two."),
 )
-QUERY_BIN_SCORES = table(BENCHMARK, QUERY_ID, *BIN, column("score", pa.float32(), "The mean over the bin's documents."))
-QUERY_BIN_ROWS = table(BENCHMARK, QUERY_ID)
-"""The queries of `query_bin_scores`, in the order of its arrays."""
-BIN_SUM_SCORES = table(
-    BENCHMARK,
-    *BIN,
-    count("doc_count", "Scored documents in the bin."),
-    real("mean_score", "The bin's mean score, from its gradient sum; null for an empty bin."),
-)
+
+QUERY_BIN_SCORES = {
+    "bin_sum_scores": table(
+        BENCHMARK,
+        *BIN,
+        count("doc_count", "Scored documents in the bin."),
+        real("mean_score", "The bin's mean score, from its gradient sum; null for an empty bin."),
+    ),
+    "query_bin_scores": table(
+        BENCHMARK, QUERY_ID, *BIN, column("score", pa.float32(), "The mean over the bin's documents.")
+    ),
+    "query_bin_rows": table(BENCHMARK, QUERY_ID),  # in the order of the arrays
+}
 
 QUERY_BIN_ARRAYS = "scores.safetensors"
 """In each `query_bin_scores` partition. The bin axis is bin_id - 1, and an empty bin holds 0 with a count of 0.

@@ -1,5 +1,10 @@
 """Tables of the corpus stages."""
 
+from collections.abc import Container, Iterator
+from pathlib import Path
+from typing import Any
+
+import orjson
 import pyarrow as pa
 
 from capprov.schemas import AXIS, BIN, DOC_ID, TOKEN_COUNT, TOPIC, column, count, real, table, text
@@ -55,25 +60,6 @@ ENRICHED_SIDECARS = table(
 )
 CORPUS_MANIFEST = table(*_DOCUMENT, TEXT_HASH, *_SOURCE)
 
-SHARDS = table(
-    SHARD,
-    TOPIC,
-    WAVE,
-    count("doc_count", "Documents in the shard."),
-    text("digest", "Of the shard's ids, texts, bins, ranks and token counts, and nothing else."),
-)
-PRECONDITIONER_PARTS = table(
-    PART,
-    count("doc_count", "Documents in the part."),
-    text("digest", "Of the part's ids and texts, and nothing else."),
-)
-UNDERFILLED_BINS = table(
-    *BIN,
-    count("doc_count", "Documents drawn: all that reach the token floor."),
-    _TOKENS,
-    count("wanted", "What the draw asks of this bin."),
-    text("unit", "Of `wanted`: `documents` or `tokens`."),
-)
 SAMPLING_PLAN = table(
     *_DOCUMENT,
     text("sample", "`working_set` or `preconditioner`. A document may be in both."),
@@ -82,6 +68,29 @@ SAMPLING_PLAN = table(
     TEXT_HASH,
     *_SOURCE,
 )
+WORKING_SET_MANIFEST = {
+    "shards": table(
+        SHARD,
+        TOPIC,
+        WAVE,
+        count("doc_count", "Documents in the shard."),
+        text("digest", "Of the shard's ids, texts, bins, ranks and token counts, and nothing else."),
+    ),
+    "preconditioner_parts": table(
+        PART,
+        count("doc_count", "Documents in the part."),
+        text("digest", "Of the part's ids and texts, and nothing else."),
+    ),
+    "underfilled_bins": table(
+        *BIN,
+        count("doc_count", "Documents drawn: all that reach the token floor."),
+        _TOKENS,
+        count("wanted", "What the draw asks of this bin."),
+        text("unit", "Of `wanted`: `documents` or `tokens`."),
+    ),
+    "sampling_plan": SAMPLING_PLAN,
+}
+
 SAMPLED_TEXTS = table(
     *SAMPLING_PLAN,
     text("url", "The document's URL, if it has one."),
@@ -93,46 +102,50 @@ PRECONDITIONER_SAMPLE = table(
 )
 
 _DOC_COUNT = count("doc_count", "Unique documents in the corpus.")
-CORPUS_BINS = table(
-    *BIN,
-    _DOC_COUNT,
-    _TOKENS,
-    count("eligible", "Documents that reach the token floor."),
-    count("sampled", "Documents in the working set."),
-    count("stratified", "Documents that an equal quota for each bin draws."),
-    count("proportional", "Documents that a proportional draw of the same total gives."),
-)
-CORPUS_MARGINALS = table(
-    AXIS,
-    text("label", "The label's slug."),
-    _DOC_COUNT,
-    _TOKENS,
-    real("doc_share", "Of the documents that have a bin."),
-    real("token_share", "Of their tokens."),
-)
-CORPUS_EXTREME_BINS = table(
-    text("measure", "`documents` or `tokens`."),
-    text("side", "`heaviest` or `lightest`."),
-    column("place", pa.int32(), "1 for the most extreme on its side."),
-    *BIN,
-    count("count", "The bin's documents or tokens."),
-    real("share", "Of those in all bins."),
-)
-CORPUS_LENGTHS = table(
-    text("axis", "`corpus`, `topic` or `format`."),
-    text("label", "The label's slug; null for the whole corpus."),
-    _DOC_COUNT,
-    real("mean", "Mean tokens in a document."),
-    *(
-        count(name, f"{meaning} of the tokens in a document.")
-        for name, meaning in {
-            "min": "The minimum",
-            "p10": "The 10th percentile",
-            "median": "The median",
-            "p90": "The 90th percentile",
-            "p99": "The 99th percentile",
-            "max": "The maximum",
-        }.items()
+
+CORPUS_STATISTICS = {
+    "corpus_bins": table(
+        *BIN,
+        _DOC_COUNT,
+        _TOKENS,
+        count("eligible", "Documents that reach the token floor."),
+        count("sampled", "Documents in the working set."),
+        count("stratified", "Documents that an equal quota for each bin draws."),
+        count("proportional", "Documents that a proportional draw of the same total gives."),
     ),
-)
-CORPUS_SUMMARY = table(text("statistic", "Its name."), real("value", "Its value."))
+    "corpus_summary": table(text("statistic", "Its name."), real("value", "Its value.")),
+    "corpus_marginals": table(
+        AXIS,
+        text("label", "The label's slug."),
+        _DOC_COUNT,
+        _TOKENS,
+        real("doc_share", "Of the documents that have a bin."),
+        real("token_share", "Of their tokens."),
+    ),
+    "corpus_extreme_bins": table(
+        text("measure", "`documents` or `tokens`."),
+        text("side", "`heaviest` or `lightest`."),
+        column("place", pa.int32(), "1 for the most extreme on its side."),
+        *BIN,
+        count("count", "The bin's documents or tokens."),
+        real("share", "Of those in all bins."),
+    ),
+    "corpus_lengths": table(
+        text("axis", "`corpus`, `topic` or `format`."),
+        text("label", "The label's slug; null for the whole corpus."),
+        _DOC_COUNT,
+        real("mean", "Mean tokens in a document."),
+        count("min", "The minimum of the tokens in a document."),
+        count("p10", "The 10th percentile of the tokens in a document."),
+        count("median", "The median of the tokens in a document."),
+        count("p90", "The 90th percentile of the tokens in a document."),
+        count("p99", "The 99th percentile of the tokens in a document."),
+        count("max", "The maximum of the tokens in a document."),
+    ),
+}
+
+
+def stored_documents(path: Path, rows: Container[int] | None = None) -> Iterator[dict[str, Any]]:
+    """The `{id, text, url}` lines of a `documents.jsonl`. With `rows`, no other line is parsed."""
+    with path.open("rb") as lines:
+        yield from (orjson.loads(line) for row, line in enumerate(lines) if rows is None or row in rows)

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from capprov.schemas import BENCHMARK, DOC_ID, INTERVAL, QUERY_ID, TOPIC, column, count, real, table, text
+from capprov.schemas import BENCHMARK, DOC_ID, QUERY_ID, TOPIC, column, count, interval, real, table, text
 
 RUN = text("run", "The run's partition key.")
 EXPERIMENT = text("experiment", "One of the six experiments.")
@@ -11,6 +11,7 @@ CONDITION = text("condition", "How documents were chosen within the target: `ran
 SEED = count("seed", "Of the random sets, the adapter and the batches.")
 GUIDE = text("guide", "The benchmark whose scores chose the topics or documents, if one did.")
 TOPICS = column("topics", pa.list_(pa.string()), "The topics that the forget set is confined to; empty for all.")
+GROUP_SIZE = count("group_size", "Topics in the group.")
 FORGET_DOCS = count("forget_docs", "Documents in the forget set.")
 LABELS = [EXPERIMENT, TARGET, CONDITION, SEED]
 STEP = count("step", "Optimiser steps taken.")
@@ -65,75 +66,76 @@ CHECKS_FILE, ACCURACIES_FILE, ADAPTER_FOLDER = "checks.parquet", "accuracies.par
 CHECKS = table(STEP, *MEASURES)
 ACCURACIES = table(STEP, *BASELINE)
 
-OUTCOMES = table(
-    *LABELS,
-    BENCHMARK,
-    *BEFORE_AND_AFTER,
-    GAMMA,
-    GAMMA_NET,
-    STEPS,
-    STOP_REASON,
-    real("baseline_loss", "The mean negative log-likelihood of a gold answer, before."),
-    real("unlearned_loss", "The same at the last step."),
-    GUIDE,
-    TOPICS,
-    FORGET_DOCS,
-    RUN,
-)
 _MEAN = [
     count("seeds", "Seeds that gave a result."),
     real("gamma", "The mean over them."),
     real("gamma_net", "The mean, net of the null control, over those whose control gave a result too."),
     real("gamma_net_sd", "Its standard deviation between seeds."),
 ]
-MATRIX = table(TARGET, BENCHMARK, *_MEAN)
-SELECTIVITY = table(
-    EXPERIMENT,
-    TARGET,
-    CONDITION,
-    GUIDE,
-    BENCHMARK,
-    *_MEAN,
-    real("others_gamma_net", "The mean gamma_net of the other benchmarks and probes."),
-    real("selectivity", "That minus this benchmark's: positive where it lost more than the others."),
-)
-SCALING = table(
-    EXPERIMENT, GUIDE, CONDITION, count("group_size", "Topics in the group."), TOPICS, FORGET_DOCS, BENCHMARK, *_MEAN
-)
-CURVES = table(*LABELS, BENCHMARK, STEP, ACCURACY, GAMMA, LOSS, RUN)
-PERPLEXITIES = table(*LABELS, STEP, *MEASURES, RUN)
-PAIRED_TESTS = table(
-    EXPERIMENT,
-    BENCHMARK,
-    text("against", "The arm that `top` is compared with."),
-    count("pairs", "Pairs of runs with the same target and seed."),
-    count("targets", "Different targets among them."),
-    real("median", "Of the extra damage that `top` did, in accuracy points."),
-    *INTERVAL,
-    real("d_z", "The differences' mean over their standard deviation."),
-    real("wilcoxon_p", "One-sided, over the pairs."),
-    real("wilcoxon_q", "After Benjamini-Hochberg over all rows."),
-    real("t_p", "One-sided, over the targets' means."),
-    real("t_q", "After Benjamini-Hochberg over all rows."),
-)
-SUBTASKS = table(*LABELS, BENCHMARK, SUBSET, *BEFORE_AND_AFTER, GAMMA, GAMMA_NET)
-POOLED = table(
-    BENCHMARK,
-    TARGET,
-    count("subtasks", "Subsets that have a gamma."),
-    count("replicates", "Subtasks times seeds."),
-    real("gamma_net", "The mean over replicates."),
-    *INTERVAL,
-    count("harmed", "Replicates below zero."),
-    count("helped", "Replicates above zero."),
-    real("sign_p", "The two-sided sign test."),
-    real("jackknife_low", "The lowest mean with one subtask left out."),
-    real("jackknife_high", "The highest."),
-    real("zscore", "The mean, standardised across the forgotten topics."),
-)
-AGREEMENT = table(
-    BENCHMARK,
-    count("topics", "Topics that have both a marginal z and a single-topic outcome."),
-    real("spearman", "The rank correlation of marginal z and damage."),
-    real("p_value", "Two-sided, by permutation."),
-)
+
+OUTCOMES = {
+    "unlearning_outcomes": table(
+        *LABELS,
+        BENCHMARK,
+        *BEFORE_AND_AFTER,
+        GAMMA,
+        GAMMA_NET,
+        STEPS,
+        STOP_REASON,
+        real("baseline_loss", "The mean negative log-likelihood of a gold answer, before."),
+        real("unlearned_loss", "The same at the last step."),
+        GUIDE,
+        TOPICS,
+        FORGET_DOCS,
+        RUN,
+    ),
+    "unlearning_matrix": table(TARGET, BENCHMARK, *_MEAN),
+    "unlearning_curves": table(*LABELS, BENCHMARK, STEP, ACCURACY, GAMMA, LOSS, RUN),
+    "unlearning_perplexities": table(*LABELS, STEP, *MEASURES, RUN),
+    "unlearning_selectivity": table(
+        EXPERIMENT,
+        TARGET,
+        CONDITION,
+        GUIDE,
+        BENCHMARK,
+        *_MEAN,
+        real("others_gamma_net", "The mean gamma_net of the other benchmarks and probes."),
+        real("selectivity", "That minus this benchmark's: positive where it lost more than the others."),
+    ),
+    "unlearning_scaling": table(EXPERIMENT, GUIDE, CONDITION, GROUP_SIZE, TOPICS, FORGET_DOCS, BENCHMARK, *_MEAN),
+    "unlearning_paired_tests": table(
+        EXPERIMENT,
+        BENCHMARK,
+        text("against", "The arm that `top` is compared with."),
+        count("pairs", "Pairs of runs with the same target and seed."),
+        count("targets", "Different targets among them."),
+        real("median", "Of the extra damage that `top` did, in accuracy points."),
+        *interval(),
+        real("d_z", "The differences' mean over their standard deviation."),
+        real("wilcoxon_p", "One-sided, over the pairs."),
+        real("wilcoxon_q", "After Benjamini-Hochberg over all rows."),
+        real("t_p", "One-sided, over the targets' means."),
+        real("t_q", "After Benjamini-Hochberg over all rows."),
+    ),
+    "unlearning_subtasks": table(*LABELS, BENCHMARK, SUBSET, *BEFORE_AND_AFTER, GAMMA, GAMMA_NET),
+    "unlearning_pooled": table(
+        BENCHMARK,
+        TARGET,
+        count("subtasks", "Subsets that have a gamma."),
+        count("replicates", "Subtasks times seeds."),
+        real("gamma_net", "The mean over replicates."),
+        *interval(),
+        count("harmed", "Replicates below zero."),
+        count("helped", "Replicates above zero."),
+        real("sign_p", "The two-sided sign test."),
+        real("jackknife_low", "The lowest mean with one subtask left out."),
+        real("jackknife_high", "The highest."),
+        real("zscore", "The mean, standardised across the forgotten topics."),
+    ),
+    "unlearning_agreement": table(
+        BENCHMARK,
+        count("topics", "Topics that have both a marginal z and a single-topic outcome."),
+        real("spearman", "The rank correlation of marginal z and damage."),
+        real("p_value", "Two-sided, by permutation."),
+    ),
+}

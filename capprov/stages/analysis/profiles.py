@@ -17,11 +17,7 @@ class LexicalProfiles(Stage):
     """One row for each map and lexical feature: how the text of its top bins differs from the corpus."""
 
     name = "lexical_profiles"
-    tables = {
-        "lexical_profiles": schemas.LEXICAL_PROFILES,
-        "lexical_bins": schemas.LEXICAL_BINS,
-        "provenance_cues": schemas.PROVENANCE_CUES,
-    }
+    tables = schemas.LEXICAL_PROFILES
 
     maps = Uses(Maps)
     corpus = Input(CorpusStatistics, through=maps)
@@ -53,11 +49,7 @@ class Consensus(Stage):
     """One row for each bin, in order of how many benchmarks and probes it supports. Also clusters of their maps."""
 
     name = "consensus"
-    tables = {
-        "consensus_bins": schemas.CONSENSUS_BINS,
-        "profile_clusters": schemas.PROFILE_CLUSTERS,
-        "recurrent_documents": schemas.RECURRENT_DOCUMENTS,
-    }
+    tables = schemas.CONSENSUS
 
     maps = Uses(Maps)
     index = Input(IndexScores, through=maps, optional=True)

@@ -6,9 +6,9 @@ from typing import Any
 
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import tracked
-from capprov.schemas import analysis as schemas
-from capprov.schemas.corpus import DOCUMENTS_FILE
-from capprov.schemas.documents import stored_documents
+from capprov.schemas.analysis import SCORE_DISTRIBUTIONS
+from capprov.schemas.attribution import BIN_DOCUMENTS
+from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
 from capprov.stages.attribution.documents import DocumentScores, ScoredShards
 from capprov.stages.attribution.probes import IndexScores
 
@@ -49,11 +49,7 @@ class ScoreDistributions(Stage):
     """One row for each benchmark: the shape of its document scores, and how they depend on document length."""
 
     name = "score_distributions"
-    tables = {
-        "score_summaries": schemas.SCORE_SUMMARIES,
-        "score_histograms": schemas.SCORE_HISTOGRAMS,
-        "score_by_length": schemas.SCORE_BY_LENGTH,
-    }
+    tables = SCORE_DISTRIBUTIONS
 
     scores = Uses(Scores)
 
@@ -69,7 +65,7 @@ class BinDocuments(Stage):
     """One row for each of a bin's most supporting and most opposing documents, with the start of its text."""
 
     name = "bin_documents"
-    tables = {"bin_documents": schemas.BIN_DOCUMENTS}
+    tables = {"bin_documents": BIN_DOCUMENTS}
     only_if = STUDY.report.include_documents
 
     scores = Uses(Scores)

@@ -25,12 +25,7 @@ class Stability(_Resampling):
     """One row for each map and marginal: how much of it is noise, from documents, queries and projections."""
 
     name = "stability"
-    tables = {
-        "map_reliability": schemas.MAP_RELIABILITY,
-        "map_agreement": schemas.MAP_AGREEMENT,
-        "bin_intervals": schemas.BIN_INTERVALS,
-        "marginals": schemas.MARGINALS,
-    }
+    tables = schemas.STABILITY
 
     top_bins = Setting(STUDY.analysis.top_bins)
 
@@ -48,16 +43,7 @@ class Contrasts(_Resampling):
     """One row for each two benchmarks or probes: how their maps correlate. Also Delta, gaps and design differences."""
 
     name = "contrasts"
-    tables = {
-        "correlations": schemas.CORRELATIONS,
-        "deltas": schemas.DELTAS,
-        "gaps": schemas.GAPS,
-        "register_loadings": schemas.REGISTER_LOADINGS,
-        "leverage": schemas.LEVERAGE,
-        "bin_patterns": schemas.BIN_PATTERNS,
-        "design_contrasts": schemas.DESIGN_CONTRASTS,
-        "design_differences": schemas.DESIGN_DIFFERENCES,
-    }
+    tables = schemas.CONTRASTS
 
     benchmarks = Setting(STUDY.benchmarks)
 
@@ -104,10 +90,7 @@ class Correctness(_Resampling):
     """One row for each benchmark or probe: whether the queries answered rightly and wrongly give different maps."""
 
     name = "correctness"
-    tables = {
-        "correctness_tests": schemas.CORRECTNESS_TESTS,
-        "correctness_differentials": schemas.CORRECTNESS_DIFFERENTIALS,
-    }
+    tables = schemas.CORRECTNESS
 
     results = Input(BenchmarkResults)
 

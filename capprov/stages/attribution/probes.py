@@ -48,11 +48,7 @@ class QueryBinScores(_AgainstStoredVectors):
     has it for each query."""
 
     name = "query_bin_scores"
-    tables = {
-        "bin_sum_scores": schemas.BIN_SUM_SCORES,
-        "query_bin_scores": schemas.QUERY_BIN_SCORES,
-        "query_bin_rows": schemas.QUERY_BIN_ROWS,
-    }
+    tables = schemas.QUERY_BIN_SCORES
 
     taxonomy = Setting(STUDY.taxonomy)
 

@@ -11,37 +11,21 @@ import pyarrow.parquet as pq
 from capprov.corpus import plan
 from capprov.corpus.sampling import bin_quotas
 from capprov.corpus.statistics import count_bins
-from capprov.graph import (
-    STUDY,
-    CheckResult,
-    Facts,
-    Input,
-    Partitions,
-    Reader,
-    Recipe,
-    Setting,
-    Stage,
-    check,
-    stands_for,
-)
+from capprov.graph import STUDY, CheckResult, Facts, Input, Partitions, Reader, Setting, Stage, check, stands_for
 from capprov.messages import CapprovError, progress
 from capprov.schemas import corpus as schemas
 from capprov.stages.corpus.checks import stray_id
 from capprov.stages.corpus.dedup import DedupManifest
 from capprov.stages.corpus.enrichment import CorpusManifest
 from capprov.stages.corpus.sources import SourceShards, source_batches
+from capprov.store import Recipe
 
 
 class WorkingSetManifest(Stage):
     """One row for each shard of the working set: one topic in one wave. `sampling_plan` lists the drawn documents."""
 
     name = "working_set_manifest"
-    tables = {
-        "shards": schemas.SHARDS,
-        "preconditioner_parts": schemas.PRECONDITIONER_PARTS,
-        "underfilled_bins": schemas.UNDERFILLED_BINS,
-        "sampling_plan": schemas.SAMPLING_PLAN,
-    }
+    tables = schemas.WORKING_SET_MANIFEST
 
     corpus = Input(CorpusManifest)
     listing = Input(SourceShards, through=corpus)

@@ -19,13 +19,7 @@ class CorpusStatistics(Stage):
     """One row for each bin, with its documents and tokens in the corpus and its fill under each kind of draw."""
 
     name = "corpus_statistics"
-    tables = {
-        "corpus_bins": schemas.CORPUS_BINS,
-        "corpus_summary": schemas.CORPUS_SUMMARY,
-        "corpus_marginals": schemas.CORPUS_MARGINALS,
-        "corpus_extreme_bins": schemas.CORPUS_EXTREME_BINS,
-        "corpus_lengths": schemas.CORPUS_LENGTHS,
-    }
+    tables = schemas.CORPUS_STATISTICS
 
     plan = Input(WorkingSetManifest)
     corpus = Input(CorpusManifest, through=plan)

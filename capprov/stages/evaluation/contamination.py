@@ -5,8 +5,7 @@ from pathlib import Path
 from capprov.evaluation.contamination import QueryFinder
 from capprov.graph import Facts, Input, Recipe, Stage, Uses, stands_for
 from capprov.messages import progress
-from capprov.schemas.corpus import DOCUMENTS_FILE
-from capprov.schemas.documents import stored_documents
+from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
 from capprov.schemas.evaluation import CONTAMINATION
 from capprov.stages.corpus.texts import WorkingSet
 from capprov.stages.evaluation.items import Benchmarks, query_set_key

@@ -17,18 +17,7 @@ class UnlearningOutcomes(Stage):
 
     name = "unlearning_outcomes"
     version = 2
-    tables = {
-        "unlearning_outcomes": schemas.OUTCOMES,
-        "unlearning_matrix": schemas.MATRIX,
-        "unlearning_curves": schemas.CURVES,
-        "unlearning_perplexities": schemas.PERPLEXITIES,
-        "unlearning_selectivity": schemas.SELECTIVITY,
-        "unlearning_scaling": schemas.SCALING,
-        "unlearning_paired_tests": schemas.PAIRED_TESTS,
-        "unlearning_subtasks": schemas.SUBTASKS,
-        "unlearning_pooled": schemas.POOLED,
-        "unlearning_agreement": schemas.AGREEMENT,
-    }
+    tables = schemas.OUTCOMES
 
     rounds = Uses(AllRounds)
     maps = Input(BinMatrices)

@@ -27,8 +27,7 @@ from capprov.graph import (
     when_on,
 )
 from capprov.messages import tracked
-from capprov.schemas.corpus import DOCUMENTS_FILE
-from capprov.schemas.documents import stored_documents
+from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
 from capprov.schemas.rows import grouped, known
 from capprov.schemas.unlearning import PLAN, SETS, TEXTS, TEXTS_FILE
 from capprov.stages.analysis.matrices import BinMatrices
