@@ -20,12 +20,8 @@ _CELL_CHARACTERS = 80
 
 
 def table_schema(schema: pa.Schema) -> dg.TableSchema:
-    return dg.TableSchema(
-        [
-            dg.TableColumn(field.name, str(field.type), (field.metadata or {}).get(b"description", b"").decode())
-            for field in schema
-        ]
-    )
+    notes = {field.name: (field.metadata or {}).get(b"description", b"").decode() for field in schema}
+    return dg.TableSchema([dg.TableColumn(field.name, str(field.type), notes[field.name]) for field in schema])
 
 
 def output_metadata(pipeline: Pipeline, output: Output) -> dict[str, Any]:

@@ -10,8 +10,6 @@ from capprov_resources.internals import tag_run
 from capprov_resources.models import ModelsResource
 from capprov_resources.study import StoreResource, StudyResource
 
-__all__ = ["ComputeResource", "ModelsResource", "StoreResource", "StudyResource", "build_resources"]
-
 
 def build_resources(study: StudyResource) -> dict[str, dg.ResourceDefinition]:
     """Each run and each tick gets its own."""

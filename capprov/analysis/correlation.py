@@ -12,15 +12,12 @@ FEWEST_BINS = 3
 def pearson(first: Array, second: Array) -> Array:
     """Along the last axis, with broadcasting. NaN where it is undefined."""
     both = np.isfinite(first) & np.isfinite(second)
-    copies = both.astype(float)
+    count = both.sum(-1, keepdims=True)
     with np.errstate(invalid="ignore", divide="ignore"):
-        x, y = (_residuals(np.where(both, values, 0), copies) for values in (first, second))
-        r = (copies * x * y).sum(-1) / np.sqrt((copies * x * x).sum(-1) * (copies * y * y).sum(-1))
-    return np.where((copies > 0).sum(-1) >= FEWEST_BINS, np.clip(r, -1, 1), np.nan)
-
-
-def _residuals(values: Array, copies: Array) -> Array:
-    return values - (copies * values).sum(-1, keepdims=True) / copies.sum(-1, keepdims=True)
+        x, y = (np.where(both, values, 0) for values in (first, second))
+        x, y = (both * (values - values.sum(-1, keepdims=True) / count) for values in (x, y))
+        r = (x * y).sum(-1) / np.sqrt((x * x).sum(-1) * (y * y).sum(-1))
+    return np.where(count[..., 0] >= FEWEST_BINS, np.clip(r, -1, 1), np.nan)
 
 
 def spearman(first: Array, second: Array) -> float:

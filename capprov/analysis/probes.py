@@ -72,5 +72,4 @@ def recurrent_documents(files: Sequence[Path], voters: Collection[str]) -> list[
     among the documents that any of them lists, and strong means a z of at least 2.
     """
     with connect({"top_documents": files}) as db:
-        rows: list[Row] = db.sql(_RECURRENT, params={"voters": list(voters)}).to_arrow_table().to_pylist()
-    return rows
+        return db.sql(_RECURRENT, params={"voters": list(voters)}).to_arrow_table().to_pylist()

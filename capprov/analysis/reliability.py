@@ -56,8 +56,7 @@ def assess(noisy: NoisyMap) -> Reliability:
     own = figures.get(limited_by or "", 0)
     # Spearman and Brown's formula.
     growth = RELIABLE / (1 - RELIABLE) * (1 - own) / own if _TOO_LOW_TO_EXTRAPOLATE <= own < RELIABLE else None
-    documents, queries, projections = (figures.get(name) for name in SOURCES)
-    return Reliability(verdict, overall, documents, queries, projections, limited_by, growth)
+    return Reliability(verdict, overall, **figures, limited_by=limited_by, growth=growth)
 
 
 def _exceeds_noise(centred: NoisyMap, noise: dict[str, float]) -> bool:

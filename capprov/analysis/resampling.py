@@ -25,10 +25,6 @@ class Blocks:
     counts: Array  # [blocks, bins]
     sums: Array  # [blocks, bins]
 
-    @classmethod
-    def of_halves(cls, means: Array, counts: Array) -> "Blocks":
-        return cls(counts, means * counts)
-
     def halves(self) -> Array:
         """The maps [2, bins] of the even and of the odd ranks."""
         with np.errstate(invalid="ignore"):

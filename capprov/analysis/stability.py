@@ -7,7 +7,7 @@ from scipy import stats
 
 from capprov.analysis.intervals import intervals
 from capprov.analysis.maps import Bins, Row, standardize, values_at
-from capprov.analysis.noise import Evidence, NoisyMap, noisy_map
+from capprov.analysis.noise import Evidence, noisy_map
 from capprov.analysis.reliability import Reliability, agreement, assess, top_count, top_shares
 
 
@@ -20,7 +20,8 @@ def stability_tables(
     columns = {"mean_score": noisy.values, "rank": ranks, **asdict(intervals(noisy))}
     for source in ("documents", "queries"):
         columns |= intervals(noisy.only(source)).ends(f"{source}_")
-    tables: dict[str, list[Row]] = {"map_reliability": [], "map_agreement": [], "marginals": []}
+    marginals: list[Row] = []
+    tables: dict[str, list[Row]] = {"map_reliability": [], "map_agreement": [], "marginals": marginals}
     if np.isfinite(standardize(noisy.values)).all():
         z, count = noisy.standardized(), top_count(top_bins, len(bins))
         found, shares = intervals(z), top_shares(noisy, count)
@@ -30,19 +31,13 @@ def stability_tables(
         tables["map_agreement"] = agreement(evidence, noisy, shares, count)
         tables["map_reliability"].append({"level": "grid", **asdict(assess(z))})
         for axis in ("topic", "format"):
-            _add_marginal(tables, z, bins, axis)
+            labels, members = bins.members(axis)
+            if len(labels) > 1:
+                marginal = z.averaged(members)
+                own = {"mean_z": marginal.values, **asdict(intervals(marginal))}
+                marginals += [{"axis": axis, "label": one, **values_at(own, i)} for i, one in enumerate(labels)]
+                tables["map_reliability"].append({"level": axis, **asdict(assess(marginal))})
     else:
         tables["map_reliability"].append({"level": "grid", **asdict(Reliability())})
     tables["bin_intervals"] = bins.rows(columns)
     return {table: [{"benchmark": name, **row} for row in rows] for table, rows in tables.items()}
-
-
-def _add_marginal(tables: dict[str, list[Row]], z: NoisyMap, bins: Bins, axis: str) -> None:
-    labels, members = bins.members(axis)
-    if len(labels) > 1:
-        marginal = z.averaged(members)
-        columns = {"mean_z": marginal.values, **asdict(intervals(marginal))}
-        tables["marginals"] += [
-            {"axis": axis, "label": label, **values_at(columns, at)} for at, label in enumerate(labels)
-        ]
-        tables["map_reliability"].append({"level": axis, **asdict(assess(marginal))})

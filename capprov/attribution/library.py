@@ -14,15 +14,3 @@ try:
 finally:
     _root.handlers[:] = _handlers
     _root.setLevel(_level)
-
-__all__ = [
-    "GradientCollector",
-    "GradientProcessor",
-    "IndexConfig",
-    "compute_lambda",
-    "create_module_projection_matrix",
-    "expand_moe",
-    "fwd_bwd_factory",
-    "invert_psd_matrix",
-    "pad_and_tensor",
-]

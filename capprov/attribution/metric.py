@@ -3,7 +3,6 @@
 Gradients are [examples, projections, modules, size], and second moments [projections, modules, size, size].
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from capprov.attribution.library import compute_lambda, invert_psd_matrix
+from capprov.messages import Advance
 
 _TINY = 1e-30
 _ROUNDING = 1e-6
@@ -44,7 +44,7 @@ class Mixture:
     components: int
 
 
-def mix(value: Tensor, query: Tensor, components: int, damping: float, advance: Callable[[float], None]) -> Mixture:
+def mix(value: Tensor, query: Tensor, components: int, damping: float, advance: Advance) -> Mixture:
     """H^(-1/2) for one projection, where H mixes the documents' and the queries' mean second moments."""
     spectra = [torch.linalg.eigvalsh(moments.double()) for moments in (query, value)]
     # Bergson reads the mix off the eigenvalue at `components`. Past either side's rank that is rounding noise.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,21 +28,21 @@ _PART_BYTES = 2**26
 _STATE = "state.safetensors"
 
 
-class Window(NamedTuple):
-    names: list[str]
-    examples: list[Example]
+Window = tuple[list[str], list[Example]]
+"""Examples, after the names that an error gives them."""
+Update = Callable[[Tensor, Tensor], Tensor | None]
 
 
 def document_windows(path: Path, tokenizer: Any, max_tokens: int) -> Iterator[Window]:
     documents = stored_documents(path)
     while records := list(islice(documents, WINDOW)):
         examples = encode_documents(tokenizer, [record["text"] for record in records], max_tokens)
-        yield Window([f"document {record['id']!r}" for record in records], examples)
+        yield [f"document {record['id']!r}" for record in records], examples
 
 
 def example_windows(names: list[str], examples: list[Example]) -> Iterator[Window]:
     for start in range(0, len(names), WINDOW):
-        yield Window(names[start : start + WINDOW], examples[start : start + WINDOW])
+        yield names[start : start + WINDOW], examples[start : start + WINDOW]
 
 
 def read_parts(folder: Path) -> Iterator[tuple[Tensor, Tensor]]:
@@ -65,14 +65,7 @@ def _read_ahead(windows: Iterable[Window]) -> Iterator[Window]:
 class GradientPass:
     """Feeds each batch's rows and gradients to `update`, which adds them to `totals`."""
 
-    def __init__(
-        self,
-        title: str,
-        unit: str,
-        count: int,
-        totals: dict[str, Tensor],
-        update: Callable[[Tensor, Tensor], Tensor | None],
-    ) -> None:
+    def __init__(self, title: str, unit: str, count: int, totals: dict[str, Tensor], update: Update) -> None:
         self.title, self.unit, self.count, self.totals, self.update = title, unit, count, totals, update
         # Both are 0 until an example has been through the model, and stay 0 for one too short to have a loss.
         self.tokens = np.zeros(count, np.int32)

@@ -36,16 +36,20 @@ def model_size(model: Any) -> ModelSize:
     )
 
 
-def inspect_model(pin: ModelPin, settings: AttributionSettings) -> Architecture:
-    """Refuses a model that cannot be scored as the settings say."""
+def weightless_model(pin: ModelPin) -> Any:
     config = pin.load(AutoConfig)
     if getattr(config, "quantization_config", None):
         raise CapprovError(f"{pin.name} is quantised. Gradients need the model's full weights.")
     try:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=pin.trust_remote_code)
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=pin.trust_remote_code)
     except ValueError:
         raise CapprovError(f"{pin.name} is not a causal language model (its type is {config.model_type})") from None
+
+
+def inspect_model(pin: ModelPin, settings: AttributionSettings) -> Architecture:
+    """Refuses a model that cannot be scored as the settings say."""
+    model, config = weightless_model(pin), pin.load(AutoConfig)
     if any(name.endswith(("MaskedLM", "Classification")) for name in config.architectures or ()):
         raise CapprovError(f"{pin.name} is not a causal language model (it is a {config.architectures[0]})")
     if not load_tokenizer(pin)("A test.", add_special_tokens=False)["input_ids"]:

@@ -4,7 +4,6 @@ P is the number of projections, and D the length of a vector.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch import Tensor
 from capprov.attribution.metric import Metric
 
 Parts = Iterable[tuple[Tensor, Tensor]]
-"""(rows, raw gradients) in any order, as `passes.read_parts` gives them."""
+"""(rows, their gradients or vectors) in any order, as `passes.read_parts` gives them."""
 QUERY_GROUPS = 8
 
 
@@ -62,11 +61,7 @@ class ShardScorer:
 
 
 def bin_scores(
-    shards: Iterable[dict[str, Tensor]],
-    bins: int,
-    mean: Tensor,
-    groups: Tensor,
-    queries: Iterable[tuple[Tensor, Tensor]],
+    shards: Iterable[dict[str, Tensor]], bins: int, mean: Tensor, groups: Tensor, queries: Parts
 ) -> dict[str, Tensor]:
     """The arrays of `schemas.attribution.QUERY_BIN_ARRAYS`, from each shard's `bin_sums` and the queries' vectors."""
     probes = torch.cat([mean[None], groups])
@@ -91,19 +86,13 @@ def bin_scores(
     return {name: array.float().contiguous() for name, array in arrays.items()} | {"counts": counts.T.contiguous()}
 
 
-@dataclass
 class Extremes:
     """The k largest scores of each query over a stream of documents, times `sign`."""
 
-    k: int
-    sign: int
-    scores: Tensor  # [queries, up to k]
-    documents: Tensor
-
-    @classmethod
-    def start(cls, queries: int, k: int, sign: int, device: torch.device) -> "Extremes":
-        empty = torch.zeros(queries, 0, device=device)
-        return cls(k, sign, empty, empty.long())
+    def __init__(self, queries: int, k: int, sign: int, device: torch.device) -> None:
+        self.k, self.sign = k, sign
+        self.scores = torch.zeros(queries, 0, device=device)  # [queries, up to k]
+        self.documents = self.scores.long()
 
     def add(self, scores: Tensor, documents: Tensor) -> None:
         """`scores` is [queries, documents], and `documents` numbers its columns."""

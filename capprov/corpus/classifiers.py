@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification
 from capprov.corpus.encoders import Encoder
 from capprov.messages import CapprovError, suggest
 from capprov.models.loading import ModelPin
-from capprov.study.corpus import KnownAnswer
+from capprov.study.corpus import AxisSettings, KnownAnswer
 from capprov.study.taxonomy import Axis
 
 MAX_TOKENS = 8192
@@ -75,17 +75,10 @@ def _checked(pin: ModelPin, axis: Axis, max_tokens: int, answer: KnownAnswer | N
 class ClassifierPair:
     """One model for the documents that have a URL, if there is such a model, and one for the others."""
 
-    def __init__(
-        self,
-        model: ModelPin,
-        url_model: ModelPin | None,
-        axis: Axis,
-        max_tokens: int | None = None,
-        known_answer: KnownAnswer | None = None,
-    ) -> None:
-        self._axis, settings = axis, (axis, max_tokens or MAX_TOKENS, known_answer)
-        self._plain = _checked(model, *settings, None)
-        self._for_urls = _checked(url_model, *settings, _EXAMPLE_URL) if url_model else None
+    def __init__(self, pins: dict[str, ModelPin], axis: Axis, settings: AxisSettings) -> None:
+        self._axis, common = axis, (axis, settings.max_tokens or MAX_TOKENS, settings.known_answer)
+        self._plain = _checked(pins["model"], *common, None)
+        self._for_urls = _checked(pins["url_model"], *common, _EXAMPLE_URL) if "url_model" in pins else None
 
     def predict(self, texts: list[str], urls: list[str | None]) -> np.ndarray:
         probabilities = np.zeros((len(texts), len(self._axis)), np.float32)

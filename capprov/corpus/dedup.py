@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from capprov.corpus.bloom import BloomFilter
 from capprov.corpus.writing import TableWriter
 from capprov.files.database import connect, parquet_paths
+from capprov.messages import Advance
 from capprov.schemas.corpus import DEDUP_MANIFEST
 
 _ROW_BITS = 40
@@ -46,7 +47,7 @@ class _Cursor:
 
 
 def deduplicate(
-    scans: Mapping[str, Path], rows: int, out: Path, *, bloom: bool, advance: Callable[[float], None]
+    scans: Mapping[str, Path], rows: int, out: Path, *, bloom: bool, advance: Advance
 ) -> tuple[dict[str, str], dict[str, int]]:
     """Writes `<batch>.parquet` under `out` for each batch's scan, in the order of the corpus.
 

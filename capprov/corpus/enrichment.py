@@ -14,6 +14,7 @@ from capprov.corpus.labels import NO_LABEL, Labeller
 from capprov.corpus.sources import SourceFile, unchanged
 from capprov.corpus.writing import TableWriter
 from capprov.files.digests import Digests
+from capprov.messages import Advance
 from capprov.schemas.corpus import ENRICHED_SIDECARS
 from capprov.study.taxonomy import Taxonomy
 
@@ -22,8 +23,6 @@ SMALL_FILE_BYTES = 2**16
 _CHUNK_DOCUMENTS = 8192
 _CHUNK_BYTES = 2**26
 _TOKENIZED_CHARS = 2**21
-
-CountTokens = Callable[[list[str]], Sequence[int]]
 
 
 def estimate_tokens(texts: list[str]) -> list[int]:
@@ -52,28 +51,24 @@ def rows_by_file(pieces: Iterable[pa.RecordBatch]) -> dict[str, np.ndarray]:
         present, starts = np.unique(codes[order], return_index=True)
         for code, group in zip(present.tolist(), np.split(rows[order], starts[1:]), strict=False):
             found.setdefault(files.dictionary[code].as_py(), []).append(group)
-    return {name: _distinct(np.sort(np.concatenate(groups))) for name, groups in found.items()}
-
-
-def _distinct(ordered: np.ndarray) -> np.ndarray:
-    return ordered[np.diff(ordered, prepend=-1) > 0]
+    ordered = ((name, np.sort(np.concatenate(groups))) for name, groups in found.items())
+    return {name: rows[np.diff(rows, prepend=-1) > 0] for name, rows in ordered}
 
 
 @dataclass(frozen=True)
-class Rereader:
-    """Reads chosen rows of files that were scanned before."""
+class Batch:
+    """Source files, and how they are read."""
 
+    files: Sequence[SourceFile]
     layout: RecordLayout
     digests: Digests
     max_line_bytes: int
 
-    def read(self, files: Sequence[SourceFile], rows: Mapping[str, np.ndarray]) -> Iterator[Documents]:
-        """In chunks that are large enough to keep a model busy, even if each file holds one document."""
+    def reread(self, files: Sequence[SourceFile], rows: Mapping[str, np.ndarray]) -> Iterator[Documents]:
+        """Chosen rows, in chunks that are large enough to keep a model busy, even if each file holds one document."""
         held: list[Documents] = []
         count = size = 0
-        for file in files:
-            if file.name not in rows:
-                continue
+        for file in (file for file in files if file.name in rows):
             with unchanged(file, self.digests):
                 for documents in reread_documents(file, self.layout, self.max_line_bytes, rows[file.name]):
                     held.append(documents)
@@ -101,7 +96,7 @@ class Enricher:
     taxonomy: Taxonomy
     topics: Labeller
     formats: Labeller
-    count_tokens: CountTokens
+    count_tokens: Callable[[list[str]], Sequence[int]]
 
     def enrich(self, documents: Documents) -> dict[str, Any]:
         """The columns of a sidecar."""
@@ -124,21 +119,14 @@ class Enricher:
         }
 
 
-def write_sidecars(
-    files: Sequence[SourceFile],
-    first_copies: Path,
-    reader: Rereader,
-    enricher: Enricher,
-    out: Path,
-    advance: Callable[[float], None],
-) -> dict[str, int]:
+def write_sidecars(batch: Batch, first_copies: Path, enricher: Enricher, out: Path, advance: Advance) -> dict[str, int]:
     """Writes numbered Parquet files under `out`, for the rows that the batch's dedup manifest lists."""
     with pq.ParquetFile(first_copies) as manifest:
         rows = rows_by_file(manifest.iter_batches(2**18, columns=["source_file", "source_row"]))
     counts = {"documents": 0, "unlabelled": 0}
-    for number, group in enumerate(sidecar_groups(files)):
+    for number, group in enumerate(sidecar_groups(batch.files)):
         with TableWriter(out / f"{number:06d}.parquet", ENRICHED_SIDECARS) as writer:
-            for documents in reader.read(group, rows):
+            for documents in batch.reread(group, rows):
                 columns = enricher.enrich(documents)
                 writer.write(columns)
                 counts["documents"] += len(documents)

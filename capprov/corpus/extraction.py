@@ -1,16 +1,15 @@
 """Pulls the sampled texts out of the source files, and joins them into partitions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from capprov.corpus.enrichment import Rereader, rows_by_file
+from capprov.corpus.enrichment import Batch, rows_by_file
 from capprov.corpus.plan import split_by
-from capprov.corpus.sources import SourceFile
-from capprov.messages import CapprovError
+from capprov.messages import Advance, CapprovError
 from capprov.schemas.corpus import SAMPLED_TEXTS
 
 _HELD_BYTES = 2**27
@@ -21,14 +20,7 @@ def partition_of(file_name: str) -> str:
     return file_name.rpartition("/")[2].rsplit(".", 2)[0]
 
 
-def extract_texts(
-    files: Sequence[SourceFile],
-    plan: pa.Table,
-    reader: Rereader,
-    url_paths: Sequence[str],
-    out: Path,
-    advance: Callable[[float], None],
-) -> None:
+def extract_texts(batch: Batch, plan: pa.Table, url_paths: Sequence[str], out: Path, advance: Advance) -> None:
     """Reads each file once, and writes `<partition>.<n>.parquet` under `out`, so a partition reads only its own."""
     out.mkdir()
     plan = plan.combine_chunks()
@@ -37,7 +29,7 @@ def extract_texts(
         plan_rows.setdefault(doc_id, []).append(position)
     held: list[pa.Table] = []
     flushes = 0
-    for documents in reader.read(files, rows_by_file(plan.to_batches())):
+    for documents in batch.reread(batch.files, rows_by_file(plan.to_batches())):
         pairs = [(i, row) for i, doc_id in enumerate(documents.ids.to_pylist()) for row in plan_rows.pop(doc_id, ())]
         sources, targets = (pa.array([pair[side] for pair in pairs], pa.int64()) for side in (0, 1))
         urls = pa.array(documents.urls(url_paths), pa.string())

@@ -1,21 +1,24 @@
 """Labels of one axis, from record fields or from a model's probabilities."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import orjson
 import pyarrow as pa
 
 from capprov.corpus.documents import Documents
-from capprov.corpus.dolma3 import folder_topic
 from capprov.messages import CapprovError, suggest
 from capprov.study.taxonomy import Axis
 
 NO_LABEL = -1
 _UNKNOWN = -2
 _BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
+_DOLMA3_FOLDER = re.compile(r"(?:common_crawl|olmocr_science_pdfs)-([a-z_]+)(?:-\d{4}|-part\d+)?")
+
+
 _VECTOR = pa.list_(pa.float32())
 
 
@@ -25,10 +28,6 @@ class Labels:
     """In the axis, or NO_LABEL."""
     confidences: pa.Array
     probabilities: pa.Array
-
-
-class Labeller(Protocol):
-    def label(self, documents: Documents) -> Labels: ...
 
 
 Predict = Callable[[list[str], list[str | None]], np.ndarray]
@@ -165,6 +164,9 @@ class FieldLabeller:
         return converted
 
 
+Labeller = SingleLabel | ModelLabeller | FieldLabeller
+
+
 def _probability(value: Any) -> float | None:
     try:
         if isinstance(value, str):
@@ -180,3 +182,9 @@ def _probability(value: Any) -> float | None:
     if not 0 <= number <= 1.001:  # fastText gives up to 1.00001
         raise ValueError(f"{str(value)[:60]!r} is not a probability between 0 and 1")
     return number
+
+
+def folder_topic(path: str) -> str | None:
+    """From Dolma3's folder names. None for the code, maths, arXiv and Wikipedia folders, which have no topic."""
+    match = _DOLMA3_FOLDER.fullmatch(path.split("/")[-2])
+    return match[1] if match else None

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from capprov.corpus.sampling import Draw, Quotas
+from capprov.messages import Advance
 from capprov.schemas.corpus import CORPUS_MANIFEST, SAMPLING_PLAN
 from capprov.study.corpus import SampleSettings
 from capprov.study.taxonomy import Taxonomy
@@ -30,11 +31,7 @@ def digest_columns(table: pa.Table, names: Sequence[str]) -> str:
 
 
 def draw_samples(
-    manifests: Sequence[Path],
-    settings: SampleSettings,
-    quotas: Quotas,
-    preconditioner_docs: int,
-    advance: Callable[[float], None],
+    manifests: Sequence[Path], settings: SampleSettings, quotas: Quotas, preconditioner_docs: int, advance: Advance
 ) -> tuple[pa.Table, pa.Table]:
     """The working set, and the preconditioner sample, which is uniform and knows no bins or token floor."""
     working_set = Draw(CORPUS_MANIFEST, quotas, str(settings.seed))

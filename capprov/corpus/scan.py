@@ -1,36 +1,26 @@
 """The first pass over the corpus: every row's id, text hash and place."""
 
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from capprov.corpus.documents import RecordLayout, read_documents
-from capprov.corpus.sources import SourceFile, unchanged
+from capprov.corpus.documents import read_documents
+from capprov.corpus.enrichment import Batch
+from capprov.corpus.sources import unchanged
 from capprov.corpus.writing import TableWriter
-from capprov.files.digests import Digests
 from capprov.files.records import BadRow, ReadPolicy
-from capprov.messages import CapprovError
+from capprov.messages import Advance, CapprovError
 from capprov.schemas.corpus import ID_SCAN, SKIPPED_ROWS
 
 REMOVED = "[REMOVED]"
 """What Dolma3 has in place of a text that was taken down."""
 
 
-def scan_files(
-    files: Sequence[SourceFile],
-    layout: RecordLayout,
-    digests: Digests,
-    out: Path,
-    *,
-    max_line_bytes: int,
-    skip_bad_rows: bool,
-    advance: Callable[[float], None],
-) -> dict[str, int]:
+def scan_files(batch: Batch, out: Path, skip_bad_rows: bool, advance: Advance) -> dict[str, int]:
     """Writes the tables `id_scan` and `skipped_rows`, and returns their counts."""
-    names = {file.path: file.name for file in files}
+    files, names = batch.files, {file.path: file.name for file in batch.files}
     dictionary = pa.array(list(names.values()), pa.string())
     removed = 0
     with (
@@ -47,8 +37,8 @@ def scan_files(
             skip(names[problem.path], [problem.line], problem.reason)
 
         for position, file in enumerate(files):
-            with unchanged(file, digests):
-                for documents in read_documents(file, layout, ReadPolicy(max_line_bytes, on_bad_row)):
+            with unchanged(file, batch.digests):
+                for documents in read_documents(file, batch.layout, ReadPolicy(batch.max_line_bytes, on_bad_row)):
                     gone = pc.equal(documents.texts, pa.scalar(REMOVED, pa.large_string()))
                     if gone.true_count:
                         removed += gone.true_count
@@ -56,13 +46,8 @@ def scan_files(
                         skip(file.name, documents.rows[mask].tolist(), f"the text is {REMOVED}")
                         documents = documents.take(np.flatnonzero(~mask))
                     positions = np.full(len(documents), position, np.int32)
-                    scanned.write(
-                        {
-                            "doc_id": documents.ids,
-                            "text_hash": documents.text_hashes(),
-                            "source_file": pa.DictionaryArray.from_arrays(positions, dictionary, safe=False),
-                            "source_row": documents.rows,
-                        }
-                    )
+                    source = pa.DictionaryArray.from_arrays(positions, dictionary, safe=False)
+                    place = {"source_file": source, "source_row": documents.rows}
+                    scanned.write({"doc_id": documents.ids, "text_hash": documents.text_hashes(), **place})
             advance(file.size / 1e6)
     return {"files": len(files), "rows": scanned.rows, "bad_rows": skipped.rows - removed, "removed_texts": removed}

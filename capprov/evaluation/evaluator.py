@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,7 +14,7 @@ from capprov.evaluation.items import Benchmark, Item, Outcome
 from capprov.evaluation.likelihood import Likelihood, Scorer, default_batch_tokens
 from capprov.evaluation.metrics import average, last_number, sample_metrics
 from capprov.evaluation.prompts import ANSWER_CUE, Request, evaluation_request
-from capprov.messages import CapprovError, progress
+from capprov.messages import Advance, CapprovError, progress
 from capprov.models.tokens import Example, encode_query
 from capprov.schemas.rows import Row, mean
 
@@ -137,9 +137,7 @@ def _encode(benchmark: Benchmark, item: Item, tokenizer: Any, limit: int, uncond
     return _Encoded(item, request, examples, [encode_query(tokenizer, ANSWER_CUE, t, limit) for t in bare], truncated)
 
 
-def _score_items(
-    benchmark: Benchmark, scorer: Scorer, group: list[_Encoded], advance: Callable[[float], None]
-) -> dict[str, Outcome]:
+def _score_items(benchmark: Benchmark, scorer: Scorer, group: list[_Encoded], advance: Advance) -> dict[str, Outcome]:
     model = scorer.model
     examples = [example for entry in group for example in entry.examples + entry.unconditional]
     scores = iter(scorer.score(examples, benchmark.evaluation.batch_tokens or default_batch_tokens(model), advance))

@@ -1,7 +1,7 @@
 """Seeded sampling whose random draws do not depend on what else is in the batch."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from inspect import signature
@@ -12,6 +12,7 @@ import torch
 from transformers import TopPLogitsWarper
 
 from capprov.evaluation.likelihood import follows_masks, prefix_cache
+from capprov.messages import Advance
 from capprov.models.batching import batches_by_length
 
 STOPS = ("Question:", "</s>", "<|im_end|>", "\n\n")
@@ -45,7 +46,7 @@ def generate(
     prompts: dict[str, list[int]],
     sampling: Sampling,
     batch_tokens: int,
-    advance: Callable[[float], None] = lambda _: None,
+    advance: Advance = lambda _: None,
 ) -> dict[str, list[str]]:
     """`sampling.repeats` texts for each prompt. A prompt's key seeds its draws."""
     repeats = sampling.repeats if sampling.temperature else 1

@@ -5,7 +5,7 @@ row, where each token attends to its ancestors only. An item's choices thus shar
 from one position, and the output head runs only where a token is scored.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
+from capprov.messages import Advance
 from capprov.models.batching import batches_by_length
 from capprov.models.tokens import Example
 
@@ -105,7 +106,7 @@ class Scorer:
 
     @torch.no_grad()
     def score(
-        self, examples: Sequence[Example], batch_tokens: int, advance: Callable[[float], None] = lambda _: None
+        self, examples: Sequence[Example], batch_tokens: int, advance: Advance = lambda _: None
     ) -> list[Likelihood]:
         by_start: dict[int, dict[int, list[int]]] = {}
         plain: _Readers = {}

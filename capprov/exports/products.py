@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from capprov.files.storage import atomic_file
+from capprov.files.storage import Folder, atomic_file
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, tracked
 from capprov.schemas.unlearning import ADAPTER_FOLDER
@@ -15,9 +15,7 @@ _PRINT_SCALE = 3  # over 300 dots an inch when a map fills the width of a page
 
 
 def export_report(pipeline: Pipeline, out: Path) -> list[Path]:
-    page = pipeline.output("report").file(REPORT_FILE)
-    with atomic_file(out / REPORT_FILE) as temporary:
-        shutil.copyfile(page, temporary)
+    Folder(out).write(REPORT_FILE, pipeline.output("report").file(REPORT_FILE).read_bytes())
     return [out / REPORT_FILE]
 
 
@@ -25,18 +23,13 @@ def export_figures(pipeline: Pipeline, out: Path) -> list[Path]:
     from capprov.report.style import render_figure
 
     figures = json.loads(pipeline.output("report").file(FIGURES_FILE).read_text())
-    paths = []
-
-    def write(name: str, content: bytes) -> None:
-        with atomic_file(out / name) as temporary:
-            temporary.write_bytes(content)
-        paths.append(out / name)
-
+    folder, names = Folder(out), []
     for figure in tracked("Drawing", figures, "figures"):
         for suffix, content in render_figure(figure["spec"], _PRINT_SCALE).items():
-            write(f"{figure['name']}.{suffix}", content)
-    write("captions.txt", "".join(f"{figure['name']}\n{figure['caption']}\n\n" for figure in figures).encode())
-    return paths
+            names.append(f"{figure['name']}.{suffix}")
+            folder.write(names[-1], content)
+    folder.write("captions.txt", "".join(f"{figure['name']}\n{figure['caption']}\n\n" for figure in figures).encode())
+    return [out / name for name in [*names, "captions.txt"]]
 
 
 def export_adapters(pipeline: Pipeline, out: Path) -> list[Path]:

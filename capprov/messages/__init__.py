@@ -1,4 +1,4 @@
 """What capprov says to its user: errors and progress."""
 
 from capprov.messages.errors import CapprovError, NotBuilt, WiringError, describe_error, first_few, suggest
-from capprov.messages.showing import console, progress, quiet_libraries, tracked
+from capprov.messages.showing import Advance, console, progress, quiet_libraries, tracked

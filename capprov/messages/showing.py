@@ -13,6 +13,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+Advance = Callable[[float], None]
+"""Adds an amount to a progress bar."""
+
 _Item = TypeVar("_Item")
 _LOG_EVERY_SECONDS = 15
 _bars = Progress(
@@ -35,7 +38,7 @@ def _status(done: float, total: float | None, unit: str, seconds: float) -> str:
 
 
 @contextmanager
-def progress(title: str, total: float | None, unit: str) -> Iterator[Callable[[float], None]]:
+def progress(title: str, total: float | None, unit: str) -> Iterator[Advance]:
     """Gives `advance(amount)`. Draws a bar on a terminal, and prints a line now and then anywhere else."""
     start = logged = time.monotonic()
     done = 0.0

@@ -4,7 +4,6 @@ import re
 import time
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
 
 from capprov.files.storage import Folder
 from capprov.messages import CapprovError, suggest
@@ -17,13 +16,6 @@ _OURS = re.compile(r"outputs/\w+/{0}|work/\w+-{0}|damaged/\w+-{0}-\w+|tmp/{0}@.+
 """The names that a store gives. The root may be a folder with an `outputs`, `work` or `tmp` of the user's own."""
 
 
-@dataclass(frozen=True)
-class Leftover:
-    name: str
-    """Its folder in the store."""
-    bytes: int
-
-
 def ledgers_named(store: Store, names: list[str]) -> list[Ledger]:
     ledgers = all_ledgers(store)
     known = {ledger.name for ledger in ledgers}
@@ -32,8 +24,8 @@ def ledgers_named(store: Store, names: list[str]) -> list[Ledger]:
     return [ledger for ledger in ledgers if ledger.name in names]
 
 
-def find_leftovers(store: Store, forgetting: list[Ledger]) -> list[Leftover]:
-    """Unreferenced outputs and checkpoints, damaged outputs, and what killed jobs left half written."""
+def find_leftovers(store: Store, forgetting: list[Ledger]) -> dict[str, int]:
+    """Bytes by folder, of unreferenced outputs and checkpoints, damaged outputs, and what killed jobs half wrote."""
     # Listed before the ledgers are read: a run notes an output before it writes it, so none can slip between.
     outputs, work = _sizes(store, "outputs", depth=2), _sizes(store, "work", depth=1)
     wanted: set[tuple[str, str]] = set()
@@ -47,16 +39,16 @@ def find_leftovers(store: Store, forgetting: list[Ledger]) -> list[Leftover]:
     keep = {f"outputs/{stage}/{address}" for stage, address in wanted}
     keep |= {f"work/{stage}-{address}" for stage, address in wanted}
     found = {**outputs, **work, **_sizes(store, "damaged", depth=1), **_abandoned_scratch(store)}
-    return [Leftover(name, size) for name, size in sorted(found.items()) if name not in keep and _OURS.fullmatch(name)]
+    return {name: size for name, size in sorted(found.items()) if name not in keep and _OURS.fullmatch(name)}
 
 
-def remove_leftovers(store: Store, leftovers: list[Leftover], forgetting: list[Ledger]) -> None:
+def remove_leftovers(store: Store, leftovers: dict[str, int], forgetting: list[Ledger]) -> None:
     for ledger in forgetting:
         ledger.forget()
     for leftover in leftovers:
-        store.files.remove(f"{leftover.name}/receipt.json")  # first, so that a kill leaves no output with holes
-        store.files.remove(leftover.name)
-        Folder(store.root).remove(leftover.name)  # a bucket's local copy
+        store.files.remove(f"{leftover}/receipt.json")  # first, so that a kill leaves no output with holes
+        store.files.remove(leftover)
+        Folder(store.root).remove(leftover)  # a bucket's local copy
 
 
 def _sizes(store: Store, top: str, depth: int) -> Counter[str]:

@@ -1,7 +1,7 @@
 """Queries with their loss masks, to look at before any evaluation or gradient is paid for."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from capprov.evaluation.items import Item
 from capprov.graph import Reader
@@ -9,26 +9,13 @@ from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, suggest
 from capprov.models.loading import load_tokenizer
 from capprov.models.tokens import encode_query
+from capprov.schemas.rows import Row
 from capprov.stages.evaluation.items import Benchmarks, query_set_key
 from capprov.stages.evaluation.results import BenchmarkResults
 from capprov.stages.models import ModelPins, pinned_model
 
 
-@dataclass(frozen=True)
-class QueryPreview:
-    benchmark: str
-    query_id: str
-    prompt: str
-    completion: str
-    input_ids: list[int]
-    loss_mask: list[bool]
-    tokens: list[str]
-    text_without_loss: str
-    text_with_loss: str
-    tokens_cut: int
-
-
-def preview_queries(pipeline: Pipeline, name: str | None, query_id: str | None, count: int) -> Iterator[QueryPreview]:
+def preview_queries(pipeline: Pipeline, name: str | None, query_id: str | None, count: int) -> Iterator[Row]:
     """The first `count` queries, or the one with this id, of one query set or of each."""
     names = list(pipeline.study.query_sets)
     if name is not None and name not in names:
@@ -58,22 +45,22 @@ def _texts(pipeline: Pipeline, name: str, items: list[Item]) -> list[tuple[str, 
     return [by_id[item.query_id] for item in items]
 
 
-def _preview(pipeline: Pipeline, name: str, query_id: str, prompt: str, completion: str) -> QueryPreview:
+def _preview(pipeline: Pipeline, name: str, query_id: str, prompt: str, completion: str) -> Row:
     tokenizer = load_tokenizer(pinned_model(Reader(pipeline, ModelPins), pipeline.study.query_sets[name].model_role))
     example = encode_query(tokenizer, prompt, completion, pipeline.study.attribution.query_token_limit)
     ids, first = example.ids, example.first_label
     whole, before = tokenizer.decode(ids), tokenizer.decode(ids[:first])
     # Decoded alone, the labelled tokens would lose their leading space under a SentencePiece tokenizer.
     labelled = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(ids[first:])
-    return QueryPreview(
-        benchmark=name,
-        query_id=query_id,
-        prompt=prompt,
-        completion=completion,
-        input_ids=ids,
-        loss_mask=[position >= first for position in range(len(ids))],
-        tokens=[tokenizer.decode([token]) for token in ids],
-        text_without_loss=before,
-        text_with_loss=labelled,
-        tokens_cut=len(encode_query(tokenizer, prompt, completion, 1 << 30).ids) - len(ids),
-    )
+    return {
+        "benchmark": name,
+        "query_id": query_id,
+        "prompt": prompt,
+        "completion": completion,
+        "input_ids": ids,
+        "loss_mask": [position >= first for position in range(len(ids))],
+        "tokens": [tokenizer.decode([token]) for token in ids],
+        "text_without_loss": before,
+        "text_with_loss": labelled,
+        "tokens_cut": len(encode_query(tokenizer, prompt, completion, 1 << 30).ids) - len(ids),
+    }

@@ -25,10 +25,7 @@ def reason_to_skip(graph: Graph) -> str | None:
         elif name not in frozen and planner.step(name).todo and not planner.unusable(ShardScores.name):
             return None
     for obstacle in blocked.values():
-        cause = (
-            f"{obstacle.stage} is not complete, and run_study builds it."
-            if isinstance(obstacle, NotBuilt)
-            else obstacle
-        )
-        return f"No input changed that can be used yet: {cause}"
+        if isinstance(obstacle, NotBuilt):
+            return f"No input changed that can be used yet: {obstacle.stage} is not complete, and run_study builds it."
+        return f"No input changed that can be used yet: {obstacle}"
     return "No input changed since the matrices and the report were built."

@@ -11,7 +11,7 @@ from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import NotBuilt
 from capprov.models.flops import ModelSize
-from capprov.models.loading import WEIGHT_FILES, load_tokenizer
+from capprov.models.loading import WEIGHT_FILES, device, load_tokenizer
 from capprov.models.tokens import encode_query
 from capprov.planning.workload import Corpus, Sample, expected_sample, peek_corpus
 from capprov.stages.attribution.method import Method
@@ -45,10 +45,8 @@ class Plan:
 
     @property
     def total(self) -> StageCost:
-        sums = {
-            name: sum(getattr(cost, name) or 0 for cost in self.stages) for name in ("flops", "seconds", "disk_bytes")
-        }
-        return StageCost("total", **sums)
+        summed = ("flops", "seconds", "disk_bytes")
+        return StageCost("total", **{name: sum(getattr(cost, name) or 0 for cost in self.stages) for name in summed})
 
 
 def plan_study(pipeline: Pipeline, tflops: float | None = None, tokens_per_second: float | None = None) -> Plan:
@@ -75,9 +73,8 @@ def plan_study(pipeline: Pipeline, tflops: float | None = None, tokens_per_secon
     if pipeline.study.unlearning:
         notes.append("Unlearning is counted as if every run went to `max_steps`. Most stop earlier.")
     timed = [replace(cost, seconds=(cost.seconds or 0) + cost.flops / rate) if cost.flops else cost for cost in costs]
-    return Plan(
-        timed, rate, [*notes, *(f"Warning: {warning}" for warning in [*corpus.warnings, *_lacking_weights(pipeline)])]
-    )
+    notes += [f"Warning: {warning}" for warning in [*corpus.warnings, *_lacking_weights(pipeline)]]
+    return Plan(timed, rate, notes)
 
 
 def _lacking_weights(pipeline: Pipeline) -> Iterator[str]:
@@ -97,18 +94,12 @@ def _rate(
         rates = [output.facts["tokens_per_second"] for output in pipeline.outputs("shard_scores") if output.exists]
     except NotBuilt:
         rates = []
-    if any(rates):
-        return float(
-            np.median([rate for rate in rates if rate])
-        ) * per_token, "measured on this study's finished shards"
+    if rates := [rate for rate in rates if rate]:
+        return float(np.median(rates)) * per_token, "measured on this study's finished shards"
     from capprov.attribution.cost import matmul_rate
-    from capprov.models.loading import device
 
-    measured = matmul_rate(device(), pipeline.study.attribution.precision)
-    return (
-        _SHARE_OF_MATMUL * measured,
-        f"{_SHARE_OF_MATMUL:.0%} of the matmul rate measured on this {device().type.upper()}",
-    )
+    rate = _SHARE_OF_MATMUL * matmul_rate(device(), pipeline.study.attribution.precision)
+    return rate, f"{_SHARE_OF_MATMUL:.0%} of the matmul rate measured on this {device().type.upper()}"
 
 
 class _Estimate:

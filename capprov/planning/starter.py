@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Sequence
 from glob import glob
 from pathlib import Path
 from typing import Any, get_args
@@ -10,7 +9,7 @@ from typing import Any, get_args
 from jinja2 import Environment
 
 from capprov.files.records import file_kind
-from capprov.messages import CapprovError, console, suggest
+from capprov.messages import CapprovError, suggest
 from capprov.planning.survey import read_some, survey
 from capprov.study.benchmarks import NOT_ON_THE_HUB, Kind
 
@@ -22,12 +21,7 @@ _FRAMES = {
 
 
 def starter_files(
-    path: Path,
-    corpus: Sequence[str],
-    model: str,
-    query_model: str | None,
-    benchmarks: Sequence[str],
-    encoding: str | None,
+    path: Path, corpus: list[str], model: str, query_model: str | None, benchmarks: list[str], encoding: str | None
 ) -> dict[Path, str]:
     """The study's text, and that of a made-up corpus or benchmark where the user named none."""
     folder, files = path.absolute().parent, {}
@@ -41,8 +35,6 @@ def starter_files(
         files[folder / "sample_benchmark.jsonl"] = _json_lines(_sample_benchmark())
         entries = {"sample": {"kind": "jsonl", "path": "sample_benchmark.jsonl"}}
     found = survey(records)
-    for note in found.notes:
-        console.print(note)
     environment = Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["quoted"] = lambda value: json.dumps(value, ensure_ascii=False)  # JSON is YAML
     text = environment.from_string(Path(__file__).with_name("template.yaml").read_text()).render(
@@ -73,7 +65,7 @@ def _model(name: str, folder: Path) -> str:
     return name
 
 
-def _benchmarks(arguments: Sequence[str], folder: Path) -> dict[str, dict[str, str]]:
+def _benchmarks(arguments: list[str], folder: Path) -> dict[str, dict[str, str]]:
     """Each argument is a file, a built-in kind, or `kind=path`."""
     kinds = [kind for kind in get_args(Kind) if kind != "hub"]
     entries: dict[str, dict[str, str]] = {}

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
@@ -21,20 +20,6 @@ _MOST_OWN_LABELS = 100
 _ID_FIELDS = ("id", "doc_id", "document_id", "_id", "uuid")
 _TEXT_FIELDS = ("text", "content", "body", "document", "raw_content")
 Record = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Survey:
-    text_field: str
-    id_field: str | None
-    """None if no field tells the documents apart."""
-    some_lack_ids: bool
-    is_dolma3: bool
-    label_fields: dict[str, str | None]
-    own_labels: dict[str, list[str]]
-    """By axis, and empty where the labels are WebOrganizer's."""
-    median_words: float
-    notes: list[str]
 
 
 def read_some(patterns: Sequence[str], encoding: str | None) -> list[Record]:
@@ -59,17 +44,17 @@ def read_some(patterns: Sequence[str], encoding: str | None) -> list[Record]:
     return records
 
 
-def survey(records: list[Record]) -> Survey:
+def survey(records: list[Record]) -> dict[str, Any]:
+    """What `template.yaml` asks about the records. It prints why it passes over a field."""
     few = records[:: -(-len(records) // _SHAPE_RECORDS)]
-    text_field, notes = _text_field(few), list[str]()
-    id_field = _most_filled(few, _ID_FIELDS)
+    text_field, id_field = _text_field(few), _most_filled(few, _ID_FIELDS)
     ids = [field(record, id_field) for record in records] if id_field else []
     texts = defaultdict(set)
     for doc_id, record in zip(ids, records, strict=False):
         if doc_id not in (None, ""):
             texts[str(doc_id)].add(hash(str(field(record, text_field))))
     if sum(map(len, texts.values())) > 1.01 * len(texts):  # such as row numbers, which restart in each file
-        notes.append(f"Different texts share a value of {id_field!r}, so a document's id is the hash of its text.")
+        console.print(f"Different texts share a value of {id_field!r}, so a document's id is the hash of its text.")
         id_field = None
 
     label_fields, own_labels = dict[str, str | None](), dict[str, list[str]]()
@@ -80,19 +65,18 @@ def survey(records: list[Record]) -> Survey:
                 raise ValueError(f"most have no {path!r}")
             own = _own_labels(axis, (field(record, path) for record in records), path) if path else []
         except ValueError as error:
-            notes.append(f"The {axis.name}s are not taken from the records: {error}.")
+            console.print(f"The {axis.name}s are not taken from the records: {error}.")
             path, own = None, []
         label_fields[axis.name], own_labels[axis.name] = path, own
-    return Survey(
-        text_field=text_field,
-        id_field=id_field,
-        some_lack_ids=id_field is not None and any(doc_id in (None, "") for doc_id in ids),
-        is_dolma3=_most_filled(few, [DOLMA3_LABELS["topic"]]) is not None,
-        label_fields=label_fields,
-        own_labels=own_labels,
-        median_words=median(len(str(field(record, text_field, "")).split()) for record in few),
-        notes=notes,
-    )
+    return {
+        "text_field": text_field,
+        "id_field": id_field,  # None if no field tells the documents apart
+        "some_lack_ids": id_field is not None and any(doc_id in (None, "") for doc_id in ids),
+        "is_dolma3": _most_filled(few, [DOLMA3_LABELS["topic"]]) is not None,
+        "label_fields": label_fields,
+        "own_labels": own_labels,  # by axis, and empty where the labels are WebOrganizer's
+        "median_words": median(len(str(field(record, text_field, "")).split()) for record in few),
+    }
 
 
 def _filled(records: list[Record], path: str) -> int:

@@ -31,7 +31,6 @@ class Corpus:
     """Extrapolated from a few files."""
 
     files: int
-    bytes: int
     rows: float | None
     """None if even one file is too long to read for an estimate."""
     rows_per_second: float
@@ -110,7 +109,6 @@ def peek_corpus(pipeline: Pipeline) -> Corpus:
         )
     return Corpus(
         files=len(files),
-        bytes=size,
         rows=rows * size / read_bytes if whole_files else None,
         rows_per_second=rate,
         lengths=lengths,

@@ -8,7 +8,7 @@ from capprov.report.heatmaps import difference_heatmap, matrix_heatmap
 from capprov.report.plots import interval_panels, interval_plot, interval_row
 from capprov.report.sections import Block, Figure, Folded, Heading, ReportInputs, Section, Table
 from capprov.report.tables import Columns, interval_cell, probability_cell, tabulate
-from capprov.report.trust import LEVELS, VERDICTS, is_noise, level_rows, noise_notes, verdict_notes, verdict_of
+from capprov.report.trust import LEVELS, VERDICTS, level_rows, verdict_notes
 from capprov.report.wording import listing, number, probability, signed, with_interval
 from capprov.schemas.rows import Row, grouped
 
@@ -54,7 +54,7 @@ def _correlation_table(inputs: ReportInputs, names: Sequence[str]) -> Table:
 
 def stands_apart(inputs: ReportInputs, delta: Row) -> bool:
     """A map of pure noise resembles no other, and would pass both tests."""
-    noisy = verdict_of(inputs, delta["benchmark"], delta["level"]) == "mostly_noise"
+    noisy = inputs.verdict(delta["benchmark"], delta["level"]) == "mostly_noise"
     return (delta["low"] or 0) > 0 and delta["p_value"] < 0.05 and not noisy
 
 
@@ -64,7 +64,7 @@ def _finding(inputs: ReportInputs, names: Sequence[str]) -> list[str]:
         return []
     span = signed(r[0]) if len(r) == 1 else f"{signed(min(r))} to {signed(max(r))}"
     text = f"The benchmarks' maps correlate at r = {span}."
-    if noisy := [name for name in names if is_noise(inputs, name)]:
+    if noisy := [name for name in names if inputs.verdict(name) == "mostly_noise"]:
         which = "They are all" if len(noisy) == len(names) else f"{listing(noisy)} {'is' if len(noisy) == 1 else 'are'}"
         return [f"{text} {which} mostly noise, so r says little about the capabilities."]
     for row in inputs.rows("deltas", level="grid"):
@@ -75,7 +75,7 @@ def _finding(inputs: ReportInputs, names: Sequence[str]) -> list[str]:
                 f"{with_interval(row['delta'], row['low'], row['high'])}, p = {probability(row['p_value'])}; "
                 f"{signed(heaviest['delta_without'])} without its heaviest bin)."
             )
-            if (verdict := verdict_of(inputs, row["benchmark"])) != "reliable":
+            if (verdict := inputs.verdict(row["benchmark"])) != "reliable":
                 text += f" But its map is {VERDICTS[verdict]}, and noise alone raises Δ."
     return [text]
 
@@ -100,7 +100,7 @@ def _delta_blocks(inputs: ReportInputs, names: Sequence[str]) -> list[Block]:
         ("Δ", interval_cell("delta")),
         ("p", probability_cell("p_value")),
     ]
-    chart, notes = interval_panels(points, "Δ", 200), noise_notes(inputs, names)
+    chart, notes = interval_panels(points, "Δ", 200), inputs.noise_notes(names)
     return [
         Figure("delta", "Does one benchmark stand apart?", caption, chart, names, notes=notes),
         tabulate("Δ and its permutation test", columns, rows, folded=True),
@@ -116,7 +116,7 @@ def _gap_figures(inputs: ReportInputs, names: Sequence[str]) -> Iterator[Figure]
                 f"{_TWO_INTERVALS}, at a false discovery rate of 5%."
             )
             title, chart = f"Gap to the other benchmarks, by {axis}", interval_panels(points, "gap, in z")
-            yield Figure(f"gaps-{axis}", title, caption, chart, names, notes=noise_notes(inputs, names))
+            yield Figure(f"gaps-{axis}", title, caption, chart, names, notes=inputs.noise_notes(names))
 
 
 def _register_blocks(inputs: ReportInputs) -> list[Block]:
@@ -130,7 +130,7 @@ def _register_blocks(inputs: ReportInputs) -> list[Block]:
         "Mean z of documentation, knowledge articles, academic writing, legal notices, organisational news and "
         f"structured data, minus that of eight personal and conversational formats. {_TWO_INTERVALS}."
     )
-    return [Figure("register", "Register loading", caption, chart, names, notes=noise_notes(inputs, names))]
+    return [Figure("register", "Register loading", caption, chart, names, notes=inputs.noise_notes(names))]
 
 
 def _leverage_table(inputs: ReportInputs) -> Table:
@@ -193,7 +193,7 @@ def contrasts_section(inputs: ReportInputs) -> Section:
         alone = "Correlations, Δ, gaps and design differences need more than one benchmark."
         return Section("contrasts", "Contrasts", [], [alone, *_register_blocks(inputs), _leverage_table(inputs)])
     blocks: list[Block] = [
-        correlation_figure(inputs, names, notes=noise_notes(inputs, names)),
+        correlation_figure(inputs, names, notes=inputs.noise_notes(names)),
         _correlation_table(inputs, names),
         *_delta_blocks(inputs, names),
         _leverage_table(inputs),

@@ -82,9 +82,8 @@ def _extremes_table(inputs: ReportInputs) -> Table:
         [f"{a['place']}", inputs.bin_name(a), number(a["share"], ".2%"), inputs.bin_name(b), f"{b['count']:,}"]
         for a, b in zip(heavy, light, strict=True)
     ]
-    return Table(
-        "The heaviest and lightest bins", ["", "Heaviest", "Share of tokens", "Lightest", "Tokens"], rows, folded=True
-    )
+    columns = ["", "Heaviest", "Share of tokens", "Lightest", "Tokens"]
+    return Table("The heaviest and lightest bins", columns, rows, folded=True)
 
 
 def _short_bins_table(inputs: ReportInputs) -> list[Block]:
@@ -115,10 +114,9 @@ def corpus_section(inputs: ReportInputs) -> Section:
     mean_tokens = {row["bin_id"]: row["token_count"] / max(row["doc_count"], 1) for row in bins}
     lengths = _log_heatmap(inputs, mean_tokens, "tokens")
     sample = bin_heatmap(inputs.taxonomy, filled, "sampled", "documents", scale=FROM_ZERO)
+    average = "Tokens in a bin's average document, on a log scale."
     more = [
-        Figure(
-            "corpus-lengths", "Mean document length", "Tokens in a bin's average document, on a log scale.", lengths
-        ),
+        Figure("corpus-lengths", "Mean document length", average, lengths),
         Figure("sample-fill", "Documents in the working set", f"What was drawn from each bin. {_GREY}", sample),
     ]
     blocks: list[Block] = [

@@ -4,7 +4,7 @@ from collections import Counter
 from math import inf
 
 from capprov.report.sections import ReportInputs
-from capprov.report.trust import VERDICTS, advice, blind_spots, short_verdict, verdict_of
+from capprov.report.trust import VERDICTS, advice, blind_spots, short_verdict
 from capprov.report.wording import count, listing, number, probability, with_interval
 from capprov.schemas.rows import Row
 
@@ -66,7 +66,7 @@ def _marginal_sentence(inputs: ReportInputs, name: str) -> str:
     found = []
     for axis in inputs.axes if len(inputs.axes) > 1 else ():
         best = max(inputs.rows("marginals", benchmark=name, axis=axis), key=lambda row: row["mean_z"], default=None)
-        if best and stands_out(best, "q_value") and verdict_of(inputs, name, axis) != "mostly_noise":
+        if best and stands_out(best, "q_value") and inputs.verdict(name, axis) != "mostly_noise":
             estimate = with_interval(best["mean_z"], best["low"], best["high"])
             found.append(f"the leading {axis} is {inputs.label(axis, best['label'])} (mean z = {estimate})")
     return f"Across bins, {listing(found)}." if found else ""

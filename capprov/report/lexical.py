@@ -5,7 +5,6 @@ import altair as alt
 from capprov.report.plots import interval_panels, interval_row
 from capprov.report.sections import Block, Figure, ReportInputs, Section, Table
 from capprov.report.style import CATEGORIES, data
-from capprov.report.trust import noise_notes
 from capprov.report.wording import number
 from capprov.schemas.analysis import FORMAT_CLUSTERS, LEXICAL_FEATURES
 from capprov.schemas.rows import Row, distinct
@@ -58,7 +57,7 @@ def _profile_figure(inputs: ReportInputs) -> list[Block]:
         "is over those bins. A filled dot excludes zero, with no allowance for the number of features. The proxies are "
         "not LIWC."
     )
-    chart, notes = interval_panels(points, "z against the corpus"), noise_notes(inputs, names)
+    chart, notes = interval_panels(points, "z against the corpus"), inputs.noise_notes(names)
     return [Figure("lexical", "Language of the top bins", caption, chart, names, notes=notes)]
 
 
@@ -83,7 +82,7 @@ def _cluster_figure(inputs: ReportInputs) -> list[Block]:
         tooltip=["name:N", "cluster:N", alt.Tooltip("share:Q", format=".0%")],
     )
     caption = "The share of each map's top bins in six clusters of formats, and the share of the corpus's documents."
-    notes = noise_notes(inputs, names)
+    notes = inputs.noise_notes(names)
     return [Figure("format-clusters", "Formats of the top bins", caption, chart, names, notes=notes)]
 
 

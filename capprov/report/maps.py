@@ -11,16 +11,7 @@ from capprov.report.plots import interval_plot, interval_row
 from capprov.report.sections import Block, Figure, Folded, Heading, ReportInputs, Section, Table
 from capprov.report.style import FROM_ZERO
 from capprov.report.tables import Columns, interval_cell, probability_cell, tabulate
-from capprov.report.trust import (
-    LEVELS,
-    VERDICTS,
-    blind_spots,
-    noise_notes,
-    short_verdict,
-    trust_sentence,
-    verdict_notes,
-    verdict_of,
-)
+from capprov.report.trust import LEVELS, VERDICTS, blind_spots, short_verdict, trust_sentence, verdict_notes
 from capprov.report.wording import count, listing, probability, signed
 
 _TABLED, _OPPOSING = 10, 5
@@ -82,7 +73,7 @@ def _strongest_table(inputs: ReportInputs, name: str) -> Table:
 
 def _mass_figures(inputs: ReportInputs, name: str) -> Iterator[Figure]:
     rows = inputs.rows("bin_matrices", benchmark=name)
-    notes, stem = noise_notes(inputs, [name]), inputs.stem(name)
+    notes, stem = inputs.noise_notes([name]), inputs.stem(name)
     if total := sum(abs(row["natural_mass"] or 0) for row in rows):
         shares = [row | {"share": 100 * row["natural_mass"] / total} for row in rows if row["doc_count"]]
         sizes = [abs(row["share"]) for row in shares if row["share"]]
@@ -115,7 +106,7 @@ def _correctness(inputs: ReportInputs, name: str) -> list[Block]:
         f"{'less than' if differ else 'no less than'} those of a random split (p = {probability(test['p_value'])})."
     )
     chart = difference_heatmap(inputs.taxonomy, rows, "right − wrong, in z", faded=not differ)
-    notes = noise_notes(inputs, [name])
+    notes = inputs.noise_notes([name])
     if not differ:
         notes.append("A random split of the queries differs as much, so the cells are faded.")
     caption = f"z from the correctly answered queries minus z from the others, each standardised alone. {outcome}"
@@ -145,5 +136,5 @@ def maps_section(inputs: ReportInputs) -> Section:
         blocks.append(Heading("Probes"))
         for name in probes:
             flag = ", flagged by the gate" if name in inputs.warnings else ""
-            blocks.append(Folded(f"{name}: {VERDICTS[verdict_of(inputs, name)]}{flag}", _map_blocks(inputs, name)))
+            blocks.append(Folded(f"{name}: {VERDICTS[inputs.verdict(name)]}{flag}", _map_blocks(inputs, name)))
     return Section("maps", "Maps", opening_findings(inputs), blocks)

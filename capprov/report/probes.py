@@ -7,7 +7,7 @@ from capprov.report.contrasts import correlation_figure, pairs
 from capprov.report.heatmaps import Z_LIMIT, matrix_heatmap
 from capprov.report.sections import Block, Figure, Heading, ReportInputs, Section, Table
 from capprov.report.tables import Columns, tabulate
-from capprov.report.trust import VERDICTS, noise_notes, verdict_of
+from capprov.report.trust import VERDICTS
 from capprov.report.wording import count, listing, signed, with_interval
 from capprov.schemas.rows import known
 
@@ -36,7 +36,7 @@ def _consensus_blocks(inputs: ReportInputs, order: list[str], voters: list[str])
         ("Mean z", "{mean_z:+.2f}"),
         ("SD", "{sd_z:.2f}"),
     ]
-    chart, notes = matrix_heatmap(values, "z", Z_LIMIT, ".1f"), noise_notes(inputs, voters)
+    chart, notes = matrix_heatmap(values, "z", Z_LIMIT, ".1f"), inputs.noise_notes(voters)
     return [
         Figure("consensus", "Bins with the broadest support", caption, chart, order, notes=notes),
         tabulate(f"Votes of {listing(voters)}", votes, top, folded=True),
@@ -49,7 +49,7 @@ def _profile_figures(inputs: ReportInputs, order: list[str]) -> Iterator[Figure]
             means = {(inputs.label(axis, row["label"]), row["benchmark"]): row["mean_z"] for row in rows}
             values = {(label, name): means.get((label, name)) for label, _ in means for name in order}
             chart = matrix_heatmap(values, "mean z", max(abs(value) for value in means.values()))
-            noisy = [name for name in order if verdict_of(inputs, name, axis) == "mostly_noise"]
+            noisy = [name for name in order if inputs.verdict(name, axis) == "mostly_noise"]
             notes = [f"Mostly noise: {listing(noisy)}."] if noisy else []
             caption = f"Each map's mean z by {axis}, in the order of the clustering."
             yield Figure(f"profiles-{axis}", f"Profiles by {axis}", caption, chart, order, notes=notes)
@@ -86,7 +86,7 @@ def _variants(inputs: ReportInputs) -> tuple[list[str], list[Block]]:
             signed(row["spearman"]),
             f"{signed(loadings.get(original))} → {signed(loadings.get(name))}",
             f"{best[original]} → {'the same' if best[name] == best[original] else best[name]}",
-            VERDICTS[verdict_of(inputs, name)] + (", flagged by the gate" if name in inputs.warnings else ""),
+            VERDICTS[inputs.verdict(name)] + (", flagged by the gate" if name in inputs.warnings else ""),
         ]
         for name, original in variants.items()
         for row in [found[original, name]]
@@ -110,13 +110,13 @@ def probes_section(inputs: ReportInputs) -> Section:
     note = "Average linkage on 1 − r, cut at r = 0.5. Noise lowers r, so a noisy map ends up alone."
     blocks: list[Block] = [Table("Clusters of maps", ["", "Tier", "Cluster", "Mean r to the others"], rows, note)]
     if len(order) > len(inputs.study.benchmarks):
-        figure = correlation_figure(inputs, order, noise_notes(inputs, order))
+        figure = correlation_figure(inputs, order, inputs.noise_notes(order))
         title = "Benchmarks and probes, in the order of the clustering"
         blocks.insert(0, replace(figure, name="clusters", title=title))
     findings, variants = _variants(inputs)
     blocks += [*_profile_figures(inputs, order), *_consensus_blocks(inputs, order, voters), *_recurrent_blocks(inputs)]
     if probes := list(inputs.study.probes):
-        trusted = [name for name in probes if verdict_of(inputs, name) == "reliable" and name not in inputs.warnings]
+        trusted = [name for name in probes if inputs.verdict(name) == "reliable" and name not in inputs.warnings]
         which = f"{len(trusted)} of {len(probes)}" + (f" ({listing(trusted)})" if trusted else "")
         findings.append(f"Probes that pass the gate and have a reliable map: {which}.")
     return Section("probes", "Across benchmarks and probes", findings, [*blocks, *variants])

@@ -54,14 +54,13 @@ def recipe_section(inputs: ReportInputs, addresses: Sequence[Sequence[str]]) -> 
     """`addresses` holds each asset's name, code version, number of partitions and fingerprint."""
     models = [[row["role"], public_location(row["name"]), row["revision"]] for row in inputs.rows("model_pins")]
     note = "A fingerprint covers an asset's settings, code version and inputs, down to the bytes of the corpus."
+    columns = ["Asset", "Version", "Partitions", "Fingerprint"]
     blocks: list[Block] = [
         "The method follows Matlin et al., “Capability Provenance in Language Models” (arXiv 2606.19625). A score is "
         "the similarity of a document's and a benchmark's projected loss gradients. It shows association, and only "
         "unlearning tests cause.",
         Table("Models", ["Role", "Name", "Revision"], models),
         Folded("Every setting", [Code(settings_text(inputs.study))]),
-        Table(
-            "Every asset's fingerprint", ["Asset", "Version", "Partitions", "Fingerprint"], addresses, note, folded=True
-        ),
+        Table("Every asset's fingerprint", columns, addresses, note, folded=True),
     ]
     return Section("recipe", "Recipe", [], blocks)

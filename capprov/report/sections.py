@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from capprov.report.wording import listing
 from capprov.schemas.rows import Row
 from capprov.store import fingerprint
 from capprov.study import Study
@@ -105,6 +106,16 @@ class ReportInputs:
     def bin_name(self, row: Mapping[str, Any]) -> str:
         """The display name of a row's bin, less an axis that has only one label."""
         return " × ".join(self.label(axis, row[axis]) for axis in self.axes or ["topic"])
+
+    def verdict(self, name: str, level: str = "grid") -> str:
+        return next((row["verdict"] for row in self.rows("map_reliability", benchmark=name, level=level)), "unknown")
+
+    def noise_notes(self, names: Sequence[str]) -> list[str]:
+        """The caution for a figure that is made from these maps."""
+        noisy = [name for name in names if self.verdict(name) == "mostly_noise"]
+        if len(noisy) == len(names):
+            return [f"{'The map' if len(names) == 1 else 'Every map'} behind this figure is mostly noise."]
+        return [f"Mostly noise: {listing(noisy)}."] if noisy else []
 
 
 def markdown_list(sentences: Sequence[str]) -> str:

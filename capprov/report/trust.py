@@ -1,6 +1,5 @@
 """The section on how far each map can be trusted, and the sentences that other sections borrow from it."""
 
-from collections.abc import Iterable
 from math import ceil
 
 import altair as alt
@@ -26,23 +25,6 @@ _REMEDIES = {
 }
 _SHAPES = ["circle", "square", "triangle", "diamond"]
 _NEEDS = {"documents": "one document a bin", "queries": "one query", "projections": "one projection"}
-
-
-def verdict_of(inputs: ReportInputs, name: str, level: str = "grid") -> str:
-    return next((row["verdict"] for row in inputs.rows("map_reliability", benchmark=name, level=level)), "unknown")
-
-
-def is_noise(inputs: ReportInputs, name: str) -> bool:
-    return verdict_of(inputs, name) == "mostly_noise"
-
-
-def noise_notes(inputs: ReportInputs, names: Iterable[str]) -> list[str]:
-    """The caution for a figure that is made from these maps."""
-    names = list(names)
-    noisy = [name for name in names if is_noise(inputs, name)]
-    if len(noisy) == len(names):
-        return [f"{'The map' if len(names) == 1 else 'Every map'} behind this figure is mostly noise."]
-    return [f"Mostly noise: {listing(noisy)}."] if noisy else []
 
 
 def short_verdict(row: Row) -> str:

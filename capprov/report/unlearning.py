@@ -116,17 +116,13 @@ def _overview(inputs: ReportInputs) -> Iterator[Block]:
 
 
 def _matrix(inputs: ReportInputs) -> Iterator[Block]:
-    rows = inputs.rows("unlearning_matrix")
-    if rows:
+    if rows := inputs.rows("unlearning_matrix"):
         values = {(_region(inputs, row["target"]), row["benchmark"]): row["gamma_net"] for row in rows}
         limit = max(abs(value or 0) for value in values.values())
-        yield Figure(
-            "unlearning_matrix",
-            "Change in accuracy when one topic is forgotten",
-            "Net γ, as a mean over seeds. Blue is damage. A grey cell has no result.",
-            matrix_heatmap(values, "net γ", max(limit, 0.05), width=56),
-            _benchmarks(inputs),
-        )
+        caption = "Net γ, as a mean over seeds. Blue is damage. A grey cell has no result."
+        chart = matrix_heatmap(values, "net γ", max(limit, 0.05), width=56)
+        title = "Change in accuracy when one topic is forgotten"
+        yield Figure("unlearning_matrix", title, caption, chart, _benchmarks(inputs))
 
 
 def _curves(inputs: ReportInputs) -> Iterator[Block]:
@@ -153,20 +149,12 @@ def _curves(inputs: ReportInputs) -> Iterator[Block]:
         for table in ("unlearning_curves", "unlearning_perplexities")
     )
     yield Heading("Over the steps of a run")
-    yield Figure(
-        "unlearning_curves",
-        "Accuracy during unlearning",
-        note,
-        line_panels([point(row, row["benchmark"], row["accuracy"]) for row in curves], "step", "accuracy"),
-        _benchmarks(inputs),
-    )
+    chart = line_panels([point(row, row["benchmark"], row["accuracy"]) for row in curves], "step", "accuracy")
+    yield Figure("unlearning_curves", "Accuracy during unlearning", note, chart, _benchmarks(inputs))
     perplexities = [point(row, role, row[f"{role}_perplexity"]) for row in checks for role in ("forget", "retain")]
-    yield Figure(
-        "unlearning_perplexities",
-        "Perplexity of the forget and retain sets",
-        f"A run works as meant when the first rises and the second stays. {note}",
-        line_panels(perplexities, "step", "perplexity", logarithmic=True),
-    )
+    caption = f"A run works as meant when the first rises and the second stays. {note}"
+    chart = line_panels(perplexities, "step", "perplexity", logarithmic=True)
+    yield Figure("unlearning_perplexities", "Perplexity of the forget and retain sets", caption, chart)
 
 
 def _selectivity(inputs: ReportInputs) -> Iterator[Block]:
@@ -208,13 +196,10 @@ def _scaling(inputs: ReportInputs) -> Iterator[Block]:
             for row in rows
         ]
         yield Heading("Scaling with the size of the group")
-        yield Figure(
-            "unlearning_scaling",
-            "Change in accuracy as more topics are forgotten together",
-            "Each group holds the smaller ones. The null control has the size of one topic.",
-            line_panels(points, "topics in the group", "net γ"),
-            _benchmarks(inputs),
-        )
+        caption = "Each group holds the smaller ones. The null control has the size of one topic."
+        chart = line_panels(points, "topics in the group", "net γ")
+        title = "Change in accuracy as more topics are forgotten together"
+        yield Figure("unlearning_scaling", title, caption, chart, _benchmarks(inputs))
 
 
 def _guided(inputs: ReportInputs) -> Iterator[Block]:
@@ -232,13 +217,11 @@ def _guided(inputs: ReportInputs) -> Iterator[Block]:
     ]
     yield Heading("Do the scores pick the documents that matter?")
     if arms:
-        yield Figure(
-            "unlearning_arms",
-            "Forgetting the top, random and bottom documents",
-            "One mark for each seed. The arms are equal in size, and the random one is matched to the top on length.",
-            arm_dots(arms),
-            distinct(tests, "benchmark"),
+        caption = (
+            "One mark for each seed. The arms are equal in size, and the random one is matched to the top on length."
         )
+        title = "Forgetting the top, random and bottom documents"
+        yield Figure("unlearning_arms", title, caption, arm_dots(arms), distinct(tests, "benchmark"))
     columns: Columns = [
         ("Benchmark", "{benchmark}"),
         ("Experiment", _experiment),
@@ -262,13 +245,10 @@ def _pooled(inputs: ReportInputs) -> Iterator[Block]:
         return
     yield Heading("Pooled subtasks")
     marks = [row | {"panel": row["benchmark"], "value": row["gamma_net"]} for row in rows]
-    yield Figure(
-        "unlearning_pooled",
-        "Change in accuracy, pooled over subtasks and seeds",
-        "Means with 95% t intervals. Subtasks of one seed share an adapter, so the intervals are optimistic.",
-        interval_panels(marks, "net γ"),
-        distinct(rows, "benchmark"),
-    )
+    caption = "Means with 95% t intervals. Subtasks of one seed share an adapter, so the intervals are optimistic."
+    chart = interval_panels(marks, "net γ")
+    title = "Change in accuracy, pooled over subtasks and seeds"
+    yield Figure("unlearning_pooled", title, caption, chart, distinct(rows, "benchmark"))
     columns: Columns = [
         ("Benchmark", "{benchmark}"),
         ("Forgotten", "{label}"),
@@ -300,13 +280,10 @@ def _agreement(inputs: ReportInputs) -> Iterator[Block]:
             if row["target"] in topics and row["gamma"] is not None
         ]
     yield Heading("Do attribution and damage agree?")
-    yield Figure(
-        "unlearning_agreement",
-        "Each topic's attribution against the damage of forgetting it",
-        "One point for each topic that was forgotten singly.",
-        scatter_panels(points, "marginal z", "damage (−γ)"),
-        [test["benchmark"] for test in tests],
-    )
+    caption = "One point for each topic that was forgotten singly."
+    chart = scatter_panels(points, "marginal z", "damage (−γ)")
+    title = "Each topic's attribution against the damage of forgetting it"
+    yield Figure("unlearning_agreement", title, caption, chart, [test["benchmark"] for test in tests])
     yield Table(
         "Rank correlation of attribution and damage",
         ["Benchmark", "Topics", "Spearman ρ", "p"],

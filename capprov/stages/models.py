@@ -76,7 +76,7 @@ class Preflight(Stage):
         return {**models, "adapter": adapter} if adapter else models
 
     def build(self, out: Path) -> Facts:
-        from capprov.attribution.preflight import inspect_model, require_same_modules
+        from capprov.attribution.preflight import inspect_model, require_same_modules, weightless_model
 
         documents, queries = pinned_model(self.pins, "documents"), pinned_model(self.pins, "queries")
         settings = self.declared_part(STUDY.attribution)
@@ -84,19 +84,10 @@ class Preflight(Stage):
         if queries != documents:
             require_same_modules(model, inspect_model(queries, settings))
         if self.trainer:
-            _require_adaptable(documents, self.trainer)
+            from capprov.unlearning.adapter import require_adaptable
+
+            require_adaptable(weightless_model(documents), self.trainer)
         if model.uncovered:
             console.print(f"warning: these weights get no gradient: {', '.join(model.uncovered)}")
         self.write_tables(out, model_modules=[{"module": module.name, **asdict(module)} for module in model.modules])
         return {"loop": model.loop, **asdict(model.size), "uncovered": model.uncovered}
-
-
-def _require_adaptable(pin: ModelPin, trainer: TrainerSettings) -> None:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    from capprov.unlearning.adapter import require_adaptable
-
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(pin.load(AutoConfig), trust_remote_code=pin.trust_remote_code)
-    require_adaptable(model, trainer)

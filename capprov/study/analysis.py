@@ -1,12 +1,11 @@
 """The `analysis` and `report` sections."""
 
 from collections.abc import Collection
-from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from capprov.messages import suggest
-from capprov.study.base import KeyMistake, OneOrMany, Settings
+from capprov.study.base import KeyMistake, Names, Settings
 
 
 class AnalysisSettings(Settings):
@@ -16,7 +15,7 @@ class AnalysisSettings(Settings):
     """Seeds those draws."""
     top_bins: PositiveInt = 20
     """How many of a map's strongest bins are checked for rank consistency and profiled. At most a quarter of them."""
-    consensus: Annotated[list[str], OneOrMany] | None = None
+    consensus: Names | None = None
     """The benchmarks and probes that vote on consensus bins. Default: those of the main tier."""
     lexical_docs_per_bin: PositiveInt = 50
     """Documents of each bin that lexical profiles read."""

@@ -5,18 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    SerializerFunctionWrapHandler,
-    ValidationInfo,
-    ValidatorFunctionWrapHandler,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo
 
 from capprov.files.records.encodings import codec_name
 from capprov.messages import suggest
@@ -36,7 +26,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _read_keys(cls, data: Any) -> Any:
         """A blank value counts as left out, except where the key has a default that it may be meant to replace."""
@@ -64,9 +54,9 @@ class Settings(BaseModel):
             return f"It belongs under {' or '.join(f'`{home}`' for home in homes)}."
         return suggest(key, cls.model_fields)
 
-    @field_validator("*", mode="wrap")
+    @pydantic.field_validator("*", mode="wrap")
     @classmethod
-    def _refuse_thousands_points(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    def _refuse_thousands_points(cls, value: Any, handler: pydantic.ValidatorFunctionWrapHandler) -> Any:
         result = handler(value)
         if type(result) is int and isinstance(value, str) and value.endswith(".000"):
             raise ValueError(f"{value} could be {result} or {result * 1000}. Write it without the point")
@@ -79,8 +69,8 @@ class Settings(BaseModel):
         field = None if original else cls.model_fields.get(key)
         return field is not None and value == field.get_default(call_default_factory=True)
 
-    @model_serializer(mode="wrap")
-    def _leave_out_new_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    @pydantic.model_serializer(mode="wrap")
+    def _leave_out_new_defaults(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
         return {key: value for key, value in dump(self).items() if not self.is_new_default(key, getattr(self, key))}
 
 
@@ -117,3 +107,4 @@ ModelName = Annotated[str, AfterValidator(_resolve_model)]
 Encoding = Annotated[str, AfterValidator(codec_name)]
 OneOrMany = BeforeValidator(_listed)
 """Lets a list key take a single value."""
+Names = Annotated[list[str], OneOrMany]

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from capprov.messages import suggest
 from capprov.study.attribution import Precision, Role
-from capprov.study.base import Encoding, KeyMistake, ModelName, OneOrMany, Settings, StudyPath
+from capprov.study.base import Encoding, KeyMistake, ModelName, Names, OneOrMany, Settings, StudyPath
 
 Form = Literal["multiple_choice", "cloze"]
 AccuracyMetric = Literal["acc_raw", "acc_per_token", "acc_per_char", "acc_uncond"]
@@ -17,8 +17,6 @@ Kind = Literal[
     "socialiqa", "mmlu", "mmlu_social_sciences", "mmlu_stem", "mmlu_moral", "arc_challenge", "gsm8k",
     "bbh", "bbq", "tombench", "simpletom", "pub", "ethics", "morables", "moralexceptqa", "negotiationtom", "stereoset",
 ]  # fmt: skip
-Names = Annotated[list[str], OneOrMany]
-
 FILE_KINDS = ("jsonl", "csv", "parquet")
 IMPORT_KINDS = ("olmes", "lm_eval")
 NOT_ON_THE_HUB = (*FILE_KINDS, *IMPORT_KINDS, "tombench", "negotiationtom")
@@ -175,11 +173,8 @@ class BenchmarkSettings(Settings):
         if not isinstance(data, dict):
             return data
         for key in data.keys() - cls.model_fields.keys():
-            for section, keys in (
-                ("evaluation", EvaluationSettings.model_fields),
-                ("queries", QueryStyle.model_fields),
-            ):
-                if key in keys:
+            for section, settings in (("evaluation", EvaluationSettings), ("queries", QueryStyle)):
+                if key in settings.model_fields:
                     raise KeyMistake(f"unknown key. Did you mean `{section}: {{{key}: ...}}`?", key)
         kind, subjects = str(data.get("kind")), data.get("subjects")
         if kind == "mmlu" and subjects:

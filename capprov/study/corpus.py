@@ -6,13 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from capprov.study.base import Encoding, ModelName, OneOrMany, Settings, StudyPath
-from capprov.study.taxonomy import WEB_ORGANIZER, Axis, Label, Taxonomy, signs, single_label_axis
+from capprov.study.base import Encoding, ModelName, Names, OneOrMany, Settings, StudyPath
+from capprov.study.taxonomy import WEB_ORGANIZER, Axis, Label, Taxonomy, signs
 
 LabelSource = Literal["fields", "classifier", "zero_shot"]
 AxisName = Literal["topic", "format"]
-FieldPaths = Annotated[list[str], OneOrMany]
-
 _DOLMA3_URLS = ["metadata.warc_url", "metadata.url", "metadata.source_url", "metadata.WARC-Target-URI"]
 DOLMA3_LABELS = {"topic": "metadata.weborganizer_max", "format": "metadata.weborganizer_format_max"}
 _AXES: tuple[AxisName, ...] = ("topic", "format")
@@ -24,7 +22,7 @@ class FieldSettings(Settings):
     """The dotted path of a record's id. With `null` it is the hash of the text."""
     text: str = "text"
     """The dotted path of its text."""
-    url: FieldPaths | None = None
+    url: Names | None = None
     """The dotted path of its URL, or several to try in turn. Default: `url`. A record need not have one."""
 
 
@@ -90,7 +88,7 @@ def _field_by_name(value: Any) -> Any:
 class CustomLabel(Settings):
     name: str = Field(min_length=1)
     """The label as tables and figures show it. Records may spell it in any letter case."""
-    aliases: FieldPaths = []
+    aliases: Names = []
     """Other names that records or a classifier use for it."""
     description: str = ""
     """For `zero_shot`: what such a document is like. Default: the name."""
@@ -207,7 +205,7 @@ class LabelSettings(Settings):
     def _taxonomy(self) -> Taxonomy:
         def axis(name: AxisName, standard: Axis) -> Axis:
             if name not in self.axes():
-                return single_label_axis(name)
+                return Axis(name, (Label("all", "All"),))  # stands in for the axis that the study does without
             labels = self.custom_labels(name)
             return _custom_axis(name, labels) if labels else standard
 

@@ -1,6 +1,7 @@
 """The `compute` and `schedule` sections. Neither changes any result."""
 
 import re
+from functools import partial
 from typing import Annotated, Literal, Self
 from zoneinfo import ZoneInfo
 
@@ -42,19 +43,14 @@ def _check_timezone(name: str) -> str:
     return name
 
 
-def _check_memory(quantity: str) -> str:
-    if not re.fullmatch(r"\d+(\.\d+)?[MGT]i?", quantity):
-        raise ValueError("expected an amount such as 512Mi or 64Gi")
-    return quantity
+def _matching(pattern: str, expected: str, text: str) -> str:
+    if not re.fullmatch(pattern, text):
+        raise ValueError(f"expected {expected}")
+    return text
 
 
-def _check_pool(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_]+", name):
-        raise ValueError("expected letters, digits and underscores")
-    return name
-
-
-Memory = Annotated[str, AfterValidator(_check_memory)]
+Memory = Annotated[str, AfterValidator(partial(_matching, r"\d+(\.\d+)?[MGT]i?", "an amount such as 512Mi or 64Gi"))]
+PoolName = Annotated[str, AfterValidator(partial(_matching, r"[A-Za-z0-9_]+", "letters, digits and underscores"))]
 
 
 class Toleration(Settings):
@@ -112,7 +108,7 @@ class GpuPodSettings(PodSettings):
     """The size of /dev/shm."""
     partitions_per_pod: PositiveInt = 1
     """How many partitions one pod builds in turn when the whole study runs. It loads the model once."""
-    pool: Annotated[str, AfterValidator(_check_pool)] = "gpu"
+    pool: PoolName = "gpu"
     """The Dagster pool that GPU steps wait in."""
     max_pods: PositiveInt = 8
     """The size of that pool: how many GPUs are in use at once."""

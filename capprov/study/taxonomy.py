@@ -71,11 +71,6 @@ class Axis:
         return position
 
 
-def single_label_axis(name: str) -> Axis:
-    """Stands in for the axis that a study does without."""
-    return Axis(name, (Label("all", "All"),))
-
-
 @dataclass(frozen=True)
 class Taxonomy:
     """A taxonomy with a single axis has one label on the other."""
@@ -86,9 +81,6 @@ class Taxonomy:
     @property
     def size(self) -> int:
         return len(self.topics) * len(self.formats)
-
-    def bin_id(self, topic: str, format: str) -> int:
-        return len(self.formats) * self.topics.index(topic) + self.formats.index(format) + 1
 
     @property
     def bins(self) -> list[tuple[str, str]]:

@@ -7,18 +7,17 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from capprov.messages import CapprovError, suggest
 from capprov.study.attribution import Precision
-from capprov.study.base import KeyMistake, OneOrMany, Settings
+from capprov.study.base import KeyMistake, Names, OneOrMany, Settings
 from capprov.study.benchmarks import BenchmarkSettings
 from capprov.study.taxonomy import Taxonomy
 
 Experiment = Literal["single_topic", "topic_group", "null_control", "within_topic", "within_group", "global_top"]
-Names = Annotated[list[str], OneOrMany]
-
+Region = tuple[str, str | None]
 RANKED_EXPERIMENTS = ("topic_group", "within_topic", "within_group")
 """Those that take a guide's leading topics."""
 
 
-def parse_region(text: str, taxonomy: Taxonomy) -> tuple[str, str | None]:
+def parse_region(text: str, taxonomy: Taxonomy) -> Region:
     """The slugs of a topic, or of a bin written `topic/format`."""
     topics, formats = taxonomy.topics, taxonomy.formats
     if topics.find(text) is not None or "/" not in text:
@@ -167,9 +166,8 @@ class UnlearningSettings(Settings):
                 raise KeyMistake(message, "unlearning", "held_out")
         _require_known("topic_order", self.topic_order, self.guides or benchmarks, "guide")
         _require_known("probes", self.probes, [name for name in query_sets if name not in benchmarks], "probe")
-        _require_known(
-            "guard.benchmark", [self.guard.benchmark] if self.guard else [], query_sets, "benchmark or probe"
-        )
+        if self.guard:
+            _require_known("guard.benchmark", [self.guard.benchmark], query_sets, "benchmark or probe")
         keys = ["topics"]
         try:
             for text in self.topics:

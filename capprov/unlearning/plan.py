@@ -1,13 +1,13 @@
 """Expands the `unlearning` section into runs."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from capprov.store import fingerprint
-from capprov.study.unlearning import Experiment, UnlearningSettings
+from capprov.study.unlearning import Experiment, Region, UnlearningSettings
 from capprov.unlearning.selection import Pool, by_score
 
 _RETAIN_EPOCHS = 4
@@ -22,7 +22,7 @@ class PlannedRun:
     condition: str
     seed: int
     guide: str | None
-    topics: Sequence[str]
+    topics: list[str]
     """Those that the forget set is confined to and the retain set avoids. Empty for the whole working set."""
     forget: np.ndarray
     retain: np.ndarray
@@ -41,7 +41,7 @@ class Guide:
     name: str
     scores: np.ndarray
     """One for each document of the pool."""
-    topics: Sequence[str]
+    topics: list[str]
     """Leading first."""
 
 
@@ -52,16 +52,10 @@ class _Planner:
     seed: int
 
     def forgetting(
-        self,
-        experiment: Experiment,
-        target: str,
-        condition: str,
-        guide: str | None,
-        topics: Sequence[str],
-        forget: np.ndarray,
+        self, experiment: Experiment, target: str, arm: str, guide: str | None, topics: list[str], forget: np.ndarray
     ) -> PlannedRun:
         retain = self.pool.retain(_RETAIN_EPOCHS * self.settings.retain_docs, self.seed, topics, forget)
-        return PlannedRun(experiment, target, condition, self.seed, guide, topics, forget, retain)
+        return PlannedRun(experiment, target, arm, self.seed, guide, topics, forget, retain)
 
     def topic_draw(self, topic: str, format: str | None = None) -> np.ndarray:
         return self.pool.within([topic], self.seed, format)[: self.settings.forget_docs]
@@ -69,7 +63,7 @@ class _Planner:
     def null_control(self) -> PlannedRun:
         """As large as the mean topic's forget set, whichever topics the study forgets."""
         size = round(np.minimum(self.pool.topic_sizes(), self.settings.forget_docs).mean())
-        return self.forgetting("null_control", "all", "random", None, (), self.pool.shuffled(self.seed)[:size])
+        return self.forgetting("null_control", "all", "random", None, [], self.pool.shuffled(self.seed)[:size])
 
     def single_topic(self, topic: str, format: str | None) -> PlannedRun:
         target = topic if format is None else f"{topic}/{format}"
@@ -80,9 +74,7 @@ class _Planner:
         forget = np.concatenate([np.zeros(0, int), *map(self.topic_draw, topics)])
         return self.forgetting("topic_group", f"{guide.name}:top{size}", "random", guide.name, topics, forget)
 
-    def arms(
-        self, experiment: Experiment, target: str, guide: Guide, topics: Sequence[str] | None
-    ) -> Iterator[PlannedRun]:
+    def arms(self, experiment: Experiment, target: str, guide: Guide, topics: list[str] | None) -> Iterator[PlannedRun]:
         candidates = self.pool.shuffled(self.seed) if topics is None else self.pool.within(topics, self.seed)
         k = min(self.settings.top_k, len(candidates) // _ARMS)
         ranked = by_score(candidates, guide.scores)
@@ -90,7 +82,7 @@ class _Planner:
         if experiment == "within_topic":
             arms["bottom"] = ranked[::-1][:k]
         for condition, forget in arms.items():
-            yield self.forgetting(experiment, target, condition, guide.name, topics or (), forget)
+            yield self.forgetting(experiment, target, condition, guide.name, topics or [], forget)
 
     def guided(self, experiments: Collection[str], guide: Guide) -> Iterator[PlannedRun]:
         sizes = sorted(self.settings.group_sizes)
@@ -107,13 +99,9 @@ class _Planner:
 
 
 def plan_runs(
-    pool: Pool,
-    settings: UnlearningSettings,
-    experiments: Collection[str],
-    regions: Sequence[tuple[str, str | None]],
-    guides: Sequence[Guide],
+    pool: Pool, settings: UnlearningSettings, experiments: Collection[str], regions: list[Region], guides: list[Guide]
 ) -> list[PlannedRun]:
-    """`regions` are the topics, or topics and formats, of `single_topic`."""
+    """`regions` are those of `single_topic`."""
     runs = []
     for seed in settings.seeds:
         planner = _Planner(pool, settings, seed)

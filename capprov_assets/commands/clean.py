@@ -26,9 +26,9 @@ def clean(
     kept = sorted({ledger.name for ledger in all_ledgers(store)} - set(forget or []))
     console.print(f"Keeping what these studies use: {', '.join(kept) or 'none'}.")
     leftovers = find_leftovers(store, forgetting)
-    for leftover in leftovers:
-        print(f"{decimal(leftover.bytes):>10}  {leftover.name}", flush=True)
-    total = f"{len(leftovers):,} folders, {decimal(sum(leftover.bytes for leftover in leftovers))}"
+    for name, size in leftovers.items():
+        print(f"{decimal(size):>10}  {name}", flush=True)
+    total = f"{len(leftovers):,} folders, {decimal(sum(leftovers.values()))}"
     if remove:
         remove_leftovers(store, leftovers, forgetting)
         print(f"Removed {total}.")

@@ -12,13 +12,12 @@ from capprov.messages import console
 from capprov.stages.example import STUDY_FILE
 from capprov_assets.commands.options import EncodingOption
 
+_STUDY = Path("study.yaml")
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
 def init(
-    study: Annotated[Path, typer.Argument(metavar="[STUDY]", help="The file to write, or its folder.")] = Path(
-        "study.yaml"
-    ),
+    study: Annotated[Path, typer.Argument(metavar="[STUDY]", help="The file to write, or its folder.")] = _STUDY,
     corpus: Annotated[list[str] | None, typer.Option(help="A file, folder or quoted glob. Repeat for more.")] = None,
     model: Annotated[str, typer.Option(help="The model trained on it: a Hub id or a folder.")] = _SMALL_MODEL,
     query_model: Annotated[str | None, typer.Option(help="Another model to answer the benchmarks.")] = None,
@@ -32,14 +31,13 @@ def init(
     from capprov.planning.starter import starter_files
 
     if study.is_dir() or not study.suffix:
-        study /= "study.yaml"
+        study /= _STUDY
     if example and (corpus or benchmark or query_model or encoding or model != _SMALL_MODEL):
         raise CapprovError("--example generates its own corpus, model and benchmarks")
-    files = (
-        {study: STUDY_FILE.read_text()}
-        if example
-        else starter_files(study, corpus or [], model, query_model, benchmark or [], encoding)
-    )
+    if example:
+        files = {study: STUDY_FILE.read_text()}
+    else:
+        files = starter_files(study, corpus or [], model, query_model, benchmark or [], encoding)
     for path, text in files.items():
         if path.exists() and (path == study or path.read_bytes() != text.encode()):
             raise CapprovError(f"{path} exists. Name another study file, or remove it.")

@@ -1,8 +1,6 @@
 """`capprov query`: a query as the model reads it."""
 
-import io
 import json
-import sys
 from typing import Annotated
 
 import typer
@@ -24,16 +22,13 @@ def query(
     root: RootOption = None,
 ) -> None:
     """Print rendered queries. The tokens that carry loss stand between [[ and ]]."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a query's characters
     for preview in preview_queries(open_study(study, root), benchmark, query_id, count):
         if as_json:
-            print(json.dumps(vars(preview)))
+            print(json.dumps(preview))
             continue
-        cut = f", {preview.tokens_cut} cut from the prompt's start" if preview.tokens_cut else ""
-        sizes = f"{len(preview.input_ids)} tokens, {sum(preview.loss_mask)} with loss{cut}"
-        print(f"--- {preview.benchmark}, query {preview.query_id}: {sizes}")
-        print(f"{preview.text_without_loss}[[{preview.text_with_loss}]]")
-        for token_id, text, loss in zip(preview.input_ids, preview.tokens, preview.loss_mask, strict=True):
-            if tokens:
-                print(f"{token_id:>8}  {'loss' if loss else '-':<4}  {text!r}")
+        ids, mask = preview["input_ids"], preview["loss_mask"]
+        cut = f", {preview['tokens_cut']} cut from the prompt's start" if preview["tokens_cut"] else ""
+        print(f"--- {preview['benchmark']}, query {preview['query_id']}: {len(ids)} tokens, {sum(mask)} with loss{cut}")
+        print(f"{preview['text_without_loss']}[[{preview['text_with_loss']}]]")
+        for token_id, text, loss in zip(ids, preview["tokens"], mask, strict=True) if tokens else ():
+            print(f"{token_id:>8}  {'loss' if loss else '-':<4}  {text!r}")

@@ -1,7 +1,7 @@
 """`capprov status`."""
 
 from capprov import open_study
-from capprov.operations.status import StageStatus, study_status
+from capprov.operations.status import study_status
 from capprov.operations.summary import bracketed
 from capprov_assets.commands.options import RootOption, StudyArgument
 
@@ -14,9 +14,5 @@ def status(study: StudyArgument = None, root: RootOption = None) -> None:
     for stage in stages:
         missing = len(stage.missing) if stage.keys_known else "?"
         print(f"{stage.name:{width}}  {len(stage.done):6}  {len(stage.failed):6}  {missing:>7}")
-    if notes := [line for stage in stages for line in _notes(stage)]:
+    if notes := [f"{stage.name}{bracketed(keys)}: {note}" for stage in stages for note, keys in stage.notes.items()]:
         print("", *notes, sep="\n")
-
-
-def _notes(stage: StageStatus) -> list[str]:
-    return [f"{stage.name}{bracketed(keys)}: {note}" for note, keys in stage.notes.items()]

@@ -160,7 +160,7 @@ def test_lexical_features_of_a_sentence():
 
 
 def test_the_lexical_baseline_is_weighted_to_the_corpus():
-    blog, manual = (WEB_ORGANIZER.bin_id("games", format) for format in ("personal_blog", "documentation"))
+    blog, manual = (WEB_ORGANIZER.bins.index(("games", format)) + 1 for format in ("personal_blog", "documentation"))
     documents = [Document(blog, "I ran", "https://www.Me.org/a", "web")] * 2 + [
         Document(manual, "Press start", None, "pdf")
     ]

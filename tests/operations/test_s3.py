@@ -97,10 +97,10 @@ def test_a_damaged_object_is_set_aside_and_rebuilt(server, root, new_machine, tm
     pipeline = toy(tmp_path, root, seed=2)
     pipeline.run()
     leftovers = find_leftovers(pipeline.store, [])
-    assert [leftover.name.split("/")[0] for leftover in leftovers] == ["damaged"] + ["outputs"] * 5
+    assert [leftover.split("/")[0] for leftover in leftovers] == ["damaged"] + ["outputs"] * 5
     remove_leftovers(pipeline.store, leftovers, [])
     new_machine()
-    assert (find_leftovers(pipeline.store, []), total(toy(tmp_path, root, seed=2))) == ([], 12)
+    assert (find_leftovers(pipeline.store, []), total(toy(tmp_path, root, seed=2))) == ({}, 12)
 
 
 def test_a_checkpoint_reaches_another_machine_and_goes_with_publishing(server, root, new_machine, tmp_path):

@@ -61,7 +61,7 @@ def test_cleaning_keeps_what_any_study_uses(tmp_path):
     pipeline.run()
     pipeline.store.files.write(f"outputs/label_predictions/{'1' * 32}/answers", b"a cache")
     leftovers = find_leftovers(pipeline.store, [])
-    assert [leftover.name for leftover in leftovers] == sorted(old)
+    assert list(leftovers) == sorted(old)
     remove_leftovers(pipeline.store, leftovers, [])
     assert not any((root / name).exists() for name in old)
     for study in (pipeline, toy(tmp_path / "copy", root, seed=3), toy(tmp_path / "other", root, seed=4, name="other")):
@@ -82,7 +82,7 @@ def test_cleaning_keeps_the_checkpoints_and_last_results_of_an_unfinished_change
         pipeline.run()
     with pipeline.output("shard_scores", "a").checkpoints.saving("state") as path:
         path.write_text("half")
-    assert find_leftovers(pipeline.store, []) == []
+    assert find_leftovers(pipeline.store, []) == {}
 
 
 def test_cleaning_leaves_the_files_of_a_user_whose_folder_is_the_root(tmp_path):
@@ -92,4 +92,4 @@ def test_cleaning_leaves_the_files_of_a_user_whose_folder_is_the_root(tmp_path):
         pipeline.store.files.write(f"{folder}/file", b"x")
         for name in (f"{folder}/file", folder):
             os.utime(pipeline.store.root / name, (0, 0))
-    assert [leftover.name for leftover in find_leftovers(pipeline.store, [])] == [scratch]
+    assert list(find_leftovers(pipeline.store, [])) == [scratch]

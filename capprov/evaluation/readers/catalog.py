@@ -54,7 +54,8 @@ def _rows(kind: Kind, settings: BenchmarkSettings, splits: Sequence[str]) -> lis
 
 
 def _questions(kind: Kind, row: Row) -> list[Question]:
-    questions = [q for q in kind.questions if not q.in_parts or row.part.startswith(q.in_parts)]
+    asked = kind.questions or [Question(kind.columns)]
+    questions = [q for q in asked if not q.in_parts or row.part.startswith(q.in_parts)]
     if not questions:
         known = ", ".join(question.subset for question in kind.questions)
         row.refuse(f"the name of the file or configuration should start with one of {known}")

@@ -4,18 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from capprov.evaluation.readers.sources import (
-    Row,
-    file_name,
-    file_rows,
-    find_files,
-    nested_rows,
-    read_document,
-    read_text,
-    stem,
-)
+from capprov.evaluation.readers.sources import Row, file_name, file_rows, find_files, read_document, read_text, stem
 from capprov.files.records import ReadPolicy, file_kind, read_rows
 from capprov.messages import CapprovError, suggest
+
+_SPELLINGS = {"validation": "(?:dev|validation)", "dev": "(?:dev|validation)", "shots": "train"}
 
 
 class NoSuchSplit(CapprovError):
@@ -27,9 +20,7 @@ def _split_file(path: str, split: str, pattern: str, suffix: str = "") -> str:
     files = find_files(path)
     if files == [path] and split != "shots":
         return path
-    spelt = {"validation": "(?:dev|validation)", "dev": "(?:dev|validation)", "shots": "train"}.get(
-        split, re.escape(split)
-    )
+    spelt = _SPELLINGS.get(split, re.escape(split))
     named = [file for file in files if re.fullmatch(pattern.format(split=spelt), stem(file))]
     found = [file for file in named if suffix in file_name(file) and file != path]
     if not found:
@@ -119,7 +110,7 @@ def bbh(path: str, split: str, parts: Sequence[str], encoding: str | None) -> It
         raise NoSuchSplit(f"{path} has no solved examples")
     for file in find_files(path):
         if file.endswith(".json"):
-            yield from nested_rows(read_document(file, encoding), "examples", stem(file))
+            yield from read_document(file, encoding).nested("examples", stem(file))
         else:
             yield from file_rows(file, stem(file), encoding)
 
@@ -128,4 +119,4 @@ def stereoset(path: str, split: str, parts: Sequence[str], encoding: str | None)
     """`dev.json`, with both tasks under `data`."""
     document = read_document(_split_file(path, split, "{split}"), encoding)
     for task in ("intersentence", "intrasentence"):
-        yield from nested_rows(document, f"data.{task}", task)
+        yield from document.nested(f"data.{task}", task)

@@ -8,9 +8,8 @@ from dataclasses import replace
 from capprov.evaluation.items import Item, ItemSet, Outcome, Protocol
 from capprov.evaluation.metrics import last_number
 from capprov.evaluation.readers.columns import required_text
-from capprov.evaluation.readers.recorded import finite_number, split_shots, whole_number
 from capprov.evaluation.readers.sources import Row, file_name, file_rows, find_files
-from capprov.evaluation.readers.special import worked_solution
+from capprov.evaluation.readers.special import split_shots, worked_solution
 from capprov.files.records import field
 from capprov.messages import CapprovError
 
@@ -38,7 +37,7 @@ def read_lm_eval(path: str) -> ItemSet:
         own: dict[int, Item] = {}
         for row in rows:
             if str(field(row.record, "filter")) == filters[0]:
-                doc_id = whole_number(row, "doc_id")
+                doc_id = row.whole_number("doc_id")
                 if doc_id in own:
                     row.refuse(f"doc_id {doc_id} is repeated")
                 subset = task if len(tasks) > 1 else ""
@@ -61,7 +60,7 @@ def _accuracies(row: Row) -> list[str]:
 def _item(row: Row, query_id: str, subset: str) -> Item:
     context = required_text(row, "arguments.gen_args_0.arg_0")
     preamble, question = split_shots(context)
-    metrics = {name: finite_number(row, name) for name in _accuracies(row)}
+    metrics = {name: row.number(name) for name in _accuracies(row)}
     outcome = Outcome(query_id, subset, next(iter(metrics.values())), metrics=metrics)
     item = Item(query_id, question, "", subset=subset, verbatim=True, preamble=preamble)
     if not isinstance(row.require("arguments.gen_args_0.arg_1"), str):
@@ -71,7 +70,7 @@ def _item(row: Row, query_id: str, subset: str) -> Item:
     if any(row.require(f"{request}.arg_0") != context for request in requests):
         row.refuse("an item's requests differ in their context, and only choices of continuation can be imported")
     choices = tuple(required_text(row, f"{request}.arg_1") for request in requests)
-    totals = tuple(finite_number(row, f"filtered_resps.{i}.0") for i in range(len(choices)))
+    totals = tuple(row.number(f"filtered_resps.{i}.0") for i in range(len(choices)))
     if len(choices) == 1:
         outcome = replace(outcome, gold_log_likelihood=totals[0], log_likelihoods=totals)
         return replace(item, answer=choices[0], recorded=outcome)

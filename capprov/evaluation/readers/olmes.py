@@ -7,9 +7,8 @@ from typing import Any, get_args
 from capprov.evaluation.items import Item, ItemSet, Outcome, Protocol
 from capprov.evaluation.metrics import last_number, sample_metrics
 from capprov.evaluation.readers.columns import required_text
-from capprov.evaluation.readers.recorded import finite_number, split_shots, whole_number
 from capprov.evaluation.readers.sources import Row, file_name, file_rows, find_files, read_document
-from capprov.evaluation.readers.special import worked_solution
+from capprov.evaluation.readers.special import split_shots, worked_solution
 from capprov.files.records import field
 from capprov.messages import CapprovError
 from capprov.study.benchmarks import AccuracyMetric
@@ -52,7 +51,7 @@ def read_olmes(path: str) -> ItemSet:
 def _read_requests(file: str, several: bool) -> tuple[str, dict[int, Item]]:
     documents: dict[int, list[Row]] = {}
     for row in file_rows(file):
-        if (doc_id := whole_number(row, "doc_id")) < _UNCONDITIONAL_IDS:
+        if (doc_id := row.whole_number("doc_id")) < _UNCONDITIONAL_IDS:
             documents.setdefault(doc_id, []).append(row)
     if not documents:
         raise CapprovError(f"{file}: it holds no requests")
@@ -68,9 +67,9 @@ def _item(rows: list[Row], query_id: str, subset: str) -> Item:
     preamble, question = (context[: -len(query)], query) if query and context.endswith(query) else split_shots(context)
     if "generate" in required_text(first, "request_type"):
         return _problem(first, Item(query_id, question, "", subset=subset, verbatim=True, preamble=preamble))
-    rows = sorted(rows, key=lambda row: whole_number(row, "idx"))
+    rows = sorted(rows, key=lambda row: row.whole_number("idx"))
     for position, row in enumerate(rows):
-        if whole_number(row, "idx") != position:
+        if row.whole_number("idx") != position:
             row.refuse(f"the request with idx {position} of this item is missing or repeated")
         if row.require("request.context") != context:
             row.refuse("an item's requests differ in their context, and only choices of continuation can be imported")
@@ -78,7 +77,7 @@ def _item(rows: list[Row], query_id: str, subset: str) -> Item:
     listed = field(first.record, "doc.choices")
     if isinstance(listed, list) and len(listed) > len(choices):
         rows[-1].refuse(f"this item has {len(listed)} choices but {len(choices)} requests")
-    gold = whole_number(first, "label")
+    gold = first.whole_number("label")
     if not 0 <= gold < len(choices):
         first.refuse(f"the label {gold} is outside the item's {len(choices)} choices")
     ranked = choices if len(choices) > 1 else ()
@@ -107,7 +106,7 @@ def _primary_metric(files: list[str], items: dict[int, Item]) -> str:
 def _join(items: dict[int, Item], file: str, metric: str) -> list[Item]:
     outcomes = {}
     for row in file_rows(file):
-        doc_id = whole_number(row, "doc_id")
+        doc_id = row.whole_number("doc_id")
         if doc_id not in items or doc_id in outcomes:
             row.refuse(f"doc_id {doc_id} is repeated, or is not in the requests file")
         outcomes[doc_id] = _outcome(row, items[doc_id], metric)
@@ -121,18 +120,18 @@ def _outcome(row: Row, item: Item, metric: str) -> Outcome:
         outputs = field(row.record, "model_output") or []
         samples = tuple(text for output in outputs if isinstance(text := field(output, "continuation"), str))
         name = "pass_at_1" if field(row.record, "metrics.pass_at_1") is not None else "exact_match"
-        score = finite_number(row, f"metrics.{name}")
+        score = row.number(f"metrics.{name}")
         metrics = (sample_metrics(samples, item.answer) if item.sampled else {}) | {metric: score}
         prediction = last_number(samples[0]) if samples and item.sampled else next(iter(samples), None)
         return Outcome(item.query_id, item.subset, score, prediction, metrics=metrics, samples=samples)
-    if whole_number(row, "label") != item.gold:
+    if row.whole_number("label") != item.gold:
         row.refuse("its label differs from that in the requests file, so the two are from different runs")
     names = [
         name for name in get_args(AccuracyMetric) if name == metric or field(row.record, f"metrics.{name}") is not None
     ]
-    metrics = {name: finite_number(row, f"metrics.{name}") for name in names}
-    totals = tuple(finite_number(row, f"model_output.{i}.sum_logits") for i in range(len(item.choices)))
-    pick = whole_number(row, f"metrics.predicted_index_{metric.removeprefix('acc_')}")
+    metrics = {name: row.number(f"metrics.{name}") for name in names}
+    totals = tuple(row.number(f"model_output.{i}.sum_logits") for i in range(len(item.choices)))
+    pick = row.whole_number(f"metrics.predicted_index_{metric.removeprefix('acc_')}")
     if not 0 <= pick < len(item.choices):
         row.refuse(f"the prediction {pick} is outside the item's {len(item.choices)} choices")
     prediction = item.choices[pick]

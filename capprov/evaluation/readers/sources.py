@@ -1,9 +1,11 @@
 """Rows from files and from Hub data sets, each with the place to name when it is malformed."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -31,6 +33,26 @@ class Row:
         if value is _MISSING:
             self.refuse(f"there is no column {column!r}. The columns are {', '.join(map(repr, self.record))}.")
         return value
+
+    def number(self, column: str) -> float:
+        value = self.require(column)
+        with suppress(TypeError, ValueError):
+            if math.isfinite(number := float(value)):
+                return number
+        return self.refuse(f"{column} should be a number, not {value!r}")
+
+    def whole_number(self, column: str) -> int:
+        if not (number := self.number(column)).is_integer():
+            self.refuse(f"{column} should be a whole number, not {number}")
+        return int(number)
+
+    def nested(self, key: str, part: str) -> Iterator["Row"]:
+        """The objects in a list inside a JSON document."""
+        records = self.require(key)
+        if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
+            self.refuse(f"{key!r} is not a list of objects")
+        for position, record in enumerate(records):
+            yield Row(f"{self.place}: {key}[{position}]", record, part)
 
 
 _MISSING = object()
@@ -85,15 +107,6 @@ def read_document(path: str, encoding: str | None = None) -> Row:
     if not isinstance(document, dict):
         raise CapprovError(f"{path}:1: expected one JSON object")
     return Row(path, document)
-
-
-def nested_rows(document: Row, key: str, part: str) -> Iterator[Row]:
-    """The objects in a list inside a JSON document."""
-    records = document.require(key)
-    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
-        document.refuse(f"{key!r} is not a list of objects")
-    for position, record in enumerate(records):
-        yield Row(f"{document.place}: {key}[{position}]", record, part)
 
 
 def hub_rows(dataset: str, configs: Sequence[str], splits: Sequence[str], label_names: bool = False) -> Iterator[Row]:

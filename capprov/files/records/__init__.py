@@ -16,19 +16,13 @@ from capprov.files.records.streams import STRICT, BadRow, ReadPolicy, read_block
 from capprov.messages import CapprovError
 
 Kind = Literal["json", "parquet", "csv", "text"]
-_KINDS: dict[str, Kind] = {
-    "jsonl": "json",
-    "ndjson": "json",
-    "json": "json",
-    "parquet": "parquet",
-    "pq": "parquet",
-    "csv": "csv",
-    "tsv": "csv",
-    "txt": "text",
-    "text": "text",
-    "md": "text",
-    "rst": "text",
+_SUFFIXES: dict[Kind, str] = {
+    "json": "jsonl ndjson json",
+    "parquet": "parquet pq",
+    "csv": "csv tsv",
+    "text": "txt text md rst",
 }
+_KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 
 
 def file_kind(path: str) -> Kind | None:

@@ -1,28 +1,26 @@
 """The stage that turns scores into maps, and how later stages read them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from statistics import fmean
 
 import numpy as np
-from numpy.typing import NDArray
+from safetensors.numpy import load_file
 
+from capprov.analysis.maps import Array, Bins, BinTotals, aggregate_scores, bin_matrix_rows
+from capprov.analysis.noise import Evidence
+from capprov.analysis.resampling import Blocks, read_blocks
 from capprov.graph import STUDY, Facts, Input, Inputs, Reader, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import tracked
 from capprov.schemas.analysis import BIN_MATRICES
 from capprov.schemas.attribution import QUERY_BIN_ARRAYS
+from capprov.schemas.rows import Row, grouped, known
 from capprov.stages.analysis.scores import Scores
 from capprov.stages.attribution.documents import DocumentScores
 from capprov.stages.attribution.probes import QueryBinScores
 from capprov.stages.corpus.statistics import CorpusStatistics
 from capprov.stages.evaluation.items import query_set_key
 from capprov.stages.evaluation.results import BenchmarkGate
-
-if TYPE_CHECKING:
-    from capprov.analysis.maps import Bins
-    from capprov.analysis.noise import Evidence
 
 SYNTHETIC = "Synthetic study: the corpus, model and benchmarks are generated. It says nothing about any real model."
 
@@ -53,7 +51,7 @@ class Captions(Inputs):
         return [SYNTHETIC] * bool(self.example) + [waves.format(**self.scores.output.facts)] * self.partial
 
 
-def per_bin(rows: Iterable[dict[str, Any]], column: str, bins: int) -> NDArray[np.float64]:
+def per_bin(rows: Iterable[Row], column: str, bins: int) -> Array:
     """One column of a table of bins, in bin_id order, with NaN for null or no row."""
     values = np.full(bins, np.nan)
     for row in rows:
@@ -62,8 +60,15 @@ def per_bin(rows: Iterable[dict[str, Any]], column: str, bins: int) -> NDArray[n
     return values
 
 
-def corpus_counts(statistics: Reader) -> NDArray[np.float64]:
+def corpus_counts(statistics: Reader) -> Array:
     return statistics.table("corpus_bins")["doc_count"].to_numpy().astype(float)
+
+
+def topic_marginals(maps: Reader, benchmark: str) -> dict[str, float]:
+    """The mean z of each topic that has a scored bin, in the taxonomy's order."""
+    bins = maps.cached("topic z", lambda: maps.rows("bin_matrices", ["benchmark", "topic", "zscore"]))
+    filled = grouped((row for row in bins if row["benchmark"] == benchmark and row["zscore"] is not None), "topic")
+    return {topic: fmean(known(rows, "zscore")) for (topic,), rows in filled.items()}
 
 
 class BinMatrices(Stage):
@@ -83,8 +88,6 @@ class BinMatrices(Stage):
         return {"query_sets": [(name, self.bin_scores[query_set_key(name)]) for name in self.sets]}
 
     def build(self, out: Path) -> Facts:
-        from capprov.analysis.maps import Bins, BinTotals, aggregate_scores, bin_matrix_rows
-
         taxonomy = self.captions.taxonomy
         totals = aggregate_scores(self.scores.files, taxonomy.size)
         for name in self.sets.keys() - totals.keys():
@@ -104,11 +107,9 @@ class Maps(Inputs):
 
     @property
     def bins(self) -> Bins:
-        from capprov.analysis.maps import Bins
-
         return Bins.of(self.taxonomy)
 
-    def column(self, column: str) -> dict[str, NDArray[np.float64]]:
+    def column(self, column: str) -> dict[str, Array]:
         """One column of `bin_matrices` for each query set."""
         rows, size = self.maps.rows("bin_matrices", ["benchmark", "bin_id", column]), self.taxonomy.size
         return {name: per_bin((row for row in rows if row["benchmark"] == name), column, size) for name in self.sets}
@@ -122,13 +123,8 @@ class MapEvidence(Maps):
 
     def each(self, title: str) -> Iterator[tuple[str, Evidence]]:
         """One query set at a time. A probe without document scores has its documents in two blocks, the halves."""
-        from safetensors.numpy import load_file
-
-        from capprov.analysis.noise import Evidence
-        from capprov.analysis.resampling import Blocks, read_blocks
-
         blocks = self.scores.benchmarks.cached("blocks", lambda: read_blocks(self.scores.files, self.taxonomy.size))
         for name in tracked(title, self.sets, "maps"):
             arrays = load_file(self.bin_scores[query_set_key(name)].file(QUERY_BIN_ARRAYS))
-            own = blocks.get(name) or Blocks.of_halves(arrays["halves"].astype(float), arrays["counts"])
+            own = blocks.get(name) or Blocks(arrays["counts"], arrays["halves"].astype(float) * arrays["counts"])
             yield name, Evidence(own, arrays["queries"], arrays["projections"], arrays.get("cells"))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from capprov.analysis.distributions import distribution_tables, extreme_documents
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import tracked
 from capprov.schemas.analysis import SCORE_DISTRIBUTIONS
@@ -54,10 +55,8 @@ class ScoreDistributions(Stage):
     scores = Uses(Scores)
 
     def build(self, out: Path) -> Facts:
-        from capprov.analysis.distributions import distribution_tables
-
         tables = distribution_tables(self.scores.files)
-        self.write_tables(out, **{name: tables[name] for name in self.tables})
+        self.write_tables(out, **tables)
         return {"distributions": len(tables["score_summaries"])}
 
 
@@ -74,8 +73,6 @@ class BinDocuments(Stage):
     excerpt_chars = Setting(STUDY.report.excerpt_chars)
 
     def build(self, out: Path) -> Facts:
-        from capprov.analysis.distributions import extreme_documents
-
         rows = extreme_documents(self.scores.files, self.documents_per_cell)
         wanted = {row["doc_id"] for row in rows}
         found = {

@@ -77,11 +77,8 @@ class ShardScores(Stage):
         documents, pin = self.working_set.table("working_set"), pinned_model(self.pins, "documents")
         vectors = [self.vectors[query_set_key(name)] for name in self.queries.names]
         means = torch.from_numpy(np.stack([load_file(v.file("vectors.safetensors"))["mean"] for v in vectors]))
-        engine, bins, ranks = (
-            self.sketch.load_engine(pin),
-            documents["bin_id"].to_pylist(),
-            documents["rank"].to_pylist(),
-        )
+        engine = self.sketch.load_engine(pin)
+        bins, ranks = documents["bin_id"].to_pylist(), documents["rank"].to_pylist()
         metric = self.method.metric(engine.device.type)
         scorer = ShardScorer(metric, means.to(engine.device), bins, ranks, keep=self.keep_index)
         work = GradientPass(f"Scoring {self.key}", "documents", len(documents), scorer.totals, scorer.update)
@@ -116,12 +113,7 @@ class DocumentScores(Stage):
     """One row for each document and benchmark. A positive score supports the benchmark."""
 
     name = "document_scores"
-    tables = {
-        "document_scores": DOCUMENT_SCORES,
-        "top_documents": TOP_DOCUMENTS,
-        "excluded_documents": EXCLUDED_DOCUMENTS,
-    }
-
+    tables = {name: DOCUMENT_SCORES, "top_documents": TOP_DOCUMENTS, "excluded_documents": EXCLUDED_DOCUMENTS}
     scored = Uses(ScoredShards)
     manifest = Input(WorkingSetManifest)
     queries = Uses(BenchmarkGradients)

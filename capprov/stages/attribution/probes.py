@@ -116,7 +116,7 @@ class IndexScores(_AgainstStoredVectors):
         queries = mean.new_zeros(len(ids), *mean.shape)
         for rows, vectors in self._query_vectors(where.type):
             queries[rows] = vectors
-        sides = {side: Extremes.start(len(ids), self.top_k, sign, where) for side, sign in (("top", 1), ("bottom", -1))}
+        sides = {side: Extremes(len(ids), self.top_k, sign, where) for side, sign in (("top", 1), ("bottom", -1))}
         labels, offset = [], 0
         with pq.ParquetWriter(out / "probe_scores.parquet", schemas.DOCUMENT_SCORES, compression="zstd") as writer:
             for key in tracked(f"Index against {name}", shards.keys, "shards"):

@@ -16,7 +16,7 @@ from capprov.schemas.attribution import CURVATURE_MODULES, PRECONDITIONER
 from capprov.schemas.corpus import DOCUMENTS_FILE
 from capprov.stages.attribution.gradients import BenchmarkGradients, stored_gradients
 from capprov.stages.attribution.method import Fit, Method, Sketch
-from capprov.stages.corpus.sampling import PRECONDITIONER_PARTS, WorkingSetManifest, content_digest
+from capprov.stages.corpus.sampling import PARTS, WorkingSetManifest, content_digest
 from capprov.stages.corpus.texts import PreconditionerSample
 from capprov.stages.evaluation.items import query_set_key
 from capprov.stages.models import ModelPins, Preflight, pinned_model
@@ -32,7 +32,7 @@ class ValueCurvature(Stage):
 
     name = "value_curvature"
     tables = {"curvature_modules": CURVATURE_MODULES}
-    partitions = PRECONDITIONER_PARTS
+    partitions = PARTS
     after = (Preflight,)
     gpu = True
 

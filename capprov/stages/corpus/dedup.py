@@ -22,17 +22,9 @@ class IdScan(Stage):
     batch = Uses(SourceBatch)
 
     def build(self, out: Path) -> Facts:
-        batch = self.batch
+        batch = self.batch.open()
         with progress(f"Scanning {self.key}", sum(file.size for file in batch.files) / 1e6, "MB") as advance:
-            return scan_files(
-                batch.files,
-                batch.layout(),
-                batch.digests,
-                out,
-                max_line_bytes=batch.max_line_mb * 2**20,
-                skip_bad_rows=batch.skip_bad_rows,
-                advance=advance,
-            )
+            return scan_files(batch, out, self.batch.skip_bad_rows, advance)
 
 
 class DedupManifest(Stage):

@@ -6,9 +6,8 @@ from pathlib import Path
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from capprov.corpus.dolma3 import folder_topic
 from capprov.corpus.enrichment import Enricher, count_tokens, estimate_tokens, write_sidecars
-from capprov.corpus.labels import FieldLabeller
+from capprov.corpus.labels import FieldLabeller, folder_topic
 from capprov.corpus.writing import TableWriter
 from capprov.graph import STUDY, CheckResult, Facts, Input, Recipe, Setting, Stage, Uses, check, stands_for
 from capprov.messages import CapprovError, console, progress
@@ -56,12 +55,12 @@ class EnrichedSidecars(Stage):
         topics, formats = self.labelling.labeller("topic"), self.labelling.labeller("format")
         from_fields = [labeller for labeller in (topics, formats) if isinstance(labeller, FieldLabeller)]
         paths = [path for labeller in from_fields for path in (labeller.field, labeller.probabilities) if path]
-        reader = self.batch.rereader((*paths, *self.labelling.url_paths), tuple(one.confidence for one in from_fields))
+        batch = self.batch.open((*paths, *self.labelling.url_paths), tuple(one.confidence for one in from_fields))
         count = partial(count_tokens, load_tokenizer(self._tokenizer)) if self._tokenizer else estimate_tokens
         enricher = Enricher(self.labelling.taxonomy, topics, formats, count)
         firsts = self.firsts.output.file(f"dedup_manifest/{self.key}.parquet")
         with progress(f"Enriching {self.key}", pq.read_metadata(firsts).num_rows, "documents") as advance:
-            counts = write_sidecars(self.batch.files, firsts, reader, enricher, out / self.name, advance)
+            counts = write_sidecars(batch, firsts, enricher, out / self.name, advance)
         return counts | {"unknown_labels": sum(labeller.unknown_count for labeller in from_fields)}
 
 

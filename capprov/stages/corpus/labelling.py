@@ -128,8 +128,7 @@ class Labelling(Inputs):
             return ZeroShot(pins["model"], descriptions, settings.max_tokens).predict
         from capprov.corpus.classifiers import ClassifierPair
 
-        pair = ClassifierPair(pins["model"], pins.get("url_model"), axis, settings.max_tokens, settings.known_answer)
-        return pair.predict
+        return ClassifierPair(pins, axis, settings).predict
 
     def _remembered(self, name: AxisName, load: Callable[[], Predict]) -> Predict:
         """Stores a model's answers under the texts that it read.

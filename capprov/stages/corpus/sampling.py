@@ -104,19 +104,18 @@ def plan_digests(manifest: Reader) -> dict[str, dict[str, str]]:
     return manifest.cached("digests", lambda: json.loads(manifest.output.file("digests.json").read_text()))
 
 
-def _by_key(manifest: Reader, table: str, column: str) -> dict[str, dict[str, Any]]:
-    return manifest.cached(table, lambda: {row[column]: row for row in manifest.rows(table)})
+def _digests(manifest: Reader, table: str) -> dict[str, str]:
+    """By partition key, which is the first column of `shards` and of `preconditioner_parts`."""
+    key = manifest.stage.schema(table).names[0]
+    return manifest.cached(table, lambda: {row[key]: row["digest"] for row in manifest.rows(table)})
 
 
 def content_digest(manifest: Reader, key: str) -> str:
     """Of a shard's or a part's ids and texts, and a shard's bins, ranks and token counts. Not of where they lie."""
-    for table, column in (("shards", "shard"), ("preconditioner_parts", "part")):
-        if row := _by_key(manifest, table, column).get(key):
-            return row["digest"]
+    if digest := _digests(manifest, "shards").get(key) or _digests(manifest, "preconditioner_parts").get(key):
+        return digest
     raise CapprovError(f"the study's current sample has no partition {key!r}")
 
 
-SHARDS = Partitions("shards", lambda manifest: list(_by_key(manifest, "shards", "shard")), WorkingSetManifest)
-PRECONDITIONER_PARTS = Partitions(
-    "preconditioner_parts", lambda manifest: list(_by_key(manifest, "preconditioner_parts", "part")), WorkingSetManifest
-)
+SHARDS = Partitions("shards", lambda own: list(_digests(own, "shards")), WorkingSetManifest)
+PARTS = Partitions("preconditioner_parts", lambda own: list(_digests(own, "preconditioner_parts")), WorkingSetManifest)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from capprov.corpus.documents import RecordLayout
-from capprov.corpus.enrichment import Rereader
+from capprov.corpus.enrichment import Batch
 from capprov.corpus.listing import list_corpus
 from capprov.corpus.sources import SourceFile, make_batches
 from capprov.files.digests import Digests
@@ -45,10 +45,8 @@ class SourceShards(Stage):
                 for found, measure in zip(group, measures, strict=True):
                     files.append(SourceFile(found.name, found.path, *measure))
                     advance(1)
-        self.store.write_ref(
-            _digests_ref(self.paths), {f.path: digests.known[f.path] for f in files if f.path in digests.known}
-        )
-
+        known = {file.path: digests.known[file.path] for file in files if file.path in digests.known}
+        self.store.write_ref(_digests_ref(self.paths), known)
         batches = make_batches(files, self.files_per_batch)
         rows = [
             {"source_file": file.name, "path": file.path, "bytes": file.size, "digest": file.digest, "batch": batch}
@@ -104,13 +102,10 @@ class SourceBatch(Inputs):
     def files(self) -> list[SourceFile]:
         return source_batches(self.listing)[self.key]
 
-    @property
-    def digests(self) -> Digests:
-        return self.listing.cached("digests", lambda: Digests(self.store.read_ref(_digests_ref(self.paths))))
-
     def layout(self, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> RecordLayout:
         hash_ids = self.missing_ids == "hash"
         return RecordLayout(self.id_field, self.text_field, hash_ids, values, optional_values, self.encoding)
 
-    def rereader(self, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> Rereader:
-        return Rereader(self.layout(values, optional_values), self.digests, self.max_line_mb * 2**20)
+    def open(self, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> Batch:
+        digests = self.listing.cached("digests", lambda: Digests(self.store.read_ref(_digests_ref(self.paths))))
+        return Batch(self.files, self.layout(values, optional_values), digests, self.max_line_mb * 2**20)

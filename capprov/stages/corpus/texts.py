@@ -11,13 +11,7 @@ from capprov.corpus.plan import digest_columns
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import progress
 from capprov.schemas import corpus as schemas
-from capprov.stages.corpus.sampling import (
-    PRECONDITIONER_PARTS,
-    SHARDS,
-    WorkingSetManifest,
-    content_digest,
-    plan_digests,
-)
+from capprov.stages.corpus.sampling import PARTS, SHARDS, WorkingSetManifest, content_digest, plan_digests
 from capprov.stages.corpus.sources import BATCHES, SourceBatch
 from capprov.store import Output
 
@@ -38,11 +32,11 @@ class SampledTexts(Stage):
         return {"plan": plan_digests(self.manifest)["batches"].get(self.key)}
 
     def build(self, out: Path) -> Facts:
-        plan, reader = schemas.SAMPLING_PLAN.empty_table(), self.batch.rereader(tuple(self.urls))
+        plan = schemas.SAMPLING_PLAN.empty_table()
         if self._drawn["plan"]:
             plan = pq.ParquetFile(self.manifest.output.file(f"sampling_plan/{self.key}.parquet")).read()
         with progress(f"Collecting the texts of {self.key}", len(plan), "documents") as advance:
-            extract_texts(self.batch.files, plan, reader, self.urls, out / self.name, advance)
+            extract_texts(self.batch.open(tuple(self.urls)), plan, self.urls, out / self.name, advance)
         return {"texts": len(plan)}
 
 
@@ -92,7 +86,7 @@ class PreconditionerSample(_Documents):
 
     name = "preconditioner_sample"
     tables = {"preconditioner_sample": schemas.PRECONDITIONER_SAMPLE}
-    partitions = PRECONDITIONER_PARTS
+    partitions = PARTS
     only_if = STUDY.attribution.preconditioner
 
     def build(self, out: Path) -> Facts:

@@ -5,8 +5,7 @@ from pathlib import Path
 from capprov.graph import CheckResult, Facts, Input, Stage, Uses, check
 from capprov.schemas import unlearning as schemas
 from capprov.schemas.rows import grouped
-from capprov.stages.analysis.matrices import BinMatrices, Captions
-from capprov.stages.unlearning.plans import topic_marginals
+from capprov.stages.analysis.matrices import BinMatrices, Captions, topic_marginals
 from capprov.stages.unlearning.rounds import AllRounds, file_rows
 from capprov.unlearning.outcomes import curves, failed_controls, final_outcomes, means_over_seeds, scaling, topic_damage
 from capprov.unlearning.stops import EXPLANATIONS, FAILURES

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 import orjson
@@ -12,37 +11,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from capprov.files.database import connect
-from capprov.graph import (
-    STUDY,
-    CheckResult,
-    Facts,
-    Input,
-    Reader,
-    Recipe,
-    Setting,
-    Stage,
-    Uses,
-    check,
-    stands_for,
-    when_on,
-)
+from capprov.graph import STUDY, CheckResult, Facts, Input, Recipe, Setting, Stage, Uses, check, stands_for, when_on
 from capprov.messages import tracked
 from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
-from capprov.schemas.rows import grouped, known
 from capprov.schemas.unlearning import PLAN, SETS, TEXTS, TEXTS_FILE
-from capprov.stages.analysis.matrices import BinMatrices
+from capprov.stages.analysis.matrices import BinMatrices, topic_marginals
 from capprov.stages.attribution.documents import DocumentScores, ScoredShards
 from capprov.stages.corpus.dedup import DedupManifest
 from capprov.study.unlearning import parse_region
 from capprov.unlearning.plan import Guide, PlannedRun, leading, plan_runs
 from capprov.unlearning.selection import Pool
-
-
-def topic_marginals(maps: Reader, benchmark: str) -> dict[str, float]:
-    """The mean z of each topic that has a scored bin, in the taxonomy's order."""
-    bins = maps.cached("topic z", lambda: maps.rows("bin_matrices", ["benchmark", "topic", "zscore"]))
-    filled = grouped((row for row in bins if row["benchmark"] == benchmark and row["zscore"] is not None), "topic")
-    return {topic: fmean(known(rows, "zscore")) for (topic,), rows in filled.items()}
 
 
 def sets_table(plan: type[Stage]) -> str:
