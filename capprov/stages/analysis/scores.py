@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from capprov.analysis.distributions import distribution_tables, extreme_documents
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import tracked
-from capprov.schemas import analysis as schemas
-from capprov.schemas.corpus import DOCUMENTS_FILE
-from capprov.schemas.documents import stored_documents
+from capprov.schemas.analysis import SCORE_DISTRIBUTIONS
+from capprov.schemas.attribution import BIN_DOCUMENTS
+from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
 from capprov.stages.attribution.documents import DocumentScores, ScoredShards
 from capprov.stages.attribution.probes import IndexScores
 
@@ -49,19 +50,13 @@ class ScoreDistributions(Stage):
     """One row for each benchmark: the shape of its document scores, and how they depend on document length."""
 
     name = "score_distributions"
-    tables = {
-        "score_summaries": schemas.SCORE_SUMMARIES,
-        "score_histograms": schemas.SCORE_HISTOGRAMS,
-        "score_by_length": schemas.SCORE_BY_LENGTH,
-    }
+    tables = SCORE_DISTRIBUTIONS
 
     scores = Uses(Scores)
 
     def build(self, out: Path) -> Facts:
-        from capprov.analysis.distributions import distribution_tables
-
         tables = distribution_tables(self.scores.files)
-        self.write_tables(out, **{name: tables[name] for name in self.tables})
+        self.write_tables(out, **tables)
         return {"distributions": len(tables["score_summaries"])}
 
 
@@ -69,7 +64,7 @@ class BinDocuments(Stage):
     """One row for each of a bin's most supporting and most opposing documents, with the start of its text."""
 
     name = "bin_documents"
-    tables = {"bin_documents": schemas.BIN_DOCUMENTS}
+    tables = {"bin_documents": BIN_DOCUMENTS}
     only_if = STUDY.report.include_documents
 
     scores = Uses(Scores)
@@ -78,8 +73,6 @@ class BinDocuments(Stage):
     excerpt_chars = Setting(STUDY.report.excerpt_chars)
 
     def build(self, out: Path) -> Facts:
-        from capprov.analysis.distributions import extreme_documents
-
         rows = extreme_documents(self.scores.files, self.documents_per_cell)
         wanted = {row["doc_id"] for row in rows}
         found = {
