@@ -44,10 +44,12 @@ class DecoderLoop:
 
     @torch.no_grad()
     def __call__(self, batch: Sequence[Example]) -> Tensor:
-        return _Pass(self, batch).gradients()
+        return _PackedBatch(self, batch).gradients()
 
 
-class _Pass:
+class _PackedBatch:
+    """One batch on its way through the model and back."""
+
     def __init__(self, loop: DecoderLoop, batch: Sequence[Example]) -> None:
         self.model, self.projections, self.slots, self.joined = loop.model, loop.projections, loop.slots, loop.joined
         self.dtype, device = loop.model.dtype, loop.model.device
