@@ -2,6 +2,7 @@
 
     python benchmarks/scoring.py --json            SmolLM2-135M on real pages; needs CAPPROV_REFERENCE_DATA
     python benchmarks/scoring.py --json --cuda     a random model shaped like OLMo-3-7B; needs no download
+    python benchmarks/scoring.py --json --cuda --precision bf16     the same, with both sides in bf16
 
 Both sides share one process, set of weights, thread count and memory allocator, and both get tokenised input.
 """
@@ -31,7 +32,6 @@ from capprov.attribution.metric import Metric, add_second_moments, mix
 from capprov.attribution.passes import Pass, example_windows, read_parts
 from capprov.attribution.preflight import model_size
 from capprov.attribution.scoring import ShardScorer, query_groups
-from capprov.models import matmul_precision
 from capprov.progress import console
 from capprov.study.attribution import AttributionSettings
 
@@ -44,6 +44,10 @@ BATCHINGS = {
     "cuda": {
         "documents": [{"tokens": 1024}, {"tokens": 2048}, {"tokens": 4096}],
         "queries": [{"tokens": 1024}, {"tokens": 2048}, {"tokens": 4096}],
+    },
+    "cuda bf16": {
+        "documents": [{"tokens": 2048}, {"tokens": 4096}, {"tokens": 8192}],
+        "queries": [{"tokens": 2048}, {"tokens": 4096}, {"tokens": 8192}],
     },
 }
 
@@ -110,8 +114,9 @@ class Race:
             start = clock(device)
             waiting.extend(row for row in rows if row % len(passes) == number)
             # We wait for a batch's worth, so that Bergson's batching does not become ours.
-            tokens = sum(len(documents[row].ids) for row in waiting)
-            if waiting and (tokens >= self.batching["tokens"] or len(scores) + len(waiting) == len(documents)):
+            # A GPU has no slow spells, so there we wait for all.
+            due = device.type == "cpu" and sum(len(documents[row].ids) for row in waiting) >= self.batching["tokens"]
+            if waiting and (due or len(scores) + len(waiting) == len(documents)):
                 seconds, result, rates = timed_with_rate(lambda: score([documents[row] for row in waiting]), device)
                 self.seconds, self.matmul_flops = self.seconds + seconds, self.matmul_flops + seconds * rates
                 scores.update(zip(waiting, result, strict=True))
@@ -138,6 +143,11 @@ def timed(device, title, work):
     return seconds, result
 
 
+def in_order(parts):
+    rows, values = (torch.cat(side) for side in zip(*parts, strict=True))
+    return values[rows.argsort()]
+
+
 def those_that_fit(work, batchings):
     results = []
     for batching in batchings:
@@ -148,15 +158,19 @@ def those_that_fit(work, batchings):
 
 def speed(inputs, folder, precision, everything=True):
     model, documents, device = inputs.model, inputs.documents, inputs.model.device
-    ours, peer, batchings = Ours(model, folder, precision=precision), Bergson(model, folder), BATCHINGS[device.type]
+    ours, peer = Ours(model, folder, precision=precision), Bergson(model, folder)
+    batchings = BATCHINGS.get(f"{device.type} {precision}", BATCHINGS[device.type])
     ours.build(inputs.queries[0][:2])  # the first call of each makes its projections
     peer.build(inputs.queries[0][:2], batchings["queries"][0])
 
     # All queries in one call, so that Bergson pays its set-up once and has enough lengths to batch with little padding.
     queries, each = list(chain(*inputs.queries)), len(inputs.queries[0])
+    if device.type == "cuda" and precision == "bf16":  # cuDNN plans each new shape, which a long run pays for once
+        for examples, kind in ((documents, "documents"), (queries, "queries")):
+            ours.build(examples)
+            those_that_fit(partial(peer.build, examples), batchings[kind])
     query_seconds, parts = timed(device, "capprov queries", lambda: ours.build(queries))
-    rows, values = (torch.cat(side) for side in zip(*parts, strict=True))
-    gradients = [[(torch.arange(each), part)] for part in values[rows.argsort()].split(each)]
+    gradients = [[(torch.arange(each), part)] for part in in_order(parts).split(each)]
     tries = those_that_fit(
         lambda b: (*timed(device, f"Bergson queries {b}", lambda: peer.build(queries, b)), b), batchings["queries"]
     )
@@ -209,33 +223,48 @@ def projection_cost(inputs, folder, precision):
     scorers = [ours.scorer([ours.build(q[:1]) for q in inputs.queries], Metric("global")) for ours in sides]
     scorers[1](inputs.documents[-1:])
     device = inputs.model.device
-    turns = [[timed_with_rate(partial(score, [page]), device)[0] for score in scorers] for page in inputs.documents]
+    batches = [inputs.documents[:64]] if device.type == "cuda" else [[page] for page in inputs.documents]
+    turns = [[timed_with_rate(partial(score, pages), device)[0] for score in scorers] for pages in batches]
     one, four = map(sum, zip(*turns, strict=True))
     return {"four_projections_cost": four / one}
 
 
+def to_bf16(model):
+    for weight in model.parameters():  # not the rotary frequencies, which a bf16 load keeps in fp32
+        weight.data = weight.data.bfloat16()
+
+
 def bf16_agreement(inputs, folder):
-    """Pearson r between the bin maps of the two precisions, for each benchmark. It leaves the model in bf16."""
+    """How bf16 agrees with fp32: in each benchmark's bin map, and in pages' gradients. It leaves the model in bf16."""
     documents, maps = [example for examples in inputs.bins for example in examples], []
+    pages, by_page = inputs.documents[:8] if inputs.model.device.type == "cuda" else [], []
     for precision in ("fp32", "bf16"):
         if precision == "bf16":
-            for weight in inputs.model.parameters():  # not the rotary frequencies, which a bf16 load keeps in fp32
-                weight.data = weight.data.bfloat16()
+            to_bf16(inputs.model)
         ours = Ours(inputs.model, folder, precision=precision)
+        if pages:
+            by_page.append(in_order(ours.build(pages)).flatten(1))
         gradients = [ours.build(queries[:4]) for queries in inputs.queries]
         score = partial(ours.scorer(gradients, ours.metric(inputs.value, gradients)), documents)
         scores = timed(inputs.model.device, f"capprov, {precision}", score)[1]
         maps.append(torch.stack([part.mean(0) for part in scores.split([len(each) for each in inputs.bins])]))
     pairs = zip(maps[0].T, maps[1].T, strict=True)
-    return {"bf16_bin_correlation": [float(torch.corrcoef(torch.stack(pair))[0, 1]) for pair in pairs]}
+    figures = {"bf16_bin_correlation": [float(torch.corrcoef(torch.stack(pair))[0, 1]) for pair in pairs]}
+    if pages:
+        theirs = torch.cat(list(Bergson(inputs.model, folder).build(pages, {"tokens": 4096}).values()), dim=1)
+        for name, rough in {"bf16": by_page[1], "bergson_bf16": theirs.cpu()}.items():
+            figures[f"{name}_lowest_gradient_cosine"] = float(torch.cosine_similarity(by_page[0], rough).min())
+    return figures
 
 
 def measure(options, folder):
+    rough = options.precision == "bf16"
+
     def load(name):
         if options.cuda or options.random_shape:
             shape = OLMO3_7B | json.loads(options.random_shape or "{}")
             device = torch.device("cuda" if options.cuda else "cpu")
-            return random_inputs(device, options.documents or 64, options.queries or 100, shape)
+            return random_inputs(device, options.documents or (256 if rough else 64), options.queries or 100, shape)
         return real_inputs(name, Path(options.data), folder, options.documents or 6, options.queries or 16)
 
     inputs = load("HuggingFaceTB/SmolLM2-135M")
@@ -245,15 +274,18 @@ def measure(options, folder):
         "threads": torch.get_num_threads(),
         "precision": options.precision,
     }
-    with matmul_precision(options.precision):
-        if "speed" in options.only:
-            figures |= speed(inputs, folder, options.precision)
-        if "projections" in options.only:
-            figures |= projection_cost(inputs, folder, options.precision)
-        if "bf16" in options.only:
-            figures |= bf16_agreement(inputs, folder)
-        if "untied" in options.only and inputs.model.name_or_path:
-            figures["pythia_70m"] = speed(load("EleutherAI/pythia-70m"), folder, options.precision, everything=False)
+    torch.backends.cuda.matmul.allow_tf32 = options.precision == "tf32"  # for Bergson; capprov sets its own
+    if rough:
+        figures |= bf16_agreement(inputs, folder) if "bf16" in options.only else {}
+        to_bf16(inputs.model)
+    if "speed" in options.only:
+        figures |= speed(inputs, folder, options.precision)
+    if "projections" in options.only:
+        figures |= projection_cost(inputs, folder, options.precision)
+    if "bf16" in options.only and not rough:
+        figures |= bf16_agreement(inputs, folder)
+    if "untied" in options.only and inputs.model.name_or_path and not rough:
+        figures["pythia_70m"] = speed(load("EleutherAI/pythia-70m"), folder, options.precision, everything=False)
     return figures
 
 
@@ -262,7 +294,7 @@ def main():
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--cuda", action="store_true")
     parser.add_argument("--random-shape", metavar="JSON", help="changes to the random model's configuration")
-    parser.add_argument("--precision", choices=["fp32", "tf32"], default="fp32")
+    parser.add_argument("--precision", choices=["fp32", "tf32", "bf16"], default="fp32")
     parser.add_argument("--documents", type=int)
     parser.add_argument("--queries", type=int, help="for each of the four benchmarks")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
