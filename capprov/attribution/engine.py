@@ -16,6 +16,7 @@ from capprov.attribution.modules import linear_modules
 from capprov.attribution.projections import Projections
 from capprov.attribution.stock import BergsonLoop, split_experts
 from capprov.messages import CapprovError, console
+from capprov.models.batching import batches_by_length
 from capprov.models.loading import matmul_precision
 from capprov.models.tokens import Example
 from capprov.study.attribution import AttributionSettings
@@ -46,11 +47,13 @@ class Engine:
 
     def gradients(self, examples: Sequence[Example], names: Sequence[str]) -> Iterator[tuple[list[int], Tensor]]:
         """Batches of (positions in `examples`, gradients). An example with no labelled token is in none."""
-        pending = sorted((i for i, e in enumerate(examples) if e.labelled), key=lambda i: -len(examples[i].ids))
-        if pending and self.context and (longest := len(examples[pending[0]].ids)) > self.context:
-            raise CapprovError(f"{names[pending[0]]} needs {longest} tokens, and the model reads {self.context}")
+        pending = {at: len(example.ids) for at, example in enumerate(examples) if example.labelled}
+        if pending and self.context and (longest := max(pending.values())) > self.context:
+            name = names[max(pending, key=pending.__getitem__)]
+            raise CapprovError(f"{name} needs {longest} tokens, and the model reads {self.context}")
         while pending:
-            batch = self._fill(pending, examples)
+            # More padding than a quarter costs more than a new batch.
+            batch = next(batches_by_length(pending, self.batch_tokens, padded=self.loop.pads, most_stretch=1.25))
             gradients = self._try([examples[i] for i in batch])
             if gradients is None:
                 self._shrink([len(examples[i].ids) for i in batch], names[batch[0]])
@@ -61,21 +64,8 @@ class Engine:
                     f"the gradient of {names[batch[int(finite.int().argmin())]]} is not finite. "
                     "Check the model's weights, or use attribution.precision: fp32."
                 )
-            taken = set(batch)
-            pending = [i for i in pending if i not in taken]
+            pending = {at: pending[at] for at in sorted(pending.keys() - batch)}
             yield batch, gradients
-
-    def _fill(self, longest_first: list[int], examples: Sequence[Example]) -> list[int]:
-        """The longest example, and as many more as the token budget holds."""
-        longest = len(examples[longest_first[0]].ids)
-        batch, used = longest_first[:1], longest
-        for position in longest_first[1:]:
-            length = len(examples[position].ids)
-            cost = longest if self.loop.pads else length
-            if used + cost <= self.batch_tokens and cost <= 1.25 * length:  # more padding costs more than a new batch
-                batch.append(position)
-                used += cost
-        return batch
 
     def _try(self, batch: list[Example]) -> Tensor | None:
         try:
