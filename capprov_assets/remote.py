@@ -10,6 +10,9 @@ from urllib.request import Request, urlopen
 from capprov.messages import CapprovError, console
 
 _POLL_SECONDS = 2
+_LOAD_ERRORS = """{ workspaceOrError { ... on Workspace { locationEntries {
+    locationOrLoadError { ... on PythonError { message } }
+} } } }"""
 _EVENTS = """query($id: ID!, $cursor: String) { logsForRun(runId: $id, afterCursor: $cursor) {
     ... on EventConnection { cursor events {
         __typename
@@ -37,7 +40,8 @@ def graphql(url: str, query: str, **variables: Any) -> Any:
 def _launch(url: str, until: str | None) -> str:
     from dagster_graphql import DagsterGraphQLClient, DagsterGraphQLClientError
 
-    graphql(url, "{ version }")  # the client's own message for a wrong address quotes a whole query
+    entries = graphql(url, _LOAD_ERRORS)["workspaceOrError"]["locationEntries"]
+    load_errors = [(entry["locationOrLoadError"] or {}).get("message", "") for entry in entries]
     parts = urlsplit(url)
     client = DagsterGraphQLClient(parts.netloc, use_https=parts.scheme == "https", path_prefix=parts.path)
     try:
@@ -45,9 +49,7 @@ def _launch(url: str, until: str | None) -> str:
             "run_study", run_config={"ops": {"walk_study": {"config": {"until": until}}}}
         )
     except DagsterGraphQLClientError as error:
-        raise CapprovError(
-            f"{url} refused the run: {error.args[-1]}. Its Deployment page shows what it has loaded."
-        ) from None
+        raise CapprovError(f"{url} refused the run: {error.args[-1]}. {' '.join(load_errors)}".strip()) from None
 
 
 def _events(url: str, run_id: str) -> Iterator[dict[str, Any]]:

@@ -11,9 +11,20 @@ from typing import Any, TypeVar
 import pyarrow.parquet as pq
 
 from capprov.files.storage import explaining_full_disk
+from capprov.graph.declarations import Setting
+from capprov.graph.keys import look_up
 from capprov.graph.lineage import Lineage
 from capprov.graph.stage import Check, CheckResult, Reader, Stage
-from capprov.messages import CapprovError, NotBuilt, WiringError, console, describe_error, quiet_libraries, suggest
+from capprov.messages import (
+    CapprovError,
+    NotBuilt,
+    WiringError,
+    console,
+    describe_error,
+    quiet_libraries,
+    raise_if_interrupted,
+    suggest,
+)
 from capprov.store import DamagedOutput, Output, Store, describe_files, fingerprint, plain, table_files
 from capprov.store.ledger import Ledger
 from capprov.study import Study
@@ -141,11 +152,19 @@ class Graph:
         self.refresh()
 
     def check(self, name: str, check: Check) -> CheckResult:
-        """Runs a check, or recalls that this very output passed it."""
-        ref = f"checks/{name}-{check.name}-{self.output(name).fingerprint}"
+        """Runs a check, or recalls that this very output passed it under the stage's present settings."""
+        stage = self.stage(name)(self)
+        keys = [part.source for part in stage.all_declarations(self.study) if isinstance(part, Setting)]
+        ref = f"checks/{name}-{check.name}-{fingerprint([stage.own, [look_up(self.study, key) for key in keys]])}"
         if message := self.store.read_ref(ref):
             return CheckResult(True, message)
-        result = check.test(self.stage(name)(self))
+        try:
+            result = check.test(stage)
+        except CapprovError:
+            raise
+        except Exception as error:
+            raise_if_interrupted(error)
+            return CheckResult(False, f"the check itself failed: {describe_error(error)}")
         if result.passed:
             self.store.write_ref(ref, result.message)
         return result
@@ -206,7 +225,8 @@ class Graph:
                 self.output(name).folder()
         quiet_libraries()
         start = time.perf_counter()
-        facts = stage.build(folder)
+        if not isinstance(facts := stage.build(folder), dict):
+            raise WiringError(f"{stage.name} must return a dict of facts from `build`, not {facts!r}")
         seconds = round(time.perf_counter() - start, 3)
         return {"facts": plain(facts), "rows": _count_rows(stage, folder), "seconds": seconds}
 

@@ -24,6 +24,11 @@ class KeyPath:
         sections = (kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Settings))
         return KeyPath(next(sections, None), *self._names, name)
 
+    def _refuse_as_value(self, *_: Any) -> Any:
+        raise WiringError(f"STUDY.{'.'.join(self._names)} names a key. Declare it as a `Setting` to read its value.")
+
+    __bool__ = __eq__ = __format__ = __iter__ = __contains__ = _refuse_as_value
+
 
 STUDY = cast(Study, KeyPath(Study))
 

@@ -23,10 +23,13 @@ class Pipeline(Graph):
         """
         launcher = _Direct(self)
         result = Walk(self, launcher).build(until)
+        for error in launcher.errors.values():
+            if isinstance(error, DiskFull):
+                raise error
         planner = Planner(self)
         fatal = [one for one in result.failures if not self.stage(one.stage).partial or planner.unusable(one.stage)]
-        if len({one.cause for one in fatal}) == 1 and (error := launcher.errors.get(fatal[0].stage)):
-            raise error
+        if len({one.cause for one in fatal}) == 1 and fatal[0].stage in launcher.errors:
+            raise launcher.errors[fatal[0].stage]
         if fatal:
             raise CapprovError("\n".join(map(str, fatal)))
         outputs = [built.output for stage in result.outputs.values() for built in stage]
@@ -50,7 +53,7 @@ class Pipeline(Graph):
 class _Direct(Launcher):
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.made: set[str] = set()
+        self.made, self._causes = set[str](), dict[str, str]()
         self.errors: dict[str, Exception] = {}
         """What stopped a whole stage, so that the caller can catch it by its type."""
 
@@ -66,7 +69,7 @@ class _Direct(Launcher):
                 raise
 
         self.errors.pop(name, None)
-        self._causes = {}
+        self._causes.clear()
         for failure in Planner(self.graph).build_each(name, step.todo, build):
             if isinstance(failure, Failure):
                 self._causes[failure.key] = failure.cause

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from capprov.files.storage import DiskFull, Unreachable
 from capprov.graph.graph import Graph
-from capprov.messages import CapprovError, NotBuilt, console, describe_error, progress
+from capprov.messages import CapprovError, NotBuilt, console, describe_error, progress, raise_if_interrupted
 from capprov.store import Output
 
 _Result = TypeVar("_Result")
@@ -48,6 +48,9 @@ class Planner:
         """`blocked` holds stages that must not be used even though the store may have them."""
         self.graph = graph
         self._unusable: dict[str, CapprovError | None] = dict(blocked or {})
+
+    def block(self, name: str, cause: CapprovError) -> None:
+        self._unusable[name] = cause
 
     def unusable(self, name: str) -> CapprovError | None:
         """Why a stage that reads all of this one cannot start: it lacks partitions, or fails a blocking check."""
@@ -92,13 +95,15 @@ class Planner:
                         self._require_ready(name, key)
                         result = build(key)
                 except Exception as error:
-                    _raise_if_interrupted(error)
+                    raise_if_interrupted(error)
                     trace = "" if isinstance(error, CapprovError) else traceback.format_exc()
                     if trace and not crashed:
                         console.print(trace)
                     crashed, full_disk = crashed or bool(trace), str(error) if isinstance(error, DiskFull) else ""
                     transient = bool(trace) or isinstance(error, Unreachable)
                     result = Failure(name, key, describe_error(error), trace, transient)
+                    if not isinstance(error, NotBuilt):
+                        self.graph.note_failure(name, key, result.cause)
                 yield result
                 advance(1)
 
@@ -106,8 +111,6 @@ class Planner:
         if key not in self.graph.keys(name):
             raise CapprovError(f"the study no longer has the partition {key!r}. Launch run_study to renew the list.")
         if obstacle := self.obstacle(name, key):
-            if not isinstance(obstacle, NotBuilt):
-                self.graph.note_failure(name, key, str(obstacle))
             raise obstacle
 
     def _lacking(self, name: str, keys: list[str]) -> CapprovError | None:
@@ -121,11 +124,3 @@ class Planner:
             if check.blocking and not (result := self.graph.check(name, check)).passed:
                 return CapprovError(f"{name} failed the check {check.name}: {result.message}")
         return None
-
-
-def _raise_if_interrupted(error: BaseException | None) -> None:
-    """Some libraries wrap Ctrl-C in an ordinary exception."""
-    while error is not None:
-        if not isinstance(error, Exception):
-            raise error
-        error = error.__cause__ or error.__context__

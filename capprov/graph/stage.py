@@ -5,16 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from capprov.graph.declarations import Addresses, Declaration, Inputs, Summary
 from capprov.graph.keys import STUDY, key_names, look_up
 from capprov.messages import NotBuilt, WiringError, suggest
-from capprov.schemas import write_table
+from capprov.schemas import read_columns, write_table
 from capprov.store import Output, Recipe
 from capprov.study import Study
 
@@ -49,6 +49,8 @@ class Check:
 
 def check(description: str, blocking: bool = True) -> Callable[[Callable[[Any], CheckResult]], Check]:
     """Makes a method a test of an unpartitioned stage's output. A blocking one that fails stops all that follows."""
+    if not isinstance(description, str):
+        raise WiringError('write `@check("what it tests")`')
     return lambda test: Check(test.__name__, description, test, blocking)
 
 
@@ -89,9 +91,17 @@ class Stage(Inputs, ABC):
                 raise WiringError(f"{cls.__name__}.{name} is neither a declaration nor known. {suggest(name, known)}")
             if isinstance(value, Declaration) and name in (*known, *vars(Inputs), "key", "store"):
                 raise WiringError(f"{cls.__name__}.{name}: every stage has a {name!r}, so choose another name")
+            if name not in known and (hooks := get_close_matches(name, ["enabled", "uses_gpu", "usable"], cutoff=0.85)):
+                raise WiringError(f"{cls.__name__}.{name} would never be called. Did you mean {hooks[0]!r}?")
+        if not (cls.name or cls.__name__.startswith("_")):
+            raise WiringError(f"{cls.__name__} has no `name`. A base for other stages starts with an underscore.")
+        if not isinstance(cls.after, tuple):
+            raise WiringError(f"{cls.__name__}.after must be a tuple of stages")
         for earlier in cls.after:
             _require_stage(earlier)
         cls.checks += tuple(value for value in vars(cls).values() if isinstance(value, Check))
+        if cls.checks and cls.partitions:
+            raise WiringError(f"{cls.__name__} has partitions, so its checks belong on a stage that joins them")
 
     def __init__(self, graph: Addresses, key: str = "") -> None:
         super().__init__(graph, key, self.partitions)
@@ -124,9 +134,10 @@ class Stage(Inputs, ABC):
         """Its own output, for checkpoints and checks."""
         return self._graph.output(self.name, self.key)
 
-    def upstream(self) -> list[Reader]:
-        """Every stage that it comes from."""
-        return [Reader(self._graph, self._graph.stages[name], whole=True) for name in self._graph.order(self.name)[:-1]]
+    def upstream_addresses(self) -> dict[type[Stage], list[str]]:
+        """Of every stage that it comes from."""
+        graph, names = self._graph, self._graph.order(self.name)[:-1]
+        return {graph.stages[name]: [graph.output(name, key).fingerprint for key in graph.keys(name)] for name in names}
 
     def write_tables(self, out: Path, /, **tables: Any) -> None:
         """Each as a list of rows or a mapping of columns."""
@@ -181,8 +192,8 @@ class Reader:
 
     def table(self, table: str, columns: list[str] | None = None) -> pa.Table:
         """A whole table in memory. Give DuckDB the `table_files` of one that grows with the corpus."""
-        parts = [pq.ParquetFile(path).read(columns) for path in self.table_files(table)]
         empty = self.stage.schema(table).empty_table()
+        parts = [read_columns(path, columns) for path in self.table_files(table)]
         return pa.concat_tables(parts or [empty.select(columns) if columns else empty])
 
     def rows(self, table: str, columns: list[str] | None = None) -> list[dict[str, Any]]:

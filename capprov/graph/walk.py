@@ -79,7 +79,7 @@ class Walk:
         except CapprovError:
             return False
         moved = (not graph.find(name, built.output.key or "") for name in reached for built in reached[name])
-        return grown and (bool(self.result.failures or self.result.blocked) or any(moved))
+        return grown and (bool(self.result.failures) or any(moved))
 
     def _walk(self, waiting: list[str]) -> None:
         result, started = self.result, dict[str, tuple[Step, float]]()

@@ -1,5 +1,6 @@
 """Errors that users can act on."""
 
+from asyncio import CancelledError
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
@@ -26,6 +27,14 @@ class NotBuilt(CapprovError):
 
 def describe_error(error: BaseException) -> str:
     return str(error) if isinstance(error, CapprovError) else f"{type(error).__name__}: {error}"
+
+
+def raise_if_interrupted(error: BaseException | None) -> None:
+    """Some libraries wrap Ctrl-C, or Dagster's stand-in for it, in an ordinary exception."""
+    while error is not None:
+        if not isinstance(error, Exception | CancelledError | GeneratorExit | SystemExit):  # a timeout cancels
+            raise error
+        error = error.__cause__ or error.__context__
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 from capprov.graph.graph import Graph
 from capprov.graph.planner import Planner
-from capprov.messages import CapprovError, NotBuilt
+from capprov.messages import NotBuilt
 from capprov.stages.attribution.documents import ShardScores
 
 
@@ -17,14 +17,14 @@ def frozen_stages(graph: Graph) -> set[str]:
 
 def reason_to_skip(graph: Graph) -> str | None:
     """None if re-aggregating would build something."""
-    frozen, blocked = frozen_stages(graph), dict[str, CapprovError]()
+    frozen, planner, obstacles = frozen_stages(graph), Planner(graph), []
     for name in graph.order():
-        planner = Planner(graph, blocked)
         if obstacle := planner.obstacle(name) or (planner.unusable(name) if name in frozen else None):
-            blocked[name] = obstacle
+            planner.block(name, obstacle)
+            obstacles.append(obstacle)
         elif name not in frozen and planner.step(name).todo and not planner.unusable(ShardScores.name):
             return None
-    for obstacle in blocked.values():
+    for obstacle in obstacles:
         if isinstance(obstacle, NotBuilt):
             return f"No input changed that can be used yet: {obstacle.stage} is not complete, and run_study builds it."
         return f"No input changed that can be used yet: {obstacle}"

@@ -7,6 +7,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from capprov.messages import CapprovError, suggest
+
 
 def column(name: str, type: pa.DataType, description: str) -> pa.Field:
     return pa.field(name, type, metadata={"description": description})
@@ -41,6 +43,14 @@ BIN_ID = column("bin_id", pa.int32(), "Topic index times the number of formats, 
 BIN = [TOPIC, FORMAT, BIN_ID]
 AXIS = text("axis", "`topic` or `format`.")
 TOKEN_COUNT = count("token_count", "Tokens in the whole document.")
+
+
+def read_columns(path: Path, columns: list[str] | None) -> pa.Table:
+    with pq.ParquetFile(path) as file:
+        for name in columns or ():
+            if name.partition(".")[0] not in (known := file.schema_arrow.names):  # Arrow would leave it out
+                raise CapprovError(f"the table has no column {name!r}. {suggest(name, known)}")
+        return file.read(columns)
 
 
 def write_table(path: Path, data: Mapping[str, Any] | Sequence[Mapping[str, Any]], schema: pa.Schema) -> None:

@@ -87,13 +87,13 @@ class Report(Stage):
     @stands_for(study, sources)
     def _everything(self) -> Recipe:
         """Observing stages are left out: what they saw is in the recipes after them, without its location."""
-        readers = {reader.stage.name: reader for reader in self.upstream() if not reader.stage.observes}
-        assets = []
-        for name in sorted(readers, key=[*(_EXAMPLE_ORDER if self.study.example else _ORDER), *readers].index):
-            stage, outputs = readers[name].stage, readers[name].outputs
-            address = fingerprint(outputs) if stage.partitions else outputs[0].fingerprint
-            assets.append([name, str(stage.version), str(len(outputs)), address])
-        return {"assets": assets, "settings": settings_text(self.study)}
+        assets = {
+            stage.name: [str(stage.version), str(len(own)), fingerprint(own) if stage.partitions else own[0]]
+            for stage, own in self.upstream_addresses().items()
+            if not stage.observes
+        }
+        names = sorted(assets, key=[*(_EXAMPLE_ORDER if self.study.example else _ORDER), *assets].index)
+        return {"assets": [[name, *assets[name]] for name in names], "settings": settings_text(self.study)}
 
     def build(self, out: Path) -> Facts:
         from capprov.report.page import build_sections, figure_specs, figures_of, render_page

@@ -24,12 +24,12 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from capprov.files.digests import Digests, file_digest
 from capprov.files.storage import Bucket, Folder, sync
 from capprov.messages import CapprovError, NotBuilt, WiringError, console, suggest
+from capprov.schemas import read_columns
 from capprov.store.checkpoints import Checkpoints
 from capprov.store.recipes import fingerprint
 
@@ -289,7 +289,7 @@ class Output:
         return [self.file(name) for name in names]
 
     def table(self, table: str, columns: list[str] | None = None) -> pa.Table:
-        return pa.concat_tables(pq.ParquetFile(path).read(columns) for path in self.table_files(table))
+        return pa.concat_tables(read_columns(path, columns) for path in self.table_files(table))
 
     def inspect(self) -> bool:
         """Whether the output is there. Raises DamagedOutput if a file is missing or of the wrong size, or if a

@@ -182,3 +182,19 @@ def test_a_label_that_the_locale_lacks_is_printed_with_an_escape(tmp_path):
     (tmp_path / "scores.csv").write_bytes("topic,mean_score\ncafé,9\nb,1\nc,2\nd,1\n".encode())
     command = [sys.executable, "-c", "from capprov_assets.cli import main; main()", "compare", tmp_path / "scores.csv"]
     assert rb"caf\xe9" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+
+def test_utf8_is_known_behind_any_amount_of_ascii(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_text('{"text": "plain"}\n' * 70_000 + '{"text": "Москва"}\n', encoding="utf-8")
+    assert list(read_records(path, ReadPolicy(encoding="cp1251")))[-1] == (70_001, {"text": "Москва"})
+    path.write_bytes(path.read_text("utf-8").encode("cp1251") + b'{"text": "\x98"}\n')
+    with pytest.raises(CapprovError, match=r"a\.jsonl:70002: not CP1251"):
+        list(read_records(path, ReadPolicy(encoding="cp1251")))
+
+
+def test_one_polish_name_among_english_is_refused(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_bytes("\n".join(["text", *ENGLISH, "Wałęsa spoke at the shipyard"]).encode("cp1250"))
+    with pytest.raises(CapprovError, match=r"a\.csv:502: .*`encoding: cp1250`"):
+        list(read_records(path))

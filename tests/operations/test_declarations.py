@@ -4,9 +4,9 @@ import pytest
 from operations_support import SHARDS, TOTAL, ShardScores, Total, Words, toy
 from support import write_study
 
-from capprov import Pipeline, open_study
+from capprov import CapprovError, Pipeline, open_study
 from capprov.attribution.metric import Metric
-from capprov.graph import STUDY, Input, Inputs, Setting, Stage, Uses, when_on
+from capprov.graph import STUDY, CheckResult, Input, Inputs, Setting, Stage, Uses, check, when_on
 from capprov.messages import WiringError
 from capprov.planning.costs import plan_study
 from capprov.stages import all_stages
@@ -70,6 +70,11 @@ def test_a_stage_is_off_when_an_input_that_it_requires_is(tmp_path):
         (lambda: stage(total=Total), r"Extra\.total is neither"),
         (lambda: stage(seed=STUDY.sample.seed), r"Extra\.seed is neither"),
         (lambda: stage(version=Input(Total)), "choose another name"),
+        (lambda: stage(name=""), "Extra has no `name`"),
+        (lambda: stage(after=Total), "must be a tuple"),
+        (lambda: stage(enable=classmethod(lambda cls, study: False)), "Did you mean 'enabled'"),
+        (lambda: check(lambda self: None), "what it tests"),
+        (lambda: stage(partitions=SHARDS, sound=check("It is.")(lambda self: None)), "has partitions"),
     ],
 )
 def test_a_misspelt_declaration_fails_on_import(declare, message):
@@ -104,6 +109,11 @@ def test_a_graph_that_does_not_hold_together_fails_on_opening(tmp_path, attribut
         (lambda self, out: self.total["a"], WiringError, "total has no partitions"),
         (lambda self, out: self.scores["b"], WiringError, r"the partition 'a' cannot read shard_scores\[b\]"),
         (lambda self, out: self.write_tables(out, sums=[]), WiringError, "extra has no table 'sums'"),
+        (lambda self, out: self.total.rows("total", ["totl"]), CapprovError, "no column 'totl'. Did you mean 'total'"),
+        (lambda self, out: self.total.output.table("total", ["x"]), CapprovError, "no column 'x'"),
+        (lambda self, out: STUDY.attribution.keep_index and {}, WiringError, "Declare it as a `Setting`"),
+        (lambda self, out: STUDY.attribution.engine == "bergson", WiringError, "Declare it as a `Setting`"),
+        (lambda self, out: None, WiringError, "must return a dict of facts"),
     ],
 )
 def test_a_build_reads_only_what_its_partition_declares(tmp_path, read, error, message):
@@ -112,6 +122,17 @@ def test_a_build_reads_only_what_its_partition_declares(tmp_path, read, error, m
     pipeline.run("total")
     with pytest.raises(error, match=message):
         pipeline.build("extra", "a")
+
+
+def test_a_check_follows_its_settings_and_its_crash_is_a_failed_check(tmp_path):
+    def small(self):
+        return CheckResult(1 / (self.limit - 100) < 0.5, f"The limit is {self.limit}.")
+
+    extra = stage(limit=Setting(STUDY.analysis.draws, changes_result=False), small=check("It is small.")(small))
+    toy(tmp_path, more=[extra]).run("extra")
+    for draws, message in ((101, "The limit is 101"), (100, "the check itself failed: ZeroDivisionError")):
+        with pytest.raises(CapprovError, match=f"failed the check small: {message}"):
+            toy(tmp_path, more=[extra], analysis={"draws": draws}).run("extra")
 
 
 def test_a_second_method_changes_the_scoring_stages_and_nothing_before_them(tmp_path, tiny_model, monkeypatch):

@@ -1,11 +1,13 @@
+import asyncio
 import signal
+from pathlib import Path
 
 import dagster as dg
 import pytest
 from operations_support import ShardScores, Total, Words, builds, flip_a_bit, total, toy
 
 from capprov import CapprovError, Pipeline
-from capprov.files.storage import Unreachable
+from capprov.files.storage import DiskFull, Unreachable
 from capprov.graph import Input, Stage
 from capprov.operations.reaggregation import frozen_stages, reason_to_skip
 from capprov.operations.summary import closing_words, problems, tally
@@ -252,6 +254,26 @@ def test_an_asset_and_the_schedule_wait_for_what_the_walk_waits_for(tmp_path):
     assert reason_to_skip(pipeline).startswith("No input changed since")
     flip_a_bit(pipeline.output("total").location / "total.parquet")
     assert reason_to_skip(toy(tmp_path)) is None
+
+
+@pytest.mark.parametrize("run", [Pipeline.run, through_dagster])
+def test_a_timeout_is_no_interrupt(tmp_path, monkeypatch, run):
+    def build(self, out, usual=ShardScores.build):
+        return asyncio.run(asyncio.wait_for(asyncio.sleep(9), 0.01)) if self.key == "a" else usual(self, out)
+
+    monkeypatch.setattr(ShardScores, "build", build)
+    with pytest.raises(CapprovError, match=r"shard_scores\[a\]: TimeoutError"):
+        run(toy(tmp_path))
+    assert builds(tmp_path) == ["b", "c"]
+
+
+def test_allow_partial_does_not_hide_a_full_disk(tmp_path, monkeypatch):
+    def build(self, out, usual=ShardScores.build):
+        return Path("/dev/full").write_text("x") if self.key == "b" else usual(self, out)
+
+    monkeypatch.setattr(ShardScores, "build", build)
+    with pytest.raises(DiskFull):
+        toy(tmp_path, **PARTIAL).run()
 
 
 def test_ranges_are_unbroken_and_bounded():

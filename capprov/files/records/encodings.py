@@ -3,6 +3,7 @@
 import codecs
 import heapq
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
@@ -14,6 +15,7 @@ NAME_THE_ENCODING = (
     "(`--encoding` for init and compare)"
 )
 _ASCII = bytes(range(128))
+_SIGN_INSIDE_A_WORD = re.compile(r"[A-Za-z][³¹¿±¶¼][a-zêóæñ]")  # a Polish name, among too much English for chardet
 _JUDGED_LINES = 200
 _JUDGED_BYTES = 2**14  # chardet is slow, and gives no answer at all once it reaches its own `max_bytes`
 
@@ -61,14 +63,17 @@ def as_utf8(path: str, chunks: Iterator[bytes], encoding: str | None) -> Iterato
     """A file's chunks with no byte order mark. `encoding` gives way to Unicode, since a folder may hold both."""
     first = next(chunks, b"")
     found: str = json.detect_encoding(first)  # of any text: it goes by the mark, or by where the zero bytes are
-    if found == "utf-8" and encoding and not is_utf8(first):
-        found = encoding
+    line = 1
+    if found == "utf-8" and encoding:
+        while first and first.isascii() and b"\x1b" not in first:  # nothing to tell the two apart by yet
+            yield first
+            line, first = line + first.count(b"\n"), next(chunks, b"")
+        found = found if is_utf8(first) else encoding
     if not encoding and b"\x1b$" in first and first.isascii():  # ISO-2022 has seven bits, and so passes for UTF-8
         raise _refusal(path, first.count(b"\n", 0, first.index(b"\x1b$")) + 1, "utf-8")
     if found.startswith("utf-8"):  # checked later, so that a broken character costs only its own row
         yield from filter(None, chain([first.removeprefix(codecs.BOM_UTF8)], chunks))
         return
-    line = 1
     try:
         for text in codecs.iterdecode(chain([first], chunks), found):
             line += text.count("\n")
@@ -93,7 +98,9 @@ def require_windows_1252(path: str, first: int, lines: Iterator[bytes]) -> None:
     telling = heapq.nlargest(_JUDGED_LINES, ((beyond_ascii(line, raw), raw) for line, raw in enumerate(lines, 2)))
     sample = b"".join(raw for count, raw in telling if count) + header
     guess = chardet.detect(sample[:_JUDGED_BYTES], should_rename_legacy=False)["encoding"]
-    if not guess or sample.decode(guess, "replace") != sample.decode("cp1252", "replace"):
-        hint = f", but perhaps {guess.lower()}" if guess else ""
-        raise CapprovError(f"{path}:{first}: this seems neither UTF-8 nor Windows-1252{hint}. {NAME_THE_ENCODING}.")
+    western = sample.decode("cp1252", "replace")
+    other = guess.lower() if guess and sample.decode(guess, "replace") != western else ""
+    if other or not guess or _SIGN_INSIDE_A_WORD.search(western):
+        hint, advice = other and f", but perhaps {other}", NAME_THE_ENCODING.replace("cp1251", other or "cp1250")
+        raise CapprovError(f"{path}:{first}: this seems neither UTF-8 nor Windows-1252{hint}. {advice}.")
     console.print(f"{path}:{first}: not UTF-8, so the file is read as Windows-1252. If it is not, set `encoding`.")
