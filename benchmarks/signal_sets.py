@@ -1,0 +1,55 @@
+"""The pages and subjects of the signal yardstick, split into a set for choosing and a held-out set.
+
+The expected topics are model-labelled, from the subjects' names and WebOrganizer's definitions. They were written down
+before anything was scored.
+"""
+
+import hashlib
+from collections import defaultdict
+
+from capprov.files.records import read_records
+
+EXPECTED_TOPICS = {
+    "choosing": {
+        "high_school_biology": "science_math_and_technology",
+        "astronomy": "science_math_and_technology",
+        "high_school_macroeconomics": "finance_and_business",
+        "high_school_government_and_politics": "politics",
+        "philosophy": "literature",
+        "computer_security": "software",
+        "college_computer_science": "software_development",
+        "high_school_geography": "history_and_geography",
+        "human_sexuality": "health",
+    },
+    "held_out": {
+        "college_biology": "science_math_and_technology",
+        "high_school_chemistry": "science_math_and_technology",
+        "conceptual_physics": "science_math_and_technology",
+        "high_school_statistics": "science_math_and_technology",
+        "high_school_microeconomics": "finance_and_business",
+        "business_ethics": "finance_and_business",
+        "public_relations": "finance_and_business",
+        "us_foreign_policy": "politics",
+        "security_studies": "politics",
+        "high_school_computer_science": "software_development",
+        "electrical_engineering": "electronics_and_hardware",
+        "professional_psychology": "health",
+    },
+}
+CHOOSING_PAGES_PER_BIN = 2
+
+
+def all_pages(data):
+    """In an order that is random and the same everywhere."""
+    files = sorted((data / "corpus/web_pages").glob("*.jsonl.gz"))
+    keys = ("id", "text", "topic", "format")
+    pages = [{key: record[key] for key in keys} for file in files for _, record in read_records(str(file))]
+    return sorted(pages, key=lambda page: hashlib.sha256(page["id"].encode()).digest())
+
+
+def pages_of(data, split):
+    bins = defaultdict(list)
+    for page in all_pages(data):
+        bins[page["topic"], page["format"]].append(page)
+    part = slice(CHOOSING_PAGES_PER_BIN) if split == "choosing" else slice(CHOOSING_PAGES_PER_BIN, None)
+    return [page for pages in bins.values() for page in pages[part]]
