@@ -45,6 +45,10 @@ def example_windows(names: list[str], examples: list[Example]) -> Iterator[Windo
         yield names[start : start + WINDOW], examples[start : start + WINDOW]
 
 
+def write_part(folder: Path, rows: Tensor, values: Tensor) -> None:
+    save_file({"rows": rows, "values": values}, folder / f"{int(rows.min()):09d}.safetensors")
+
+
 def read_parts(folder: Path) -> Iterator[tuple[Tensor, Tensor]]:
     """What a pass kept, a part at a time: the examples' rows, and one value for each."""
     for path in sorted(folder.glob("*.safetensors")):
@@ -122,7 +126,7 @@ class GradientPass:
     def _write_part(self) -> None:
         if self.parts and self._unwritten:
             rows, values = (torch.cat(side).contiguous() for side in zip(*self._unwritten, strict=True))
-            save_file({"rows": rows, "values": values}, self.parts / f"{int(rows.min()):09d}.safetensors")
+            write_part(self.parts, rows, values)
             self._unwritten.clear()
 
     def _save(self, checkpoints: Checkpoints) -> None:

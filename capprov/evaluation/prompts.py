@@ -31,6 +31,10 @@ class Request:
     def completion(self) -> str:
         return self.continuations[self.gold]
 
+    @property
+    def distractors(self) -> tuple[str, ...]:
+        return self.continuations[: self.gold] + self.continuations[self.gold + 1 :]
+
 
 @dataclass(frozen=True)
 class PromptLayout:
@@ -53,13 +57,23 @@ def evaluation_request(benchmark: Benchmark, item: Item, tokenizer: Any = None) 
 def query_request(benchmark: Benchmark, item: Item, style: QueryStyle, tokenizer: Any = None) -> Request:
     """Its context is the query's prompt, and its completion alone carries loss."""
     worked = style.variant == "instruct_cot"
-    return _render(
-        benchmark, item, PromptLayout(style.form, style.shots, worked, tokenizer if uses_chat(style) else None)
-    )
+    if style.objective == "text":
+        _, opening, ends = _parts(item, PromptLayout("cloze", 0, worked))
+        reply = opening.removeprefix(ANSWER_CUE) + ends[item.gold if len(ends) > 1 else 0]
+        return Request("", (item.question + reply,))
+    chat = tokenizer if uses_chat(style) else None
+    request = _render(benchmark, item, PromptLayout(style.form, style.shots, worked, chat))
+    if style.objective == "margin" and not request.distractors:
+        raise CapprovError(
+            f"{benchmark.name}: the objective margin needs wrong choices, and the query {item.query_id!r} has none. "
+            "Give this benchmark `queries: {objective: answer}` or `text`."
+        )
+    return request
 
 
 def reasoning_request(benchmark: Benchmark, item: Item, style: QueryStyle, tokenizer: Any) -> Request:
     """The prompt after which the model writes its own chain of thought."""
+    style = style.model_copy(update={"objective": "answer"})
     asked = query_request(benchmark, replace(item, reasoning="", rationale=""), style, tokenizer)
     return replace(asked, context=asked.context.removesuffix(CONCLUSION))
 

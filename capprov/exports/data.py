@@ -20,6 +20,7 @@ from capprov.operations.previews import study_report_inputs
 from capprov.operations.sql import complete_tables, table_names
 from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
 from capprov.stages.evaluation.items import query_set_key
+from capprov.stages.evaluation.results import stored_queries
 from capprov.stages.models import ModelPins, pinned_model
 
 _LABELS = ["doc_id", "topic", "format", "bin_id", "token_count"]
@@ -80,16 +81,16 @@ def export_bins(pipeline: Pipeline, out: Path) -> list[Path]:
 
 def export_queries(pipeline: Pipeline, out: Path) -> list[Path]:
     """Lines hold `input_ids` and `labels` too: given text alone, Bergson would put it through a chat template."""
-    tables = {
-        name: pipeline.output("benchmark_results", query_set_key(name)).table("benchmark_queries")
+    sets = {
+        name: stored_queries(pipeline.output("benchmark_results", query_set_key(name)))
         for name in pipeline.study.query_sets
     }
     paths, pins, limit = [], Reader(pipeline, ModelPins), pipeline.study.attribution.query_token_limit
-    for name, table in tables.items():
+    for name, queries in sets.items():
         tokenizer = load_tokenizer(pinned_model(pins, pipeline.study.query_sets[name].model_role))
         paths.append(out / f"queries_{query_set_key(name)}.jsonl")
         with atomic_file(paths[-1]) as temporary, temporary.open("wb") as file:
-            for query in table.to_pylist():
+            for query in queries:
                 example = encode_query(tokenizer, query["prompt"], query["completion"], limit)
                 labels = [_NO_LOSS] * example.first_label + example.ids[example.first_label :]
                 tokens = {"input_ids": example.ids, "labels": labels, "length": len(example.ids)}

@@ -38,7 +38,8 @@ def encode_documents(tokenizer: Any, texts: Sequence[str], max_tokens: int) -> l
 def encode_query(tokenizer: Any, prompt: str, completion: str, max_tokens: int) -> Example:
     """Tokenises the joined text, and labels every token that holds any of the completion.
 
-    A long query loses the start of its prompt. It exceeds `max_tokens` only if its answer alone does.
+    A long query loses the start of its prompt, or with no prompt of its text. It exceeds `max_tokens` only if the
+    answer to a prompt alone does.
     """
     has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)  # as a chat template may write
     encoding = tokenizer(
@@ -54,5 +55,5 @@ def encode_query(tokenizer: Any, prompt: str, completion: str, max_tokens: int) 
     ids = encoding["input_ids"][: written[-1] + 1]  # an appended EOS is no part of the answer
     first = next((i for i in written if encoding["offset_mapping"][i][1] > len(prompt)), written[-1])
     lead = 1 if has_bos else written[0]
-    drop = max(min(len(ids) - max_tokens, first - lead - 1), 0)
+    drop = max(min(len(ids) - max_tokens, first - lead - 1 if prompt else len(ids)), 0)
     return Example(ids[:lead] + ids[lead + drop :], max(first - drop, 1))

@@ -11,6 +11,7 @@ from capprov.study.base import Encoding, KeyMistake, ModelName, Names, OneOrMany
 Form = Literal["multiple_choice", "cloze"]
 AccuracyMetric = Literal["acc_raw", "acc_per_token", "acc_per_char", "acc_uncond"]
 Variant = Literal["base", "instruct_direct", "instruct_cot"]
+Objective = Literal["answer", "margin", "text"]
 Tier = Literal["main", "secondary", "control"]
 Kind = Literal[
     "jsonl", "csv", "parquet", "hub", "olmes", "lm_eval",
@@ -71,6 +72,8 @@ class EvaluationSettings(Overridable):
 class QueryStyle(Overridable):
     """How an item becomes the prompt and completion whose gradient is taken."""
 
+    objective: Objective = "answer"
+    """The loss: of the gold answer, of that less the distractors', or of question and answer as plain text."""
     variant: Variant = "instruct_direct"
     """`base` asks the document model, `instruct_direct` `model.queries`, as does `instruct_cot`, after reasoning."""
     form: Form = "cloze"
@@ -84,8 +87,8 @@ class QueryStyle(Overridable):
 
 
 class QuerySettings(QueryStyle):
-    compare_variants: Annotated[list[Variant], OneOrMany] = []
-    """Adds each benchmark again in these variants, as probes named `<benchmark>.<variant>`."""
+    compare_variants: Annotated[list[Literal[Variant, Objective]], OneOrMany] = []
+    """Adds each benchmark again in these variants or with these objectives, as probes named `<benchmark>.<variant>`."""
 
 
 class Columns(Overridable):
@@ -248,12 +251,13 @@ def expand_query_sets(
     taken = {name.casefold() for name in sets}
     for name in benchmarks:
         for variant in queries.compare_variants:
-            if variant == sets[name].variant:
+            key = "objective" if variant in get_args(Objective) else "variant"
+            if variant == getattr(sets[name].queries, key):
                 continue
             repeat = f"{name}.{variant}"
             if repeat.casefold() in taken:
                 message = f"it needs the name {repeat!r}, which the study already uses"
                 raise KeyMistake(message, "queries", "compare_variants")
-            style = sets[name].queries.model_copy(update={"variant": variant})
+            style = sets[name].queries.model_copy(update={key: variant})
             sets[repeat] = _Repeat.model_construct(**{**dict(sets[name]), "queries": style, "original": name})
     return sets

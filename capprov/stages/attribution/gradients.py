@@ -13,7 +13,7 @@ from capprov.models.tokens import encode_query
 from capprov.schemas.attribution import GRADIENT_QUERIES, QUERY_VECTORS
 from capprov.stages.attribution.method import Method, Sketch
 from capprov.stages.evaluation.items import QUERY_SETS, query_set_key, query_set_name
-from capprov.stages.evaluation.results import BenchmarkResults
+from capprov.stages.evaluation.results import BenchmarkResults, stored_queries
 from capprov.stages.models import ModelPins, Preflight, pinned_model
 from capprov.store import Output, fingerprint
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class QueryGradients(Stage):
-    """One row for each query whose projected gradient is stored. The loss covers its completion only."""
+    """One row for each query whose projected gradient is stored. Its `objective` says what the loss covers."""
 
     name = "query_gradients"
     tables = {"gradient_queries": GRADIENT_QUERIES}
@@ -49,20 +49,27 @@ class QueryGradients(Stage):
         return pinned_model(self.pins, self.sets[self.label["name"]].model_role)
 
     def build(self, out: Path) -> Facts:
-        from capprov.attribution.passes import GradientPass, example_windows
+        from capprov.attribution.queries import query_gradients
 
-        name, tokenizer, limit = self.label["name"], load_tokenizer(self._model), self.max_tokens
-        queries = self.results.rows("benchmark_queries")
-        encoded = {q["query_id"]: encode_query(tokenizer, q["prompt"], q["completion"], limit) for q in queries}
-        examples = {query_id: example for query_id, example in encoded.items() if example.labelled}
-        if not examples:
+        name, tokenizer = self.label["name"], load_tokenizer(self._model)
+        encoded = {
+            query["query_id"]: [
+                encode_query(tokenizer, query["prompt"], completion, self.max_tokens)
+                for completion in (query["completion"], *query.get("distractors", ()))
+            ]
+            for query in stored_queries(self.results.output)
+        }
+        queries = {query_id: own for query_id, own in encoded.items() if all(example.labelled for example in own)}
+        if not queries:
             raise CapprovError(f"{name}: every query has fewer than two tokens, so none has a gradient")
-        work = GradientPass(f"Gradients of {name}", "queries", len(examples), {}, lambda rows, gradients: gradients)
-        windows = example_windows([f"query {query_id!r} of {name}" for query_id in examples], list(examples.values()))
-        facts = work.run(self.sketch.load_engine(self._model), windows, out / "gradients", self.own.checkpoints)
-        columns = {"query_id": list(examples), "tokens": work.tokens, "labelled_tokens": work.labelled}
-        self.write_tables(out, gradient_queries={"benchmark": [name] * work.count, **columns})
-        return facts | {"excluded": len(encoded) - len(examples)}
+        engine = self.sketch.load_engine(self._model)
+        facts = query_gradients(engine, name, queries, out / "gradients", self.own.checkpoints)
+        rows = [
+            {"benchmark": name, "query_id": query_id, "tokens": len(gold.ids), "labelled_tokens": gold.labelled}
+            for query_id, (gold, *_) in queries.items()
+        ]
+        self.write_tables(out, gradient_queries=rows)
+        return facts | {"queries": len(queries), "excluded": len(encoded) - len(queries)}
 
 
 def stored_gradients(output: Output) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,5 +1,6 @@
 """The stages that write each item as a query, ask the model, and judge how well it does."""
 
+import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ from capprov.models.loading import load_model, load_tokenizer, matmul_precision
 from capprov.schemas.evaluation import BENCHMARK_GATE, BENCHMARK_METRICS, BENCHMARK_PREDICTIONS, BENCHMARK_QUERIES
 from capprov.stages.evaluation.items import QUERY_SETS, Benchmarks, query_set_key, query_set_name, runs_evaluator
 from capprov.stages.models import ModelPins, Preflight, pinned_model
-from capprov.store import fingerprint
+from capprov.store import Output, fingerprint
 from capprov.study import Study
 from capprov.study.benchmarks import BenchmarkSettings
+
+_DISTRACTORS_FILE = "distractors.json"
 
 
 def _reasons(benchmark: Benchmark, settings: BenchmarkSettings) -> bool:
@@ -48,6 +51,7 @@ class BenchmarkResults(Stage):
             "reasoning": [style.reasoning_tokens, self.reasoning_precision] if reasons else None,
             "evaluation": [benchmark, benchmark.evaluation.precision] if evaluated else benchmark.evaluation.enabled,
             "model": pinned_model(self.pins, settings.model_role) if evaluated or reasons or uses_chat(style) else None,
+            **style.model_dump(include={"objective"}),
         }
 
     @classmethod
@@ -71,7 +75,8 @@ class BenchmarkResults(Stage):
         queries = []
         for item in benchmark.items:
             request = query_request(benchmark, item, style, tokenizer)
-            texts = {"prompt": request.context, "completion": request.completion}
+            texts: dict[str, Any] = {"prompt": request.context, "completion": request.completion}
+            texts |= {"distractors": request.distractors} if style.objective == "margin" else {}
             queries.append({"benchmark": benchmark.name, "query_id": item.query_id, "subset": item.subset, **texts})
         return benchmark, queries
 
@@ -95,12 +100,24 @@ class BenchmarkResults(Stage):
             for item, outcome in zip(benchmark.items, outcomes, strict=bool(outcomes))
         ]
         self.write_tables(out, benchmark_queries=queries, benchmark_predictions=predictions)
+        asked = [[query["query_id"], query["prompt"], query["completion"]] for query in queries]
+        if distractors := [query["distractors"] for query in queries if "distractors" in query]:
+            (out / _DISTRACTORS_FILE).write_text(json.dumps(distractors))
         facts: Facts = {"queries": len(queries)}
         if judged:
             facts["correct"] = sum(correct.values())
         if outcomes:
             facts["truncated"] = sum(outcome.truncated for outcome in outcomes)
-        return facts | {"queries_digest": fingerprint([[q["query_id"], q["prompt"], q["completion"]] for q in queries])}
+        return facts | {"queries_digest": fingerprint(asked + distractors)}
+
+
+def stored_queries(results: Output) -> list[dict[str, Any]]:
+    """The rows of `benchmark_queries`. Under the objective `margin`, each also has its `distractors`."""
+    queries = results.table("benchmark_queries").to_pylist()
+    if _DISTRACTORS_FILE in results.names:
+        for query, distractors in zip(queries, json.loads(results.file(_DISTRACTORS_FILE).read_text()), strict=True):
+            query["distractors"] = distractors
+    return queries
 
 
 class BenchmarkGate(Stage):
