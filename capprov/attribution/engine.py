@@ -34,13 +34,19 @@ class Loop(Protocol):
 
 
 class Engine:
-    def __init__(self, model: Any, settings: AttributionSettings) -> None:
+    def __init__(
+        self,
+        model: Any,
+        settings: AttributionSettings,
+        projections: Projections | None = None,
+        loop: Loop | None = None,
+    ) -> None:
         self.device: torch.device = model.device
         self.precision, self.checkpoint_seconds = settings.precision, settings.checkpoint_seconds
         self.batch_tokens = settings.batch_tokens or _BATCH_TOKENS[self.device.type]
         if self.device.type == "cpu":
             _keep_freed_memory()
-        self.loop = _choose_loop(model, settings)
+        self.loop = loop or _choose_loop(model, settings, projections)
         self.modules = linear_modules(model)
         self.context: int | None = getattr(model.config, "max_position_embeddings", None)
         self.shape = (settings.projections, len(self.modules), settings.projection_dim**2)
@@ -86,11 +92,11 @@ class Engine:
         console.print(f"Out of GPU memory; going on with {self.batch_tokens:,} tokens a batch.")
 
 
-def _choose_loop(model: Any, settings: AttributionSettings) -> Loop:
+def _choose_loop(model: Any, settings: AttributionSettings, projections: Projections | None) -> Loop:
     if settings.engine == "bergson":
         split_experts(model)
         return BergsonLoop(model, settings.projections, settings.projection_dim)
-    projections = Projections.make(
+    projections = projections or Projections.make(
         linear_modules(model), settings.projections, settings.projection_dim, model.dtype, model.device
     )
     general = HookedLoop(model, projections)

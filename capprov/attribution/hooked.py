@@ -22,6 +22,9 @@ class HookedLoop:
     def __init__(self, model: Any, projections: Projections) -> None:
         self.model, self.projections = model, projections
 
+    def observe(self, side: str, slot: int, values: Tensor) -> None:
+        """Sees a module's inputs (`right`) or its outputs' gradients (`left`), as [examples, tokens, width]."""
+
     @torch.enable_grad()
     def __call__(self, batch: Sequence[Example]) -> Tensor:
         model, projections = self.model, self.projections
@@ -40,10 +43,12 @@ class HookedLoop:
                     f"the layer {projections.modules[slot].name} does not see one row per token, so its gradient "
                     "cannot be split by example. Try attribution.engine: bergson."
                 )
-            right = inputs[0].detach().reshape(*ids.shape, -1) @ projections.right[slot]
+            self.observe("right", slot, rows := inputs[0].detach().reshape(*ids.shape, -1))
+            right = rows @ projections.right[slot]
 
             def record(d_output: Tensor) -> None:
-                left = d_output.reshape(*ids.shape, -1) @ projections.left[slot]
+                self.observe("left", slot, d_rows := d_output.reshape(*ids.shape, -1))
+                left = d_rows @ projections.left[slot]
                 gradients[:, :, slot] += projections.contract(left, right)
 
             if not output.requires_grad:  # the first layers: the backward pass ends here

@@ -66,6 +66,8 @@ def plan_study(pipeline: Pipeline, tflops: float | None = None, tokens_per_secon
         notes[-1] = (
             "The corpus's files are too long to count here, so the total leaves out deduplication and labelling."
         )
+    if fit := max(estimate.fits, key=lambda fit: fit.memory_bytes, default=None):
+        notes.append(f"{fit.stage} holds {fit.memory_bytes / 1e9:.2g} GB on the device, beside any model.")
     if not sample.drawn:
         notes.append(
             "The sample is counted as if every bin filled; `capprov run --until working_set_manifest` makes it exact."
@@ -108,7 +110,9 @@ class _Estimate:
         self.benchmarks, self.pins = Benchmarks(pipeline), Reader(pipeline, ModelPins)
         self.method, preflight = Method.chosen_by(self.study)(pipeline), pipeline.output("preflight")
         self.size = ModelSize(**{field.name: preflight.facts[field.name] for field in fields(ModelSize)})
-        self.vector_bytes = self.method.sketch(pipeline).vector_bytes(len(preflight.table("model_modules")))
+        modules, sketch = preflight.table("model_modules").to_pydict(), self.method.sketch(pipeline)
+        self.vector_bytes = sketch.vector_bytes(len(modules["module"]))
+        self.fits = list(self.method.fits(corpus.rows or np.inf, sketch, modules["inputs"] + modules["outputs"]))
         self.evaluation_flops: dict[str, float] = {}
 
     def _pass(self, stage: str, count: float, lengths: np.ndarray, labelled: np.ndarray | None = None) -> StageCost:
@@ -140,9 +144,12 @@ class _Estimate:
             tokenizer, count = load_tokenizer(pinned_model(self.pins, settings.model_role)), len(benchmark.items)
             items = benchmark.items[:: max(count // _ITEMS_MEASURED, 1)]
             requests = [query_request(benchmark, item, settings.queries, tokenizer) for item in items]
-            queries = [encode_query(tokenizer, r.context, r.completion, limit) for r in requests]
+            margin = settings.queries.objective == "margin"
+            ends = [(r.context, end) for r in requests for end in (r.continuations if margin else [r.completion])]
+            queries = [encode_query(tokenizer, *texts, limit) for texts in ends]
             lengths, labelled = np.array([(len(query.ids), query.labelled) for query in queries]).T
-            gradients.append(self._pass("query_gradients", count, lengths, labelled))
+            cost = self._pass("query_gradients", count * len(ends) / len(items), lengths, labelled)
+            gradients.append(replace(cost, documents=count))
 
             read, prefixes = 0, set()
             evaluation = benchmark.evaluation
@@ -160,7 +167,7 @@ class _Estimate:
 
     def document_stages(self) -> Iterator[StageCost]:
         settings, sample, bins = self.study.attribution, self.sample, self.study.taxonomy.size
-        for fit in self.method.fits(self.corpus.rows or np.inf, self.vector_bytes):
+        for fit in self.fits:
             reading = self._pass(fit.stage, fit.documents, np.minimum(self.corpus.lengths, settings.max_tokens))
             cost = reading if fit.documents else StageCost(fit.stage)
             yield replace(cost, partitions=fit.partitions, disk_bytes=fit.disk_bytes)

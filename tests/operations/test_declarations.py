@@ -144,7 +144,7 @@ def test_a_second_method_changes_the_scoring_stages_and_nothing_before_them(tmp_
         def metric(self, device="cpu"):
             return Metric("global")
 
-        def fits(self, corpus_rows, vector_bytes):
+        def fits(self, corpus_rows, sketch, widths):
             return iter(())
 
     def with_method(name, **attribution):

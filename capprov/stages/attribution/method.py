@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from capprov.graph import STUDY, Inputs, Setting
 from capprov.models.loading import ModelPin, beside_model, load_model
+from capprov.store import fingerprint
 from capprov.study import Study
 
 if TYPE_CHECKING:
     from capprov.attribution.engine import Engine
     from capprov.attribution.metric import Metric
+    from capprov.attribution.projections import Projections
 
 _METHODS: dict[str, Any] = {}
 
@@ -34,13 +36,20 @@ class Sketch(Inputs):
 
     @classmethod
     def chosen_by(cls, study: Study) -> Any:
-        return Method.chosen_by(study).sketch
+        return Method.chosen_by(study).sketch if cls is Sketch else cls
 
     def load_engine(self, pin: ModelPin) -> Engine:
         from capprov.attribution.engine import Engine
 
         model, settings = load_model(pin, self.precision), self.declared_part(STUDY.attribution)
-        return beside_model(repr(vars(settings)), lambda: Engine(model, settings))
+        key = fingerprint([self.recipe(), vars(settings)])
+        return beside_model(key, lambda: Engine(model, settings, self.projections_for(model)))
+
+    def projections_for(self, model: Any) -> Projections:
+        from capprov.attribution.modules import linear_modules
+        from capprov.attribution.projections import Projections
+
+        return Projections.make(linear_modules(model), self.projections, self.projection_dim, model.dtype, model.device)
 
     def vector_bytes(self, modules: int) -> int:
         return 4 * self.projections * modules * self.projection_dim**2
@@ -53,6 +62,8 @@ class Fit:
     stage: str
     partitions: int
     disk_bytes: int
+    memory_bytes: int
+    """On the device, beside the model and its activations."""
     documents: int = 0
     """How many corpus documents it takes gradients of."""
 
@@ -77,4 +88,5 @@ class Method(Inputs, ABC):
         """What turns raw gradients into vectors."""
 
     @abstractmethod
-    def fits(self, corpus_rows: float, vector_bytes: int) -> Iterator[Fit]: ...
+    def fits(self, corpus_rows: float, sketch: Sketch, widths: list[int]) -> Iterator[Fit]:
+        """`widths` holds the number of inputs and of outputs of each module."""

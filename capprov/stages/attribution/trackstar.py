@@ -6,9 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for, when_on
 from capprov.messages import CapprovError, progress
 from capprov.models.loading import device, load_tokenizer
@@ -16,11 +13,10 @@ from capprov.schemas.attribution import CURVATURE_MODULES, PRECONDITIONER
 from capprov.schemas.corpus import DOCUMENTS_FILE
 from capprov.stages.attribution.gradients import BenchmarkGradients, stored_gradients
 from capprov.stages.attribution.method import Fit, Method, Sketch
-from capprov.stages.corpus.sampling import PARTS, WorkingSetManifest, content_digest
+from capprov.stages.corpus.sampling import PARTS, WorkingSetManifest, content_digest, uniform_sample_digest
 from capprov.stages.corpus.texts import PreconditionerSample
 from capprov.stages.evaluation.items import query_set_key
 from capprov.stages.models import ModelPins, Preflight, pinned_model
-from capprov.store import fingerprint
 from capprov.study import Study
 
 if TYPE_CHECKING:
@@ -93,12 +89,8 @@ class Preconditioner(Stage):
 
     @stands_for(curvature, manifest)
     def _whole_sample(self) -> Recipe:
-        """So that how the sample is split into jobs rescores nothing."""
-        wanted = {"columns": ["doc_id", "text_hash"], "filters": [("sample", "=", "preconditioner")]}
-        paths = self.manifest.table_files("sampling_plan")
-        rows = pa.concat_tables(pq.read_table(path, partitioning=None, **wanted) for path in paths)
         value = self.curvature.recipe(without=[ValueCurvature.part])
-        return {"documents": fingerprint(rows.sort_by("doc_id").to_pydict()), "value": value}
+        return {"documents": uniform_sample_digest(self.manifest), "value": value}
 
     def build(self, out: Path) -> Facts:
         import torch
@@ -136,7 +128,6 @@ class TrackStar(Method):
     normalization = Setting(STUDY.attribution.normalization)
     fitted = Input(Preconditioner, optional=True)
     settings = Setting(STUDY.attribution.preconditioner, changes_result=False)
-    projection_dim = Setting(STUDY.attribution.projection_dim, changes_result=False)
 
     @stands_for(fitted)
     def _preconditioner(self) -> Recipe:
@@ -153,9 +144,10 @@ class TrackStar(Method):
 
         return self.fitted.cached(device, load)
 
-    def fits(self, corpus_rows: float, vector_bytes: int) -> Iterator[Fit]:
+    def fits(self, corpus_rows: float, sketch: Sketch, widths: list[int]) -> Iterator[Fit]:
         if self.settings:
-            count, matrices = round(min(self.settings.docs, corpus_rows)), vector_bytes * self.projection_dim**2
+            count = round(min(self.settings.docs, corpus_rows))
+            matrices = sketch.vector_bytes(len(widths) // 2) * sketch.projection_dim**2
             parts = -(-count // self.settings.docs_per_partition)
-            yield Fit(ValueCurvature.name, parts, parts * matrices, count)
-            yield Fit(Preconditioner.name, 1, matrices)
+            yield Fit(ValueCurvature.name, parts, parts * matrices, matrices, count)
+            yield Fit(Preconditioner.name, 1, matrices, 4 * matrices)

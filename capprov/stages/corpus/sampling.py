@@ -18,7 +18,7 @@ from capprov.stages.corpus.checks import stray_id
 from capprov.stages.corpus.dedup import DedupManifest
 from capprov.stages.corpus.enrichment import CorpusManifest
 from capprov.stages.corpus.sources import SourceShards, source_batches
-from capprov.store import Recipe
+from capprov.store import Recipe, fingerprint
 
 
 class WorkingSetManifest(Stage):
@@ -115,6 +115,13 @@ def content_digest(manifest: Reader, key: str) -> str:
     if digest := _digests(manifest, "shards").get(key) or _digests(manifest, "preconditioner_parts").get(key):
         return digest
     raise CapprovError(f"the study's current sample has no partition {key!r}")
+
+
+def uniform_sample_digest(manifest: Reader) -> str:
+    """Of the whole preconditioner sample, so that how it is split into jobs rescores nothing."""
+    wanted = {"columns": ["doc_id", "text_hash"], "filters": [("sample", "=", "preconditioner")], "partitioning": None}
+    rows = pa.concat_tables(pq.read_table(path, **wanted) for path in manifest.table_files("sampling_plan"))
+    return fingerprint(rows.sort_by("doc_id").to_pydict())
 
 
 SHARDS = Partitions("shards", lambda own: list(_digests(own, "shards")), WorkingSetManifest)
