@@ -5,8 +5,13 @@ before anything was scored.
 """
 
 import hashlib
+import json
 from collections import defaultdict
 
+import yaml
+from kronecker_method import with_kronecker
+
+import capprov
 from capprov.files.records import read_records
 
 EXPECTED_TOPICS = {
@@ -37,6 +42,31 @@ EXPECTED_TOPICS = {
     },
 }
 CHOOSING_PAGES_PER_BIN = 2
+VARIANTS = {
+    "paper": {"attribution": {"projections": 1}, "queries": {"objective": "answer"}},
+    "trackstar_answer": {"attribution": {"projections": 4}, "queries": {"objective": "answer"}},
+    "trackstar_text": {"attribution": {"projections": 4}, "queries": {"objective": "text"}},
+    "kronecker_text": {
+        "attribution": {"projections": 4, "projection_dim": 32, "normalization": "per_module"},
+        "queries": {"objective": "text"},
+        "candidate": with_kronecker,
+    },
+}
+"""What both yardsticks compare."""
+
+
+def open_variant(variant, study, root):
+    (path := root / "study.yaml").write_text(yaml.safe_dump(study, sort_keys=False))
+    pipeline = capprov.open_study(path, root / "store")
+    return VARIANTS[variant].get("candidate", lambda same: same)(pipeline)
+
+
+def write_lines(path, rows):
+    """Leaves an equal file alone, which spares the study from reading it again."""
+    text = "".join(json.dumps(row) + "\n" for row in rows)
+    if not path.exists() or path.read_text() != text:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
 
 
 def all_pages(data):

@@ -1,0 +1,121 @@
+"""Scores [pages, targets] that the map has to beat. Each sees the same tokens of a page as the model did."""
+
+import contextlib
+import json
+import re
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from scipy import sparse
+
+
+def _word_counts(world, targets):
+    """Sparse [pages, words], and for each target [items, words]."""
+    words = {}
+
+    def counted(sequences):
+        texts = world.tokenizer.batch_decode(sequences)
+        return [
+            Counter(words.setdefault(word, len(words)) for word in re.findall(r"\w+", text.lower())) for text in texts
+        ]
+
+    def matrix(counts):
+        cells = np.array([(row, word, times) for row, own in enumerate(counts) for word, times in own.items()]).T
+        return sparse.csr_array((cells[2].astype(float), (cells[0], cells[1])), shape=(len(counts), len(words)))
+
+    pages = counted([page["ids"] for page in world.corpus])
+    queries = [counted([one.ids for one in world.examples(target)]) for target in targets]
+    return matrix(pages), [matrix(own) for own in queries]
+
+
+def word_overlap(world, targets):
+    """The cosine between sets of words, averaged over a target's items."""
+
+    def unit(counts):
+        return counts.sign().multiply(1 / np.sqrt(counts.sign().sum(1).clip(1))[:, None]).tocsr()
+
+    pages, queries = _word_counts(world, targets)
+    return np.column_stack([unit(pages) @ unit(own).mean(0) for own in queries])
+
+
+def bm25(world, targets, k1=1.2, b=0.75):
+    pages, queries = _word_counts(world, targets)
+    lengths, holding, cells = pages.sum(1), pages.sign().sum(0), pages.tocoo()
+    rarity = np.log(1 + (len(lengths) - holding + 0.5) / (holding + 0.5))
+    saturated = cells.data * (k1 + 1) / (cells.data + k1 * (1 - b + b * lengths[cells.row] / lengths.mean()))
+    weights = sparse.csr_array((saturated * rarity[cells.col], (cells.row, cells.col)), shape=pages.shape)
+    return np.column_stack([weights @ own.mean(0) for own in queries])
+
+
+def token_overlap(world, targets, smoothing=5):
+    """The influence of a page under a unigram model of the tokens: shared tokens count more the rarer they are."""
+    size = len(world.tokenizer)
+    pages = np.array([np.bincount(page["ids"], minlength=size) for page in world.corpus], np.float32)
+    asked = [
+        np.mean([np.bincount(one.ids, minlength=size) / len(one.ids) for one in world.examples(t)], 0) for t in targets
+    ]
+    return pages @ (np.array(asked) / (pages.sum(0) + smoothing)).T
+
+
+def random(world, targets):
+    return np.random.default_rng(0).normal(size=(len(world.corpus), len(targets)))
+
+
+@contextlib.contextmanager
+def _bergson(world):
+    """Gives its `config` module, and functions that save examples and configure a run over the corpus."""
+    import capprov.attribution.library  # noqa: F401  (keeps Bergson off the root logger)
+
+    # isort: split
+    from bergson.config import config
+    from datasets import Dataset
+
+    from capprov.models.tokens import Example
+
+    with tempfile.TemporaryDirectory() as temporary, contextlib.redirect_stdout(sys.stderr):
+
+        def saved(name, examples):
+            labels = [[-100] * one.first_label + one.ids[one.first_label :] for one in examples]
+            Dataset.from_dict({"input_ids": [one.ids for one in examples], "labels": labels}).save_to_disk(
+                f"{temporary}/{name}"
+            )
+            return f"{temporary}/{name}"
+
+        corpus = config.DataConfig(dataset=saved("corpus", [Example(page["ids"]) for page in world.corpus]))
+
+        def index(name, dim):
+            settings = {"projection_dim": dim, "loss_reduction": "mean", "token_batch_size": 256}
+            return config.IndexConfig(f"{temporary}/{name}", model=str(world.model_folder()), data=corpus, **settings)
+
+        yield config, saved, index
+
+
+def bergson_ekfac(world, targets):
+    """Stock EK-FAC with no projection, on the loss of each target's whole text."""
+    with _bergson(world) as (config, saved, index):
+        from bergson.build import build_query
+        from bergson.data import create_index, load_gradients, load_scores
+        from bergson.hessians.pipeline import hessian_pipeline
+
+        means = []
+        for target in targets:
+            query = config.QuerySetConfig(dataset=saved(target, world.examples(target)), aggregation="mean")
+            folder = Path(build_query(index(f"{target}-query", 0), query, config.PreprocessConfig()))
+            means.append(np.array(load_gradients(folder)[0]))
+        # One index of all targets, so that the corpus is read once.
+        sizes = json.loads((folder / "info.json").read_text())["grad_sizes"]
+        joined = create_index(folder, len(means), sizes, means[0].dtype)
+        joined[:] = means
+        joined.flush()
+        run, query = index("ekfac", 0), config.QuerySetConfig(path=str(folder))
+        hessian = config.HessianConfig("kfac", ev_correction=True)
+        hessian_pipeline(
+            run, hessian, config.ScoreConfig(), config.PreprocessConfig(), config.HessianPipelineConfig(query)
+        )
+        return np.array(load_scores(Path(run.run_path, "scores"))[:], float)
+
+
+BASELINES = {function.__name__: function for function in (random, word_overlap, bm25, token_overlap, bergson_ekfac)}
