@@ -21,7 +21,7 @@ test: .venv/installed-dev
 	$(PYTEST) --numprocesses 2 --dist loadfile
 
 test-slow: .venv/installed-dev
-	$(BIN)/python -m pytest -m slow
+	$(PYTEST) -m slow --numprocesses 2 --dist loadfile
 
 test-cluster: .venv/installed-dev
 	$(PYTEST) -m cluster

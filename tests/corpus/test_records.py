@@ -107,7 +107,7 @@ def test_line_numbers_are_those_of_an_editor(tmp_path):
     assert next(read_rows(str(tmp_path / "f.csv"))) == (1, ["id", "text"])
 
 
-@pytest.mark.parametrize("data", [b"", zstandard.compress(b""), gzip.compress(b""), b"\n\n"])
+@pytest.mark.parametrize("data", [b"", zstandard.compress(b""), gzip.compress(b"", mtime=0), b"\n\n"])
 def test_an_empty_file_has_no_rows(tmp_path, data):
     assert records(tmp_path / "f.jsonl.zst", data) == []
 
