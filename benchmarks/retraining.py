@@ -40,7 +40,7 @@ def product_maps(world, targets, variant):
         "evaluation": {"enabled": False},
         "benchmarks": {target: {"kind": "jsonl", "path": f"{target}.jsonl"} for target in targets},
     }
-    pipeline = open_variant(variant, study, world.root)
+    pipeline = open_variant(study, world.root)
     pipeline.run("bin_matrices")
     rows = pipeline.table("bin_matrices").to_pylist()
     means = {(row["benchmark"], row["topic"], row["format"]): row["mean_score"] for row in rows}

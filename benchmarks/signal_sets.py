@@ -9,7 +9,6 @@ import json
 from collections import defaultdict
 
 import yaml
-from kronecker_method import with_kronecker
 
 import capprov
 from capprov.files.records import read_records
@@ -47,18 +46,16 @@ VARIANTS = {
     "trackstar_answer": {"attribution": {"projections": 4}, "queries": {"objective": "answer"}},
     "trackstar_text": {"attribution": {"projections": 4}, "queries": {"objective": "text"}},
     "kronecker_text": {
-        "attribution": {"projections": 4, "projection_dim": 32, "normalization": "per_module"},
-        "queries": {"objective": "text"},
-        "candidate": with_kronecker,
+        "attribution": {"method": "kronecker", "top_k": 20},
+        "queries": {"objective": "text", "variant": "base"},
     },
 }
 """What both yardsticks compare."""
 
 
-def open_variant(variant, study, root):
+def open_variant(study, root):
     (path := root / "study.yaml").write_text(yaml.safe_dump(study, sort_keys=False))
-    pipeline = capprov.open_study(path, root / "store")
-    return VARIANTS[variant].get("candidate", lambda same: same)(pipeline)
+    return capprov.open_study(path, root / "store")
 
 
 def write_lines(path, rows):

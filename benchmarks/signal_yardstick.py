@@ -1,77 +1,111 @@
 """How much of a map of real pages is signal, with SmolLM2-135M.
 
-    python benchmarks/signal.py --root DIR [--split held_out] [--only NAME...] [--json]
+    python benchmarks/signal.py --root DIR [--split held_out] [--only NAME...] [--also VARIANT...] [--json]
 
 Each variant is a study. Two maps are made from disjoint halves of its pages, its queries and its projections. Their
-correlation r is stepped up to that of two whole studies, as 2r / (1 + r). The rank is that of the topic which an MMLU
-subject is about, among the topic marginals. The store is under the root, so a run that is stopped goes on where it was.
+correlation r is stepped up to that of two whole studies, as 2r / (1 + r). For pooled bins, each half is pooled alone
+and r is not stepped up. The rank is that of the topic which an MMLU subject is about, among the topic marginals. The
+store is under the root, so a run that is stopped goes on where it was.
 """
 
 import argparse
 import json
 import os
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 import yaml
-from safetensors.numpy import load_file
+from signal_exact import agreement_with_autograd
 from signal_sets import EXPECTED_TOPICS, VARIANTS, open_variant, pages_of, write_lines
 
-from capprov.analysis.maps import Bins
-from capprov.schemas.attribution import QUERY_BIN_ARRAYS
+from capprov.analysis.noise import noisy_map
+from capprov.analysis.pooling import BinNoise, pool
+from capprov.stages.analysis.matrices import MapEvidence
 
 WEB_PAGES = Path(__file__).parent.parent / "studies" / "web-pages.yaml"
 SUBJECT_ITEMS = 64
-LEVELS = ("bins", "topic", "format")
+LEVELS = ("bins", "pooled_bins", "topic", "format")
 
 
 def run_study(options, variant):
-    """It has the sizes of `web-pages.yaml`. The held-out split has its benchmarks too. Its subjects are probes."""
+    """It has the sizes of `web-pages.yaml`. The held-out split has its benchmarks too, and the subjects as probes."""
     write_lines(options.root / f"{options.split}.jsonl", pages_of(options.data, options.split))
     study = yaml.safe_load(WEB_PAGES.read_text().replace("${CAPPROV_REFERENCE_DATA}", str(options.data)))
     mmlu = {"kind": "mmlu", "path": str(options.data / "benchmarks/mmlu"), "limit": SUBJECT_ITEMS}
     subjects = {subject: mmlu | {"subjects": subject} for subject in EXPECTED_TOPICS[options.split]}
     study["probes" if options.split == "held_out" else "benchmarks"] = subjects
     study |= {"name": variant, "corpus": {"paths": f"{options.split}.jsonl"}, "evaluation": {"enabled": False}}
+    study["model"]["queries"] = f"{study['model']['documents']}-Instruct"
     study["sample"]["wave_size"] = study["sample"]["docs_per_bin"]
     sizes = {key: study["attribution"][key] for key in ("max_tokens", "max_query_tokens", "preconditioner")}
     study["attribution"] = sizes | VARIANTS[variant]["attribution"] | {"precision": options.precision}
-    study["attribution"]["projections"] = max(study["attribution"]["projections"], 2)  # one cannot be split
-    study["queries"] = VARIANTS[variant]["queries"]
-    pipeline = open_variant(variant, study, options.root)
-    return pipeline, [built.output for built in pipeline.run("stability")]
+    if study["attribution"].get("projections") == 1:  # one cannot be split
+        study["attribution"]["projections"] = 2
+    study["queries"] = VARIANTS[variant]["queries"] | {"compare_variants": options.also}
+    pipeline = open_variant(study, options.root)
+    ends = ["stability", *(["exact_scores"] if options.split == "held_out" else [])]
+    built = [one for end in ends if end in pipeline.stages for one in pipeline.run(end)]
+    return pipeline, list({one.output.fingerprint: one.output for one in built}.values())
 
 
-def split_reliability(arrays, bins):
-    filled = arrays["counts"].min(0) > 0
-    cells, correlations = arrays["cells"][..., filled], {level: [] for level in LEVELS}  # [groups, P, 2, bins]
-    for queries, projections in product((0, 1), repeat=2):
+def split_reliability(evidence, bins):
+    halves = np.array([evidence.blocks.counts[half::2].sum(0) for half in (0, 1)])
+    both, noise = halves.min(0) > 0, BinNoise.of(noisy_map(evidence), bins[evidence.filled])
+    spreads = {name: 2 * getattr(noise, name)[both[evidence.filled]] for name in ("documents", "unmoderated")}
+    noise, bins = replace(noise, shared=2 * noise.shared, **spreads), bins[both]
+    cells, correlations = evidence.cells[..., both].astype(float), {level: [] for level in LEVELS}
+    for queries, projections in product((0, 1), repeat=2):  # cells are [query groups, projections, halves, bins]
         first = cells[queries::2, projections::2, 0].mean((0, 1))
         second = cells[1 - queries :: 2, 1 - projections :: 2, 1].mean((0, 1))
-        for level, found in correlations.items():
-            members = np.eye(len(first)) if level == "bins" else bins[filled].members(level)[1]
-            found.append(np.corrcoef(np.array([first, second]) @ members / members.sum(0))[0, 1])
-    return {level: round(2 * max(np.mean(r), 0) / (1 + max(np.mean(r), 0)), 2) for level, r in correlations.items()}
+        maps = {"bins": np.array([first, second])}
+        maps["pooled_bins"] = [pool(half, noise, bins)["score"] for half in (first, second)]
+        for axis in ("topic", "format"):
+            maps[axis] = maps["bins"] @ (members := bins.members(axis)[1]) / members.sum(0)
+        for level, pair in maps.items():
+            correlations[level].append(np.corrcoef(pair)[0, 1])
+    r = {level: max(np.mean(found), 0) for level, found in correlations.items()}
+    return {level: round(one if level == "pooled_bins" else 2 * one / (1 + one), 2) for level, one in r.items()}
+
+
+def summarise(sets, topics, expected):
+    """Of query sets that are asked in one way. `topics` has a row for each topic and a column for each of them."""
+    common = topics[list(expected)].mean(axis=1)
+    for name, topic in expected.items():
+        sets[name]["rank"] = int(topics[name].rank(ascending=False)[topic])
+        sets[name]["rank_less_common_part"] = int((topics[name] - common).rank(ascending=False)[topic])
+    return {
+        "reliability": {level: round(np.mean([sets[name][level] for name in expected]), 2) for level in LEVELS},
+        "share_in_top_3": round(np.mean([sets[name]["rank"] <= 3 for name in expected]), 2),
+        "the_same_less_common_part": round(np.mean([sets[n]["rank_less_common_part"] <= 3 for n in expected]), 2),
+    }
 
 
 def measure(options, variant):
     pipeline, outputs = run_study(options, variant)
-    bins, marginals, sets = Bins.of(pipeline.study.taxonomy), pipeline.table("marginals").to_pandas(), {}
+    evidence, expected = MapEvidence(pipeline), EXPECTED_TOPICS[options.split]
     reported = pipeline.table("map_reliability").to_pandas().set_index(["benchmark", "level"]).reliability
-    for name in pipeline.study.query_sets:
-        sets[name] = split_reliability(
-            load_file(pipeline.output("query_bin_scores", name).file(QUERY_BIN_ARRAYS)), bins
-        )
-        sets[name]["reported"] = reported[name].round(2).to_dict()
-        if expected := EXPECTED_TOPICS[options.split].get(name):
-            topics = marginals[(marginals.benchmark == name) & (marginals.axis == "topic")].set_index("label").mean_z
-            sets[name]["rank"] = int(topics.rank(ascending=False)[expected])
-    ranks = [own["rank"] for own in sets.values() if "rank" in own]
+    sets = {
+        name: split_reliability(own, evidence.bins) | {"reported": reported[name].round(2).to_dict()}
+        for name, own in evidence.each("Splitting")
+    }
+    marginals = pipeline.table("marginals").to_pandas().query("axis == 'topic'")
+    topics = marginals.pivot(index="label", columns="benchmark", values="mean_z")
+    result = summarise(sets, topics, expected)
+    for also in options.also:
+        if repeats := {f"{name}.{also}": topic for name, topic in expected.items() if f"{name}.{also}" in sets}:
+            result[also] = summarise(sets, topics, repeats)
+    if "template" in options.also:
+        means = pipeline.table("bin_matrices").to_pandas().pivot(index="bin_id", columns="benchmark", values="zscore")
+        result["template_share"] = round(np.mean([means[n].corr(means[f"{n}.template"]) ** 2 for n in expected]), 2)
+    if any(output.stage == "exact_scores" for output in outputs):
+        result["top_documents"] = agreement_with_autograd(pipeline, options.root)
+    # Probes are no part of the study's own cost.
+    probes = pipeline.study.query_sets.keys() - pipeline.study.benchmarks.keys()
+    outputs = [output for output in outputs if output.key not in probes]
     costly = [output for output in outputs if pipeline.stage(output.stage).uses_gpu(pipeline.study)]
-    return {
-        "reliability": {level: round(np.mean([own[level] for own in sets.values()]), 2) for level in LEVELS},
-        "share_in_top_3": round(np.mean(np.array(ranks) <= 3), 2),
+    return result | {
         "documents": pipeline.output("document_scores").facts["documents"],
         "tokens": sum(output.facts.get("tokens", 0) for output in costly),
         "seconds": round(sum(output.receipt["seconds"] for output in costly)),
@@ -87,6 +121,7 @@ def main():
     parser.add_argument("--data", type=lambda text: Path(text).absolute(), default=data, required=not data)
     parser.add_argument("--split", choices=EXPECTED_TOPICS, default="choosing")
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--also", nargs="+", default=[], help="values of queries.compare_variants, from the bin sums")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()

@@ -47,10 +47,11 @@ def register_keys(pipeline: Pipeline, instance: dg.DagsterInstance, name: str) -
 
 
 def register_keys_found_by(pipeline: Pipeline, instance: dg.DagsterInstance, finder: str) -> None:
+    own = pipeline.stage(finder)
     found = {
         stage.partitions.name: name
         for name, stage in pipeline.stages.items()
-        if stage.partitions and stage.partitions.found_by is pipeline.stage(finder)
+        if stage.partitions and (stage.partitions.found_by is own or stage.partitions in own.limits)
     }
     for name in found.values():
         register_keys(pipeline, instance, name)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import pyarrow as pa
+
 from capprov.analysis.maps import Row, nullable
 from capprov.files.database import connect
 from capprov.schemas.analysis import BAR_WIDTH, HISTOGRAM_REACH
@@ -41,10 +43,14 @@ FROM scores GROUP BY benchmark, floor(2 * log2(greatest(token_count, 1))) ORDER 
 """
 # `max(x, n)` keeps n rows a group, where a window function would sort every document.
 _EXTREMES = """
-WITH kept AS (
+WITH best AS (
+    SELECT scores.* REPLACE (coalesce(exact.score, scores.score) AS score)
+    FROM scores LEFT JOIN exact USING (benchmark, doc_id)
+),
+kept AS (
     SELECT benchmark, topic, format, bin_id, if(score > 0, 'top', 'bottom') AS side,
         max({'size': abs(score), 'doc_id': doc_id, 'token_count': token_count, 'score': score}, $count) AS documents
-    FROM scores WHERE score <> 0 GROUP BY ALL
+    FROM best WHERE score <> 0 GROUP BY ALL
 )
 SELECT * EXCLUDE (size) FROM (
     SELECT * EXCLUDE (documents), generate_subscripts(documents, 1) AS place, unnest(documents, recursive := true)
@@ -71,7 +77,11 @@ def distribution_tables(files: Sequence[Path]) -> dict[str, list[Row]]:
     return {"score_summaries": summaries, "score_histograms": histograms, "score_by_length": bands}
 
 
-def extreme_documents(files: Sequence[Path], count: int) -> list[Row]:
-    """Each bin's most supporting and most opposing documents. One with a negative score never counts as support."""
+def extreme_documents(files: Sequence[Path], count: int, exact: pa.Table) -> list[Row]:
+    """Each bin's most supporting and most opposing documents, by the score in `exact` where it has one.
+
+    One with a negative score never counts as support.
+    """
     with connect({"scores": files}) as db:
+        db.register("exact", exact)
         return list(db.sql(_EXTREMES, params={"count": count}).to_arrow_table().to_pylist())

@@ -101,7 +101,7 @@ def aggregate_scores(files: Sequence[Path], bins: int) -> dict[str, BinTotals]:
 
 
 def bin_matrix_rows(totals: Mapping[str, BinTotals], bins: Bins, corpus_counts: Array) -> list[Row]:
-    """The table `bin_matrices`. `corpus_counts` holds the corpus's documents in each bin."""
+    """The paper's columns of `bin_matrices`. `corpus_counts` holds the corpus's documents in each bin."""
     rows = []
     for name, total in totals.items():
         filled, means = total.counts > 0, total.means

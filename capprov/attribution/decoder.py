@@ -100,15 +100,16 @@ class _PackedBatch:
 
     def _record_input(self, layers: tuple[nn.Linear, ...], inputs: Tensor) -> None:
         """A thin product costs little more than reading its input, so the layers share one."""
-        slots = [self.slots[layer] for layer in layers]
+        if not (slots := [self.slots[layer] for layer in layers if layer in self.slots]):
+            return
         if layers not in self.joined:
             self.joined[layers] = torch.cat([self.projections.right[slot] for slot in slots], dim=1)
         for slot, part in zip(slots, product(inputs, self.joined[layers]).chunk(len(slots), dim=1), strict=True):
             self.right[slot] = part
 
     def _record(self, layer: nn.Linear, d_out: Tensor) -> None:
-        slot = self.slots[layer]
-        self.left[slot] = product(d_out, self.projections.left[slot])
+        if (slot := self.slots.get(layer)) is not None:
+            self.left[slot] = product(d_out, self.projections.left[slot])
 
     def _linear_back(self, layers: Sequence[nn.Linear], d_outs: Sequence[Tensor]) -> Tensor:
         """The gradient of the one input that these layers share."""

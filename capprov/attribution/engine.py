@@ -30,7 +30,7 @@ class Loop(Protocol):
     """Whether every example of a batch costs as much as the longest."""
 
     def __call__(self, batch: Sequence[Example]) -> Tensor:
-        """[examples, projections, modules, dim * dim], in fp32."""
+        """A row for each example, in fp32. Sketches are [examples, projections, modules, dim * dim]."""
 
 
 class Engine:
@@ -47,7 +47,7 @@ class Engine:
         if self.device.type == "cpu":
             _keep_freed_memory()
         self.loop = loop or _choose_loop(model, settings, projections)
-        self.modules = linear_modules(model)
+        self.modules = projections.modules if projections else linear_modules(model)
         self.context: int | None = getattr(model.config, "max_position_embeddings", None)
         self.shape = (settings.projections, len(self.modules), settings.projection_dim**2)
 
@@ -64,7 +64,7 @@ class Engine:
             if gradients is None:
                 self._shrink([len(examples[i].ids) for i in batch], names[batch[0]])
                 continue
-            finite = torch.linalg.vector_norm(gradients, dim=(1, 2, 3)).isfinite()
+            finite = torch.linalg.vector_norm(gradients, dim=tuple(range(1, gradients.ndim))).isfinite()
             if not finite.all():
                 raise CapprovError(
                     f"the gradient of {names[batch[int(finite.int().argmin())]]} is not finite. "

@@ -21,11 +21,14 @@ _ROUNDING = 1e-6
 class Metric:
     normalization: str
     whitening: Tensor | None = None  # H^(-1/2)
+    scales: Tensor | None = None  # [modules, 1]
 
     def vectors(self, gradients: Tensor) -> Tensor:
         """[examples, projections, modules * size]. A zero gradient gives a zero vector."""
         if self.normalization == "per_module":
             gradients = F.normalize(gradients, dim=-1, eps=_TINY)
+        if self.scales is not None:
+            gradients = gradients * self.scales
         if self.whitening is not None:
             gradients = (gradients.permute(1, 2, 0, 3) @ self.whitening).permute(2, 0, 1, 3)
         vectors = gradients.flatten(2)

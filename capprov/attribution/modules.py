@@ -1,10 +1,16 @@
 """Which weights of a model get a gradient."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
+
+_VALUES = re.compile(r"(.*\.)?(v_proj|value|wv|qkv_proj|query_key_value|c_attn|Wqkv|W_pack|kv_b_proj)")
+_QUERIES_KEYS_AND_MLP_INPUTS = re.compile(
+    r"(.*\.)?((q|q_a|q_b|k|gate|up|gate_up)_proj|query|key|wq|wk|c_fc|fc1|fc_in|dense_h_to_4h)"
+)
 
 
 @dataclass(frozen=True)
@@ -13,6 +19,11 @@ class Module:
     """Relative to the model's body, as Bergson names it. The name seeds the module's projections."""
     outputs: int
     inputs: int
+
+    @property
+    def makes_values(self) -> bool:
+        """Attention's values, alone or fused with its queries and keys."""
+        return bool(_VALUES.fullmatch(self.name))
 
 
 def linear_modules(model: Any) -> list[Module]:
@@ -24,6 +35,12 @@ def linear_modules(model: Any) -> list[Module]:
         elif hasattr(layer, "in_features") and hasattr(layer, "out_features"):  # nn.Linear, and Bergson's experts
             modules.append(Module(name, layer.out_features, layer.in_features))
     return modules
+
+
+def modules_for(model: Any, method: str) -> list[Module]:
+    """Those that a method scores. What `kronecker` leaves out only adds noise, against retraining and in repeats."""
+    modules = linear_modules(model)
+    return [one for one in modules if method != "kronecker" or not _QUERIES_KEYS_AND_MLP_INPUTS.fullmatch(one.name)]
 
 
 def uncovered_weights(model: Any) -> list[str]:

@@ -4,7 +4,7 @@ import json
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -28,7 +28,7 @@ _PART_BYTES = 2**26
 _STATE = "state.safetensors"
 
 
-Window = tuple[list[str], list[Example]]
+Window = tuple[list[str], Sequence[Example]]
 """Examples, after the names that an error gives them."""
 Update = Callable[[Tensor, Tensor], Tensor | None]
 
@@ -40,7 +40,7 @@ def document_windows(path: Path, tokenizer: Any, max_tokens: int) -> Iterator[Wi
         yield [f"document {record['id']!r}" for record in records], examples
 
 
-def example_windows(names: list[str], examples: list[Example]) -> Iterator[Window]:
+def example_windows(names: list[str], examples: Sequence[Example]) -> Iterator[Window]:
     for start in range(0, len(names), WINDOW):
         yield names[start : start + WINDOW], examples[start : start + WINDOW]
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from capprov.attribution.decoder import DecoderLoop
-from capprov.attribution.modules import Module, fused_experts, linear_modules, uncovered_weights
+from capprov.attribution.modules import Module, fused_experts, linear_modules, modules_for, uncovered_weights
 from capprov.attribution.stock import split_experts
 from capprov.messages import CapprovError
 from capprov.models.flops import ModelSize
@@ -71,16 +71,17 @@ def inspect_model(pin: ModelPin, settings: AttributionSettings) -> Architecture:
         raise CapprovError(
             f"{pin.name} has {len(uncovered)} weight matrices outside linear layers, which would get no gradient: "
             f"{', '.join(uncovered[:6])}{', ...' if len(uncovered) > 6 else ''}. "
-            "attribution.engine: bergson covers fused experts, and lists whatever else it leaves out."
+            "attribution.engine: bergson, with attribution.method: trackstar, covers fused experts, and lists "
+            "whatever else it leaves out."
         )
     moments = 4 * settings.projections * len(linear_modules(model)) * settings.projection_dim**4
-    if settings.preconditioner and moments > _LARGEST_PRECONDITIONER:
+    if settings.method == "trackstar" and settings.preconditioner and moments > _LARGEST_PRECONDITIONER:
         raise CapprovError(
             f"the preconditioner would take {moments / 1e9:,.0f} GB, and building it holds four copies. It grows with "
             "the fourth power of attribution.projection_dim: lower that, and raise attribution.projections instead."
         )
     loop = "bergson" if settings.engine == "bergson" else "fast" if DecoderLoop.supports(model) else "general"
-    return Architecture(linear_modules(model), uncovered, model_size(model), loop)
+    return Architecture(modules_for(model, settings.method), uncovered, model_size(model), loop)
 
 
 def require_same_modules(documents: Architecture, queries: Architecture) -> None:

@@ -33,11 +33,12 @@ def score_table(documents: pa.Table, benchmark: str, scores: np.ndarray) -> pa.T
     return pa.table(columns | labels, schema=DOCUMENT_SCORES)
 
 
-def write_extremes(scores: Path, out: Path, k: int) -> None:
+def write_extremes(scores: Path, out: Path, k: int, only: str | None = None) -> None:
     """Each benchmark's k highest and k lowest documents. DuckDB streams the file past a heap of k rows."""
     tables = [TOP_DOCUMENTS.empty_table()]
     with connect({"scores": [scores]}) as db:
-        for (benchmark,) in db.execute("SELECT DISTINCT benchmark FROM scores ORDER BY ALL").fetchall():
+        names = [(only,)] if only else db.execute("SELECT DISTINCT benchmark FROM scores ORDER BY ALL").fetchall()
+        for (benchmark,) in names:
             for side, order in (("top", "score DESC, doc_id"), ("bottom", "score, doc_id")):
                 query = f"""
                     SELECT $benchmark AS benchmark, $side AS side, row_number() OVER (ORDER BY {order}) AS place, *

@@ -35,9 +35,8 @@ def export_tables(pipeline: Pipeline, out: Path) -> list[Path]:
         raise CapprovError("no table of this study is built yet. `capprov run` builds them.")
     if problems:
         console.print(f"Not built, so not exported: {first_few(list(problems))}.")
-    schemas = {table: schema for stage in pipeline.stages.values() for table, schema in stage.tables.items()}
     for table, parts in files.items():
-        schema = schemas[table]
+        schema = pq.read_schema(parts[0]) if parts else pipeline.table(table).schema  # a release's may lack columns
         with atomic_file(out / f"{table}.parquet") as path, pq.ParquetWriter(path, schema, compression="zstd") as to:
             for part in parts:
                 with pq.ParquetFile(part) as source:
@@ -66,7 +65,7 @@ def export_scores(pipeline: Pipeline, out: Path) -> list[Path]:
 def export_bins(pipeline: Pipeline, out: Path) -> list[Path]:
     from capprov.analysis.bin_files import write_bin_file
 
-    inputs, paths = study_report_inputs(pipeline), []
+    inputs, paths = study_report_inputs(pipeline.holding("bin_matrices")), []
     label = "_partial" if inputs.partial else ""
     for name in pipeline.study.query_sets:
         rows = inputs.rows("bin_matrices", benchmark=name)

@@ -15,14 +15,14 @@ _PRINT_SCALE = 3  # over 300 dots an inch when a map fills the width of a page
 
 
 def export_report(pipeline: Pipeline, out: Path) -> list[Path]:
-    Folder(out).write(REPORT_FILE, pipeline.output("report").file(REPORT_FILE).read_bytes())
+    Folder(out).write(REPORT_FILE, pipeline.holding("report").output("report").file(REPORT_FILE).read_bytes())
     return [out / REPORT_FILE]
 
 
 def export_figures(pipeline: Pipeline, out: Path) -> list[Path]:
     from capprov.report.style import render_figure
 
-    figures = json.loads(pipeline.output("report").file(FIGURES_FILE).read_text())
+    figures = json.loads(pipeline.holding("report").output("report").file(FIGURES_FILE).read_text())
     folder, names = Folder(out), []
     for figure in tracked("Drawing", figures, "figures"):
         for suffix, content in render_figure(figure["spec"], _PRINT_SCALE).items():
@@ -37,7 +37,7 @@ def export_adapters(pipeline: Pipeline, out: Path) -> list[Path]:
         raise CapprovError("this study has no `unlearning` section, so it has no adapters")
     sources = {
         out / row["run"] / Path(name).name: output.file(name)
-        for row, output in AllRounds(pipeline).finished()
+        for row, output in AllRounds(pipeline.holding("unlearning_outcomes")).finished()
         for name in output.names
         if name.startswith(f"{ADAPTER_FOLDER}/")
     }

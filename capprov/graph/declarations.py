@@ -23,6 +23,7 @@ class Addresses(Protocol):
     study: Study
     store: Store
     stages: dict[str, Any]
+    versions: dict[str, int]
 
     def order(self, until: str | None = None) -> list[str]: ...
     def keys(self, name: str) -> list[str]: ...

@@ -44,6 +44,7 @@ class Graph:
         self._lineage = Lineage(study, stages)
         self.stages = self._lineage.stages
         """Those that the study has, each after its dependencies."""
+        self.versions = {name: stage.version for name, stage in self.stages.items()}
         self._memo: dict[Any, Any] = {}
 
     @cached_property
@@ -77,8 +78,13 @@ class Graph:
         """A stage's partition keys; `[""]` for an unpartitioned one. Raises NotBuilt until they can be known."""
         if not (partitions := self.stage(name).partitions):
             return [""]
-        source = Reader(self, partitions.found_by) if partitions.found_by else self.study
-        return self.cached(("keys", partitions.name), lambda: partitions.keys(source))
+
+        def find() -> list[str]:
+            keys = partitions.keys(Reader(self, partitions.found_by) if partitions.found_by else self.study)
+            limiter = next((stage for stage in self.stages.values() if partitions in stage.limits), None)
+            return limiter(self).wanted(keys) if limiter else keys
+
+        return self.cached(("keys", partitions.name), find)
 
     def usable_keys(self, name: str) -> list[str]:
         """The keys that later stages read. Remembered, so that a build reads just those in its recipe."""
@@ -185,7 +191,7 @@ class Graph:
         return self._output(stage, {"content": content})
 
     def _output(self, stage: Stage, recipe: Any) -> Output:
-        recipe = plain({"stage": stage.name, "version": stage.version, "inputs": recipe})
+        recipe = plain({"stage": stage.name, "version": self.versions[stage.name], "inputs": recipe})
         return Output(self.store, stage.name, stage.key or None, recipe, fingerprint(recipe))
 
     def _observation_ref(self, stage: Stage) -> str:
@@ -205,6 +211,8 @@ class Graph:
                 with self.store.scratch() as folder:
                     self.store.publish(output, folder, self._make(stage, folder))
         self._note_built(output)
+        if stage.limits:
+            self.refresh()
         return Built(output, reused)
 
     def _observe(self, stage: Stage) -> Built:

@@ -15,6 +15,7 @@ class Lineage:
         """The order of `stages` is kept as far as their inputs allow."""
         self._study = study
         _require_distinct(stages)
+        self._limiters = [stage for stage in stages if stage.limits and stage.enabled(study)]
         waits = {stage: list(dict.fromkeys(self._waits_for(stage))) for stage in stages}
         self.deps: dict[str, list[str]] = {}
         self.ancestors: dict[str, set[str]] = {}
@@ -36,7 +37,10 @@ class Lineage:
         self.stages = {stage.name: stage for stage in sorted(places, key=places.__getitem__)}
 
     def _waits_for(self, stage: type[Stage]) -> Iterator[type[Stage]]:
-        yield from (part.stage for part in stage.all_declarations(self._study) if isinstance(part, Input))
+        yield from (inputs := [part.stage for part in stage.all_declarations(self._study) if isinstance(part, Input)])
+        for limiter in self._limiters:
+            if stage.partitions not in limiter.limits and any(one.partitions in limiter.limits for one in inputs):
+                yield limiter
         yield from stage.after
         if stage.partitions and stage.partitions.found_by:
             yield stage.partitions.found_by
@@ -59,6 +63,7 @@ class Lineage:
 
 
 def _require_distinct(stages: Sequence[type[Stage]]) -> None:
-    for kind, names in (("stages", [s.name for s in stages]), ("tables", [t for s in stages for t in s.tables])):
+    tables = [table for stage in stages for table in stage.tables if table not in stage.refines]
+    for kind, names in (("stages", [stage.name for stage in stages]), ("tables", tables)):
         if repeated := [name for name in names if names.count(name) > 1]:
             raise WiringError(f"two {kind} are named {repeated[0]!r}")

@@ -1,6 +1,7 @@
 """The public face of a study: run it in this process, and read its tables."""
 
 import traceback
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -47,7 +48,31 @@ class Pipeline(Graph):
         owners = {name: stage for stage in self.stages.values() for name in stage.tables}
         if table not in owners:
             raise CapprovError(f"this study has no table {table!r}. {suggest(table, owners)}")
-        return Reader(self, owners[table], whole=True)
+        return Reader(self.holding(owners[table].name), owners[table], whole=True)
+
+    def holding(self, name: str) -> Graph:
+        """Itself, unless only an earlier release has built this stage: then the study as that release addressed it."""
+        releases = dict.fromkeys(release for stage in self.stages.values() for release in stage.released_versions)
+        if not _has_all(self, name):
+            for release in releases:
+                graph = self.cached(("release", release), partial(self._as_released, release))
+                if _has_all(graph, name):
+                    notice = "note: these are an earlier capprov's results. `capprov run` renews them from the scores."
+                    self.cached("release notice", partial(console.print, notice))
+                    return graph
+        return self
+
+    def _as_released(self, release: str) -> Graph:
+        graph = Graph(self.study, self.store, self.known_stages, self.file)
+        graph.versions = {name: one.released_versions.get(release, one.version) for name, one in self.stages.items()}
+        return graph
+
+
+def _has_all(graph: Graph, name: str) -> bool:
+    try:
+        return all(output.exists for output in graph.outputs(name))
+    except CapprovError:
+        return False
 
 
 class _Direct(Launcher):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -63,8 +63,12 @@ class Stage(Inputs, ABC):
     name: ClassVar[str] = ""
     version: ClassVar[int] = 1
     """Raise it when the code gives other results for the same recipe."""
+    released_versions: ClassVar[Mapping[str, int]] = {}
+    """Its version in each release that had an older one. That release's outputs are read until they are renewed."""
     tables: ClassVar[Mapping[str, pa.Schema]] = {}
     """Tables of `capprov sql`, checked before publishing. The first is the one that the UI previews."""
+    refines: ClassVar[tuple[str, ...]] = ()
+    """Those of its tables that, where it is on, take the place of an earlier stage's of the same name."""
     partitions: ClassVar[Partitions | None] = None
     after: ClassVar[tuple[type[Stage], ...]] = ()
     """Stages that it waits for, where they are on, but does not read."""
@@ -76,6 +80,9 @@ class Stage(Inputs, ABC):
     which must be reproducible. Its recipe only names what it looks at."""
     partial: ClassVar[bool] = False
     """True if later stages may go on with the partitions that `usable` names."""
+    limits: ClassVar[tuple[Partitions, ...]] = ()
+    """Dimensions, its own among them, of which the study has only the keys that `wanted` names. Its outputs can add
+    keys, so a walk repeats the stages along them until none is added. Stages that join those wait for it."""
     named_by_path: ClassVar[bool] = False
     """True if the study names its files by path, so that they are fetched and checked before any other build."""
     pages: ClassVar[tuple[str, ...]] = ()
@@ -122,6 +129,10 @@ class Stage(Inputs, ABC):
         """The keys that later stages use while these are missing. It raises NotBuilt if there are none."""
         raise NotBuilt(self.name, missing[0])
 
+    def wanted(self, keys: list[str]) -> list[str]:
+        """Of a dimension that it `limits`."""
+        return keys
+
     def recipe(self, without: Collection[Declaration[Any]] = ()) -> dict[str, Any]:
         told_apart = not self.partitions or any(
             isinstance(part, Summary) or (isinstance(part, Input) and part.stage.partitions is self.partitions)
@@ -132,12 +143,18 @@ class Stage(Inputs, ABC):
     @property
     def own(self) -> Output:
         """Its own output, for checkpoints and checks."""
-        return self._graph.output(self.name, self.key)
+        return self.sibling(self.key)
 
-    def upstream_addresses(self) -> dict[type[Stage], list[str]]:
-        """Of every stage that it comes from."""
-        graph, names = self._graph, self._graph.order(self.name)[:-1]
-        return {graph.stages[name]: [graph.output(name, key).fingerprint for key in graph.keys(name)] for name in names}
+    def sibling(self, key: str) -> Output:
+        """Another partition of this stage."""
+        return self._graph.output(self.name, key)
+
+    def upstream_addresses(self) -> Iterator[tuple[type[Stage], int, list[str]]]:
+        """Every stage that it comes from, with its version."""
+        graph = self._graph
+        for name in graph.order(self.name)[:-1]:
+            addresses = [graph.output(name, key).fingerprint for key in graph.keys(name)]
+            yield graph.stages[name], graph.versions[name], addresses
 
     def write_tables(self, out: Path, /, **tables: Any) -> None:
         """Each as a list of rows or a mapping of columns."""
@@ -168,7 +185,12 @@ class Reader:
     def keys(self) -> list[str]:
         if not self.on or self._only is not None:
             return [self._only] if self.on and self._only else []
-        return self._graph.keys(self.stage.name) if self._whole else self._graph.usable_keys(self.stage.name)
+        return self.all_keys if self._whole else self._graph.usable_keys(self.stage.name)
+
+    @property
+    def all_keys(self) -> list[str]:
+        """Those that a `partial` stage lacks too."""
+        return self._graph.keys(self.stage.name)
 
     def __getitem__(self, key: str) -> Output:
         if self._only not in (None, key):

@@ -16,7 +16,7 @@ _CATALOG_WORDS = {"show", "describe", "information_schema", "duckdb_views", "duc
 
 
 def table_names(pipeline: Pipeline) -> list[str]:
-    return [table for name in pipeline.order() for table in pipeline.stage(name).tables]
+    return list(dict.fromkeys(table for stage in pipeline.stages.values() for table in stage.tables))
 
 
 def complete_tables(pipeline: Pipeline, names: list[str]) -> tuple[dict[str, list[Path]], dict[str, CapprovError]]:

@@ -68,7 +68,7 @@ def _line(head: str, facts: dict[str, Any]) -> str:
 def closing_words(graph: Graph, result: WalkResult) -> str:
     """The tally, what the finished stages announce, and the paths of their pages."""
     complete = [name for name in graph.stages if name in result.complete]
-    summaries = [graph.output(name).file("summary.md") for name in complete if graph.stage(name).announces]
+    summaries = [graph.outputs(name)[-1].file("summary.md") for name in complete if graph.stage(name).announces]
     lines = [tally(result), *(path.read_text(encoding="utf-8").strip() for path in summaries)]
     return "\n".join(lines + [f"Report: {url}" for name in complete for url in copy_pages(graph, name)])
 

@@ -14,9 +14,11 @@ from capprov.models.flops import ModelSize
 from capprov.models.loading import WEIGHT_FILES, device, load_tokenizer
 from capprov.models.tokens import encode_query
 from capprov.planning.workload import Corpus, Sample, expected_sample, peek_corpus
+from capprov.schemas.attribution import LONGEST_EXCERPT
+from capprov.stages.attribution.exact import CANDIDATES, ExactScores
 from capprov.stages.attribution.method import Method
 from capprov.stages.evaluation.items import Benchmarks, runs_evaluator
-from capprov.stages.models import ModelPins, pinned_model
+from capprov.stages.models import ModelPins, Preflight, pinned_model, scored_modules
 
 _SHARE_OF_MATMUL = 0.7
 _ITEMS_MEASURED = 200
@@ -57,7 +59,8 @@ def plan_study(pipeline: Pipeline, tflops: float | None = None, tokens_per_secon
     corpus = peek_corpus(pipeline)
     sample = expected_sample(pipeline, corpus)
     estimate = _Estimate(pipeline, corpus, sample)
-    costs = [*estimate.corpus_stages(), *estimate.query_stages(), *estimate.document_stages(), *estimate.unlearning()]
+    costs = [*estimate.corpus_stages(), *estimate.query_stages(), *estimate.document_stages()]
+    costs += [*estimate.exact_scores(), *estimate.unlearning()]
     scoring = next(cost for cost in costs if cost.stage == "shard_scores")
     rate, origin = _rate(pipeline, (scoring.flops or 0) / (scoring.tokens or 1), tflops, tokens_per_second)
     notes = [f"Times are for one device at {rate / 1e12:.3g} TFLOP/s: {origin}. Partitions can run side by side."]
@@ -68,6 +71,9 @@ def plan_study(pipeline: Pipeline, tflops: float | None = None, tokens_per_secon
         )
     if fit := max(estimate.fits, key=lambda fit: fit.memory_bytes, default=None):
         notes.append(f"{fit.stage} holds {fit.memory_bytes / 1e9:.2g} GB on the device, beside any model.")
+        if estimate.exact_weights:
+            held = fit.memory_bytes + 4 * estimate.exact_weights
+            notes.append(f"{ExactScores.name} holds {held / 1e9:.2g} GB there: the same, and one whole query.")
     if not sample.drawn:
         notes.append(
             "The sample is counted as if every bin filled; `capprov run --until working_set_manifest` makes it exact."
@@ -110,9 +116,11 @@ class _Estimate:
         self.benchmarks, self.pins = Benchmarks(pipeline), Reader(pipeline, ModelPins)
         self.method, preflight = Method.chosen_by(self.study)(pipeline), pipeline.output("preflight")
         self.size = ModelSize(**{field.name: preflight.facts[field.name] for field in fields(ModelSize)})
-        modules, sketch = preflight.table("model_modules").to_pydict(), self.method.sketch(pipeline)
-        self.vector_bytes = sketch.vector_bytes(len(modules["module"]))
-        self.fits = list(self.method.fits(corpus.rows or np.inf, sketch, modules["inputs"] + modules["outputs"]))
+        modules, sketch = scored_modules(Reader(pipeline, Preflight)), self.method.sketch(pipeline)
+        self.vector_bytes = sketch.vector_bytes(len(modules))
+        self.fits = list(self.method.fits(corpus.rows or np.inf, sketch, modules))
+        self.exact_weights = sum(one.inputs * one.outputs for one in modules) * (ExactScores.name in pipeline.stages)
+        self.query_costs: dict[str, StageCost] = {}
         self.evaluation_flops: dict[str, float] = {}
 
     def _pass(self, stage: str, count: float, lengths: np.ndarray, labelled: np.ndarray | None = None) -> StageCost:
@@ -138,7 +146,7 @@ class _Estimate:
         yield StageCost("working_set", sample.shards, sample.documents, tokens, None, rows and reading, text)
 
     def query_stages(self) -> Iterator[StageCost]:
-        evaluations, gradients, limit = [], [], self.study.attribution.query_token_limit
+        evaluations, limit = [], self.study.attribution.query_token_limit
         for name, settings in self.study.query_sets.items():
             benchmark = self.benchmarks[name]
             tokenizer, count = load_tokenizer(pinned_model(self.pins, settings.model_role)), len(benchmark.items)
@@ -149,7 +157,7 @@ class _Estimate:
             queries = [encode_query(tokenizer, *texts, limit) for texts in ends]
             lengths, labelled = np.array([(len(query.ids), query.labelled) for query in queries]).T
             cost = self._pass("query_gradients", count * len(ends) / len(items), lengths, labelled)
-            gradients.append(replace(cost, documents=count))
+            self.query_costs[name] = replace(cost, documents=count)
 
             read, prefixes = 0, set()
             evaluation = benchmark.evaluation
@@ -161,7 +169,7 @@ class _Estimate:
             tokens = read * count / len(items) + sum(len(tokenizer(text)["input_ids"]) for text in prefixes)
             self.evaluation_flops[name] = 2 * self.size.body_weights * tokens
             evaluations.append(StageCost("benchmark_results", None, count, tokens, self.evaluation_flops[name]))
-        for costs, per_query in ((evaluations, 500), (gradients, self.vector_bytes)):
+        for costs, per_query in ((evaluations, 500), (list(self.query_costs.values()), self.vector_bytes)):
             count, tokens, flops = (sum(getattr(c, name) for c in costs) for name in ("documents", "tokens", "flops"))
             yield StageCost(costs[0].stage, len(costs), count, tokens, flops, None, count * per_query)
 
@@ -183,6 +191,19 @@ class _Estimate:
             rows = sample.documents * (sets - len(self.study.benchmarks)) + 2 * queries * settings.query_top_k
             disk = rows * _BYTES_PER_ROW["scores"]
             yield StageCost("index_scores", sets, sample.documents, flops=product * sample.documents, disk_bytes=disk)
+
+    def exact_scores(self) -> Iterator[StageCost]:
+        if not self.exact_weights:
+            return
+        settings, benchmarks = self.study.attribution, self.study.benchmarks
+        count = len(benchmarks) * min(2 * CANDIDATES * settings.top_k, self.sample.documents)
+        reading = self._pass(ExactScores.name, count, np.minimum(self.sample.lengths, settings.max_tokens))
+        costs = [reading, *(self.query_costs[name] for name in benchmarks)]
+        tokens, flops = (sum(getattr(cost, name) for cost in costs) for name in ("tokens", "flops"))
+        flops += tokens * (2 * self.exact_weights + self.fits[0].memory_bytes / 2)  # whole gradients, and whitening
+        yield replace(
+            reading, partitions=len(benchmarks), tokens=tokens, flops=flops, disk_bytes=count * LONGEST_EXCERPT
+        )
 
     def unlearning(self) -> Iterator[StageCost]:
         if not (settings := self.study.unlearning):

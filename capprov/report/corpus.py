@@ -99,6 +99,9 @@ def _short_bins_table(inputs: ReportInputs) -> list[Block]:
 
 def corpus_section(inputs: ReportInputs) -> Section:
     bins = inputs.rows("corpus_bins")
+    if waves := inputs.rows("wave_reliability"):  # the later waves were drawn, but never read
+        most = (waves[-1]["wave"] + 1) * inputs.study.sample.wave_size
+        bins = [row | {"sampled": min(row["sampled"], most)} for row in bins]
     summary = {row["statistic"]: row["value"] for row in inputs.rows("corpus_summary")}
     documents, sampled = (sum(row[column] for row in bins) for column in ("doc_count", "sampled"))
     filled = [row for row in bins if row["sampled"]]

@@ -1,18 +1,37 @@
-"""The documents that a click on a cell shows."""
+"""A benchmark's strongest documents, and those that a click on a cell shows."""
 
 from collections import Counter
 from typing import Any
 
-from capprov.report.sections import ReportInputs
+from capprov.report.sections import ReportInputs, Table
+from capprov.report.tables import Columns, tabulate
 from capprov.report.wording import number
 
 MOST_ENTRIES, MOST_TEXT = 16_000, 4_000_000
 """Past these, cells list fewer documents and shorter excerpts, so that the page stays small enough to mail."""
 _LONGEST_URL = 200
+_STRONGEST = 10
 
 
 def _cut(text: str, length: int) -> str:
     return text if len(text) <= length + 1 else f"{text[:length]}…"
+
+
+def strongest_documents(inputs: ReportInputs, name: str) -> list[Table]:
+    """Only where they were scored without the sketch, which decides most of a single document's score."""
+    rows = sorted(inputs.rows("exact_scores", benchmark=name), key=lambda row: (-row["score"], row["doc_id"]))
+    if not rows or not inputs.study.report.include_documents:
+        return []
+    copies = {row["doc_id"] for row in inputs.rows("contamination", benchmark=name)}
+    columns: Columns = [
+        ("Score", "{score:+.2g}"),
+        ("Bin", inputs.bin_name),
+        ("Document", lambda row: row["doc_id"] + " (holds a benchmark item)" * (row["doc_id"] in copies)),
+        ("It starts", lambda row: _cut(row["excerpt"], inputs.study.report.excerpt_chars)),
+    ]
+    note = f"The {len(rows):,} strongest candidates, for and against, were scored again without the sketch."
+    shown = [row for row in rows if row["score"] > 0][: min(_STRONGEST, inputs.study.attribution.top_k)]
+    return [tabulate("The most supporting documents", columns, shown, note)]
 
 
 def cell_documents(inputs: ReportInputs) -> dict[str, Any]:
@@ -29,10 +48,14 @@ def cell_documents(inputs: ReportInputs) -> dict[str, Any]:
     for row in sorted(inputs.rows("contamination"), key=lambda row: row["with_answer"]):
         copies[row["benchmark"], row["doc_id"]] = "question and answer" if row["with_answer"] else "question"
     sets, cells = inputs.study.query_sets, []
+    exact = {(row["benchmark"], row["doc_id"]) for row in inputs.rows("exact_scores")}
     for row in kept:
         name = row["benchmark"]
         copy = copies.get((name, row["doc_id"])) or copies.get((sets[name].variant_of or name, row["doc_id"]))
-        cells.append([name, row["bin_id"], row["side"], number(row["score"], "+.2g"), positions[row["doc_id"]], copy])
+        kind = " exactly" if (name, row["doc_id"]) in exact else " by the sketch" if exact else ""
+        cells.append(
+            [name, row["bin_id"], row["side"], number(row["score"], "+.2g") + kind, positions[row["doc_id"]], copy]
+        )
     return {
         "cells": cells,
         "documents": [

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import altair as alt
 import numpy as np
 
+from capprov.report.documents import strongest_documents
 from capprov.report.findings import map_finding, opening_findings, ranked_bins, stands_out, z_text
 from capprov.report.heatmaps import bin_heatmap, difference_heatmap
 from capprov.report.plots import interval_plot, interval_row
@@ -12,7 +13,7 @@ from capprov.report.sections import Block, Figure, Folded, Heading, ReportInputs
 from capprov.report.style import FROM_ZERO
 from capprov.report.tables import Columns, interval_cell, probability_cell, tabulate
 from capprov.report.trust import LEVELS, VERDICTS, blind_spots, short_verdict, trust_sentence, verdict_notes
-from capprov.report.wording import count, listing, probability, signed
+from capprov.report.wording import count, listing, probability, signed, with_interval
 
 _TABLED, _OPPOSING = 10, 5
 
@@ -32,6 +33,20 @@ def _map_figure(inputs: ReportInputs, name: str) -> Figure:
     chart = bin_heatmap(inputs.taxonomy, rows, faded=trust["verdict"] == "mostly_noise")
     notes = [*verdict_notes("map", trust), *(blind_spots(inputs, trust) if any(map(stands_out, rows)) else [])]
     return Figure(f"map-{inputs.stem(name)}", f"Influence on {name}", caption, chart, [name], name, notes)
+
+
+def _pooled_figure(inputs: ReportInputs, name: str) -> list[Figure]:
+    rows = [
+        row | {"detail": f"score {with_interval(row['pooled_score'], row['pooled_low'], row['pooled_high'], '+.2g')}"}
+        for row in inputs.rows("bin_matrices", benchmark=name)
+        if row["pooled_zscore"] is not None
+    ]
+    caption = (
+        "Each bin is shrunk towards what its topic and format predict, as far as its noise warrants. This is the best "
+        "guess at the map that a far larger study would give, on the same scale, so noise alone leaves it pale."
+    )
+    chart = bin_heatmap(inputs.taxonomy, rows, "pooled_zscore", "pooled z")
+    return [Figure(f"pooled-{inputs.stem(name)}", f"Pooled influence on {name}", caption, chart, [name])] * bool(rows)
 
 
 def _marginals_figure(inputs: ReportInputs, name: str) -> list[Figure]:
@@ -119,8 +134,10 @@ def _map_blocks(inputs: ReportInputs, name: str) -> list[Block]:
     return [
         map_finding(inputs, name),
         _map_figure(inputs, name),
+        *_pooled_figure(inputs, name),
         *_marginals_figure(inputs, name),
         *([" ".join(trust_sentence(inputs, row) for row in marginals)] if len(inputs.axes) > 1 and marginals else []),
+        *strongest_documents(inputs, name),
         _strongest_table(inputs, name),
         Folded("Corpus-weighted and absolute mass", list(_mass_figures(inputs, name))),
         Folded("Right against wrong answers", _correctness(inputs, name)),

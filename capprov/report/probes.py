@@ -73,15 +73,20 @@ def _recurrent_blocks(inputs: ReportInputs) -> list[Block]:
 
 def _variants(inputs: ReportInputs) -> tuple[list[str], list[Block]]:
     sets, found = inputs.study.query_sets, pairs(inputs)
-    variants = {name: settings.variant_of for name, settings in sets.items() if settings.variant_of}
+    variants = {name: own.variant_of for name, own in sets.items() if own.variant_of and not own.is_template}
     if not variants:
         return [], []
     loadings = {row["benchmark"]: row["loading"] for row in inputs.rows("register_loadings")}
     best = {row["benchmark"]: inputs.bin_name(row) for row in inputs.rows("bin_intervals", rank=1)}
+
+    def change(original: str, name: str) -> str:
+        key = "objective" if sets[original].variant == sets[name].variant else "variant"
+        return " → ".join(getattr(sets[one].queries, key) for one in (original, name))
+
     rows = [
         [
             original,
-            f"{sets[original].variant} → {sets[name].variant}",
+            change(original, name),
             with_interval(row["pearson"], row["low"], row["high"]),
             signed(row["spearman"]),
             f"{signed(loadings.get(original))} → {signed(loadings.get(name))}",

@@ -8,7 +8,9 @@ from capprov.report.plots import panels
 from capprov.report.sections import Block, Figure, ReportInputs, Section, Table
 from capprov.report.style import CATEGORIES
 from capprov.report.tables import Columns, interval_cell, tabulate
+from capprov.report.template import template_check
 from capprov.report.wording import listing, number
+from capprov.schemas.analysis import wave_verdict
 from capprov.schemas.rows import Row
 
 VERDICTS = {
@@ -56,6 +58,8 @@ def blind_spots(inputs: ReportInputs, row: Row) -> list[str]:
 def _more_documents(inputs: ReportInputs) -> str:
     if inputs.partial:
         return "more documents in each bin (score the remaining waves)"
+    if any(row["decision"] == "reached" for row in inputs.rows("wave_reliability")):
+        return "more documents in each bin (sample.until_reliability)"
     filled = sum(row["sampled"] > 0 for row in inputs.rows("corpus_bins"))
     if sum(row["doc_count"] > 0 for row in inputs.rows("underfilled_bins")) > filled / 2:
         return "more documents in each bin (most have run out: add to the corpus, or lower sample.min_tokens)"
@@ -169,6 +173,20 @@ def _agreement_table(inputs: ReportInputs) -> Table:
     return tabulate("Agreement, and consistency of the top bins", columns, rows, note, folded=True)
 
 
+def _waves(inputs: ReportInputs) -> tuple[list[str], list[Block]]:
+    if not (rows := inputs.rows("wave_reliability")):
+        return [], []
+    columns: Columns = [
+        ("Wave", lambda row: f"{row['wave'] + 1}"),
+        ("Documents", "{documents:,}"),
+        ("", "{benchmark}"),
+        ("Reliability", "{reliability:.2f}"),
+        ("At most, with endless documents", "{ceiling:.2f}"),
+    ]
+    table = tabulate("Reliability after each wave", columns, rows, folded=True)
+    return [wave_verdict(rows[-1], inputs.study.sample.until_reliability)], [table]
+
+
 def trust_section(inputs: ReportInputs) -> Section:
     columns: Columns = [
         ("", "{benchmark}"),
@@ -178,13 +196,16 @@ def trust_section(inputs: ReportInputs) -> Section:
         *((source.capitalize(), f"{{{source}:.2f}}") for source in _SOURCES),
         ("Needs more", "{limited_by}"),
     ]
+    (stopped, wave_blocks), (templated, template_blocks) = _waves(inputs), template_check(inputs)
     blocks: list[Block] = [
         "Three things were drawn at random: the documents of each bin, the queries, and the projections that "
         "compress the gradients. Each adds noise, which can be measured wherever at least two were drawn.",
         reliability_figure(inputs),
         tabulate("Reliability of each map and marginal", columns, level_rows(inputs, "map_reliability")),
         _agreement_table(inputs),
+        *wave_blocks,
+        *template_blocks,
         _gate_table(inputs),
         *_subset_table(inputs),
     ]
-    return Section("trust", "How far to trust the maps", [], blocks)
+    return Section("trust", "How far to trust the maps", stopped + templated, blocks)

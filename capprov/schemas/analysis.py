@@ -3,6 +3,7 @@
 import pyarrow as pa
 
 from capprov.schemas import AXIS, BENCHMARK, BIN, DOC_ID, FORMAT, TOPIC, column, count, interval, real, table, text
+from capprov.schemas.rows import Row
 
 _LABEL = [AXIS, text("label", "The topic's or format's slug.")]
 LEVEL = text("level", "`grid` for the map of bins; `topic` or `format` for a marginal.")
@@ -19,7 +20,35 @@ BIN_MATRICES = table(
     real("signed_mass", "The sum of their scores."),
     real("absolute_mass", "The sum of their absolute scores; null for a probe without document scores."),
     real("natural_mass", "The mean times the bin's share of the labelled corpus's documents."),
+    real("pooled_score", "The mean, shrunk towards what its topic and format predict. It needs two documents a bin."),
+    real("pooled_zscore", "Its distance from the average bin, in standard deviations of the map without noise."),
+    *interval("The lower end of the pooled score's interval.", "pooled_"),
 )
+
+DECISIONS = {
+    "go_on": "some map is still below a reliability of {target}, so another wave is wanted",
+    "reached": "scoring stopped because every benchmark's map reached a reliability of {target}",
+    "cannot_help": "scoring stopped because more documents cannot help: the noise of queries and projections alone "
+    "keeps each map that is below a reliability of {target} there",
+    "sample_spent": "scoring stopped short of a reliability of {target} because the sample is spent: raise "
+    "sample.docs_per_bin to go on",
+    "corpus_spent": "scoring stopped short of a reliability of {target} because the corpus has no more documents",
+}
+WAVE_RELIABILITY = table(
+    count("wave", "The last wave in the map, from 0."),
+    BENCHMARK,
+    count("documents", "Scored documents up to that wave."),
+    RELIABILITY,
+    real("ceiling", "The most that it could be with endless documents. It errs high."),
+    column("reached", pa.bool_(), "Whether it is at least `sample.until_reliability`, and not by luck."),
+    text("decision", f"For the study: {', '.join(f'`{name}`' for name in DECISIONS)}."),
+)
+
+
+def wave_verdict(row: Row, target: float | None) -> str:
+    words = DECISIONS[row["decision"]].format(target=target)
+    return f"After wave {row['wave'] + 1}, with {row['documents']:,} documents, {words}."
+
 
 BAR_WIDTH, HISTOGRAM_REACH = 0.25, 8.0  # in standard deviations
 

@@ -16,6 +16,15 @@ TOP_DOCUMENTS = table(BENCHMARK, SIDE, PLACE, DOC_ID, SCORE, *BIN)
 QUERY_TOP_DOCUMENTS = table(BENCHMARK, QUERY_ID, SIDE, PLACE, DOC_ID, SCORE, *BIN)
 _EXCERPT = [text("url", "The document's address."), text("excerpt", "The start of its text.")]
 BIN_DOCUMENTS = table(BENCHMARK, *BIN, SIDE, PLACE, DOC_ID, SCORE, TOKEN_COUNT, *_EXCERPT)
+LONGEST_EXCERPT = 1000
+EXACT_SCORES = table(
+    BENCHMARK,
+    DOC_ID,
+    column("score", pa.float32(), "Without the sketch. Positive supports the benchmark."),
+    column("sketched_score", pa.float32(), "Its estimate in `document_scores`."),
+    *BIN,
+    *_EXCERPT,
+)
 GRADIENT_QUERIES = table(
     BENCHMARK,
     QUERY_ID,

@@ -1,8 +1,11 @@
 """The stages that pin and check the study's models before any long work."""
 
+from __future__ import annotations
+
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from capprov.graph import STUDY, Facts, Input, Reader, Recipe, Setting, Stage, stands_for, when_on
 from capprov.messages import CapprovError, console
@@ -11,6 +14,9 @@ from capprov.schemas import count, table, text
 from capprov.stages.example import ExampleInputs
 from capprov.study.attribution import Role
 from capprov.study.unlearning import TrainerSettings
+
+if TYPE_CHECKING:
+    from capprov.attribution.modules import Module
 
 MODEL_PINS = table(
     text("role", "`documents` or `queries`."),
@@ -61,6 +67,7 @@ class Preflight(Stage):
     tables = {"model_modules": MODEL_MODULES}
 
     pins = Input(ModelPins)
+    method = Setting(STUDY.attribution.method)
     engine = Setting(STUDY.attribution.engine)
     max_tokens = Setting(STUDY.attribution.max_tokens)
     max_query_tokens = Setting(STUDY.attribution.max_query_tokens)
@@ -91,3 +98,9 @@ class Preflight(Stage):
             console.print(f"warning: these weights get no gradient: {', '.join(model.uncovered)}")
         self.write_tables(out, model_modules=[{"module": module.name, **asdict(module)} for module in model.modules])
         return {"loop": model.loop, **asdict(model.size), "uncovered": model.uncovered}
+
+
+def scored_modules(preflight: Reader) -> list[Module]:
+    from capprov.attribution.modules import Module
+
+    return [Module(*row.values()) for row in preflight.rows("model_modules")]

@@ -15,6 +15,8 @@ from capprov.stages.analysis.matrices import BinMatrices, Captions
 from capprov.stages.analysis.profiles import Consensus, LexicalProfiles
 from capprov.stages.analysis.scores import BinDocuments, ScoreDistributions
 from capprov.stages.analysis.trust import Contrasts, Correctness, Stability
+from capprov.stages.analysis.waves import WaveReliability
+from capprov.stages.attribution.exact import ExactScores
 from capprov.stages.corpus.sampling import WorkingSetManifest
 from capprov.stages.corpus.statistics import CorpusStatistics
 from capprov.stages.evaluation.contamination import Contamination
@@ -68,6 +70,8 @@ class _Sources(Inputs):
     distributions = Input(ScoreDistributions)
     documents = Input(BinDocuments, optional=True)
     unlearning = Input(UnlearningOutcomes, optional=True)
+    exact = Input(ExactScores, optional=True)
+    waves = Input(WaveReliability, optional=True)
 
     def readers(self) -> list[Reader]:
         return [declared.read(self) for declared in self.declarations() if isinstance(declared, Input)]
@@ -77,7 +81,8 @@ class Report(Stage):
     """One offline HTML page with every figure, and one row for each of the findings that open it."""
 
     name = "report"
-    version = 2
+    version = 3
+    released_versions = {"5f8daaf": 2}
     tables = {"findings": FINDINGS}
     pages = (REPORT_FILE,)
 
@@ -88,8 +93,8 @@ class Report(Stage):
     def _everything(self) -> Recipe:
         """Observing stages are left out: what they saw is in the recipes after them, without its location."""
         assets = {
-            stage.name: [str(stage.version), str(len(own)), fingerprint(own) if stage.partitions else own[0]]
-            for stage, own in self.upstream_addresses().items()
+            stage.name: [str(version), str(len(own)), fingerprint(own) if stage.partitions else own[0]]
+            for stage, version, own in self.upstream_addresses()
             if not stage.observes
         }
         names = sorted(assets, key=[*(_EXAMPLE_ORDER if self.study.example else _ORDER), *assets].index)

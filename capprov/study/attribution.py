@@ -1,10 +1,10 @@
 """The `model` and `attribution` sections."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from capprov.study.base import ModelName, Settings
+from capprov.study.base import KeyMistake, ModelName, Settings
 
 Precision = Literal["fp32", "tf32", "bf16"]
 Role = Literal["documents", "queries"]
@@ -30,9 +30,13 @@ class PreconditionerSettings(Settings):
     """Added to each module's eigenvalues, as a multiple of their mean."""
 
 
+def _with_defaults(section: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+    return section | {key: value for key, value in defaults.items() if key not in section}
+
+
 class AttributionSettings(Settings):
-    method: Literal["trackstar"] = "trackstar"
-    """How gradients become scores."""
+    method: Literal["trackstar", "kronecker"] = "trackstar"
+    """How gradients become scores: as in the paper, or whitened before the sketch. That changes three defaults."""
     max_tokens: int = Field(default=1024, ge=2)
     """Documents are cut to this many tokens."""
     max_query_tokens: int | None = Field(default=None, ge=2)
@@ -61,6 +65,23 @@ class AttributionSettings(Settings):
     """Tokens in one pass. It changes no result. Default: chosen for the device."""
     checkpoint_seconds: float = Field(default=300, ge=0)
     """How much work a killed job can lose."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_method(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or data.get("method") != "kronecker":
+            return data
+        data = _with_defaults(data, projection_dim=32, normalization="per_module")
+        if isinstance(fit := data.get("preconditioner", {}), dict):
+            data["preconditioner"] = _with_defaults(fit, damping=0.01)
+        return data
+
+    @model_validator(mode="after")
+    def _suit_the_method(self) -> Self:
+        for key, value in (("preconditioner", None), ("normalization", "global"), ("engine", "bergson")):
+            if self.method == "kronecker" and getattr(self, key) == value:
+                raise KeyMistake(f"{value or 'null'} needs `method: trackstar`", key)
+        return self
 
     @property
     def query_token_limit(self) -> int:

@@ -87,8 +87,9 @@ class QueryStyle(Overridable):
 
 
 class QuerySettings(QueryStyle):
-    compare_variants: Annotated[list[Literal[Variant, Objective]], OneOrMany] = []
-    """Adds each benchmark again in these variants or with these objectives, as probes named `<benchmark>.<variant>`."""
+    compare_variants: Annotated[list[Literal[Variant, Objective, "template"]], OneOrMany] = []
+    """Adds each benchmark again in these variants or with these objectives, as probes named `<benchmark>.<variant>`.
+    `template` adds the prompt's template without any content, for probes too."""
 
 
 class Columns(Overridable):
@@ -230,6 +231,10 @@ class BenchmarkSettings(Settings):
         """The benchmark that this query set repeats, if `queries.compare_variants` added it."""
         return None
 
+    @property
+    def is_template(self) -> bool:
+        return isinstance(self, _Template)
+
 
 class _Repeat(BenchmarkSettings):
     original: str
@@ -237,6 +242,10 @@ class _Repeat(BenchmarkSettings):
     @property
     def variant_of(self) -> str:
         return self.original
+
+
+class _Template(_Repeat):
+    pass
 
 
 def expand_query_sets(
@@ -249,15 +258,19 @@ def expand_query_sets(
         for name, settings in {**benchmarks, **probes}.items()
     }
     taken = {name.casefold() for name in sets}
-    for name in benchmarks:
+    for name, own in list(sets.items()):
         for variant in queries.compare_variants:
             key = "objective" if variant in get_args(Objective) else "variant"
-            if variant == getattr(sets[name].queries, key):
+            if variant != "template" and (name in probes or variant == getattr(own.queries, key)):
                 continue
             repeat = f"{name}.{variant}"
             if repeat.casefold() in taken:
                 message = f"it needs the name {repeat!r}, which the study already uses"
                 raise KeyMistake(message, "queries", "compare_variants")
-            style = sets[name].queries.model_copy(update={key: variant})
-            sets[repeat] = _Repeat.model_construct(**{**dict(sets[name]), "queries": style, "original": name})
+            fields: dict[str, Any] = {**dict(own), "original": name}
+            if variant == "template":
+                fields["evaluation"] = EvaluationSettings(enabled=False)
+            else:
+                fields["queries"] = own.queries.model_copy(update={key: variant})
+            sets[repeat] = (_Template if variant == "template" else _Repeat).model_construct(**fields)
     return sets

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from capprov.study.base import Encoding, ModelName, Names, OneOrMany, Settings, StudyPath
+from capprov.study.base import Encoding, KeyMistake, ModelName, Names, OneOrMany, Settings, StudyPath
 from capprov.study.taxonomy import WEB_ORGANIZER, Axis, Label, Taxonomy, signs
 
 LabelSource = Literal["fields", "classifier", "zero_shot"]
@@ -228,9 +228,16 @@ class SampleSettings(Settings):
     """Keys the hash that orders the documents."""
     wave_size: PositiveInt = 500
     """Documents of each bin in one shard. It changes no score."""
+    until_reliability: float | None = Field(default=None, gt=0, lt=1)
+    """Scores wave after wave, and stops once each benchmark's map is this reliable or more documents cannot help."""
 
     @model_validator(mode="after")
     def _one_draw(self) -> Self:
+        by_count = not (self.tokens_per_bin or self.proportional_docs)
+        one_wave = by_count and self.docs_per_bin <= self.wave_size and "wave_size" not in self.model_fields_set
+        if self.until_reliability and one_wave:
+            message = f"it can stop only between waves, and one wave is {self.wave_size} documents a bin. Set wave_size"
+            raise KeyMistake(message, "until_reliability")
         draws = [key for key in ("docs_per_bin", "tokens_per_bin", "proportional_docs") if getattr(self, key)]
         if len(given := [key for key in draws if key in self.model_fields_set]) > 1:
             raise ValueError(f"{given[0]} and {given[1]} are two ways to draw: give only one")

@@ -56,6 +56,15 @@ class Study(Settings):
             self.unlearning.check_names(self.taxonomy, self.benchmarks, self.query_sets)
         return self
 
+    @model_validator(mode="after")
+    def _waves_can_be_judged(self) -> Self:
+        keys = "sample", "until_reliability"
+        if self.sample.until_reliability and self.attribution.projections < 2:
+            raise KeyMistake("reliability cannot be measured with one projection. Raise attribution.projections", *keys)
+        if self.sample.until_reliability and self.attribution.allow_partial:
+            raise KeyMistake("this and attribution.allow_partial both choose the waves. Give only one", *keys)
+        return self
+
     @property
     def taxonomy(self) -> Taxonomy:
         return self.labels.build_taxonomy()

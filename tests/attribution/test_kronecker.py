@@ -1,99 +1,157 @@
-"""The candidate method in `benchmarks/`, against whole gradients and factors from plain autograd."""
+"""The Kronecker method and its exact scores, against whole gradients and factors from plain autograd."""
 
+import numpy as np
 import pytest
 import scipy.linalg
 import torch
 import torch.nn.functional as F
 from attribution_support import full_gradients, relative_error
-from kronecker_factors import factor_blocks
-from kronecker_method import with_kronecker
-from support import corpus_rows, question_rows, write_jsonl, write_study
+from support import corpus_rows, question_rows, save_tiny_model, write_jsonl, write_study
+from transformers import AutoConfig, AutoModelForCausalLM, Olmo3Config
 
-from capprov import open_study
+from capprov import CapprovError, open_study
+from capprov.attribution import kronecker
 from capprov.attribution.library import create_module_projection_matrix
+from capprov.attribution.modules import modules_for
 from capprov.models.loading import load_fresh_model, load_tokenizer, pin_model, release_model
 from capprov.models.tokens import Example, encode_query
 from capprov.planning.costs import plan_study
 
-SETTINGS = {"max_tokens": 32, "projections": 2, "preconditioner": {"docs": 99, "damping": 0.05}}
+SETTINGS = {"method": "kronecker", "max_tokens": 32, "projections": 2, "top_k": 3, "preconditioner": {"docs": 99}}
+SCORED = {"olmo3": ("v_proj", "o_proj", "down_proj"), "gpt2": ("c_attn", "c_proj")}
 
 
 def study(folder, model, attribution=(), **sections):
-    path = write_study(folder, model, attribution=SETTINGS | dict(attribution), **sections)
-    return with_kronecker(open_study(path, folder / "store"))
+    path = write_study(folder, model, attribution=SETTINGS | dict(attribution), analysis={"draws": 100}, **sections)
+    return open_study(path, folder / "store")
 
 
-def inverse_roots(model, examples, widest):
-    """Each module's damped S^(-1/2) and A^(-1/2), one example at a time and in fp64."""
-    layers = {name: layer for name, layer in model.base_model.named_modules() if isinstance(layer, torch.nn.Linear)}
-    seen, rows = {}, {(name, side): [] for name in layers for side in (0, 1)}
-    hooks = [layer.register_forward_hook(lambda m, a, out: seen.update({m: (a[0], out)})) for layer in layers.values()]
-    for example in examples:
-        ids = torch.tensor(example.ids)
-        embedded = model.get_input_embeddings()(ids[None, :-1]).requires_grad_()
-        loss = F.cross_entropy(model(inputs_embeds=embedded).logits[0], ids[1:], reduction="sum")
-        gradients = torch.autograd.grad(loss, [seen[layer][1] for layer in layers.values()])
-        for (name, layer), gradient in zip(layers.items(), gradients, strict=True):
-            rows[name, 0].append(gradient[0])
-            rows[name, 1].append(seen[layer][0][0].detach())
-    for hook in hooks:
-        hook.remove()
-    roots = {}
-    for key, parts in rows.items():
-        values = torch.cat(parts).double()
-        moments = torch.block_diag(*(part.T @ part for part in values.split(factor_blocks(values.shape[1], widest), 1)))
-        damped = moments + 0.05 * moments.diagonal().mean() * torch.eye(len(moments))
-        inverse = torch.linalg.inv(damped)
-        roots[key] = torch.from_numpy(scipy.linalg.sqrtm(inverse / (inverse @ moments).trace()).real)
-    return roots
+class Oracle:
+    """The definitions, one example at a time and in fp64."""
+
+    def __init__(self, folder, widest=1024):
+        self.model, self.tokenizer = (load(pin_model(str(folder))) for load in (load_fresh_model, load_tokenizer))
+        self.documents = {row["id"]: Example(self.tokenizer(row["text"])["input_ids"][:32]) for row in corpus_rows()}
+        scored = SCORED[self.model.config.model_type]
+        layers = {name: layer for name, layer in self.model.base_model.named_modules() if name.endswith(scored)}
+        self.weights = {name: 0.25 if name.endswith(scored[0]) else 1 for name in layers}
+        seen, rows = {}, {(name, side): [] for name in layers for side in (0, 1)}
+        hooks = [one.register_forward_hook(lambda m, a, out: seen.update({m: (a[0], out)})) for one in layers.values()]
+        for example in self.documents.values():
+            ids = torch.tensor(example.ids)
+            embedded = self.model.get_input_embeddings()(ids[None, :-1]).requires_grad_()
+            loss = F.cross_entropy(self.model(inputs_embeds=embedded).logits[0], ids[1:], reduction="sum")
+            gradients = torch.autograd.grad(loss, [seen[layer][1] for layer in layers.values()])
+            for (name, layer), gradient in zip(layers.items(), gradients, strict=True):
+                rows[name, 0].append(gradient[0])
+                rows[name, 1].append(seen[layer][0][0].detach())
+        for hook in hooks:
+            hook.remove()
+        self.roots = {}
+        for (name, side), parts in rows.items():
+            values = torch.cat(parts).double()
+            count, unit = -(-values.shape[1] // widest), torch.eye(values.shape[1], dtype=torch.float64)
+            blocks = values.split([(len(unit) + block) // count for block in range(count)], 1)
+            moments = torch.block_diag(*(part.T @ part for part in blocks))
+            root = scipy.linalg.sqrtm(torch.linalg.inv(moments + 0.01 * moments.diagonal().mean() * unit)).real
+            self.roots[name, side] = unit if (self.weights[name], side) == (0.25, 0) else torch.from_numpy(root)
+
+    def vector(self, examples, sketch=lambda name, white: white, model=None):
+        """Of the first example less the mean of the others."""
+        gold, *wrong = (full_gradients(model or self.model, example) for example in examples)
+        parts = []
+        for name, weight in self.weights.items():
+            gradient = gold[name] - sum(one[name] for one in wrong) / max(len(wrong), 1)
+            white = sketch(name, self.roots[name, 0] @ gradient.double() @ self.roots[name, 1])
+            parts.append(white.flatten() / white.norm() * weight**0.5)
+        return torch.cat(parts)
+
+    def scores(self, doc_ids, margin=False, asked=None, **how):
+        queries = []
+        for row in question_rows(8, 1):
+            choices = list(row["choices"])
+            ends = [choices.pop(row["answer"]), *(choices if margin else ())]
+            prompt = f"Question: {row['question']}\nAnswer:"
+            examples = [encode_query(self.tokenizer, prompt, f" {end}", 32) for end in ends]
+            queries.append(self.vector(examples, model=asked, **how))
+        return [float(self.vector([self.documents[one]], **how) @ torch.stack(queries).mean(0)) for one in doc_ids]
 
 
-@pytest.mark.parametrize("widest", [1024, 20])
-def test_scores_are_cosines_of_whitened_sketches(tmp_path, tiny_model, monkeypatch, widest):
-    monkeypatch.setattr(factor_blocks, "__defaults__", (widest,))
+def sketch_under(seed):
+    def sketch(name, white):
+        left, right = (
+            create_module_projection_matrix(name, side, 32, size, torch.float32, "cpu", "rademacher", "jl", seed)
+            for side, size in zip(("left", "right"), white.shape, strict=True)
+        )
+        return left.double() @ white @ right.double().T
+
+    return sketch
+
+
+def of_alpha(pipeline, table):
+    return pipeline.table(table).to_pandas().query("benchmark == 'alpha'")
+
+
+@pytest.mark.parametrize(("family", "widest"), [("olmo3", 1024), ("olmo3", 20), ("gpt2", 1024)])
+def test_scores_are_cosines_of_whitened_gradients(tmp_path, monkeypatch, family, widest):
+    monkeypatch.setattr(kronecker, "_WIDEST_BLOCK", widest)
     release_model()  # its engine is kept by recipe, which the line above does not change
-    pipeline = study(tmp_path, tiny_model)
-    pipeline.run("bin_matrices")
-    model, tokenizer = (load(pin_model(str(tiny_model))) for load in (load_fresh_model, load_tokenizer))
-    documents = {row["id"]: Example(tokenizer(row["text"])["input_ids"][:32]) for row in corpus_rows()}
-    roots = inverse_roots(model, documents.values(), widest)
-
-    def vectors(example):
-        sketches = {None: [], 1: []}
-        for name, gradient in full_gradients(model, example).items():
-            white = roots[name, 0] @ gradient.double() @ roots[name, 1]
-            for seed, own in sketches.items():
-                left, right = (
-                    create_module_projection_matrix(
-                        name, side, 16, size, torch.float32, "cpu", "rademacher", "jl", seed
-                    )
-                    for side, size in zip(("left", "right"), white.shape, strict=True)
-                )
-                own.append((left.double() @ white @ right.double().T).flatten())
-        return F.normalize(torch.stack([torch.cat(own) for own in sketches.values()]), dim=1)
-
-    queries = pipeline.table("benchmark_queries").to_pandas().query("benchmark == 'alpha'")
-    mean = torch.stack(
-        [vectors(encode_query(tokenizer, q.prompt, q.completion, 32)) for q in queries.itertuples()]
-    ).mean(0)
-    scores = pipeline.table("document_scores").to_pandas().query("benchmark == 'alpha'")
-    expected = [(vectors(documents[doc_id]) * mean).sum(1).tolist() for doc_id in scores.doc_id]
-    assert relative_error([list(own) for own in scores.projection_scores], expected) < 1e-3
+    folder = save_tiny_model(tmp_path / "model")
+    if family == "gpt2":
+        config = AutoConfig.for_model(family, vocab_size=400, n_embd=32, n_layer=2, n_head=4, n_positions=64)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    pipeline, oracle = study(tmp_path, folder), Oracle(folder, widest)
+    pipeline.run("bin_matrices"), pipeline.run("exact_scores")
+    assert pipeline.table("model_modules")["module"].to_pylist() == list(oracle.weights)
+    scores, exact = of_alpha(pipeline, "document_scores"), of_alpha(pipeline, "exact_scores")
+    expected = [oracle.scores(scores.doc_id, sketch=sketch_under(seed)) for seed in (None, 1)]
+    assert relative_error(np.stack(scores.projection_scores).T, expected) < 1e-3
+    assert relative_error(exact.score.tolist(), oracle.scores(exact.doc_id)) < 1e-3
     maps, sums = (pipeline.table(name)["mean_score"].to_pandas() for name in ("bin_matrices", "bin_sum_scores"))
     assert maps.tolist() == pytest.approx(sums.tolist(), abs=1e-6, nan_ok=True)
 
 
+def test_exact_scores_follow_a_margin_and_a_second_model(tmp_path, tiny_model):
+    asked = save_tiny_model(tmp_path / "asked", seed=1)
+    pipeline = study(tmp_path, {"documents": str(tiny_model), "queries": str(asked)}, queries={"objective": "margin"})
+    pipeline.run("exact_scores")
+    exact = of_alpha(pipeline, "exact_scores")
+    expected = Oracle(tiny_model).scores(exact.doc_id, margin=True, asked=load_fresh_model(pin_model(str(asked))))
+    assert relative_error(exact.score.tolist(), expected) < 1e-3
+
+
+def test_every_list_of_documents_goes_by_the_exact_scores(tmp_path, tiny_model):
+    pipeline = study(tmp_path, tiny_model, {"projection_dim": 2})
+    pipeline.run()
+    sketched, exact = (
+        of_alpha(pipeline, name).set_index("doc_id").score for name in ("document_scores", "exact_scores")
+    )
+    assert set(exact.index) == {*sketched.nlargest(9).index, *sketched.nsmallest(9).index}
+    listed = of_alpha(pipeline, "top_documents")
+    assert listed.doc_id.tolist() == [*exact.nlargest(3).index, *exact.nsmallest(3).index]
+    assert listed.doc_id.tolist()[:3] != list(sketched.nlargest(3).index)
+    assert listed.score.tolist() == exact[listed.doc_id].tolist()
+    cells = of_alpha(pipeline, "bin_documents")
+    assert cells.score.tolist() == exact.combine_first(sketched)[cells.doc_id].tolist()
+    page = pipeline.output("report").file("report.html").read_text()
+    assert f"<td>{listed.doc_id.iloc[0]}</td>" in page and " exactly" in page
+
+    private = study(tmp_path, tiny_model, {"projection_dim": 2}, report={"include_documents": False})
+    assert [built.output.stage for built in private.run() if not built.reused] == ["report"]
+    assert listed.doc_id.iloc[0] not in private.output("report").file("report.html").read_text()
+
+
 def test_neither_benchmarks_nor_the_split_into_jobs_fit_it_again(tmp_path, tiny_model):
-    first = study(tmp_path, tiny_model).run("shard_scores")
-    assert not {"value_curvature", "preconditioner"} & {built.output.stage for built in first}
-    split = {"preconditioner": SETTINGS["preconditioner"] | {"docs_per_partition": 7}, "batch_tokens": 50}
-    rebuilt = {
-        built.output.stage for built in study(tmp_path, tiny_model, split).run("shard_scores") if not built.reused
-    }
-    assert not {"whitened_projections", "query_gradients", "shard_scores"} & rebuilt
+    def rebuilt(until, **settings):
+        return {str(built.output) for built in study(tmp_path, tiny_model, settings).run(until) if not built.reused}
+
+    assert not [name for name in rebuilt("exact_scores") if name.startswith(("value_curvature", "preconditioner["))]
+    changed = rebuilt("exact_scores", preconditioner={"docs": 99, "docs_per_partition": 7}, batch_tokens=50)
+    assert not [name for name in changed if name.startswith(("whitened", "query_gradients", "shard_scores", "exact"))]
+    assert rebuilt("exact_scores", top_k=2) == {"document_scores", "exact_scores[alpha]", "exact_scores[beta]"}
     write_jsonl(tmp_path / "beta.jsonl", question_rows(5, 9))
-    rebuilt = {str(built.output) for built in study(tmp_path, tiny_model).run("query_vectors") if not built.reused}
-    assert "query_gradients[beta]" in rebuilt and not {"whitened_projections", "query_vectors[alpha]"} & rebuilt
+    changed = rebuilt("query_vectors")
+    assert "query_gradients[beta]" in changed and not {"whitened_projections", "query_vectors[alpha]"} & changed
 
 
 def test_another_fit_is_not_served_by_the_engine_of_the_last(tmp_path, tiny_model):
@@ -105,11 +163,30 @@ def test_another_fit_is_not_served_by_the_engine_of_the_last(tmp_path, tiny_mode
     assert relative_error(*scores) > 0.05
 
 
+@pytest.mark.parametrize("setting", [{"preconditioner": None}, {"normalization": "global"}, {"engine": "bergson"}])
+def test_settings_of_the_other_method_are_refused(tmp_path, tiny_model, setting):
+    with pytest.raises(CapprovError, match=f"attribution.{next(iter(setting))}.*needs `method: trackstar`"):
+        study(tmp_path, tiny_model, setting)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "opt", "phi", "phi3", "falcon", "gptj", "bloom", "gemma2"])
+def test_each_family_keeps_its_values_and_the_two_layers_that_write_to_the_stream(family):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, num_hidden_layers=1))
+    modules = modules_for(model, "kronecker")
+    assert sorted(module.makes_values for module in modules) == [False, False, True]
+    assert {module.outputs for module in modules if not module.makes_values} == {model.config.hidden_size}
+
+
 def test_the_plan_gives_what_it_stores_and_holds(tmp_path, tiny_model):
     pipeline = study(tmp_path, tiny_model)
-    plan = plan_study(pipeline, tflops=1)
-    [cost] = [cost for cost in plan.stages if cost.stage == "whitened_projections"]
-    stored = pipeline.run("whitened_projections")[-1].output.receipt["files"]["projections.safetensors"]["bytes"]
-    assert cost.disk_bytes == pytest.approx(stored, rel=0.05)
-    assert any(note.startswith("whitened_projections holds") for note in plan.notes)
-    assert (factor_blocks(11_008).count(1001), sum(factor_blocks(11_008)), factor_blocks(576)) == (8, 11_008, [576])
+    costs = {cost.stage: cost for cost in plan_study(pipeline, tflops=1).stages}
+    pipeline.run("exact_scores")
+    stored = sum(file["bytes"] for file in pipeline.output("whitened_projections").receipt["files"].values())
+    assert costs["whitened_projections"].disk_bytes == pytest.approx(stored, rel=0.05)
+    assert costs["exact_scores"].documents == len(pipeline.table("exact_scores"))
+
+    large = save_tiny_model(tmp_path / "7b")
+    Olmo3Config().save_pretrained(large)
+    notes = " ".join(plan_study(study(tmp_path, large, {"projections": 4}), tflops=1).notes)
+    assert "whitened_projections holds 4.1 GB" in notes and "exact_scores holds 14 GB" in notes

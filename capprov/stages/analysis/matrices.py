@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 from safetensors.numpy import load_file
 
-from capprov.analysis.maps import Array, Bins, BinTotals, aggregate_scores, bin_matrix_rows
+from capprov.analysis.maps import Array, Bins, BinTotals, aggregate_scores, bin_matrix_rows, values_at
 from capprov.analysis.noise import Evidence
 from capprov.analysis.resampling import Blocks, read_blocks
 from capprov.graph import STUDY, Facts, Input, Inputs, Reader, Recipe, Setting, Stage, Uses, stands_for
@@ -71,10 +71,21 @@ def topic_marginals(maps: Reader, benchmark: str) -> dict[str, float]:
     return {topic: fmean(known(rows, "zscore")) for (topic,), rows in filled.items()}
 
 
+def _evidence(scores: Scores, bin_scores: Reader, name: str, bins: int) -> Evidence:
+    """A probe without document scores has its documents in two blocks, the halves."""
+    blocks = scores.benchmarks.cached("blocks", lambda: read_blocks(scores.files, bins))
+    arrays = load_file(bin_scores[query_set_key(name)].file(QUERY_BIN_ARRAYS))
+    own = blocks.get(name) or Blocks(arrays["counts"], arrays["halves"].astype(float) * arrays["counts"])
+    return Evidence(own, arrays["queries"], arrays["projections"], arrays.get("cells"))
+
+
 class BinMatrices(Stage):
-    """One row for each benchmark or probe and each bin of the taxonomy: the bin's mean score, z and mass."""
+    """One row for each benchmark or probe and each bin of the taxonomy: the bin's mean score, z and mass, and its
+    score once pooled with its topic and format."""
 
     name = "bin_matrices"
+    version = 2
+    released_versions = {"5f8daaf": 1}
     tables = {"bin_matrices": BIN_MATRICES}
 
     scores = Uses(Scores)
@@ -88,14 +99,20 @@ class BinMatrices(Stage):
         return {"query_sets": [(name, self.bin_scores[query_set_key(name)]) for name in self.sets]}
 
     def build(self, out: Path) -> Facts:
+        from capprov.analysis.pooling import pooled_columns
+
         taxonomy = self.captions.taxonomy
         totals = aggregate_scores(self.scores.files, taxonomy.size)
         for name in self.sets.keys() - totals.keys():
             sums = self.bin_scores[query_set_key(name)].table("bin_sum_scores").to_pylist()
             counts = np.nan_to_num(per_bin(sums, "doc_count", taxonomy.size)).astype(int)
             totals[name] = BinTotals(counts, counts * per_bin(sums, "mean_score", taxonomy.size))
-        totals = {name: totals[name] for name in self.sets}
-        self.write_tables(out, bin_matrices=bin_matrix_rows(totals, Bins.of(taxonomy), corpus_counts(self.corpus)))
+        bins, rows = Bins.of(taxonomy), []
+        for name in tracked("Pooling", self.sets, "maps"):
+            plain = bin_matrix_rows({name: totals[name]}, bins, corpus_counts(self.corpus))
+            pooled = pooled_columns(_evidence(self.scores, self.bin_scores, name, len(bins)), bins)
+            rows += [row | values_at(pooled, at) for at, row in enumerate(plain)]
+        self.write_tables(out, bin_matrices=rows)
         counts, partial = next(iter(totals.values())).counts, {"partial": True} if self.captions.partial else {}
         return {"maps": len(totals), "filled_bins": int((counts > 0).sum()), "documents": int(counts.sum()), **partial}
 
@@ -122,9 +139,6 @@ class MapEvidence(Maps):
     bin_scores = Input(QueryBinScores, through=Maps.maps)
 
     def each(self, title: str) -> Iterator[tuple[str, Evidence]]:
-        """One query set at a time. A probe without document scores has its documents in two blocks, the halves."""
-        blocks = self.scores.benchmarks.cached("blocks", lambda: read_blocks(self.scores.files, self.taxonomy.size))
+        """One query set at a time."""
         for name in tracked(title, self.sets, "maps"):
-            arrays = load_file(self.bin_scores[query_set_key(name)].file(QUERY_BIN_ARRAYS))
-            own = blocks.get(name) or Blocks(arrays["counts"], arrays["halves"].astype(float) * arrays["counts"])
-            yield name, Evidence(own, arrays["queries"], arrays["projections"], arrays.get("cells"))
+            yield name, _evidence(self.scores, self.bin_scores, name, self.taxonomy.size)

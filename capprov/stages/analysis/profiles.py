@@ -7,7 +7,7 @@ import numpy as np
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
 from capprov.schemas import analysis as schemas
 from capprov.stages.analysis.matrices import Maps, corpus_counts
-from capprov.stages.analysis.scores import ScoredTexts
+from capprov.stages.attribution.documents import ScoredTexts
 from capprov.stages.attribution.probes import IndexScores
 from capprov.stages.corpus.statistics import CorpusStatistics
 from capprov.stages.evaluation.results import BenchmarkGate

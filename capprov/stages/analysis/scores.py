@@ -1,16 +1,13 @@
 """The stages that describe the documents' scores, before any map is made."""
 
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from capprov.analysis.distributions import distribution_tables, extreme_documents
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, Uses, stands_for
-from capprov.messages import tracked
 from capprov.schemas.analysis import SCORE_DISTRIBUTIONS
 from capprov.schemas.attribution import BIN_DOCUMENTS
-from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
-from capprov.stages.attribution.documents import DocumentScores, ScoredShards
+from capprov.stages.attribution.documents import DocumentScores, ScoredTexts
+from capprov.stages.attribution.exact import ExactScores
 from capprov.stages.attribution.probes import IndexScores
 
 
@@ -27,23 +24,6 @@ class Scores(Inputs):
     @property
     def files(self) -> list[Path]:
         return [*self.benchmarks.table_files("document_scores"), *self.probes.table_files("probe_scores")]
-
-
-class ScoredTexts(Inputs):
-    scored = Uses(ScoredShards)
-
-    @stands_for(scored)
-    def _texts(self) -> Recipe:
-        return {"texts": self.scored.texts}
-
-    def read(self, title: str, wanted: Callable[[dict[str, Any]], bool]) -> Iterator[dict[str, Any]]:
-        """The wanted rows of the working set, with their `text` and `url`."""
-        for shard in tracked(title, self.scored.texts, "shards"):
-            listing = shard.table("working_set", ["doc_id", "bin_id", "rank", "source_file"]).to_pylist()
-            if rows := {line: row for line, row in enumerate(listing) if wanted(row)}:
-                documents = stored_documents(shard.file(DOCUMENTS_FILE), rows)
-                for row, document in zip(rows.values(), documents, strict=True):
-                    yield row | {"text": document["text"], "url": document.get("url")}
 
 
 class ScoreDistributions(Stage):
@@ -69,11 +49,12 @@ class BinDocuments(Stage):
 
     scores = Uses(Scores)
     texts = Uses(ScoredTexts)
+    exact = Input(ExactScores, optional=True)
     documents_per_cell = Setting(STUDY.report.documents_per_cell)
     excerpt_chars = Setting(STUDY.report.excerpt_chars)
 
     def build(self, out: Path) -> Facts:
-        rows = extreme_documents(self.scores.files, self.documents_per_cell)
+        rows = extreme_documents(self.scores.files, self.documents_per_cell, self.exact.table("exact_scores"))
         wanted = {row["doc_id"] for row in rows}
         found = {
             row["doc_id"]: {"url": row["url"], "excerpt": _excerpt(row["text"], self.excerpt_chars)}

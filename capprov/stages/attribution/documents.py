@@ -1,6 +1,8 @@
 """The stages that score the working set and gather the scores."""
 
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +14,10 @@ from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, U
 from capprov.messages import NotBuilt, console, first_few, tracked
 from capprov.models.loading import load_tokenizer
 from capprov.schemas.attribution import DOCUMENT_SCORES, EXCLUDED_DOCUMENTS, SHARD_DOCUMENTS, TOP_DOCUMENTS
-from capprov.schemas.corpus import DOCUMENTS_FILE
+from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
 from capprov.stages.attribution.gradients import BenchmarkGradients, QueryVectors
 from capprov.stages.attribution.method import Method, Sketch
-from capprov.stages.corpus.sampling import SHARDS, WorkingSetManifest, content_digest
+from capprov.stages.corpus.sampling import SHARDS, WorkingSetManifest, content_digest, wave_of
 from capprov.stages.corpus.texts import WorkingSet
 from capprov.stages.evaluation.items import query_set_key
 from capprov.stages.models import ModelPins, Preflight, pinned_model
@@ -55,9 +57,8 @@ class ShardScores(Stage):
 
     def usable(self, missing: list[str]) -> list[str]:
         """With `allow_partial`, the shards of the complete waves."""
-        waves = {row["shard"]: row["wave"] for row in self.manifest.rows("shards")}
-        broken = {waves[shard] for shard in missing}
-        complete = [shard for shard, wave in waves.items() if wave not in broken]
+        broken = set(map(wave_of, missing))
+        complete = [shard for shard in SHARDS.keys(self.manifest) if wave_of(shard) not in broken]
         if complete and self.allow_partial:
             return complete
         advice = "Backfill them, or set attribution.allow_partial to use the complete waves."
@@ -109,19 +110,35 @@ class ScoredShards(Inputs):
         return documents.append_column("scored_tokens", scored["scored_tokens"])
 
 
+class ScoredTexts(Inputs):
+    scored = Uses(ScoredShards)
+
+    @stands_for(scored)
+    def _texts(self) -> Recipe:
+        return {"texts": self.scored.texts}
+
+    def read(self, title: str, wanted: Callable[[dict[str, Any]], bool]) -> Iterator[dict[str, Any]]:
+        """The wanted rows of the working set, with their `text` and `url`."""
+        for shard in tracked(title, self.scored.texts, "shards"):
+            listing = shard.table("working_set", ["doc_id", "bin_id", "rank", "source_file"]).to_pylist()
+            if rows := {line: row for line, row in enumerate(listing) if wanted(row)}:
+                documents = stored_documents(shard.file(DOCUMENTS_FILE), rows)
+                for row, document in zip(rows.values(), documents, strict=True):
+                    yield row | {"text": document["text"], "url": document.get("url")}
+
+
 class DocumentScores(Stage):
     """One row for each document and benchmark. A positive score supports the benchmark."""
 
     name = "document_scores"
     tables = {name: DOCUMENT_SCORES, "top_documents": TOP_DOCUMENTS, "excluded_documents": EXCLUDED_DOCUMENTS}
     scored = Uses(ScoredShards)
-    manifest = Input(WorkingSetManifest)
     queries = Uses(BenchmarkGradients)
     top_k = Setting(STUDY.attribution.top_k)
 
-    @stands_for(manifest, queries)
+    @stands_for(queries)
     def _names(self) -> Recipe:
-        return {"planned": SHARDS.keys(self.manifest), "benchmarks": self.queries.names}
+        return {"planned": self.scored.shards.all_keys, "benchmarks": self.queries.names}
 
     def build(self, out: Path) -> Facts:
         shards, excluded = self.scored.shards, []
@@ -138,8 +155,7 @@ class DocumentScores(Stage):
         return {"excluded": len(excluded), **self._coverage()}
 
     def _coverage(self) -> Facts:
-        waves = {row["shard"]: row["wave"] for row in self.manifest.rows("shards")}
-        done, planned = len({waves[shard] for shard in self.scored.shards.keys}), len(set(waves.values()))
+        done, planned = (len(set(map(wave_of, keys))) for keys in (self.scored.shards.keys, self._names["planned"]))
         if done < planned:
             console.print(f"warning: these scores are partial: {done} of {planned} waves are complete.")
         facts = [output.facts for output in self.scored.shards.outputs]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import CapprovError
 from capprov.models.loading import ModelPin, load_tokenizer
-from capprov.models.tokens import encode_query
+from capprov.models.tokens import Example, encode_query
 from capprov.schemas.attribution import GRADIENT_QUERIES, QUERY_VECTORS
 from capprov.stages.attribution.method import Method, Sketch
 from capprov.stages.evaluation.items import QUERY_SETS, query_set_key, query_set_name
@@ -51,15 +51,8 @@ class QueryGradients(Stage):
     def build(self, out: Path) -> Facts:
         from capprov.attribution.queries import query_gradients
 
-        name, tokenizer = self.label["name"], load_tokenizer(self._model)
-        encoded = {
-            query["query_id"]: [
-                encode_query(tokenizer, query["prompt"], completion, self.max_tokens)
-                for completion in (query["completion"], *query.get("distractors", ()))
-            ]
-            for query in stored_queries(self.results.output)
-        }
-        queries = {query_id: own for query_id, own in encoded.items() if all(example.labelled for example in own)}
+        name, results = self.label["name"], self.results.output
+        queries = encoded_queries(results, load_tokenizer(self._model), self.max_tokens)
         if not queries:
             raise CapprovError(f"{name}: every query has fewer than two tokens, so none has a gradient")
         engine = self.sketch.load_engine(self._model)
@@ -69,7 +62,19 @@ class QueryGradients(Stage):
             for query_id, (gold, *_) in queries.items()
         ]
         self.write_tables(out, gradient_queries=rows)
-        return facts | {"queries": len(queries), "excluded": len(encoded) - len(queries)}
+        return facts | {"queries": len(queries), "excluded": results.facts["queries"] - len(queries)}
+
+
+def encoded_queries(results: Output, tokenizer: Any, max_tokens: int) -> dict[str, list[Example]]:
+    """By id, each query that has a loss: its gold answer, and then any distractors."""
+    encoded = {
+        query["query_id"]: [
+            encode_query(tokenizer, query["prompt"], completion, max_tokens)
+            for completion in (query["completion"], *query.get("distractors", ()))
+        ]
+        for query in stored_queries(results)
+    }
+    return {query_id: own for query_id, own in encoded.items() if all(example.labelled for example in own)}
 
 
 def stored_gradients(output: Output) -> Iterator[tuple[Tensor, Tensor]]:

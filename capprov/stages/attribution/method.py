@@ -17,8 +17,9 @@ from capprov.store import fingerprint
 from capprov.study import Study
 
 if TYPE_CHECKING:
-    from capprov.attribution.engine import Engine
+    from capprov.attribution.engine import Engine, Loop
     from capprov.attribution.metric import Metric
+    from capprov.attribution.modules import Module
     from capprov.attribution.projections import Projections
 
 _METHODS: dict[str, Any] = {}
@@ -39,17 +40,20 @@ class Sketch(Inputs):
         return Method.chosen_by(study).sketch if cls is Sketch else cls
 
     def load_engine(self, pin: ModelPin) -> Engine:
+        model = load_model(pin, self.precision)
+        key = fingerprint([self.recipe(), self.batch_tokens, self.checkpoint_seconds])
+        return beside_model(key, lambda: self.engine_for(model))
+
+    def engine_for(self, model: Any, loop: Loop | None = None) -> Engine:
+        """With `loop`, it only makes that loop's batches."""
         from capprov.attribution.engine import Engine
 
-        model, settings = load_model(pin, self.precision), self.declared_part(STUDY.attribution)
-        key = fingerprint([self.recipe(), vars(settings)])
-        return beside_model(key, lambda: Engine(model, settings, self.projections_for(model)))
+        settings = self.declared_part(STUDY.attribution)
+        return Engine(model, settings, None if loop else self.fitted_projections(model), loop)
 
-    def projections_for(self, model: Any) -> Projections:
-        from capprov.attribution.modules import linear_modules
-        from capprov.attribution.projections import Projections
-
-        return Projections.make(linear_modules(model), self.projections, self.projection_dim, model.dtype, model.device)
+    def fitted_projections(self, model: Any) -> Projections | None:
+        """None for Bergson's random ones, on every linear layer."""
+        return None
 
     def vector_bytes(self, modules: int) -> int:
         return 4 * self.projections * modules * self.projection_dim**2
@@ -88,5 +92,5 @@ class Method(Inputs, ABC):
         """What turns raw gradients into vectors."""
 
     @abstractmethod
-    def fits(self, corpus_rows: float, sketch: Sketch, widths: list[int]) -> Iterator[Fit]:
-        """`widths` holds the number of inputs and of outputs of each module."""
+    def fits(self, corpus_rows: float, sketch: Sketch, modules: list[Module]) -> Iterator[Fit]:
+        """The cost of the stages that fit it."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from safetensors.numpy import save_file
 
 from capprov.attribution.tables import score_table
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
@@ -19,11 +20,31 @@ from capprov.stages.attribution.documents import ScoredShards
 from capprov.stages.attribution.gradients import QueryGradients, QueryVectors, stored_gradients
 from capprov.stages.attribution.method import Method
 from capprov.stages.evaluation.items import QUERY_SETS, query_set_name
+from capprov.store import Output
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from capprov.attribution.scoring import Extremes
+
+
+def _query_vectors(gradients: Output, method: Method, device: str = "cpu") -> Iterator[tuple[Tensor, Tensor]]:
+    metric = method.metric(device)
+    return ((rows, metric.vectors(part.to(device))) for rows, part in stored_gradients(gradients))
+
+
+def bin_arrays(
+    shards: Iterable[Output], vectors: Output, gradients: Output, method: Method, bins: int
+) -> dict[str, np.ndarray]:
+    """`QUERY_BIN_ARRAYS` over these shards, from one query set's outputs."""
+    from safetensors.torch import load_file
+
+    from capprov.attribution.scoring import bin_scores
+
+    stored = load_file(vectors.file("vectors.safetensors"))
+    sums = (load_file(output.file("bin_sums.safetensors")) for output in shards)
+    arrays = bin_scores(sums, bins, stored["mean"], stored["groups"], _query_vectors(gradients, method))
+    return {name: array.numpy() for name, array in arrays.items()}
 
 
 class _AgainstStoredVectors(Stage):
@@ -37,10 +58,6 @@ class _AgainstStoredVectors(Stage):
 
     def _query_ids(self) -> pa.Array:
         return self.gradients.table("gradient_queries")["query_id"].combine_chunks()
-
-    def _query_vectors(self, device: str = "cpu") -> Iterator[tuple[Tensor, Tensor]]:
-        metric = self.method.metric(device)
-        return ((rows, metric.vectors(part.to(device))) for rows, part in stored_gradients(self.gradients.output))
 
 
 class QueryBinScores(_AgainstStoredVectors):
@@ -57,30 +74,24 @@ class QueryBinScores(_AgainstStoredVectors):
         return {"bins": self.taxonomy.bins}
 
     def build(self, out: Path) -> Facts:
-        from safetensors.torch import load_file, save_file
-
-        from capprov.attribution.scoring import bin_scores
-
-        name, shards = query_set_name(self.sets, self.key), self.scored.shards
-        vectors = load_file(self.vectors.output.file("vectors.safetensors"))
-        outputs = tracked(f"Bin sums for {name}", shards.outputs, "shards")
-        sums = (load_file(output.file("bin_sums.safetensors")) for output in outputs)
-        arrays = bin_scores(sums, self.taxonomy.size, vectors["mean"], vectors["groups"], self._query_vectors())
+        name = query_set_name(self.sets, self.key)
+        shards = tracked(f"Bin sums for {name}", self.scored.shards.outputs, "shards")
+        arrays = bin_arrays(shards, self.vectors.output, self.gradients.output, self.method, self.taxonomy.size)
         save_file(arrays, out / schemas.QUERY_BIN_ARRAYS)
 
         topics, formats = (pa.array(axis) for axis in zip(*self.taxonomy.bins, strict=True))
-        counts, ids = arrays["counts"].sum(0).numpy(), self._query_ids()
+        counts, ids = arrays["counts"].sum(0), self._query_ids()
 
         def of_bins(bins: np.ndarray) -> dict:
             labels = {"topic": topics.take(bins), "format": formats.take(bins), "bin_id": (bins + 1).astype(np.int32)}
             return {"benchmark": pa.repeat(name, len(bins)), **labels}
 
-        means = pa.array(arrays["projections"].double().mean(0).numpy(), mask=counts == 0)
+        means = pa.array(arrays["projections"].mean(0, dtype=float), mask=counts == 0)
         by_bin = of_bins(np.arange(len(counts))) | {"doc_count": counts, "mean_score": means}
         filled = np.flatnonzero(counts)
         by_query = of_bins(np.tile(filled, len(ids))) | {
             "query_id": ids.take(np.arange(len(ids)).repeat(len(filled))),
-            "score": arrays["queries"].numpy()[:, filled].ravel(),
+            "score": arrays["queries"][:, filled].ravel(),
         }
         rows = {"benchmark": [name] * len(ids), "query_id": ids}
         self.write_tables(out, bin_sum_scores=by_bin, query_bin_scores=by_query, query_bin_rows=rows)
@@ -114,7 +125,7 @@ class IndexScores(_AgainstStoredVectors):
         name, ids, shards, where = query_set_name(self.sets, self.key), self._query_ids(), self.scored.shards, device()
         mean = load_file(self.vectors.output.file("vectors.safetensors"))["mean"].to(where)
         queries = mean.new_zeros(len(ids), *mean.shape)
-        for rows, vectors in self._query_vectors(where.type):
+        for rows, vectors in _query_vectors(self.gradients.output, self.method, where.type):
             queries[rows] = vectors
         sides = {side: Extremes(len(ids), self.top_k, sign, where) for side, sign in (("top", 1), ("bottom", -1))}
         labels, offset = [], 0

@@ -21,6 +21,7 @@ from capprov.study import Study
 
 if TYPE_CHECKING:
     from capprov.attribution.metric import Metric
+    from capprov.attribution.modules import Module
 
 
 class ValueCurvature(Stage):
@@ -144,10 +145,10 @@ class TrackStar(Method):
 
         return self.fitted.cached(device, load)
 
-    def fits(self, corpus_rows: float, sketch: Sketch, widths: list[int]) -> Iterator[Fit]:
+    def fits(self, corpus_rows: float, sketch: Sketch, modules: list[Module]) -> Iterator[Fit]:
         if self.settings:
             count = round(min(self.settings.docs, corpus_rows))
-            matrices = sketch.vector_bytes(len(widths) // 2) * sketch.projection_dim**2
+            matrices = sketch.vector_bytes(len(modules)) * sketch.projection_dim**2
             parts = -(-count // self.settings.docs_per_partition)
             yield Fit(ValueCurvature.name, parts, parts * matrices, matrices, count)
             yield Fit(Preconditioner.name, 1, matrices, 4 * matrices)

@@ -34,6 +34,10 @@ class WorkingSetManifest(Stage):
     sample = Setting(STUDY.sample)
     preconditioner = Setting(STUDY.attribution.preconditioner)
 
+    @stands_for(sample)
+    def _draw(self) -> Recipe:
+        return {"sample": self.sample.model_copy(update={"until_reliability": None})}
+
     @stands_for(preconditioner)
     def uniform_sample(self) -> Recipe:
         settings = self.preconditioner
@@ -97,6 +101,11 @@ def _shard_row(shard: plan.Partition, wave_size: int) -> dict[str, Any]:
     first = shard.documents.slice(0, 1).to_pylist()[0]
     row = {"shard": shard.key, "topic": first["topic"], "wave": first["rank"] // wave_size}
     return row | {"doc_count": len(shard.documents), "digest": shard.digest}
+
+
+def wave_of(key: str) -> int:
+    """Of a shard's key, or a wave's."""
+    return int(key.rpartition("w")[2])
 
 
 def plan_digests(manifest: Reader) -> dict[str, dict[str, str]]:

@@ -11,7 +11,7 @@ from capprov.corpus.plan import digest_columns
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import progress
 from capprov.schemas import corpus as schemas
-from capprov.stages.corpus.sampling import PARTS, SHARDS, WorkingSetManifest, content_digest, plan_digests
+from capprov.stages.corpus.sampling import PARTS, SHARDS, WorkingSetManifest, content_digest, plan_digests, wave_of
 from capprov.stages.corpus.sources import BATCHES, SourceBatch
 from capprov.store import Output
 
@@ -78,7 +78,7 @@ class WorkingSet(_Documents):
     partitions = SHARDS
 
     def build(self, out: Path) -> Facts:
-        return self._write(out, ("bin_id", "rank"), shard=self.key, wave=int(self.key.rpartition("-w")[2]))
+        return self._write(out, ("bin_id", "rank"), shard=self.key, wave=wave_of(self.key))
 
 
 class PreconditionerSample(_Documents):

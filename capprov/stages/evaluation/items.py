@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from capprov.evaluation.content_free import without_content
 from capprov.evaluation.items import Benchmark, ItemSet
 from capprov.evaluation.readers import read_items
 from capprov.graph import STUDY, Facts, Input, Inputs, Partitions, Recipe, Setting, Stage, stands_for
@@ -56,7 +57,8 @@ class BenchmarkItems(Stage):
     def _source(self) -> Recipe:
         name = query_set_name(self.sets, self.key)
         later = {"tier", "domain", "capability", "evaluation", "queries", "original"}
-        return {"name": name, "source": self.sets[name].model_dump(mode="json", exclude=later)}
+        source = {"name": name, "source": self.sets[name].model_dump(mode="json", exclude=later)}
+        return source | ({"template": True} if self.sets[name].is_template else {})
 
     def build(self, out: Path) -> Facts:
         settings = self.sets[name := query_set_name(self.sets, self.key)]
@@ -64,7 +66,9 @@ class BenchmarkItems(Stage):
             data = read_items(settings)
         except CapprovError as error:
             raise CapprovError(f"{name}: {error}") from None
-        if settings.variant_of and data.recorded_metric:  # those results are of another model or prompt
+        if settings.is_template:
+            data = without_content(data)
+        elif settings.variant_of and data.recorded_metric:  # those results are of another model or prompt
             data = replace(data, items=tuple(replace(item, recorded=None) for item in data.items), recorded_metric=None)
         benchmark = Benchmark(name, data, settings.evaluation.over(self.evaluation))
         wanted = [settings.queries.shots, benchmark.evaluation.shots if runs_evaluator(benchmark) else 0]

@@ -1,0 +1,61 @@
+"""The Kronecker method's scores without the sketch: what endlessly wide projections would give."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from capprov.attribution.hooked import factors
+from capprov.attribution.kronecker import Whitening, module_weight
+from capprov.attribution.modules import Module
+from capprov.models.tokens import Example
+
+
+@dataclass(frozen=True)
+class Query(Example):
+    """Its distractors go through the model beside it, since the length is that of the whole margin."""
+
+    distractors: Sequence[Example] = ()
+
+
+class _UnitGradients:
+    pads = True
+
+    def __init__(self, model: Any, modules: list[Module], whitening: Whitening, total: list[Tensor]) -> None:
+        """`total` is the sum of the queries' unit gradients, as [outputs, inputs] for each module."""
+        self.model, self.modules, self.whitening, self.total = model, modules, whitening, total
+
+    def _factors(self, batch: Sequence[Example]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Whitened, and scaled so that each example's gradient in each module has unit length."""
+        groups = [[one, *(one.distractors if isinstance(one, Query) else ())] for one in batch]
+        rows = torch.zeros(len(batch), max(map(len, groups)), dtype=torch.int64)
+        weights, start = torch.zeros(rows.shape), 0
+        for at, group in enumerate(groups):
+            rows[at, : len(group)] = torch.arange(start, start := start + len(group))
+            weights[at, 1 : len(group)], weights[at, 0] = -1 / max(len(group) - 1, 1), 1
+        rows, weights = rows.to(self.model.device), weights.to(self.model.device)
+        for slot, (left, right) in enumerate(factors(self.model, self.modules, [e for own in groups for e in own])):
+            left = (self.whitening(f"left.{slot}", left)[rows] * weights[..., None, None]).flatten(1, 2)
+            right = self.whitening(f"right.{slot}", right)[rows].flatten(1, 2)
+            # From the tokens' Gram matrices, which for a batch of short texts are far smaller than its gradients.
+            squares = ((left @ left.mT) * (right @ right.mT)).sum((1, 2), keepdim=True)
+            yield left * torch.where(squares <= 0, 0, squares.rsqrt()), right
+
+
+class QuerySum(_UnitGradients):
+    def __call__(self, batch: Sequence[Example]) -> Tensor:
+        """Adds the queries to the total. Gives only their factors' sizes, which show one that is not finite."""
+        found = list(self._factors(batch))  # first, since a batch that runs out of memory is tried again
+        for total, (left, right) in zip(self.total, found, strict=True):
+            total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+        return torch.stack([left.sum((1, 2)) for left, _ in found], 1)
+
+
+class DocumentDots(_UnitGradients):
+    def __call__(self, batch: Sequence[Example]) -> Tensor:
+        """[examples, modules], which add up to the score times the number of queries."""
+        parts = zip(self.modules, self.total, self._factors(batch), strict=True)
+        dots = [module_weight(module) * (left @ total * right).sum((1, 2)) for module, total, (left, right) in parts]
+        return torch.stack(dots, 1)

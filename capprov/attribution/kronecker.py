@@ -1,0 +1,100 @@
+"""Kronecker whitening, folded into the projections.
+
+A module's gradient is G = sum over tokens of g a^T, and K-FAC takes its curvature as S (x) A, the second moments of g
+and a. The sketch of the whitened gradient is (L S^(-1/2)) G (R A^(-1/2))^T, so only L and R change, and a pass costs
+what it did. TrackStar whitens after the sketch, when the directions that tell documents apart are already lost.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from capprov.attribution.hooked import factors
+from capprov.attribution.modules import Module
+from capprov.attribution.projections import Projections
+from capprov.messages import tracked
+from capprov.models.tokens import Example
+
+VALUE_WEIGHT = 0.25
+"""Of a value projection's cosine, against 1 for the others'. Its gradients span few directions, so that is larger."""
+_WIDEST_BLOCK = 1024
+"""A factor is kept as diagonal blocks. Whole ones would take 24 GB at 7B."""
+
+
+def module_weight(module: Module) -> float:
+    return VALUE_WEIGHT if module.makes_values else 1
+
+
+def whitened_sides(modules: Sequence[Module]) -> Iterator[tuple[str, list[int]]]:
+    """Each factor's name, and the sizes of its blocks.
+
+    The outputs of value projections are not whitened: their few strong directions carry a text's topic and format.
+    """
+    for slot, module in enumerate(modules):
+        for side, width in (("left", module.outputs), ("right", module.inputs))[module.makes_values :]:
+            count = -(-width // _WIDEST_BLOCK)
+            yield f"{side}.{slot}", [(width + block) // count for block in range(count)]
+
+
+@dataclass(frozen=True)
+class Whitening:
+    blocks: dict[str, Tensor]
+    """The factors' inverse roots, named `side.slot.block`."""
+
+    def __call__(self, side: str, values: Tensor) -> Tensor:
+        """[..., width] times the inverse root of the factor `side`, in fp32."""
+        roots: list[Tensor] = []
+        while (root := self.blocks.get(f"{side}.{len(roots)}")) is not None:
+            roots.append(root)
+        if not roots:
+            return values.float()
+        parts = values.float().split([len(root) for root in roots], -1)
+        return torch.cat([part @ root for part, root in zip(parts, roots, strict=True)], -1)
+
+    def folded(self, random: Projections) -> dict[str, Tensor]:
+        """Each module's two projections, named `side.slot`."""
+        sides = {"left": random.left, "right": random.right}
+        named = {f"{side}.{slot}": matrix for side, own in sides.items() for slot, matrix in enumerate(own)}
+        return {name: self(name, matrix.T).T.contiguous() for name, matrix in named.items()}
+
+
+class MomentLoop:
+    """Adds up the blocks of each factor."""
+
+    pads = True
+
+    def __init__(self, model: Any, modules: list[Module]) -> None:
+        self.model, self.modules, self.sides = model, modules, dict(whitened_sides(modules))
+        self.totals = {
+            f"{side}.{block}": torch.zeros(size, size, device=model.device)
+            for side, sizes in self.sides.items()
+            for block, size in enumerate(sizes)
+        }
+
+    def __call__(self, batch: Sequence[Example]) -> Tensor:
+        """Gives only the size of each example's factors, which shows one that is not finite."""
+        lengths = torch.tensor([len(example.ids) - 1 for example in batch], device=self.model.device)
+        width, sizes = max(len(example.ids) for example in batch) - 1, []
+        # Nothing is added before the pass is over, since a batch that runs out of memory is tried again.
+        for slot, (left, right) in enumerate(factors(self.model, self.modules, batch)):
+            sizes.append(left.sum((1, 2)) + right.sum((1, 2)))
+            real = torch.arange(left.shape[1], device=left.device) % width < lengths[:, None]
+            summed_loss = left.float() * lengths[:, None, None]
+            for side, values in ((f"left.{slot}", summed_loss), (f"right.{slot}", right)):
+                if side in self.sides:
+                    for block, part in enumerate(values[real].float().split(self.sides[side], 1)):
+                        self.totals[f"{side}.{block}"].addmm_(part.T, part)
+        return torch.stack(sizes, 1).float()
+
+    def whitening(self, damping: float) -> Whitening:
+        """It overwrites the totals. `damping` is a multiple of a factor's mean eigenvalue."""
+        for side, sizes in tracked("Whitening", list(self.sides.items()), "factors"):
+            blocks = [self.totals[f"{side}.{block}"] for block in range(len(sizes))]
+            mean = (sum(float(block.trace()) for block in blocks) / sum(sizes)) or 1  # 0 if it never has a gradient
+            for block in blocks:
+                values, axes = torch.linalg.eigh(block / mean)
+                torch.mm(axes * (values.clamp_min(0) + damping).rsqrt(), axes.T, out=block)
+        return Whitening(self.totals)

@@ -1,0 +1,39 @@
+"""A benchmark's items with their content taken out, so that only the prompt's template is left."""
+
+import re
+from dataclasses import replace
+from os.path import commonprefix
+
+from capprov.evaluation.items import Item, ItemSet
+
+# Many fillers, so that what they share outweighs what any one of them says.
+_QUESTIONS = (
+    "N/A", "What is it?", "Which one?", "...", "Why is that?", "How so?", "None.", "Who was it?",
+    "And then?", "Which of these is it?", "X", "What about this?", "Where?", "Is it so?", "Blank", "When was that?",
+)  # fmt: skip
+_ANSWERS = (
+    "something", "that one", "N/A", "it", "a thing", "this", "someone", "either",
+    "those", "nothing", "x", "the other", "whichever", "some", "anything", "the same",
+)  # fmt: skip
+
+
+def without_content(data: ItemSet) -> ItemSet:
+    """Each filler takes the place of one item, and keeps its subset, its solved examples and its number of choices."""
+    prompts = [item.question for item in data.items if item.verbatim]
+    opening, ending = _shared_start(prompts), _shared_start([prompt[::-1] for prompt in prompts])[::-1]
+    items = []
+    for number, question in enumerate(_QUESTIONS):
+        item = data.items[number * len(data.items) // len(_QUESTIONS)]
+        space = item.answer.removesuffix(item.answer.lstrip()) if item.verbatim else ""
+        ends = tuple(space + _ANSWERS[(number + at) % len(_ANSWERS)] for at in range(len(item.choices) or 1))
+        asked = opening + question + ending if item.verbatim else question
+        kept = {name: getattr(item, name) for name in ("gold", "subset", "verbatim", "preamble")}
+        answer, choices = (ends[item.gold], ends) if item.choices else (ends[0], ())
+        items.append(Item(f"template-{number}", asked, answer, choices, **kept))
+    return replace(data, items=tuple(items), recorded_metric=None, notes=())
+
+
+def _shared_start(prompts: list[str]) -> str:
+    """In whole words. It stands for the template of prompts that are taken as written."""
+    shared = commonprefix(prompts)  # noqa: RUF071  (these are no paths)
+    return re.sub(r"\S*\Z", "", shared) if len(set(prompts)) > 1 else ""

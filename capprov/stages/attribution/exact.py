@@ -1,0 +1,100 @@
+"""The stage that scores each benchmark's strongest documents again, without the sketch."""
+
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from capprov.attribution.tables import write_extremes
+from capprov.graph import STUDY, Facts, Input, Partitions, Recipe, Setting, Stage, Uses, stands_for
+from capprov.models.loading import device, load_model, load_tokenizer
+from capprov.models.tokens import encode_documents
+from capprov.schemas.attribution import EXACT_SCORES, LONGEST_EXCERPT, TOP_DOCUMENTS
+from capprov.stages.attribution.documents import DocumentScores, ScoredTexts
+from capprov.stages.attribution.gradients import QueryGradients, encoded_queries
+from capprov.stages.attribution.kronecker import WHITENING_FILE, Kronecker, WhitenedSketch
+from capprov.stages.attribution.method import Method
+from capprov.stages.evaluation.items import query_set_key, query_set_name
+from capprov.stages.evaluation.results import BenchmarkResults
+from capprov.stages.models import ModelPins, pinned_model, scored_modules
+from capprov.study import Study
+
+CANDIDATES = 3
+"""For each place in a list, since the sketch puts many of the strongest documents somewhat lower."""
+
+
+class ExactScores(Stage):
+    """One row for each of a benchmark's strongest documents by the sketch, with its score without the sketch.
+    `top_documents` is ranked by that."""
+
+    name = "exact_scores"
+    tables = {name: EXACT_SCORES, "top_documents": TOP_DOCUMENTS}
+    refines = ("top_documents",)
+    partitions = Partitions("benchmarks", lambda study: [query_set_key(name) for name in study.benchmarks])
+    gpu = True
+
+    scores = Input(DocumentScores)
+    texts = Uses(ScoredTexts, through=scores)
+    sketch = Uses(WhitenedSketch, through=scores)
+    gradients = Input(QueryGradients, through=scores)
+    results = Input(BenchmarkResults, through=scores)
+    pins = Input(ModelPins, through=scores)
+    sets = Setting(STUDY.query_sets, through=scores)
+    max_tokens = Setting(STUDY.attribution.max_tokens, through=scores)
+    query_tokens = Setting(STUDY.attribution.query_token_limit, through=scores)
+    top_k = Setting(STUDY.attribution.top_k, through=scores)
+
+    @stands_for(scores)
+    def _of_benchmark(self) -> Recipe:
+        return {"scores": self.scores.output, "benchmark": query_set_name(self.sets, self.key)}
+
+    @classmethod
+    def enabled(cls, study: Study) -> bool:
+        return Method.chosen_by(study) is Kronecker
+
+    def build(self, out: Path) -> Facts:
+        name, candidates = self._of_benchmark["benchmark"], out / "top_documents.parquet"
+        write_extremes(self.scores.output.file("document_scores.parquet"), candidates, CANDIDATES * self.top_k, name)
+        chosen = {row["doc_id"]: row for row in pq.read_table(candidates).to_pylist()}
+        documents = list(self.texts.read(f"Reading candidates of {name}", lambda row: row["doc_id"] in chosen))
+        exact, tokens = self._score(name, {row["doc_id"]: row["text"] for row in documents})
+        rows = [
+            chosen[row["doc_id"]]
+            | {"score": score, "sketched_score": chosen[row["doc_id"]]["score"], "url": row["url"]}
+            | {"excerpt": row["text"].strip()[:LONGEST_EXCERPT]}
+            for row, score in zip(documents, exact, strict=True)
+        ]
+        self.write_tables(out, exact_scores=rows)
+        write_extremes(out / "exact_scores.parquet", out / "top_documents.parquet", self.top_k)
+        return {"documents": len(rows), "tokens": tokens}
+
+    def _score(self, name: str, texts: dict[str, str]) -> tuple[list[float], int]:
+        """Also counts the tokens that the models read."""
+        import torch
+        from safetensors.torch import load_file
+
+        from capprov.attribution.exact import DocumentDots, Query, QuerySum
+        from capprov.attribution.kronecker import Whitening
+        from capprov.attribution.passes import GradientPass, example_windows
+
+        modules, where = scored_modules(self.sketch.preflight), device()
+        whitening = Whitening(load_file(self.sketch.fitted.output.file(WHITENING_FILE), where.type))
+        total = [torch.zeros(module.outputs, module.inputs, device=where) for module in modules]
+        asking, reading = (pinned_model(self.pins, role) for role in (self.sets[name].model_role, "documents"))
+        stored = encoded_queries(self.results[self.key], load_tokenizer(asking), self.query_tokens)
+        queries = [Query(gold.ids, gold.first_label, distractors) for gold, *distractors in stored.values()]
+        documents = encode_documents(load_tokenizer(reading), list(texts.values()), self.max_tokens)
+        scores, tokens = torch.zeros(len(documents), device=where), 0
+
+        def keep(rows: torch.Tensor, dots: torch.Tensor) -> None:
+            scores[rows] = dots.sum(1) / len(queries)
+
+        for pin, loop, unit, names, examples, update in (
+            (asking, QuerySum, "queries", [f"query {id!r} of {name}" for id in stored], queries, lambda *_: None),
+            (reading, DocumentDots, "documents", [f"document {id!r}" for id in texts], documents, keep),
+        ):
+            model = load_model(pin, self.sketch.precision)
+            engine = self.sketch.engine_for(model, loop(model, modules, whitening, total))
+            work = GradientPass(f"Exact gradients for {name}", unit, len(examples), {}, update)
+            tokens += work.run(engine, example_windows(names, examples))["tokens"]
+            del model, engine  # before the other model loads
+        return scores.tolist(), tokens

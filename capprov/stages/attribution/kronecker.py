@@ -1,0 +1,123 @@
+"""The method that whitens gradients before it sketches them. The queries play no part in fitting it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for, when_on
+from capprov.messages import CapprovError
+from capprov.models.loading import load_model, load_tokenizer
+from capprov.schemas.corpus import DOCUMENTS_FILE
+from capprov.stages.attribution.method import Fit, Method, Sketch
+from capprov.stages.corpus.sampling import WorkingSetManifest, uniform_sample_digest
+from capprov.stages.corpus.texts import PreconditionerSample
+from capprov.stages.models import ModelPins, Preflight, pinned_model, scored_modules
+from capprov.study import Study
+
+if TYPE_CHECKING:
+    from capprov.attribution.metric import Metric
+    from capprov.attribution.modules import Module
+    from capprov.attribution.projections import Projections
+
+WHITENING_FILE, _PROJECTIONS_FILE = "whitening.safetensors", "projections.safetensors"
+
+
+class _RandomSketch(Sketch):
+    """Whichever the study's method is."""
+
+
+class WhitenedProjections(Stage):
+    """Each scored module's random projections, times the inverse roots of its Kronecker factors over the uniform
+    corpus sample."""
+
+    name = "whitened_projections"
+    gpu = True
+
+    sample = Input(PreconditionerSample)
+    manifest = Input(WorkingSetManifest)
+    pins = Input(ModelPins)
+    preflight = Input(Preflight)
+    sketch = Uses(_RandomSketch)
+    max_tokens = Setting(STUDY.attribution.max_tokens)
+    damping = Setting(when_on(STUDY.attribution.preconditioner).damping)
+
+    @stands_for(sample, manifest, pins, preflight)
+    def _content(self) -> Recipe:
+        return {"documents": uniform_sample_digest(self.manifest), "model": pinned_model(self.pins, "documents")}
+
+    @classmethod
+    def enabled(cls, study: Study) -> bool:
+        return Method.chosen_by(study) is Kronecker
+
+    def build(self, out: Path) -> Facts:
+        import torch
+        from safetensors.torch import save_file
+
+        from capprov.attribution.kronecker import MomentLoop
+        from capprov.attribution.passes import GradientPass, document_windows
+        from capprov.attribution.projections import Projections
+
+        pin, parts, sketch = pinned_model(self.pins, "documents"), self.sample.outputs, self.sketch
+        model, modules = load_model(pin, sketch.precision), scored_modules(self.preflight)
+        loop = MomentLoop(model, modules)
+        windows = (document_windows(part.file(DOCUMENTS_FILE), load_tokenizer(pin), self.max_tokens) for part in parts)
+        count = sum(part.facts["documents"] for part in parts)
+        work = GradientPass("Kronecker factors", "documents", count, loop.totals, lambda rows, sizes: None)
+        facts = work.run(sketch.engine_for(model, loop), chain.from_iterable(windows), checkpoints=self.own.checkpoints)
+        if not facts["documents"]:
+            raise CapprovError("the preconditioner sample has no document of two tokens or more")
+        whitening = loop.whitening(self.damping)
+        random = Projections.make(modules, sketch.projections, sketch.projection_dim, torch.float32, model.device)
+        save_file(whitening.blocks, out / WHITENING_FILE)
+        save_file(whitening.folded(random), out / _PROJECTIONS_FILE)
+        return facts | {"modules": len(modules)}
+
+
+class WhitenedSketch(Sketch):
+    fitted = Input(WhitenedProjections)
+    preflight = Input(Preflight, through=fitted)
+
+    def fitted_projections(self, model: Any) -> Projections:
+        from safetensors.torch import load_file
+
+        from capprov.attribution.projections import Projections
+
+        stored, modules = load_file(self.fitted.output.file(_PROJECTIONS_FILE)), scored_modules(self.preflight)
+        left, right = (
+            [stored[f"{side}.{slot}"].to(model.device, model.dtype) for slot in range(len(modules))]
+            for side in ("left", "right")
+        )
+        return Projections(modules, self.projections, self.projection_dim, left, right)
+
+
+class Kronecker(Method):
+    name = "kronecker"
+    sketch = WhitenedSketch
+
+    preflight = Input(Preflight)
+    docs = Setting(when_on(STUDY.attribution.preconditioner).docs, changes_result=False)
+
+    @stands_for(preflight)
+    def _weights(self) -> Recipe:
+        """They follow from the model, which every reader names."""
+        return {}
+
+    def metric(self, device: str = "cpu") -> Metric:
+        import torch
+
+        from capprov.attribution.kronecker import module_weight
+        from capprov.attribution.metric import Metric
+
+        weights = torch.tensor([module_weight(module) for module in scored_modules(self.preflight)], device=device)
+        return Metric("per_module", scales=weights.sqrt()[:, None])
+
+    def fits(self, corpus_rows: float, sketch: Sketch, modules: list[Module]) -> Iterator[Fit]:
+        from capprov.attribution.kronecker import whitened_sides
+
+        factors = 4 * sum(size**2 for _, sizes in whitened_sides(modules) for size in sizes)
+        widths = sum(module.inputs + module.outputs for module in modules)
+        both = factors + 4 * widths * sketch.projections * sketch.projection_dim
+        yield Fit(WhitenedProjections.name, 1, both, both, round(min(self.docs, corpus_rows)))
