@@ -22,7 +22,9 @@ def autograd_scores(pipeline, name, doc_ids):
     pin, modules = pinned_model(Reader(pipeline, ModelPins), "documents"), scored_modules(Reader(pipeline, Preflight))
     model, tokenizer, settings = load_fresh_model(pin), load_tokenizer(pin), pipeline.study.attribution
     whiten = Whitening(load_file(pipeline.output("whitened_projections").file(WHITENING_FILE), model.device.type))
-    weights = [model.base_model.get_submodule(module.name).weight.requires_grad_() for module in modules]
+    weights = [module.layer(model).weight for module in modules]
+    weights[-1] = model.lm_head.weight = torch.nn.Parameter(weights[-1].clone())  # untied from the embedding
+    weights = [weight.requires_grad_() for weight in weights]
 
     def vector(example):
         ids = torch.tensor(example.ids, device=model.device)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from capprov.attribution.attention import attend
-from capprov.attribution.loss import Targets, hidden_gradient
+from capprov.attribution.loss import Targets, logit_gradient_times
 from capprov.attribution.products import add_product, product
 from capprov.attribution.projections import Projections
 from capprov.models.tokens import Example
@@ -29,8 +29,7 @@ class DecoderLoop:
     def __init__(self, model: Any, projections: Projections) -> None:
         self.model, self.projections = model, projections
         self.joined: dict[tuple[nn.Linear, ...], Tensor] = {}
-        body = model.base_model
-        self.slots = {body.get_submodule(module.name): slot for slot, module in enumerate(projections.modules)}
+        self.slots = {module.layer(model): slot for slot, module in enumerate(projections.modules)}
 
     @staticmethod
     def supports(model: Any) -> bool:
@@ -202,8 +201,14 @@ class _PackedBatch:
         """The loss's gradient at the end of the stream. Only labelled tokens have logits."""
         weight, targets = self.model.lm_head.weight, self.targets
         hidden, back_hidden = self._norm(self.model.base_model.norm, stream[targets.rows])
-        d_rows = back_hidden(hidden_gradient(hidden, weight, targets.ids).mul_(targets.weights[:, None]))
-        return torch.zeros_like(stream).index_copy_(0, targets.rows, d_rows)
+        slot = self.slots.get(self.model.lm_head)
+        matrices = [weight] if slot is None else [weight, self.projections.left[slot]]
+        found = logit_gradient_times(matrices, hidden, weight, targets.ids)
+        d_hidden, *left = (one.mul_(targets.weights[:, None]) for one in found)
+        if slot is not None:
+            self.left[slot].zero_().index_copy_(0, targets.rows, left[0].to(self.dtype))
+            self.right[slot].zero_().index_copy_(0, targets.rows, product(hidden, self.projections.right[slot]))
+        return torch.zeros_like(stream).index_copy_(0, targets.rows, back_hidden(d_hidden))
 
 
 def _join(runs: Sequence[Tensor]) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from capprov.attribution.hooked import factors
 from capprov.attribution.kronecker import Whitening, module_weight
 from capprov.attribution.modules import Module
+from capprov.attribution.products import add_product, product
 from capprov.models.tokens import Example
 
 
@@ -49,13 +50,15 @@ class QuerySum(_UnitGradients):
         """Adds the queries to the total. Gives only their factors' sizes, which show one that is not finite."""
         found = list(self._factors(batch))  # first, since a batch that runs out of memory is tried again
         for total, (left, right) in zip(self.total, found, strict=True):
-            total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+            add_product(total, left.flatten(0, 1).T, right.flatten(0, 1))
         return torch.stack([left.sum((1, 2)) for left, _ in found], 1)
 
 
 class DocumentDots(_UnitGradients):
     def __call__(self, batch: Sequence[Example]) -> Tensor:
         """[examples, modules], which add up to the score times the number of queries."""
-        parts = zip(self.modules, self.total, self._factors(batch), strict=True)
-        dots = [module_weight(module) * (left @ total * right).sum((1, 2)) for module, total, (left, right) in parts]
+        dots = [
+            module_weight(module) * (product(left.flatten(0, 1), total).view_as(right) * right).sum((1, 2))
+            for module, total, (left, right) in zip(self.modules, self.total, self._factors(batch), strict=True)
+        ]
         return torch.stack(dots, 1)

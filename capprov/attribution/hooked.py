@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from capprov.attribution.loss import Targets, logit_gradient
-from capprov.attribution.modules import Module
+from capprov.attribution.modules import HEAD, Module
 from capprov.attribution.projections import Projections
 from capprov.messages import CapprovError
 from capprov.models.tokens import Example
@@ -68,22 +68,29 @@ def trace(
     roots: list[Tensor] = []
 
     def watch(slot: int, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if inputs[0].shape[:-1] not in (ids.shape, (ids.numel(),)):
+        is_head = modules[slot].name == HEAD
+        if not is_head and inputs[0].shape[:-1] not in (ids.shape, (ids.numel(),)):
             raise CapprovError(
                 f"the layer {modules[slot].name} does not see one row per token, so its gradient cannot be split by "
                 "example. Try attribution.engine: bergson, with attribution.method: trackstar."
             )
-        kept = keep(slot, inputs[0].detach().reshape(*ids.shape, -1))
+
+        def by_example(values: Tensor) -> Tensor:
+            if is_head:
+                values = values.new_zeros(ids.numel(), values.shape[-1]).index_copy_(0, targets.rows, values[0])
+            return values.reshape(*ids.shape, -1)
+
+        kept = keep(slot, by_example(inputs[0].detach()))
         if not output.requires_grad:  # the first layers: the backward pass ends here
             roots.append(output.requires_grad_())
-        output.register_hook(lambda d_output: record(slot, d_output.reshape(*ids.shape, -1), kept))
+        output.register_hook(lambda d_output: record(slot, by_example(d_output), kept))
 
     def labelled_only(head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
         return inputs[0].flatten(0, 1)[targets.rows][None]
 
     with ExitStack() as hooks:
         for slot, module in enumerate(modules):
-            hooks.enter_context(model.base_model.get_submodule(module.name).register_forward_hook(partial(watch, slot)))
+            hooks.enter_context(module.layer(model).register_forward_hook(partial(watch, slot)))
         hooks.enter_context(model.get_output_embeddings().register_forward_pre_hook(labelled_only))
         logits = model(input_ids=ids, use_cache=False).logits
     d_logits = logit_gradient(logits.detach()[0], targets.ids).mul_(targets.weights[:, None])

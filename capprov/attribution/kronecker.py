@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from capprov.attribution.hooked import factors
-from capprov.attribution.modules import Module
+from capprov.attribution.modules import HEAD, Module
+from capprov.attribution.products import add_product, product
 from capprov.attribution.projections import Projections
 from capprov.messages import tracked
 from capprov.models.tokens import Example
@@ -28,15 +29,22 @@ def module_weight(module: Module) -> float:
     return VALUE_WEIGHT if module.makes_values else 1
 
 
-def whitened_sides(modules: Sequence[Module]) -> Iterator[tuple[str, list[int]]]:
-    """Each factor's name, and the sizes of its blocks.
+def whitened_sides(modules: Sequence[Module]) -> Iterator[tuple[str, list[tuple[int, ...]]]]:
+    """Each factor's name, and the shapes of its blocks. Of the vocabulary's, only the diagonal is kept.
 
     The outputs of value projections are not whitened: their few strong directions carry a text's topic and format.
     """
     for slot, module in enumerate(modules):
-        for side, width in (("left", module.outputs), ("right", module.inputs))[module.makes_values :]:
-            count = -(-width // _WIDEST_BLOCK)
-            yield f"{side}.{slot}", [(width + block) // count for block in range(count)]
+        if module.name == HEAD:
+            yield f"left.{slot}", [(module.outputs,)]
+        elif not module.makes_values:
+            yield f"left.{slot}", _blocks(module.outputs)
+        yield f"right.{slot}", _blocks(module.inputs)
+
+
+def _blocks(width: int) -> list[tuple[int, ...]]:
+    count = -(-width // _WIDEST_BLOCK)
+    return [((width + block) // count,) * 2 for block in range(count)]
 
 
 @dataclass(frozen=True)
@@ -51,8 +59,10 @@ class Whitening:
             roots.append(root)
         if not roots:
             return values.float()
-        parts = values.float().split([len(root) for root in roots], -1)
-        return torch.cat([part @ root for part, root in zip(parts, roots, strict=True)], -1)
+        if roots[0].ndim == 1:
+            return values * roots[0]
+        parts = values.float().flatten(0, -2).split([len(root) for root in roots], 1)
+        return torch.cat([product(*pair) for pair in zip(parts, roots, strict=True)], 1).view(values.shape)
 
     def folded(self, random: Projections) -> dict[str, Tensor]:
         """Each module's two projections, named `side.slot`."""
@@ -67,12 +77,12 @@ class MomentLoop:
     pads = True
 
     def __init__(self, model: Any, modules: list[Module]) -> None:
-        self.model, self.modules, self.sides = model, modules, dict(whitened_sides(modules))
-        self.totals = {
-            f"{side}.{block}": torch.zeros(size, size, device=model.device)
-            for side, sizes in self.sides.items()
-            for block, size in enumerate(sizes)
+        self.model, self.modules = model, modules
+        self.sides = {
+            side: [torch.zeros(shape, device=model.device) for shape in shapes]
+            for side, shapes in whitened_sides(modules)
         }
+        self.totals = {f"{side}.{at}": block for side, own in self.sides.items() for at, block in enumerate(own)}
 
     def __call__(self, batch: Sequence[Example]) -> Tensor:
         """Gives only the size of each example's factors, which shows one that is not finite."""
@@ -84,17 +94,20 @@ class MomentLoop:
             real = torch.arange(left.shape[1], device=left.device) % width < lengths[:, None]
             summed_loss = left.float() * lengths[:, None, None]
             for side, values in ((f"left.{slot}", summed_loss), (f"right.{slot}", right)):
-                if side in self.sides:
-                    for block, part in enumerate(values[real].float().split(self.sides[side], 1)):
-                        self.totals[f"{side}.{block}"].addmm_(part.T, part)
+                if blocks := self.sides.get(side):
+                    for block, part in zip(blocks, values[real].float().split(list(map(len, blocks)), 1), strict=True):
+                        add_product(block, part.T, part) if block.ndim == 2 else block.add_(part.square().sum(0))
         return torch.stack(sizes, 1).float()
 
     def whitening(self, damping: float) -> Whitening:
         """It overwrites the totals. `damping` is a multiple of a factor's mean eigenvalue."""
-        for side, sizes in tracked("Whitening", list(self.sides.items()), "factors"):
-            blocks = [self.totals[f"{side}.{block}"] for block in range(len(sizes))]
-            mean = (sum(float(block.trace()) for block in blocks) / sum(sizes)) or 1  # 0 if it never has a gradient
+        for blocks in tracked("Whitening", list(self.sides.values()), "factors"):
+            diagonal = torch.cat([block.diagonal() if block.ndim == 2 else block for block in blocks])
+            mean = float(diagonal.mean()) or 1  # 0 if the module never has a gradient
             for block in blocks:
-                values, axes = torch.linalg.eigh(block / mean)
-                torch.mm(axes * (values.clamp_min(0) + damping).rsqrt(), axes.T, out=block)
+                if block.ndim == 1:
+                    block.div_(mean).add_(damping).rsqrt_()
+                else:
+                    values, axes = torch.linalg.eigh(block / mean)
+                    torch.mm(axes * (values.clamp_min(0) + damping).rsqrt(), axes.T, out=block)
         return Whitening(self.totals)

@@ -42,26 +42,30 @@ def logit_gradient(logits: Tensor, ids: Tensor) -> Tensor:
     return gradient
 
 
-def hidden_gradient(hidden: Tensor, head: Tensor, ids: Tensor) -> Tensor:
-    """(softmax(hidden @ head^T) - one-hot) @ head, in fp32, without ever holding all logits.
+def logit_gradient_times(matrices: Sequence[Tensor], hidden: Tensor, head: Tensor, ids: Tensor) -> list[Tensor]:
+    """(softmax(hidden @ head^T) - one-hot) @ each matrix, in fp32, without ever holding all logits.
 
     The vocabulary goes by in blocks that stay in cache, under a running maximum. The right token is kept out of the
     sums, so that a probability near 1 loses no digits to the subtraction.
     """
     size = _VOCABULARY_BLOCK[hidden.device.type]
-    right = head[ids].float()
-    right_logit = torch.linalg.vecdot(hidden.float(), right).unsqueeze_(1)
-    peak, wrong_mass, wrong_sum = right_logit, torch.zeros_like(right_logit), torch.zeros_like(right)
+    right_logit = torch.linalg.vecdot(hidden.float(), head[ids].float()).unsqueeze_(1)
+    peak, wrong_mass = right_logit, torch.zeros_like(right_logit)
+    wrong_sums = [right_logit.new_zeros(len(ids), matrix.shape[1]) for matrix in matrices]
     blocks, columns = (ids // size).unsqueeze_(1), (ids % size).unsqueeze_(1)
-    for block, weights in enumerate(head.split(size)):
+    for block, (weights, *parts) in enumerate(zip(*(one.split(size) for one in (head, *matrices)), strict=True)):
         logits = product(hidden, weights.T).float()
         logits.scatter_add_(1, columns.clamp_max(len(weights) - 1), torch.where(blocks == block, -torch.inf, 0.0))
         before, peak = peak, torch.maximum(peak, logits.amax(1, keepdim=True))
         odds, rescale = logits.sub_(peak).exp_(), (before - peak).exp_()
         wrong_mass.mul_(rescale).add_(odds.sum(1, keepdim=True))
-        wrong_sum.mul_(rescale)
-        if weights.dtype == torch.float32:
-            add_product(wrong_sum, odds, weights)
-        else:
-            wrong_sum += odds.to(weights.dtype) @ weights
-    return wrong_sum.addcmul_(right, wrong_mass, value=-1).div_(wrong_mass + (right_logit - peak).exp_())
+        odds = odds.to(weights.dtype)
+        for wrong_sum, part in zip(wrong_sums, parts, strict=True):
+            wrong_sum.mul_(rescale)
+            if weights.dtype == torch.float32:
+                add_product(wrong_sum, odds, part)
+            else:
+                wrong_sum += odds @ part
+    total = wrong_mass + (right_logit - peak).exp_()
+    pairs = zip(wrong_sums, matrices, strict=True)
+    return [wrong.addcmul_(matrix[ids].float(), wrong_mass, value=-1).div_(total) for wrong, matrix in pairs]

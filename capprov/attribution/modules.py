@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+HEAD = "(head)"
+"""The name of the layer that gives the logits, which lies outside the body."""
 _VALUES = re.compile(r"(.*\.)?(v_proj|value|wv|qkv_proj|query_key_value|c_attn|Wqkv|W_pack|kv_b_proj)")
 _QUERIES_KEYS_AND_MLP_INPUTS = re.compile(
     r"(.*\.)?((q|q_a|q_b|k|gate|up|gate_up)_proj|query|key|wq|wk|c_fc|fc1|fc_in|dense_h_to_4h)"
@@ -25,6 +27,9 @@ class Module:
         """Attention's values, alone or fused with its queries and keys."""
         return bool(_VALUES.fullmatch(self.name))
 
+    def layer(self, model: Any) -> Any:
+        return model.get_output_embeddings() if self.name == HEAD else model.base_model.get_submodule(self.name)
+
 
 def linear_modules(model: Any) -> list[Module]:
     """Every linear layer of the body, in the order of a gradient's module axis."""
@@ -39,8 +44,10 @@ def linear_modules(model: Any) -> list[Module]:
 
 def modules_for(model: Any, method: str) -> list[Module]:
     """Those that a method scores. What `kronecker` leaves out only adds noise, against retraining and in repeats."""
-    modules = linear_modules(model)
-    return [one for one in modules if method != "kronecker" or not _QUERIES_KEYS_AND_MLP_INPUTS.fullmatch(one.name)]
+    if method != "kronecker":
+        return linear_modules(model)
+    body = [module for module in linear_modules(model) if not _QUERIES_KEYS_AND_MLP_INPUTS.fullmatch(module.name)]
+    return [*body, Module(HEAD, *model.get_output_embeddings().weight.shape)]
 
 
 def uncovered_weights(model: Any) -> list[str]:

@@ -26,6 +26,14 @@ def study(folder, model, attribution=(), **sections):
     return open_study(path, folder / "store")
 
 
+def with_head(model, example):
+    """A head that is tied to the embedding has only its own use of the weights."""
+    ids, labelled = torch.tensor(example.ids), slice(example.first_label - 1, -1)
+    hidden, head = model.base_model(ids[None])[0][0, labelled], model.lm_head.weight.clone().requires_grad_()
+    [gradient] = torch.autograd.grad(F.cross_entropy(hidden @ head.T, ids[example.first_label :]), head)
+    return full_gradients(model, example) | {"(head)": gradient}
+
+
 class Oracle:
     """The definitions, one example at a time and in fp64."""
 
@@ -34,6 +42,7 @@ class Oracle:
         self.documents = {row["id"]: Example(self.tokenizer(row["text"])["input_ids"][:32]) for row in corpus_rows()}
         scored = SCORED[self.model.config.model_type]
         layers = {name: layer for name, layer in self.model.base_model.named_modules() if name.endswith(scored)}
+        layers["(head)"] = self.model.lm_head
         self.weights = {name: 0.25 if name.endswith(scored[0]) else 1 for name in layers}
         seen, rows = {}, {(name, side): [] for name in layers for side in (0, 1)}
         hooks = [one.register_forward_hook(lambda m, a, out: seen.update({m: (a[0], out)})) for one in layers.values()]
@@ -51,6 +60,7 @@ class Oracle:
         for (name, side), parts in rows.items():
             values = torch.cat(parts).double()
             count, unit = -(-values.shape[1] // widest), torch.eye(values.shape[1], dtype=torch.float64)
+            count = len(unit) if (name, side) == ("(head)", 0) else count
             blocks = values.split([(len(unit) + block) // count for block in range(count)], 1)
             moments = torch.block_diag(*(part.T @ part for part in blocks))
             root = scipy.linalg.sqrtm(torch.linalg.inv(moments + 0.01 * moments.diagonal().mean() * unit)).real
@@ -58,7 +68,7 @@ class Oracle:
 
     def vector(self, examples, sketch=lambda name, white: white, model=None):
         """Of the first example less the mean of the others."""
-        gold, *wrong = (full_gradients(model or self.model, example) for example in examples)
+        gold, *wrong = (with_head(model or self.model, example) for example in examples)
         parts = []
         for name, weight in self.weights.items():
             gradient = gold[name] - sum(one[name] for one in wrong) / max(len(wrong), 1)
@@ -173,7 +183,8 @@ def test_settings_of_the_other_method_are_refused(tmp_path, tiny_model, setting)
 def test_each_family_keeps_its_values_and_the_two_layers_that_write_to_the_stream(family):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, num_hidden_layers=1))
-    modules = modules_for(model, "kronecker")
+    *modules, head = modules_for(model, "kronecker")
+    assert head.outputs == model.config.vocab_size
     assert sorted(module.makes_values for module in modules) == [False, False, True]
     assert {module.outputs for module in modules if not module.makes_values} == {model.config.hidden_size}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import chain
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -117,7 +118,7 @@ class Kronecker(Method):
     def fits(self, corpus_rows: float, sketch: Sketch, modules: list[Module]) -> Iterator[Fit]:
         from capprov.attribution.kronecker import whitened_sides
 
-        factors = 4 * sum(size**2 for _, sizes in whitened_sides(modules) for size in sizes)
+        factors = 4 * sum(prod(shape) for _, shapes in whitened_sides(modules) for shape in shapes)
         widths = sum(module.inputs + module.outputs for module in modules)
         both = factors + 4 * widths * sketch.projections * sketch.projection_dim
         yield Fit(WhitenedProjections.name, 1, both, both, round(min(self.docs, corpus_rows)))
