@@ -13,6 +13,8 @@ from capprov.analysis.maps import Array
 from capprov.analysis.noise import NoisyMap, Source
 
 LEVEL = 0.95
+_HEAVY_TAILS = 3
+"""The degrees of freedom for a bin with one document, which gives no sign of being a wild one."""
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,51 @@ class Intervals:
 
 def intervals(noisy: NoisyMap) -> Intervals:
     """Over all the map's sources of noise; NaN if it has none."""
+    margin, found = _margins_and_tests(noisy)
+    return Intervals(noisy.values - margin, noisy.values + margin, adjusted(found))
+
+
+def p_values(noisy: NoisyMap) -> Array:
+    """Two-sided against zero; NaN if the map has no source of noise."""
+    return _margins_and_tests(noisy)[1]
+
+
+def adjusted(found: Array) -> Array:
+    """Benjamini and Hochberg's q values, of p values that are all known or all NaN."""
+    return stats.false_discovery_control(found) if np.isfinite(found).all() else found
+
+
+def _margins_and_tests(noisy: NoisyMap) -> Array:
+    if len(noisy.values) == 1:
+        # One value measures an interaction too roughly to take it out, so it is counted twice.
+        noisy = NoisyMap(noisy.values, noisy.sources, {})
     parts = [(noisy.unique_shares[name], *moderated_variance(source)) for name, source in noisy.sources.items()]
     variance = np.zeros(len(noisy.values)) + sum(share * part for share, part, _ in parts)
     if not variance.all():
-        return Intervals(*np.full((3, len(variance)), np.nan))
+        return np.full((2, len(variance)), np.nan)
     freedom = variance**2 / sum((share * part) ** 2 / degrees for share, part, degrees in parts)  # Satterthwaite
+    if len(variance) == 1 and any(degrees[0] == 1 for _, _, degrees in parts):
+        freedom = np.ones(1)  # Two units can agree by luck, and no other value is there to show it.
     margin = stats.t.ppf((1 + LEVEL) / 2, freedom) * np.sqrt(variance)
     # Tests never shrink a variance down. Scores have heavy tails, and one wild document would make a discovery.
     own = sum(noisy.unique_shares[name] * source.variance for name, source in noisy.sources.items())
-    p_values = 2 * stats.t.sf(np.abs(noisy.values) / np.sqrt(np.maximum(variance, own)), freedom)
-    return Intervals(noisy.values - margin, noisy.values + margin, stats.false_discovery_control(p_values))
+    # Among many tests the far tail counts, so they allow that a share of a variance is as unsure as all of it.
+    freedom = variance**2 / sum(part**2 / degrees for _, part, degrees in parts)
+    freedom = np.maximum(freedom, np.min([degrees for _, _, degrees in parts], axis=0))
+    for source in noisy.sources.values():
+        freedom = np.where(source.freedom == 0, np.minimum(freedom, _HEAVY_TAILS), freedom)
+    return np.array([margin, 2 * stats.t.sf(np.abs(noisy.values) / np.sqrt(np.maximum(variance, own)), freedom)])
+
+
+def trusted_share(source: Source) -> float:
+    """How much of the source's `independent_bins` to count on. A few units can show too many by luck."""
+    if not source.shared:
+        return 1.0
+    # The figure rests on the products of each two independent contrasts of the units.
+    if products := source.freedom[0] * (source.freedom[0] - 1) / 2:
+        return float(max(products / (products + 2), 1 / source.independent_bins))
+    # Two units have none, so assume that they move whole rows of a square grid.
+    return float(min(1, np.sqrt(len(source.freedom)) / source.independent_bins))
 
 
 def moderated_variance(source: Source) -> tuple[Array, Array]:
@@ -47,7 +84,7 @@ def moderated_variance(source: Source) -> tuple[Array, Array]:
     if measured.sum() < 2:
         return own.max() * source.relative_variance, np.full(len(own), max(freedom.max(), 1))
     prior, prior_freedom = _fit_prior(own[measured], freedom[measured])
-    prior_freedom = min(prior_freedom, max(source.total_freedom - freedom.mean(), 0))
+    prior_freedom = min(prior_freedom, max(source.total_freedom * trusted_share(source) - freedom.mean(), 0))
     # A bin that shows no spread of its own needs the prior even where the others make no use of it.
     borrowed = np.where(measured, prior_freedom, max(prior_freedom, 1))
     return (borrowed * prior + freedom * own) / (borrowed + freedom) * source.relative_variance, borrowed + freedom
@@ -63,5 +100,5 @@ def _fit_prior(variances: Array, freedom: Array) -> tuple[float, float]:
     excess = np.average((logs - centre) ** 2 * len(logs) / (len(logs) - 1) - sampling, weights=weights)
     if excess < 1e-6:
         return float(np.average(variances, weights=freedom)), np.inf
-    half = optimize.brentq(lambda x: special.polygamma(1, x) - excess, 1e-6, 1e7)
+    half = optimize.brentq(lambda x: special.zeta(2, x) - excess, 1e-6, 1e7)  # trigamma, without its slow wrapper
     return float(np.exp(centre + special.digamma(half) - np.log(half))), 2 * half

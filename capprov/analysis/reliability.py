@@ -8,10 +8,13 @@ import numpy as np
 from scipy import stats
 
 from capprov.analysis.correlation import pearson
+from capprov.analysis.intervals import trusted_share
 from capprov.analysis.maps import Array, Row, nullable
 from capprov.analysis.noise import SOURCES, Evidence, NoisyMap
 
 RELIABLE, MOSTLY_NOISE = 0.8, 0.5
+STRICT = 0.01
+"""The level at which a map must differ from pure noise."""
 _TOO_LOW_TO_EXTRAPOLATE = 0.1
 
 Verdict = Literal["reliable", "partly_noise", "mostly_noise", "unknown"]
@@ -45,7 +48,7 @@ def assess(noisy: NoisyMap) -> Reliability:
 
     verdict: Verdict
     limited_by: str | None = weakest
-    if overall < MOSTLY_NOISE or not _exceeds_noise(centred, unique):
+    if overall < MOSTLY_NOISE or noise_p_value(centred) >= STRICT:
         verdict = "mostly_noise"
     elif unmeasured:
         verdict, limited_by = "unknown", unmeasured[0]
@@ -59,15 +62,21 @@ def assess(noisy: NoisyMap) -> Reliability:
     return Reliability(verdict, overall, **figures, limited_by=limited_by, growth=growth)
 
 
-def _exceeds_noise(centred: NoisyMap, noise: dict[str, float]) -> bool:
-    """An F test. With few labels, or noise that moves bins together, pure noise can reach a high figure by luck."""
+def noise_p_value(centred: NoisyMap) -> float:
+    """An F test of a standardised map. With few labels, or noise that moves bins together, luck can look reliable."""
+    noise = {
+        name: centred.unique_shares[name] * float(source.draws.var(1, ddof=1).mean())
+        for name, source in centred.sources.items()
+    }
     total = sum(noise.values())
     if total == 0:
-        return True
+        return 0.0
     most = len(centred.values) - 1
-    spread = sum(noise[name] ** 2 / min(source.independent_bins, most) for name, source in centred.sources.items())
-    doubt = sum(noise[name] ** 2 / source.total_freedom for name, source in centred.sources.items())
-    return bool(stats.f.sf(1 / total, min(total**2 / spread, most), total**2 / doubt) < 0.01)
+    bins = {name: source.independent_bins * trusted_share(source) for name, source in centred.sources.items()}
+    # The sources can move the same topics and formats. Then their fluctuations add, and not their squares.
+    spread = sum(noise[name] / min(bins[name], most) ** 0.5 for name in noise) ** 2
+    doubt = sum(noise[name] ** 2 / (own.total_freedom * trusted_share(own)) for name, own in centred.sources.items())
+    return float(stats.f.sf(1 / total, min(total**2 / spread, most), total**2 / doubt))
 
 
 def top_count(wanted: int, filled: int) -> int:

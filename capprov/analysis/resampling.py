@@ -73,7 +73,9 @@ def resample_documents(blocks: Blocks, draws: int, rng: np.random.Generator) -> 
         # Makes the variance unbiased for blocks of unequal size too.
         rescale = np.sqrt(count / (count - 1) / (1 - (shares**2).sum()))
         result[at] = rescale * residuals[rng.integers(count, size=(draws, count - 1))].sum(1)
-    # A lone document shows no spread, but is as noisy as any other.
-    typical = np.mean((result[measured] ** 2).mean(1) * sizes[measured])
-    result[~measured] = rng.normal(size=((~measured).sum(), draws)) * np.sqrt(typical / sizes[~measured, None])
+    # A lone document shows no spread, but is as noisy as any other. Draws lent by other bins also keep how far the
+    # noise of two maps is alike.
+    for at in np.flatnonzero(~measured):
+        lenders = rng.choice(np.flatnonzero(measured), draws)
+        result[at] = result[lenders, rng.permutation(draws)] * np.sqrt(sizes[lenders] / sizes[at])
     return result.T
