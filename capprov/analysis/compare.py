@@ -37,7 +37,7 @@ def compare_files(
         for kind in ("pearson", "spearman"):
             result[kind][row["benchmark"]][row["other"]] = row[kind]
     for row in contrasts.deltas(maps, bins, draws, seed):
-        found = {"value": row["delta"], "low": row["low"], "high": row["high"], "p_value": row["p_value"]}
+        found = {"value": row["delta"], "low": row["low"], "high": row["high"], "p_value": row["permutation_p"]}
         result["delta"][row["level"]][row["benchmark"]] = found
     for row in contrasts.gaps(maps, bins, draws, seed):
         found = {"value": row["gap"], "low": row["low"], "high": row["high"]}

@@ -2,7 +2,7 @@
 
 `low` and `high` resample bins, as the paper's intervals do. That shows how much a figure rests on a few bins, but
 misses noise that moves a whole topic or format, as that of queries and projections does. `noise_low` and `noise_high`
-cover the three sources of noise.
+cover the three sources of noise, and so do `p_value` and `q_value`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,10 +11,11 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from capprov.analysis.correlation import FEWEST_BINS, correlation_matrices, pearson, spearman
-from capprov.analysis.intervals import intervals
+from capprov.analysis.intervals import adjusted, intervals
 from capprov.analysis.maps import Array, Bins, Row, nullable, values_at
 from capprov.analysis.noise import NoisyMap, combine
 from capprov.analysis.resampling import chunks
+from capprov.analysis.true_maps import difference_q_values, true_deltas, true_difference
 
 Maps = Mapping[str, Array]
 """z by name, over the same bins."""
@@ -97,14 +98,22 @@ def _delta(z: Array, weights: Array, members: Array | None = None) -> Array:
     return among_others - own / (count - 1)
 
 
+def _levels(bins: Bins) -> dict[str, Array | None]:
+    """The grid, and the members of each marginal that has enough labels for a correlation."""
+    marginals = {axis: bins.members(axis)[1] for axis in ("topic", "format")}
+    return {"grid": None} | {axis: members for axis, members in marginals.items() if members.shape[1] >= FEWEST_BINS}
+
+
 def deltas(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row]:
-    """On the grid and each marginal, over the bins that all maps fill. It takes three maps."""
+    """On the grid and each marginal, over the bins that all maps fill. It takes three maps.
+
+    The permutation test is the paper's. It holds only if bins are independent and all maps are equally noisy.
+    """
     names, z, common = _stack(maps)
     if len(names) < 3 or common.sum() < FEWEST_BINS:
         return []
     z, bins = z[:, common], bins[common]
-    levels = {"grid": None} | {axis: bins.members(axis)[1] for axis in ("topic", "format")}
-    levels = {level: members for level, members in levels.items() if members is None or members.shape[1] >= FEWEST_BINS}
+    levels = _levels(bins)
     resampled: dict[str, list[Array]] = {level: [] for level in levels}
     permuted: dict[str, list[Array]] = {level: [] for level in levels}
     rng = np.random.default_rng([seed, 5])
@@ -120,9 +129,20 @@ def deltas(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row
         for name in filter(names.__contains__, maps):
             at = names.index(name)
             if np.isfinite(observed[at]):
-                test = {"delta": float(observed[at]), "p_value": float(1 + as_high[at]) / (1 + draws)}
+                test = {"delta": float(observed[at]), "permutation_p": float(1 + as_high[at]) / (1 + draws)}
                 rows.append({"benchmark": name, "level": level, **test, **_percentiles(spread[:, at])})
     return rows
+
+
+def delta_noise(maps: Mapping[str, NoisyMap], bins: Bins) -> dict[tuple[str, str], Row]:
+    """By map and level: the test of each Delta that can have one. `maps` hold z over the filled `bins`."""
+    found: dict[tuple[str, str], Row] = {}
+    for level, members in _levels(bins).items() if len(maps) > 2 and len(bins) >= FEWEST_BINS else ():
+        if rows := true_deltas([z if members is None else z.averaged(members) for z in maps.values()]):
+            q_values = adjusted(np.array([row["p_value"] for row in rows]))
+            for name, row, q_value in zip(maps, rows, q_values, strict=True):
+                found[name, level] = {key: nullable(value) for key, value in (row | {"q_value": q_value}).items()}
+    return found
 
 
 def _resampled_mean(values: Array, draws: int, rng: np.random.Generator) -> Array:
@@ -156,13 +176,14 @@ def gaps(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row]:
 def gap_noise(maps: Mapping[str, NoisyMap], bins: Bins) -> dict[tuple[str, str, str], Row]:
     """By map, axis and label: the interval and test of each gap. `maps` hold z over the filled `bins`."""
     found: dict[tuple[str, str, str], Row] = {}
-    for axis in ("topic", "format") if len(maps) > 1 else ():
-        labels, members = bins.members(axis)
-        marginals = {name: z.averaged(members) for name, z in maps.items()}
-        for name in maps:
-            weights = {other: 1 if other == name else -1 / (len(maps) - 1) for other in maps}
-            gap = intervals(combine([(weights[other], z) for other, z in marginals.items()]))
-            columns = {**gap.ends("noise_"), "q_value": gap.q_value}
+    for name in maps if len(maps) > 1 else ():
+        weights = {other: 1 if other == name else -1 / (len(maps) - 1) for other in maps}
+        observed, true = combine([(weights[other], z) for other, z in maps.items()]), true_difference(weights, maps)
+        for axis in ("topic", "format"):
+            labels, members = bins.members(axis)
+            gap = observed.averaged(members)
+            q_values = difference_q_values(gap.values, true.averaged(members))
+            columns = {**intervals(gap).ends("noise_"), "q_value": q_values}
             found |= {(name, axis, label): values_at(columns, at) for at, label in enumerate(labels)}
     return found
 

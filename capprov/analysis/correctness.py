@@ -8,7 +8,9 @@ from capprov.analysis.correlation import pearson
 from capprov.analysis.intervals import intervals
 from capprov.analysis.maps import Array, Bins, Row, standardize
 from capprov.analysis.noise import NoisyMap, combine, shared_source
+from capprov.analysis.reliability import noise_p_value
 from capprov.analysis.resampling import chunks
+from capprov.analysis.true_maps import true_terms
 
 
 def correctness_tables(
@@ -33,5 +35,16 @@ def correctness_tables(
         for size in chunks(draws, max(queries.shape)):
             sums = rng.permuted(np.tile(right, (size, 1)), axis=1) @ queries
             as_low += (pearson(sums, queries.sum(0) - sums) <= observed + 1e-12).sum()
-        test |= {"pearson": float(observed), "p_value": (1 + as_low) / (1 + draws)}
+        shuffled = float(1 + as_low) / (1 + draws)
+        # Shuffling alone fires when the smaller side is merely noisier, so the difference must exceed its noise too.
+        test |= {"pearson": float(observed), "p_value": max(shuffled, _beyond_noise(*maps)), "permutation_p": shuffled}
     return tables
+
+
+def _beyond_noise(right: NoisyMap, wrong: NoisyMap) -> float:
+    """An F test of their difference. Each side is a source of its own, with its own degrees of freedom."""
+    sides = {"right": right, "wrong": wrong}
+    terms = true_terms({"right": 1, "wrong": -1}, sides)
+    sources = {side: combine([term]).sources["queries"] for side, term in zip(sides, terms, strict=True)}
+    difference = NoisyMap(combine(terms).values, sources, {})
+    return noise_p_value(difference.standardized()) if difference.values.any() else 1.0

@@ -1,7 +1,7 @@
 """The design that crosses domain with capability: its differences, and which bins are specific or general."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
@@ -10,6 +10,7 @@ from capprov.analysis.intervals import intervals
 from capprov.analysis.maps import Array, Bins, Row
 from capprov.analysis.noise import NoisyMap, combine
 from capprov.analysis.reliability import assess
+from capprov.analysis.true_maps import difference_q_values, true_difference
 
 STRONG = 1.0
 """The z from which a bin counts as high, as in the paper's consensus."""
@@ -59,10 +60,12 @@ def design_tables(design: Design, maps: Mapping[str, NoisyMap], bins: Bins) -> d
     summaries, differences = [], []
     for contrast in design_contrasts(design):
         difference = combine([(weight, maps[name]) for name, weight in contrast.weights.items()])
-        trust = assess(difference)
+        true = true_difference(contrast.weights, maps)
+        trust = assess(true)
         names = {"contrast": contrast.name, "kind": contrast.kind, "benchmarks": list(contrast.weights)}
         summaries.append({**names, "verdict": trust.verdict, "reliability": trust.reliability})
-        columns = {"difference": difference.values, **asdict(intervals(difference))}
+        q_values = difference_q_values(difference.values, true)
+        columns = {"difference": difference.values, **intervals(difference).ends(), "q_value": q_values}
         differences += bins.rows(columns, contrast=contrast.name)
     return {"design_contrasts": summaries, "design_differences": differences}
 

@@ -8,7 +8,7 @@ from capprov.report.heatmaps import difference_heatmap, matrix_heatmap
 from capprov.report.plots import interval_panels, interval_plot, interval_row
 from capprov.report.sections import Block, Figure, Folded, Heading, ReportInputs, Section, Table
 from capprov.report.tables import Columns, interval_cell, probability_cell, tabulate
-from capprov.report.trust import LEVELS, VERDICTS, level_rows, verdict_notes
+from capprov.report.trust import LEVELS, level_rows, verdict_notes
 from capprov.report.wording import listing, number, probability, signed, with_interval
 from capprov.schemas.rows import Row, grouped
 
@@ -19,6 +19,7 @@ _PATTERNS = {
     "benchmark_specific": "High only for",
 }
 _BINS_NAMED = 4
+_FLATTER = "The test allows that a noisier map has a flatter z."
 _TWO_INTERVALS = (
     "The line is a 95% interval over all measured sources of noise. The pale bar resamples bins, as the paper "
     "does. A filled dot excludes zero in both"
@@ -53,9 +54,9 @@ def _correlation_table(inputs: ReportInputs, names: Sequence[str]) -> Table:
 
 
 def stands_apart(inputs: ReportInputs, delta: Row) -> bool:
-    """A map of pure noise resembles no other, and would pass both tests."""
+    """The test covers noise, and the interval whether Delta rests on a few bins."""
     noisy = inputs.verdict(delta["benchmark"], delta["level"]) == "mostly_noise"
-    return (delta["low"] or 0) > 0 and delta["p_value"] < 0.05 and not noisy
+    return (delta["low"] or 0) > 0 and stands_out(delta, "q_value") and not noisy
 
 
 def _finding(inputs: ReportInputs, names: Sequence[str]) -> list[str]:
@@ -72,11 +73,10 @@ def _finding(inputs: ReportInputs, names: Sequence[str]) -> list[str]:
             (heaviest,) = inputs.rows("leverage", benchmark=row["benchmark"])
             text += (
                 f" {row['benchmark']} stands apart from the others (Δ = "
-                f"{with_interval(row['delta'], row['low'], row['high'])}, p = {probability(row['p_value'])}; "
+                f"{with_interval(row['delta'], row['low'], row['high'])}, "
+                f"{signed(row['true_delta'])} when corrected for noise, q = {probability(row['q_value'])}; "
                 f"{signed(heaviest['delta_without'])} without its heaviest bin)."
             )
-            if (verdict := inputs.verdict(row["benchmark"])) != "reliable":
-                text += f" But its map is {VERDICTS[verdict]}, and noise alone raises Δ."
     return [text]
 
 
@@ -91,19 +91,27 @@ def _delta_blocks(inputs: ReportInputs, names: Sequence[str]) -> list[Block]:
     ]
     caption = (
         "Δ is the mean r among the other benchmarks minus this benchmark's mean r to them. The 95% interval resamples "
-        "bins. A noisier map also has a higher Δ, so a filled dot needs an interval above zero, a permutation test at "
-        "p < 0.05, and a map that is not mostly noise."
+        "bins. A noisier map also has a higher Δ, so a filled dot needs an interval above zero, a Δ that is still "
+        "above zero when corrected for noise (q < 0.05), and a map that is not mostly noise."
+    )
+    note = (
+        "The one-sided test is of the corrected Δ against the noise of documents, queries and projections, with "
+        "Benjamini-Hochberg over the benchmarks. It needs all three measured, and every map clear of pure noise. The "
+        "paper's permutation test is permutation_p in the table deltas. Nothing here rests on it: it also fires when "
+        "noise moves whole topics or formats, or when one map is merely noisier."
     )
     columns: Columns = [
         ("", "{benchmark}"),
         ("Level", lambda row: LEVELS[row["level"]]),
         ("Δ", interval_cell("delta")),
+        ("Corrected for noise", "{true_delta:+.2f}"),
         ("p", probability_cell("p_value")),
+        ("q", probability_cell("q_value")),
     ]
     chart, notes = interval_panels(points, "Δ", 200), inputs.noise_notes(names)
     return [
         Figure("delta", "Does one benchmark stand apart?", caption, chart, names, notes=notes),
-        tabulate("Δ and its permutation test", columns, rows, folded=True),
+        tabulate("Δ and its test", columns, rows, note, folded=True),
     ]
 
 
@@ -113,7 +121,7 @@ def _gap_figures(inputs: ReportInputs, names: Sequence[str]) -> Iterator[Figure]
             points = [interval_row(inputs.label(axis, row["label"]), row, "gap", row["benchmark"]) for row in rows]
             caption = (
                 f"Over each {axis}'s bins, the mean of the benchmark's z minus the others' mean z. "
-                f"{_TWO_INTERVALS}, at a false discovery rate of 5%."
+                f"{_TWO_INTERVALS}, and passes a test at a false discovery rate of 5%. {_FLATTER}"
             )
             title, chart = f"Gap to the other benchmarks, by {axis}", interval_panels(points, "gap, in z")
             yield Figure(f"gaps-{axis}", title, caption, chart, names, notes=inputs.noise_notes(names))
@@ -159,7 +167,8 @@ def _design_blocks(inputs: ReportInputs) -> list[Block]:
         figure = Figure(
             f"design-{position}-{kind}",
             title if kind == "pair" else title[0].upper() + title[1:],
-            "The difference of the two sides' mean z. A dot marks one that is not 0 at a false discovery rate of 5%.",
+            "The difference of the two sides' mean z. A dot marks one that is not 0 at a false discovery rate of 5%. "
+            + _FLATTER,
             difference_heatmap(inputs.taxonomy, cells, "difference in z", contrast["verdict"] == "mostly_noise"),
             contrast["benchmarks"],
             notes=verdict_notes("difference", contrast),

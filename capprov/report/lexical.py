@@ -2,7 +2,7 @@
 
 import altair as alt
 
-from capprov.report.plots import interval_panels, interval_row
+from capprov.report.plots import interval_panels
 from capprov.report.sections import Block, Figure, ReportInputs, Section, Table
 from capprov.report.style import CATEGORIES, data
 from capprov.report.wording import number
@@ -51,11 +51,14 @@ def _profile_figure(inputs: ReportInputs) -> list[Block]:
     if not rows:
         return ["No lexical profile: the documents that were read do not vary."]
     names = distinct(rows, "benchmark")
-    points = [interval_row(LEXICAL_FEATURES[row["feature"]], row, "zscore", row["benchmark"]) for row in rows]
+    points = [
+        row | {"label": LEXICAL_FEATURES[row["feature"]], "value": row["zscore"], "panel": row["benchmark"]}
+        for row in rows
+    ]
     caption = (
         "The top bins' mean against the corpus's, in standard deviations of the corpus's documents. The 95% interval "
-        "is over those bins. A filled dot excludes zero, with no allowance for the number of features. The proxies are "
-        "not LIWC."
+        "shows how far those bins agree. It is no test: noise alone can put bins of one format at the top. The proxies "
+        "are not LIWC."
     )
     chart, notes = interval_panels(points, "z against the corpus"), inputs.noise_notes(names)
     return [Figure("lexical", "Language of the top bins", caption, chart, names, notes=notes)]

@@ -1,5 +1,8 @@
 """The section on document scores before aggregation."""
 
+from collections.abc import Iterable, Sequence
+from statistics import pvariance
+
 import altair as alt
 
 from capprov.report.plots import ZERO_LINE, panels
@@ -8,7 +11,7 @@ from capprov.report.style import CATEGORIES, OPPOSE, SUPPORT
 from capprov.report.tables import tabulate
 from capprov.report.wording import count, listing, signed
 from capprov.schemas.analysis import BAR_WIDTH
-from capprov.schemas.rows import Row
+from capprov.schemas.rows import Row, known
 
 _CONFOUNDING_R = 0.3
 _FEWEST_IN_A_BAND = 5
@@ -71,6 +74,15 @@ def _length_figure(inputs: ReportInputs, summaries: dict[str, Row]) -> list[Bloc
     return [Figure("score-by-length", "Score against length", caption, panels(chart, rows), list(summaries))]
 
 
+def confounding_r(filled: int, marginals: Iterable[Sequence[float]]) -> float:
+    """The r of a map and length that is clear of chance. `marginals` holds each axis's mean z.
+
+    Length goes with topic and format, so the part of a map that does too is worth only as many points as labels.
+    """
+    by_label = [2 * (pvariance(means) / (len(means) - 1)) ** 0.5 for means in marginals if len(means) > 1]
+    return max(_CONFOUNDING_R, 2.5 / max(filled, 1) ** 0.5, *by_label)
+
+
 def scores_section(inputs: ReportInputs) -> Section:
     summaries = {
         name: row for name in inputs.study.query_sets for row in inputs.rows("score_summaries", benchmark=name)
@@ -89,11 +101,11 @@ def scores_section(inputs: ReportInputs) -> Section:
     ]
     note = "The last three correlate log length with the score, with its size, and over bins with the mean score."
     filled = len(inputs.rows("lexical_bins"))
-    threshold = max(_CONFOUNDING_R, 2.5 / max(filled, 1) ** 0.5)  # clear of what chance gives with this many bins
-    findings = []
-    confounded = {
-        name: row["bin_length_r"] for name, row in summaries.items() if abs(row["bin_length_r"] or 0) > threshold
-    }
+    findings, confounded = [], {}
+    for name, row in summaries.items():
+        marginals = [known(inputs.rows("marginals", benchmark=name, axis=axis), "mean_z") for axis in inputs.axes]
+        if abs(row["bin_length_r"] or 0) > confounding_r(filled, marginals):
+            confounded[name] = row["bin_length_r"]
     if confounded:
         named = listing(f"{name} (r = {signed(r)})" for name, r in confounded.items())
         findings.append(f"Length may confound the map of {named}: its bins' scores follow their documents' length.")

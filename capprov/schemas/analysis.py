@@ -96,7 +96,8 @@ CORRECTNESS = {
         count("correct", "Queries answered correctly."),
         count("incorrect", "Queries answered wrongly."),
         real("pearson", "The correlation of their two maps."),
-        real("p_value", "How often shuffled correctness labels give two maps that agree as little."),
+        real("p_value", "The larger of `permutation_p` and an F test of the two maps' difference against its noise."),
+        real("permutation_p", "How often shuffled labels give maps that agree as little. Assumes equally noisy sides."),
     ),
     "correctness_differentials": table(
         BENCHMARK,
@@ -110,6 +111,7 @@ _BOTH_INTERVALS = [
     *interval("The lower end of the interval from resampling bins."),
     *interval("The lower end of the interval over documents, queries and projections.", "noise_"),
 ]
+_TRUE_Q = real("q_value", "Two-sided, after Benjamini-Hochberg, allowing that a noisier map has a flatter z.")
 _CONTRAST = text("contrast", "Which maps are subtracted.")
 
 CONTRASTS = {
@@ -126,14 +128,17 @@ CONTRASTS = {
         LEVEL,
         real("delta", "The mean r among the other benchmarks minus this one's mean r to them."),
         *interval(),
-        real("p_value", "One-sided, from permuting the benchmarks within each bin."),
+        real("p_value", "One-sided, of `true_delta` against the noise of documents, queries and projections."),
+        real("q_value", "After Benjamini-Hochberg over the benchmarks."),
+        real("true_delta", "Delta corrected for noise; null if a source is unmeasured or a map may be pure noise."),
+        real("permutation_p", "The paper's test. It assumes independent bins and equal noise, and fires too often."),
     ),
     "gaps": table(
         BENCHMARK,
         *_LABEL,
         real("gap", "Over the label's bins, the mean of z minus the others' mean z."),
         *_BOTH_INTERVALS,
-        Q_VALUE,
+        _TRUE_Q,
     ),
     "register_loadings": table(
         BENCHMARK,
@@ -162,7 +167,7 @@ CONTRASTS = {
         VERDICT,
         RELIABILITY,
     ),
-    "design_differences": table(_CONTRAST, *BIN, real("difference", "In z."), *interval(), Q_VALUE),
+    "design_differences": table(_CONTRAST, *BIN, real("difference", "In z."), *interval(), _TRUE_Q),
 }
 
 CONSENSUS = {

@@ -11,6 +11,10 @@ from capprov.report.wording import number, probability, signed, with_interval
 from capprov_assets.commands.options import EncodingOption
 
 _GAPS_SHOWN = 3
+_ASSUMES = (
+    "p is the paper's permutation test. It assumes independent bins and equally noisy maps, and is too small when\n"
+    "noise moves whole topics or formats, or one map is noisier. These files hold no measure of noise."
+)
 
 
 def compare(
@@ -58,7 +62,10 @@ def _describe(result: dict[str, Any]) -> str:
         if name in found
     ]
     title = "Delta: the mean r among the others minus the mean r to them, with a 95% interval over bins"
-    parts.append(_table(title, ["", "level", "Delta", "p"], deltas) if deltas else "Delta needs at least three maps.")
+    if deltas:
+        parts += [_table(title, ["", "level", "Delta", "p"], deltas), _ASSUMES]
+    else:
+        parts.append("Delta needs at least three maps.")
     gaps = [
         [name, label, _estimate(gap)]
         for name in names

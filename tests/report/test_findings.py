@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from analysis_support import evidence_of, simulate
 
-from capprov.analysis.contrasts import deltas
+from capprov.analysis.contrasts import delta_noise, deltas
 from capprov.analysis.maps import Bins, standardize
+from capprov.analysis.noise import noisy_map
 from capprov.analysis.stability import stability_tables
-from capprov.report.contrasts import stands_apart
+from capprov.report.contrasts import _delta_blocks, stands_apart
 from capprov.report.findings import opening_findings
 from capprov.report.sections import ReportInputs
 from capprov.study import Study
@@ -106,5 +107,10 @@ def test_a_map_that_differs_only_by_being_noise_does_not_stand_apart():
         maps = {name: standardize(values.mean((0, 1, 2))) for name, values in scores.items()}
         (row,) = [row for row in deltas(maps, BINS, 100) if (row["benchmark"], row["level"]) == ("odd", "grid")]
         assert row["low"] > 0
-        assert row["p_value"] < 0.05
-        assert stands_apart(report_of({"odd": scores["odd"]}), row) == expected
+        assert row["permutation_p"] < 0.05
+        noisy = {name: noisy_map(evidence_of(own), 200, 0, name).standardized() for name, own in scores.items()}
+        row |= delta_noise(noisy, BINS).get(("odd", "grid"), dict.fromkeys(("true_delta", "p_value", "q_value")))
+        report = report_of({"odd": scores["odd"]}, deltas=[row])
+        assert stands_apart(report, row) == expected
+        _, table = _delta_blocks(report, ["odd"])
+        assert (table.rows[0][-1] != "n/a") == expected

@@ -25,6 +25,7 @@ class Stability(_Resampling):
     """One row for each map and marginal: how much of it is noise, from documents, queries and projections."""
 
     name = "stability"
+    version = 2
     tables = schemas.STABILITY
 
     top_bins = Setting(STUDY.analysis.top_bins)
@@ -43,6 +44,7 @@ class Contrasts(_Resampling):
     """One row for each two benchmarks or probes: how their maps correlate. Also Delta, gaps and design differences."""
 
     name = "contrasts"
+    version = 2
     tables = schemas.CONTRASTS
 
     benchmarks = Setting(STUDY.benchmarks)
@@ -67,10 +69,13 @@ class Contrasts(_Resampling):
                 registers[name] = contrasts.register_noise(z, filled)
                 if name in benchmarks:
                     noisy[name] = z
-        gap_noise = contrasts.gap_noise(noisy, filled)
+        gap_noise, delta_noise = contrasts.gap_noise(noisy, filled), contrasts.delta_noise(noisy, filled)
         tables = {
             "correlations": contrasts.correlations(maps, draws, seed, halves),
-            "deltas": contrasts.deltas(benchmarks, bins, draws, seed),
+            "deltas": [
+                row | delta_noise.get((row["benchmark"], row["level"]), {})
+                for row in contrasts.deltas(benchmarks, bins, draws, seed)
+            ],
             "gaps": [
                 row | gap_noise[row["benchmark"], row["axis"], row["label"]]
                 for row in contrasts.gaps(benchmarks, bins, draws, seed)
@@ -90,6 +95,7 @@ class Correctness(_Resampling):
     """One row for each benchmark or probe: whether the queries answered rightly and wrongly give different maps."""
 
     name = "correctness"
+    version = 2
     tables = schemas.CORRECTNESS
 
     results = Input(BenchmarkResults)
