@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from functools import partial
 from statistics import fmean
 
+from capprov.report.findings import stands_out
 from capprov.report.heatmaps import matrix_heatmap
 from capprov.report.plots import arm_dots, interval_panels, line_panels, scatter_panels
 from capprov.report.sections import Block, Figure, Heading, ReportInputs, Section, Table
-from capprov.report.tables import Columns, interval_cell, probability_cell, tabulate
-from capprov.report.wording import count, listing, number, probability, signed
+from capprov.report.tables import Columns, probability_cell, tabulate
+from capprov.report.wording import count, listing, number, probability, signed, with_interval
 from capprov.schemas.rows import Row, distinct, grouped, known
 
 _MOST_PANELS = 12
@@ -77,11 +78,16 @@ def _findings(inputs: ReportInputs) -> Iterator[str]:
     elif any(row["gamma_net"] is not None for row in inputs.rows("unlearning_matrix")):
         yield "No single topic, when forgotten, lowered any benchmark's accuracy more than the null control did."
     if tests := [test for test in inputs.rows("unlearning_paired_tests", against="random") if test["pairs"]]:
+        tested = [test for test in tests if test["q_value"] is not None]
+        support = (
+            f"Of the {len(tested)} that can be tested, {sum(stands_out(test, 'q_value') for test in tested)} passed at "
+            f"q < 0.05, with at most {count(max(test['pairs'] for test in tests), 'pair')} of runs each."
+            if tested
+            else "None can be tested: that takes two topics or two seeds, with outcomes that differ."
+        )
         yield (
             f"Forgetting the top documents did more damage than forgetting random ones in "
-            f"{sum(test['median'] > 0 for test in tests)} of {count(len(tests), 'comparison')}. The Wilcoxon test "
-            f"supports {sum(test['wilcoxon_q'] < 0.05 for test in tests)} at q < 0.05, "
-            f"with at most {count(max(test['pairs'] for test in tests), 'pair')} of runs each."
+            f"{sum(test['mean'] > 0 for test in tests)} of {count(len(tests), 'comparison')}. {support}"
         )
     if failed := [run for run in _runs(inputs) if run["unlearned"] is None]:
         reasons = listing(reason.replace("_", " ") for reason in distinct(failed, "stop_reason"))
@@ -227,14 +233,16 @@ def _guided(inputs: ReportInputs) -> Iterator[Block]:
         ("Experiment", _experiment),
         ("Against", "{against}"),
         ("Pairs", "{pairs}"),
-        ("Median [95%]", interval_cell("median", "+.1f")),
+        ("Mean [95%]", lambda row: with_interval(row["mean"], row["mean_low"], row["mean_high"], "+.1f")),
+        ("Median", "{median:+.1f}"),
         ("d_z", "{d_z:+.2f}"),
-        ("Wilcoxon q", probability_cell("wilcoxon_q")),
-        ("t test q", probability_cell("t_q")),
+        ("q", probability_cell("q_value")),
     ]
     note = (
-        "One-sided, paired by target and seed, after Benjamini-Hochberg. The t test is on the targets' means. "
-        "Fewer than five pairs cannot reach 0.05 in the Wilcoxon test."
+        "One-sided t tests after Benjamini-Hochberg. Every seed forgets the same top documents, so the test is over "
+        "the topics' means. A single target, or nested groups, count as one set, which is judged by the spread of the "
+        "random sets over seeds. The paper's Wilcoxon test is in the table unlearning_paired_tests. Nothing here rests "
+        "on it: it takes a target's seeds as independent, and fires too often."
     )
     yield tabulate("Extra damage by the top documents, in accuracy points", columns, tests, note)
 
@@ -245,20 +253,27 @@ def _pooled(inputs: ReportInputs) -> Iterator[Block]:
         return
     yield Heading("Pooled subtasks")
     marks = [row | {"panel": row["benchmark"], "value": row["gamma_net"]} for row in rows]
-    caption = "Means with 95% t intervals. Subtasks of one seed share an adapter, so the intervals are optimistic."
+    caption = (
+        "The line is a 95% interval over seeds and subtasks, and needs two seeds. The pale bar is the paper's. It "
+        "takes the subtasks of one adapter as independent, and is too narrow."
+    )
     chart = interval_panels(marks, "net γ")
     title = "Change in accuracy, pooled over subtasks and seeds"
     yield Figure("unlearning_pooled", title, caption, chart, distinct(rows, "benchmark"))
     columns: Columns = [
         ("Benchmark", "{benchmark}"),
         ("Forgotten", "{label}"),
-        ("Net γ [95%]", interval_cell("gamma_net")),
+        ("Net γ [95%]", lambda row: with_interval(row["gamma_net"], row["noise_low"], row["noise_high"])),
         ("Harmed", "{harmed} of {replicates}"),
-        ("Sign test p", probability_cell("sign_p")),
+        ("q", probability_cell("q_value")),
         ("Leaving one subtask out", "{jackknife_low:+.2f} to {jackknife_high:+.2f}"),
     ]
     rows.sort(key=lambda row: row["gamma_net"])
-    yield tabulate("Pooled subtasks, most damaged first", columns, rows, folded=len(rows) > _MOST_PANELS)
+    note = (
+        "Two-sided t tests over seeds and subtasks, after Benjamini-Hochberg over the topics. The paper's sign test is "
+        "in the table unlearning_pooled. It fires too often, for the reason that its interval is too narrow."
+    )
+    yield tabulate("Pooled subtasks, most damaged first", columns, rows, note, folded=len(rows) > _MOST_PANELS)
 
 
 def _agreement(inputs: ReportInputs) -> Iterator[Block]:

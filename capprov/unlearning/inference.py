@@ -1,7 +1,11 @@
-"""Tests on the outcomes. A statistic that the data cannot give is None."""
+"""Tests on the outcomes. A statistic that the data cannot give is None.
+
+The paper's tests take every pair of runs, and every subtask of a run, as independent. They are kept under their own
+names. `p_value` and `q_value` allow for what runs and subtasks have in common.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean, median, stdev
+from statistics import fmean, median, stdev, variance
 
 import numpy as np
 from scipy import stats
@@ -17,6 +21,26 @@ def _varies(values: Iterable[float]) -> bool:
     return len({round(value, _DIGITS) for value in values}) > 1
 
 
+def _adjust(tests: Sequence[Row], p_value: str, q_value: str) -> None:
+    """Benjamini-Hochberg over the tests that have a p value."""
+    tested = [test for test in tests if test[p_value] is not None]
+    for test, found in zip(tested, stats.false_discovery_control(known(tested, p_value)), strict=True):
+        test[q_value] = float(found)
+
+
+def _means(rows: Iterable[Row], key: str, value: str) -> list[float]:
+    return [fmean(known(group, value)) for group in grouped(rows, key).values()]
+
+
+def _student(mean: float, squared_error: float, freedom: int, prefix: str, sides: int) -> Row:
+    """A 95% interval and a test. With one side, the test is of a mean above zero."""
+    if freedom < 1 or round(error := squared_error**0.5, _DIGITS) == 0:
+        return dict.fromkeys((f"{prefix}low", f"{prefix}high", "p_value", "q_value"))
+    margin = float(stats.t.ppf(0.975, freedom)) * error
+    p_value = sides * float(stats.t.sf((mean if sides == 1 else abs(mean)) / error, freedom))
+    return {f"{prefix}low": mean - margin, f"{prefix}high": mean + margin, "p_value": p_value, "q_value": None}
+
+
 def paired_tests(outcomes: Iterable[Row]) -> list[Row]:
     """On each guide, whether its top documents do more damage than another arm, paired by target and seed."""
     own = [row for row in outcomes if row["benchmark"] == row["guide"] and row["experiment"] != "topic_group"]
@@ -25,22 +49,36 @@ def paired_tests(outcomes: Iterable[Row]) -> list[Row]:
         accuracy = {(row["condition"], row["target"], row["seed"]): row["unlearned"] for row in rows}
         for against in dict.fromkeys(row["condition"] for row in rows if row["condition"] != "top"):
             pairs = [
-                {"target": target, "points": round(100 * (other - top), _DIGITS)}
+                {"target": target, "points": round(100 * (other - top), _DIGITS), "other": 100 * other}
                 for (condition, target, seed), top in accuracy.items()
                 if condition == "top" and top is not None and (other := accuracy[against, target, seed]) is not None
             ]
-            tests.append({"experiment": experiment, "benchmark": benchmark, "against": against, **_paired(pairs)})
-    for name in ("wilcoxon", "t"):
-        tested = [test for test in tests if test[f"{name}_p"] is not None]
-        adjusted = stats.false_discovery_control(known(tested, f"{name}_p")) if tested else []
-        for test, q_value in zip(tested, adjusted, strict=True):
-            test[f"{name}_q"] = float(q_value)
+            labels = {"experiment": experiment, "benchmark": benchmark, "against": against}
+            tests.append(labels | _paired(pairs) | _over_sets(pairs, experiment, against))
+    for columns in (("wilcoxon_p", "wilcoxon_q"), ("t_p", "t_q"), ("p_value", "q_value")):
+        _adjust(tests, *columns)
     return tests
+
+
+def _over_sets(pairs: Sequence[Row], experiment: str, against: str) -> Row:
+    """Every seed forgets the same top documents, so more seeds do not average out the luck of that one set."""
+    means, squared_error, freedom = _means(pairs, "target", "points"), 0.0, 0
+    if experiment == "within_topic" and len(means) > 1:
+        squared_error, freedom = variance(means) / len(means), len(means) - 1
+    elif against == "random":
+        # Nested groups can share their top documents, so they count as one set. The random sets, which each seed
+        # draws afresh, show how far one set strays by luck.
+        arms = [known(rows, "other") for rows in grouped(pairs, "target").values() if len(rows) > 1]
+        if arms:
+            seeds = min(map(len, arms))
+            squared_error, freedom = fmean(map(variance, arms)) * (1 + 1 / seeds), seeds - 1
+    centre = fmean(means) if means else None
+    return {"mean": centre, **_student(centre or 0, squared_error, freedom, "mean_", sides=1)}
 
 
 def _paired(pairs: Sequence[Row]) -> Row:
     points = known(pairs, "points")
-    topic_means = [fmean(known(rows, "points")) for rows in grouped(pairs, "target").values()]
+    topic_means = _means(pairs, "target", "points")
     test: Row = dict.fromkeys(("median", "low", "high", "d_z", "wilcoxon_p", "wilcoxon_q", "t_p", "t_q"))
     if points:
         test["median"] = median(points)
@@ -64,6 +102,7 @@ def pooled_subtasks(subtasks: Iterable[Row]) -> list[Row]:
         if len(distinct(rows, "subset")) > 1
     ]
     for together in grouped(pooled, "benchmark").values():
+        _adjust(together, "p_value", "q_value")
         values = known(together, "gamma_net")
         for row in together:
             spread = len(values) > 2 and _varies(values)
@@ -88,7 +127,19 @@ def _pool(rows: Sequence[Row]) -> Row:
         "sign_p": float(stats.binomtest(harmed, harmed + helped).pvalue) if harmed + helped else 1.0,
         "jackknife_low": min(jackknife),
         "jackknife_high": max(jackknife),
+        **_over_seeds_and_subtasks(rows),
     }
+
+
+def _over_seeds_and_subtasks(rows: Sequence[Row]) -> Row:
+    """A seed's subtasks share an adapter and a null control, and a subtask's seeds share its items."""
+    values = known(rows, "gamma_net")
+    seeds, subtasks = _means(rows, "seed", "gamma_net"), _means(rows, "subset", "gamma_net")
+    squared_error, freedom = 0.0, min(len(seeds), len(subtasks)) - 1
+    if freedom:
+        # Both spreads hold the replicates' own noise. Counting it twice is cautious, and steadier than taking it out.
+        squared_error = variance(seeds) / len(seeds) + variance(subtasks) / len(subtasks)
+    return _student(fmean(values), squared_error, freedom, "noise_", sides=2)
 
 
 def agreement(attribution: Mapping[str, float], damage: Mapping[str, float]) -> Row:

@@ -15,7 +15,7 @@ class UnlearningOutcomes(Stage):
     """One row for each unlearning run and benchmark: accuracy before and after, and gamma net of the null control."""
 
     name = "unlearning_outcomes"
-    version = 2
+    version = 3
     tables = schemas.OUTCOMES
 
     rounds = Uses(AllRounds)
