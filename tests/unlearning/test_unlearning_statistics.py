@@ -1,7 +1,9 @@
 import math
 from statistics import fmean, stdev
 
+import numpy as np
 import pytest
+from null_studies import paired_outcomes, subtask_outcomes
 
 from capprov.unlearning.inference import agreement, paired_tests, pooled_subtasks
 from capprov.unlearning.outcomes import curves, failed_controls, final_outcomes, means_over_seeds, topic_damage
@@ -87,6 +89,7 @@ def test_paired_tests_against_closed_forms():
     assert strong["wilcoxon_q"] == pytest.approx(2 / 2**6)
     t = 4 / (2 / math.sqrt(3))  # the targets' means are 2, 4 and 6
     assert strong["t_p"] == pytest.approx(0.5 - t / (2 * math.sqrt(2 + t**2)))
+    assert (strong["mean"], strong["p_value"]) == pytest.approx((4, strong["t_p"]))
     assert strong["d_z"] == pytest.approx(4 / stdev([1, 3, 2, 6, 5, 7]))
     assert 1 <= strong["low"] < 4 < strong["high"] <= 7
     assert (reversed_["median"], reversed_["wilcoxon_p"], reversed_["t_p"]) == (-1.5, 1, None)
@@ -96,18 +99,46 @@ def test_paired_tests_against_closed_forms():
 def test_paired_tests_without_spread_give_no_interval(points, median, p_value):
     (test,) = paired_tests(arms("x", {"a": points}))
     assert (test["median"], test["wilcoxon_p"], test["low"], test["d_z"]) == (median, p_value, None, None)
+    assert (test["mean_low"], test["q_value"]) == (None, None)
+
+
+@pytest.mark.parametrize("experiment", ["within_topic", "within_group", "global_top"])
+def test_a_top_set_that_is_lucky_for_every_seed_is_no_discovery(experiment, monkeypatch):
+    monkeypatch.setattr("capprov.unlearning.inference._RESAMPLES", 10)
+    rng = np.random.default_rng(0)
+
+    def tests(effect, studies):
+        return [test for _ in range(studies) for test in paired_tests(paired_outcomes(rng, experiment, 2, 6, effect))]
+
+    null = tests(0, 50)
+    assert fmean(test["wilcoxon_p"] < 0.05 for test in null) > 0.12
+    assert fmean(test["p_value"] < 0.05 for test in null) <= 0.1  # 5% and the error of 100 tests
+    assert fmean(test["q_value"] < 0.05 for test in tests(12, 5)) >= 0.8
+
+
+def test_subtasks_that_move_with_their_run_are_no_discovery():
+    rng = np.random.default_rng(0)
+    null = [row for _ in range(40) for row in pooled_subtasks(subtask_outcomes(rng, 1, 3, 0))]
+    assert fmean(row["sign_p"] < 0.05 for row in null) > 0.12
+    assert fmean(row["p_value"] < 0.05 for row in null) <= 0.07
+    assert all(row["q_value"] < 0.05 for row in pooled_subtasks(subtask_outcomes(rng, 1, 3, 12)))
 
 
 def test_pooled_subtasks_give_the_papers_sign_test():
     values = {"hinting": [-0.3, -0.4, -0.2], "faux_pas": [-0.1, 0.1, -0.3], "story": [-0.5, -0.2, -0.2]}
     shared = {"experiment": "single_topic", "benchmark": "tom", "target": "social_life"}
-    (row,) = pooled_subtasks({**shared, "subset": s, "gamma_net": v} for s, seeds in values.items() for v in seeds)
+    rows = [{**shared, "subset": s, "seed": i, "gamma_net": v} for s in values for i, v in enumerate(values[s])]
+    (row,) = pooled_subtasks(rows)
     flat = [value for seeds in values.values() for value in seeds]
     assert (row["subtasks"], row["replicates"], row["harmed"], row["helped"]) == (3, 9, 8, 1)
     assert row["sign_p"] == pytest.approx(0.039, abs=1e-3)
     margin = 2.306 * stdev(flat) / 3
     assert (row["low"], row["high"]) == pytest.approx((fmean(flat) - margin, fmean(flat) + margin), abs=1e-4)
     assert (row["jackknife_low"], row["jackknife_high"]) == pytest.approx((-0.3, -0.2))
+    error = math.sqrt((stdev([-0.3, -0.5 / 3, -0.7 / 3]) ** 2 + stdev([-0.3, -0.1, -0.3]) ** 2) / 3)
+    assert row["noise_high"] == pytest.approx(fmean(flat) + 4.303 * error, abs=1e-4)
+    (one_seed,) = pooled_subtasks(rows[::3])
+    assert (one_seed["noise_low"], one_seed["p_value"], one_seed["q_value"]) == (None, None, None)
 
 
 def test_agreement_is_reported_whatever_its_sign():
