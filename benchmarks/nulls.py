@@ -36,6 +36,7 @@ from capprov.analysis.intervals import intervals
 from capprov.analysis.lexical import Document, LexicalSample
 from capprov.analysis.maps import Array, Bins
 from capprov.analysis.noise import Evidence, NoisyMap, combine, noisy_map
+from capprov.analysis.pooling import BinNoise, pool
 from capprov.analysis.reliability import is_top, noise_p_value, top_count
 from capprov.report.scores import confounding_r
 from capprov.schemas.rows import Row, grouped
@@ -71,6 +72,15 @@ def one_map(noisy: NoisyMap, bins: Bins, lengths: Array) -> Alarms:
     yield "register loading", excludes_zero(contrasts.register_noise(z, bins), "noise_")
     r = abs(pearson(z.values, lengths))
     yield "length confound", r > confounding_r(len(bins), [marginal.values.tolist() for marginal in marginals])
+
+
+def pooled_misses(noisy: NoisyMap, truths: Mapping[str, Array], bins: Bins) -> Alarms:
+    """Whether each bin's pooled interval misses its true mean."""
+    noise = BinNoise.of(noisy, bins)
+    for kind, truth in truths.items():
+        found = pool(noisy.values + truth, noise, bins)
+        for missed in (truth < found["low"]) | (truth > found["high"]):
+            yield f"pooled interval of a bin ({kind})", missed
 
 
 def delta_tests(z: Mapping[str, NoisyMap], bins: Bins) -> Alarms:
@@ -134,6 +144,8 @@ def map_study(seed: int, shape: tuple[int, int], scenario: Scenario, text: Lexic
     lengths = 3 * np.tile(rng.normal(size=shape[1]), shape[0]) + field(rng, shape, 0.5)  # mostly a matter of format
     for name in noise:
         yield from one_map(noise[name], bins, lengths)
+        if name == "b":
+            yield from pooled_misses(noise[name], {"zero": 0 * common, "signal": common / 2}, bins)
         if text:
             profile = text.profile(is_top(noise[name].values, top_count(20, len(bins))))
             yield "unused: lexical interval", any(excludes_zero(r) for r in profile if r["feature"] == "first_person")

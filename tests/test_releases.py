@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tarfile
 
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from operations_support import CAPPROV, REPOSITORY, capprov, quick_example
@@ -17,6 +18,11 @@ import capprov as package
 
 RELEASES = ["5f8daaf"]
 """Add each release's commit here, and to `STUDIES` a study that uses the keys which it brought."""
+RENEWED = {
+    "bin_matrices", "stability", "contrasts", "correctness", "consensus", "lexical_profiles", "planted_bins",
+    "unlearning_outcomes", "report",
+}  # fmt: skip
+"""Statistics that have gained columns or were corrected since, and what reads them. None takes a gradient."""
 
 # Runs under the released code, and uses only its public interface.
 SAVE_TABLES = """
@@ -117,29 +123,35 @@ def test_every_table_is_there_and_equal_before_any_run(stored):
         assert sum(pq.read_metadata(file).num_rows for file in pipeline.table_files(name)) == len(before)
 
 
-def test_nothing_is_paid_for_again(stored):
-    study, root, _ = stored
-    before = receipts(root)
-    pipeline = package.open_study(study=str(study), root=str(root))
-    assert [
-        str(built.output) for built in pipeline.run(until="bin_matrices") + pipeline.run() if not built.reused
-    ] == []
-    assert "Recomputed nothing" in capprov("run", study, "--root", root).stdout
-    assert receipts(root) == before
-    with pytest.raises(package.CapprovError, match="bin_matrices"):
-        pipeline.table("bin_matrix")
-
-
 def test_the_commands_work(stored, tmp_path):
     study, root, tables = stored
     on_store = (study, "--root", root)
     status = capprov("status", *on_store).stdout
-    assert "shard_scores" in status and "out of date" not in status
+    assert "shard_scores" in status and "this version of capprov computes it differently" in status
     counted = capprov("sql", *on_store, "--csv", "--query", "SELECT count(*) AS n FROM document_scores").stdout
     assert counted.split() == ["n", str(pq.read_metadata(tables["document_scores"]).num_rows)]
     assert "shard_scores" in capprov("plan", *on_store, "--tflops", "1").stdout
     before = receipts(root)
     capprov("clean", "--root", root, "--remove")
     assert receipts(root) == before
-    capprov("export", *on_store, "--what", "bins", "--out", tmp_path)
+    for what in ("bins", "tables", "report"):
+        assert "an earlier capprov's results" in capprov("export", *on_store, "--what", what, "--out", tmp_path).stderr
+    assert {path.stem for path in tmp_path.glob("*.parquet")} == set(tables)
     assert "pearson" in json.loads(capprov("compare", *sorted(tmp_path.rglob("zscored_*.csv")), "--json").stdout)
+
+
+def test_nothing_is_paid_for_again(stored):
+    """This comes last, since it renews the store."""
+    study, root, tables = stored
+    before = receipts(root)
+    pipeline = package.open_study(study=str(study), root=str(root))
+    built = pipeline.run(until="bin_matrices") + pipeline.run()
+    assert {one.output.stage for one in built if not one.reused} <= RENEWED
+    assert "Recomputed nothing" in capprov("run", study, "--root", root).stdout
+    assert {folder: receipt for folder, receipt in receipts(root).items() if folder in before} == before
+    for name in ("bin_matrices", "document_scores", "top_documents", "marginals", "correlations"):
+        old = pq.read_table(tables[name]).to_pandas().drop(columns="q_value", errors="ignore")
+        pd.testing.assert_frame_equal(pipeline.table(name, list(old)).to_pandas(), old, atol=1e-12)
+    assert pipeline.table("bin_matrices")["pooled_score"].is_valid().to_numpy().any()
+    with pytest.raises(package.CapprovError, match="bin_matrices"):
+        pipeline.table("bin_matrix")

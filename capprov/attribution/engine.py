@@ -19,7 +19,7 @@ from capprov.messages import CapprovError, console
 from capprov.models.batching import batches_by_length
 from capprov.models.loading import matmul_precision
 from capprov.models.tokens import Example
-from capprov.study.attribution import AttributionSettings
+from capprov.study.attribution import AttributionSettings, sketch_side
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
 """A 7B model in fp32 keeps 7 MB of activations for a token, so 4,096 fit beside its weights in 80 GB."""
@@ -46,10 +46,13 @@ class Engine:
         self.batch_tokens = settings.batch_tokens or _BATCH_TOKENS[self.device.type]
         if self.device.type == "cpu":
             _keep_freed_memory()
-        self.loop = loop or _choose_loop(model, settings, projections)
+        if settings.engine == "bergson":
+            split_experts(model)
         self.modules = projections.modules if projections else linear_modules(model)
+        side = sketch_side(settings.projection_dim, len(self.modules))
+        self.loop = loop or _choose_loop(model, settings, side, projections)
         self.context: int | None = getattr(model.config, "max_position_embeddings", None)
-        self.shape = (settings.projections, len(self.modules), settings.projection_dim**2)
+        self.shape = (settings.projections, len(self.modules), side**2)
 
     def gradients(self, examples: Sequence[Example], names: Sequence[str]) -> Iterator[tuple[list[int], Tensor]]:
         """Batches of (positions in `examples`, gradients). An example with no labelled token is in none."""
@@ -92,12 +95,11 @@ class Engine:
         console.print(f"Out of GPU memory; going on with {self.batch_tokens:,} tokens a batch.")
 
 
-def _choose_loop(model: Any, settings: AttributionSettings, projections: Projections | None) -> Loop:
+def _choose_loop(model: Any, settings: AttributionSettings, side: int, fitted: Projections | None) -> Loop:
     if settings.engine == "bergson":
-        split_experts(model)
-        return BergsonLoop(model, settings.projections, settings.projection_dim)
-    projections = projections or Projections.make(
-        linear_modules(model), settings.projections, settings.projection_dim, model.dtype, model.device
+        return BergsonLoop(model, settings.projections, side)
+    projections = fitted or Projections.make(
+        linear_modules(model), settings.projections, side, model.dtype, model.device
     )
     general = HookedLoop(model, projections)
     if not DecoderLoop.supports(model):

@@ -12,7 +12,7 @@ from capprov.attribution.stock import split_experts
 from capprov.messages import CapprovError
 from capprov.models.flops import ModelSize
 from capprov.models.loading import ModelPin, load_tokenizer
-from capprov.study.attribution import AttributionSettings
+from capprov.study.attribution import AttributionSettings, sketch_side
 
 _LARGEST_PRECONDITIONER = 16e9
 
@@ -74,14 +74,15 @@ def inspect_model(pin: ModelPin, settings: AttributionSettings) -> Architecture:
             "attribution.engine: bergson, with attribution.method: trackstar, covers fused experts, and lists "
             "whatever else it leaves out."
         )
-    moments = 4 * settings.projections * len(linear_modules(model)) * settings.projection_dim**4
+    modules = modules_for(model, settings.method)
+    moments = 4 * settings.projections * len(modules) * sketch_side(settings.projection_dim, len(modules)) ** 4
     if settings.method == "trackstar" and settings.preconditioner and moments > _LARGEST_PRECONDITIONER:
         raise CapprovError(
             f"the preconditioner would take {moments / 1e9:,.0f} GB, and building it holds four copies. It grows with "
             "the fourth power of attribution.projection_dim: lower that, and raise attribution.projections instead."
         )
     loop = "bergson" if settings.engine == "bergson" else "fast" if DecoderLoop.supports(model) else "general"
-    return Architecture(modules_for(model, settings.method), uncovered, model_size(model), loop)
+    return Architecture(modules, uncovered, model_size(model), loop)
 
 
 def require_same_modules(documents: Architecture, queries: Architecture) -> None:

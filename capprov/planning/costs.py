@@ -117,7 +117,7 @@ class _Estimate:
         self.method, preflight = Method.chosen_by(self.study)(pipeline), pipeline.output("preflight")
         self.size = ModelSize(**{field.name: preflight.facts[field.name] for field in fields(ModelSize)})
         modules, sketch = scored_modules(Reader(pipeline, Preflight)), self.method.sketch(pipeline)
-        self.vector_bytes = sketch.vector_bytes(len(modules))
+        self.vector_bytes = sketch.vector_bytes(modules)
         self.fits = list(self.method.fits(corpus.rows or np.inf, sketch, modules))
         self.exact_weights = sum(one.inputs * one.outputs for one in modules) * (ExactScores.name in pipeline.stages)
         self.query_costs: dict[str, StageCost] = {}

@@ -117,13 +117,13 @@ def _correctness(inputs: ReportInputs, name: str) -> list[Block]:
         return [f"No correctness differential: it needs two queries on each side and three bins, and has {sides}."]
     differ = test["p_value"] < 0.05
     outcome = (
-        f"The maps of {sides} correlate at r = {signed(test['pearson'])}, "
-        f"{'less than' if differ else 'no less than'} those of a random split (p = {probability(test['p_value'])})."
+        f"The maps of {sides} correlate at r = {signed(test['pearson'])}, and differ by "
+        f"{'more' if differ else 'no more'} than their noise (p = {probability(test['p_value'])})."
     )
     chart = difference_heatmap(inputs.taxonomy, rows, "right − wrong, in z", faded=not differ)
     notes = inputs.noise_notes([name])
     if not differ:
-        notes.append("A random split of the queries differs as much, so the cells are faded.")
+        notes.append("Noise alone can give such a difference, so the cells are faded.")
     caption = f"z from the correctly answered queries minus z from the others, each standardised alone. {outcome}"
     title = f"Right against wrong answers on {name}"
     return [Figure(f"correctness-{inputs.stem(name)}", title, caption, chart, [name], notes=notes)]

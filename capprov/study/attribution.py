@@ -8,6 +8,12 @@ from capprov.study.base import KeyMistake, ModelName, Settings
 
 Precision = Literal["fp32", "tf32", "bf16"]
 Role = Literal["documents", "queries"]
+ProjectionDim = PositiveInt | Literal["auto"]
+
+
+def sketch_side(setting: ProjectionDim, modules: int) -> int:
+    """A sketch's noise and its size both follow modules x side^2, which `auto` keeps near 100,000."""
+    return min(max(8 * round((100_000 / modules) ** 0.5 / 8), 16), 64) if setting == "auto" else setting
 
 
 class ModelSettings(Settings):
@@ -43,8 +49,8 @@ class AttributionSettings(Settings):
     """A longer query loses the start of its prompt. Default: `max_tokens`."""
     projections: PositiveInt = 4
     """Independent random projections, computed in the same pass and averaged."""
-    projection_dim: PositiveInt = 16
-    """Each module's gradient becomes a square of this side."""
+    projection_dim: ProjectionDim = 16
+    """Each module's gradient becomes a square of this side. `auto` gives a model with few modules a larger one."""
     preconditioner: PreconditionerSettings | None = PreconditionerSettings()
     """`null` turns it off."""
     normalization: Literal["global", "per_module"] = "global"
@@ -71,7 +77,7 @@ class AttributionSettings(Settings):
     def _defaults_of_the_method(cls, data: Any) -> Any:
         if not isinstance(data, dict) or data.get("method") != "kronecker":
             return data
-        data = _with_defaults(data, projection_dim=32, normalization="per_module")
+        data = _with_defaults(data, projection_dim="auto", normalization="per_module")
         if isinstance(fit := data.get("preconditioner", {}), dict):
             data["preconditioner"] = _with_defaults(fit, damping=0.01)
         return data

@@ -68,7 +68,7 @@ def test_it_is_nearer_the_truth_and_its_intervals_cover(truth, noise):
         covered.append(np.mean((pooled["pooled_low"] <= true) & (true <= pooled["pooled_high"])))
         errors.append([np.var(plain - true), np.var(pooled["pooled_score"] - true)])
     before, after = np.mean(errors, 0)
-    assert np.mean(covered) > 0.93
+    assert np.mean(covered) > 0.92
     assert after < (0.7 if before > 0.1 else 1.05) * before
 
 

@@ -32,28 +32,25 @@ def scored(built):
     return sorted(one.output.key[-1] for one in built if one.output.stage == "shard_scores" and not one.reused)
 
 
-def test_it_stops_at_the_first_wave_that_is_enough_and_later_goes_on_from_there(tmp_path, tiny_model, monkeypatch):
-    figures = iter([0.1, 0.6, 0.1, 0.6, 0.7, 0.7])  # as two studies would find them, wave by wave
+def test_it_stops_at_the_first_wave_that_is_enough_and_later_goes_on_from_there(tmp_path, tiny_model):
+    pipeline = study(tmp_path, tiny_model, until_reliability=0.2)
+    assert scored(pipeline.run("bin_matrices")) == list("000")
+    assert set(waves(pipeline).decision) == {"reached"} and waves(pipeline).reliability.min() >= 0.2
 
-    def rows(maps, target):
-        figure = next(figures)
-        return [{"benchmark": name, "reliability": figure, "ceiling": 1, "reached": figure >= target} for name in maps]
-
-    monkeypatch.setattr("capprov.analysis.growth.wave_rows", rows)
-    pipeline = study(tmp_path, tiny_model, until_reliability=0.5)
-    assert scored(pipeline.run()) == list("000111")
-    assert waves(pipeline).decision.tolist() == ["go_on"] * 2 + ["reached"] * 2
+    pipeline = study(tmp_path, tiny_model, until_reliability=0.999)
+    assert scored(pipeline.run()) == list("111")
+    assert waves(pipeline).decision.tolist() == ["go_on"] * 2 + ["cannot_help"] * 2
     assert len(pipeline.table("working_set")) == 9 * 4
     assert not any(status.missing or status.failed for status in study_status(pipeline))
     assert not pipeline.output("document_scores").facts["partial"]
     assert any("After wave 2, with 36 documents" in row["finding"] for row in pipeline.table("findings").to_pylist())
-    assert all(built.reused for built in study(tmp_path, tiny_model, until_reliability=0.5).run())
+    assert all(built.reused for built in study(tmp_path, tiny_model, until_reliability=0.999).run())
 
     plain = study(tmp_path, tiny_model, docs_per_bin=4)
     assert scored(plain.run("bin_matrices")) == []
     assert plain.table("bin_matrices").equals(pipeline.table("bin_matrices"))
 
-    pipeline = study(tmp_path, tiny_model, until_reliability=0.9)
+    pipeline = study(tmp_path, tiny_model, until_reliability=0.6)
     assert scored(pipeline.run("bin_matrices")) == list("222333")
     assert waves(pipeline).decision.iloc[-1] == "sample_spent"
 
@@ -69,8 +66,7 @@ def test_the_command_line_says_what_stopped_it_and_its_figures_are_the_reports(t
 
 
 def test_a_failed_shard_stops_the_growth_and_a_rerun_resumes_it(tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr("capprov.analysis.growth.decide", lambda rows, target, end: end or "go_on")
-    pipeline = study(tmp_path, tiny_model, docs_per_bin=50, until_reliability=0.99)
+    pipeline = study(tmp_path, tiny_model, docs_per_bin=50, until_reliability=0.6)
     stage = pipeline.stage("shard_scores")
     build = stage.build
     with monkeypatch.context() as broken:

@@ -90,7 +90,7 @@ class Oracle:
 def sketch_under(seed):
     def sketch(name, white):
         left, right = (
-            create_module_projection_matrix(name, side, 32, size, torch.float32, "cpu", "rademacher", "jl", seed)
+            create_module_projection_matrix(name, side, 64, size, torch.float32, "cpu", "rademacher", "jl", seed)
             for side, size in zip(("left", "right"), white.shape, strict=True)
         )
         return left.double() @ white @ right.double().T
@@ -198,6 +198,6 @@ def test_the_plan_gives_what_it_stores_and_holds(tmp_path, tiny_model):
     assert costs["exact_scores"].documents == len(pipeline.table("exact_scores"))
 
     large = save_tiny_model(tmp_path / "7b")
-    Olmo3Config().save_pretrained(large)
+    Olmo3Config(vocab_size=100_278).save_pretrained(large)
     notes = " ".join(plan_study(study(tmp_path, large, {"projections": 4}), tflops=1).notes)
-    assert "whitened_projections holds 4.1 GB" in notes and "exact_scores holds 14 GB" in notes
+    assert "whitened_projections holds 4.2 GB" in notes and "exact_scores holds 16 GB" in notes

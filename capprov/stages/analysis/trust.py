@@ -26,6 +26,7 @@ class Stability(_Resampling):
 
     name = "stability"
     version = 2
+    released_versions = {"5f8daaf": 1}
     tables = schemas.STABILITY
 
     top_bins = Setting(STUDY.analysis.top_bins)
@@ -45,6 +46,7 @@ class Contrasts(_Resampling):
 
     name = "contrasts"
     version = 2
+    released_versions = {"5f8daaf": 1}
     tables = schemas.CONTRASTS
 
     benchmarks = Setting(STUDY.benchmarks)
@@ -96,6 +98,7 @@ class Correctness(_Resampling):
 
     name = "correctness"
     version = 2
+    released_versions = {"5f8daaf": 1}
     tables = schemas.CORRECTNESS
 
     results = Input(BenchmarkResults)

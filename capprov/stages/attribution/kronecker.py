@@ -71,7 +71,7 @@ class WhitenedProjections(Stage):
         if not facts["documents"]:
             raise CapprovError("the preconditioner sample has no document of two tokens or more")
         whitening = loop.whitening(self.damping)
-        random = Projections.make(modules, sketch.projections, sketch.projection_dim, torch.float32, model.device)
+        random = Projections.make(modules, sketch.projections, sketch.side(modules), torch.float32, model.device)
         save_file(whitening.blocks, out / WHITENING_FILE)
         save_file(whitening.folded(random), out / _PROJECTIONS_FILE)
         return facts | {"modules": len(modules)}
@@ -91,7 +91,7 @@ class WhitenedSketch(Sketch):
             [stored[f"{side}.{slot}"].to(model.device, model.dtype) for slot in range(len(modules))]
             for side in ("left", "right")
         )
-        return Projections(modules, self.projections, self.projection_dim, left, right)
+        return Projections(modules, self.projections, self.side(modules), left, right)
 
 
 class Kronecker(Method):
@@ -120,5 +120,5 @@ class Kronecker(Method):
 
         factors = 4 * sum(prod(shape) for _, shapes in whitened_sides(modules) for shape in shapes)
         widths = sum(module.inputs + module.outputs for module in modules)
-        both = factors + 4 * widths * sketch.projections * sketch.projection_dim
+        both = factors + 4 * widths * sketch.projections * sketch.side(modules)
         yield Fit(WhitenedProjections.name, 1, both, both, round(min(self.docs, corpus_rows)))

@@ -15,6 +15,7 @@ from capprov.graph import STUDY, Inputs, Setting
 from capprov.models.loading import ModelPin, beside_model, load_model
 from capprov.store import fingerprint
 from capprov.study import Study
+from capprov.study.attribution import sketch_side
 
 if TYPE_CHECKING:
     from capprov.attribution.engine import Engine, Loop
@@ -55,8 +56,11 @@ class Sketch(Inputs):
         """None for Bergson's random ones, on every linear layer."""
         return None
 
-    def vector_bytes(self, modules: int) -> int:
-        return 4 * self.projections * modules * self.projection_dim**2
+    def side(self, modules: list[Module]) -> int:
+        return sketch_side(self.projection_dim, len(modules))
+
+    def vector_bytes(self, modules: list[Module]) -> int:
+        return 4 * self.projections * len(modules) * self.side(modules) ** 2
 
 
 @dataclass(frozen=True)

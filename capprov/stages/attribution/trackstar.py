@@ -148,7 +148,7 @@ class TrackStar(Method):
     def fits(self, corpus_rows: float, sketch: Sketch, modules: list[Module]) -> Iterator[Fit]:
         if self.settings:
             count = round(min(self.settings.docs, corpus_rows))
-            matrices = sketch.vector_bytes(len(modules)) * sketch.projection_dim**2
+            matrices = sketch.vector_bytes(modules) * sketch.side(modules) ** 2
             parts = -(-count // self.settings.docs_per_partition)
             yield Fit(ValueCurvature.name, parts, parts * matrices, matrices, count)
             yield Fit(Preconditioner.name, 1, matrices, 4 * matrices)

@@ -151,7 +151,7 @@ class BenchmarkGate(Stage):
             gate.append(row | asdict(accuracy) | asdict(ruling))
             measures = all_measures(benchmark.items, outcomes, protocol.macro) if outcomes else []
             metrics += [{"benchmark": name, **asdict(one)} for one in measures]
-            if ruling.warning:
+            if ruling.warning and not settings.is_template:
                 console.print(f"{name}: {ruling.warning}")
         self.write_tables(out, benchmark_gate=gate, benchmark_metrics=metrics)
         return {"above_chance": sum(bool(row["above_chance"]) for row in gate), "query_sets": len(gate)}

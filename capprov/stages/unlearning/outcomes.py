@@ -16,6 +16,7 @@ class UnlearningOutcomes(Stage):
 
     name = "unlearning_outcomes"
     version = 3
+    released_versions = {"5f8daaf": 2}
     tables = schemas.OUTCOMES
 
     rounds = Uses(AllRounds)
