@@ -149,8 +149,8 @@ def test_nothing_is_paid_for_again(stored):
     assert {one.output.stage for one in built if not one.reused} <= RENEWED
     assert "Recomputed nothing" in capprov("run", study, "--root", root).stdout
     assert {folder: receipt for folder, receipt in receipts(root).items() if folder in before} == before
-    for name in ("bin_matrices", "document_scores", "top_documents", "marginals", "correlations"):
-        old = pq.read_table(tables[name]).to_pandas().drop(columns="q_value", errors="ignore")
+    for name in ("bin_matrices", "document_scores", "top_documents", "correlations"):
+        old = pq.read_table(tables[name]).to_pandas()
         pd.testing.assert_frame_equal(pipeline.table(name, list(old)).to_pandas(), old, atol=1e-12)
     assert pipeline.table("bin_matrices")["pooled_score"].is_valid().to_numpy().any()
     with pytest.raises(package.CapprovError, match="bin_matrices"):

@@ -36,7 +36,7 @@ def wave_rows(maps: Mapping[str, NoisyMap], target: float) -> list[Row]:
     for name, noisy in maps.items():
         trust = assess(noisy)
         figure = trust.reliability if trust.documents is not None else None
-        lucky = trust.verdict == "mostly_noise" and (figure or 0) >= MOSTLY_NOISE
+        lucky = trust.verdict == "mostly_noise" and target >= MOSTLY_NOISE  # it fails the F test
         reached = (figure or 0) >= target and not lucky
         rows.append({"benchmark": name, "reliability": figure, "ceiling": ceiling(noisy), "reached": reached})
     return rows

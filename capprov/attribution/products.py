@@ -19,6 +19,7 @@ def prefers_onednn() -> bool:
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """left @ right + bias, of two matrices. Autograd cannot follow it."""
     if _by_onednn(left):
+        right = right if right.T.is_contiguous() else right.contiguous()  # with gaps, oneDNN is a hundred times slower
         return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
     return left @ right if bias is None else torch.addmm(bias, left, right)
 

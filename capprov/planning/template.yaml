@@ -51,12 +51,20 @@ sample:
   docs_per_bin: 2  # the paper explores with 500 and reports 10,000
   wave_size: 2  # raising docs_per_bin by a multiple of this scores only the new documents; use 500 on a cluster
   min_tokens: {{ 64 if found.median_words >= 100 else 2 }}  # shorter documents are not drawn; the paper uses 512
+  # until_reliability: 0.8  # scores wave after wave until the maps are this reliable, with docs_per_bin as the cap
 
+# docs/trust.md has the evidence for `kronecker` and `text`. The paper has `trackstar` and `answer`.
 attribution:
+  method: kronecker
   max_tokens: 128  # documents are cut here; the paper uses 1,024
   max_query_tokens: 256
   projections: 4  # independent random projections, averaged
-  preconditioner: {docs: 200}  # the paper uses 100,000; null turns it off
+  preconditioner: {docs: 200}  # the corpus sample that the whitening is fitted on
+  top_k: 10  # the length of each list of strongest documents, which are scored again without the sketch
+
+queries:
+  objective: text  # loss on the question and its answer; `answer` asks only what makes the right answer likely
+  # compare_variants: [answer, template]  # more maps from the same pass; `template` is the prompt without content
 
 benchmarks:
   # Your own items are {question, choices, answer} or {prompt, completion}. Built-in kinds, such as socialiqa,

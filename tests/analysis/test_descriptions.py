@@ -12,6 +12,7 @@ from capprov.analysis.lexicon import lexical_features
 from capprov.analysis.maps import Bins, aggregate_scores, bin_matrix_rows, standardize
 from capprov.analysis.probes import consensus_bins, profile_clusters, recurrent_documents
 from capprov.schemas.analysis import LEXICAL_FEATURES
+from capprov.schemas.attribution import EXACT_SCORES
 from capprov.study.taxonomy import WEB_ORGANIZER
 
 BINS = grid(2, 3)
@@ -91,7 +92,8 @@ def test_distributions_equal_scipy(scores, tmp_path):
 
 def test_extreme_documents_keep_their_sign(scores, tmp_path):
     scores.loc[scores.bin_id == 2, "score"] = scores.score.abs()
-    found = pd.DataFrame(extreme_documents(saved(scores, tmp_path), 2)).groupby(["bin_id", "side"]).doc_id.agg(list)
+    found = extreme_documents(saved(scores, tmp_path), 2, EXACT_SCORES.empty_table())
+    found = pd.DataFrame(found).groupby(["bin_id", "side"]).doc_id.agg(list)
     own = scores[scores.bin_id == 1]
     assert found[1, "top"] == own.nlargest(2, "score").doc_id.tolist()
     assert found[1, "bottom"] == own.nsmallest(2, "score").doc_id.tolist()

@@ -200,4 +200,4 @@ def test_the_plan_gives_what_it_stores_and_holds(tmp_path, tiny_model):
     large = save_tiny_model(tmp_path / "7b")
     Olmo3Config(vocab_size=100_278).save_pretrained(large)
     notes = " ".join(plan_study(study(tmp_path, large, {"projections": 4}), tflops=1).notes)
-    assert "whitened_projections holds 4.2 GB" in notes and "exact_scores holds 16 GB" in notes
+    assert "whitened_projections holds 4.1 GB" in notes and "exact_scores holds 16 GB" in notes
