@@ -46,7 +46,7 @@ def autograd_scores(pipeline, name, doc_ids):
 
 
 def agreement_with_autograd(pipeline, root):
-    """Of the first benchmark's supporting documents: as listed, and as the sketch scored them."""
+    """Of the first benchmark's most supporting documents: as listed, and as the sketch scored them."""
     name = next(iter(pipeline.study.benchmarks))
     listed = pipeline.table("top_documents").to_pandas().query("benchmark == @name and side == 'top'")
     if not (path := root / f"autograd-{pipeline.output('exact_scores', name).fingerprint}.json").exists():

@@ -46,7 +46,7 @@ VARIANTS = {
     "trackstar_answer": {"attribution": {"projections": 4}, "queries": {"objective": "answer"}},
     "trackstar_text": {"attribution": {"projections": 4}, "queries": {"objective": "text"}},
     "kronecker_text": {
-        "attribution": {"method": "kronecker", "top_k": 20},
+        "attribution": {"method": "kronecker", "top_k": 10},
         "queries": {"objective": "text", "variant": "base"},
     },
 }

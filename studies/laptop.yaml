@@ -1,5 +1,5 @@
-# A small real study that a laptop finishes: SmolLM2-135M for documents, and its Instruct twin for queries.
-# At two documents a bin the map is mostly noise, and the report will say so.
+# A small real study that a laptop finishes, with SmolLM2-135M.
+# At two documents a bin only the topics show, and the bins are mostly noise. The report will say so.
 #
 #   CAPPROV_REFERENCE_DATA=/path/to/data capprov run studies/laptop.yaml
 #
@@ -9,11 +9,10 @@ name: laptop
 corpus:
   paths: ["${CAPPROV_REFERENCE_DATA}/corpus/web_pages/*.jsonl.gz"]
 labels: {source: fields, topic: topic, format: format}
-model:
-  documents: HuggingFaceTB/SmolLM2-135M
-  queries: HuggingFaceTB/SmolLM2-135M-Instruct
+model: {documents: HuggingFaceTB/SmolLM2-135M}
 sample: {docs_per_bin: 2, wave_size: 2, min_tokens: 64, seed: 42}
-attribution: {max_tokens: 64, max_query_tokens: 256, projections: 4, preconditioner: {docs: 200}}
+attribution: {method: kronecker, max_tokens: 64, max_query_tokens: 256, preconditioner: {docs: 200}, top_k: 10}
+queries: {objective: text}
 evaluation: {form: cloze, shots: 0}  # a model this small cannot pick letters
 benchmarks:
   socialiqa: {kind: socialiqa, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/socialiqa", limit: 100}

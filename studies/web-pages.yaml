@@ -7,11 +7,10 @@ name: web-pages
 corpus:
   paths: ["${CAPPROV_REFERENCE_DATA}/corpus/web_pages/*.jsonl.gz"]
 labels: {source: fields, topic: topic, format: format}
-model:
-  documents: HuggingFaceTB/SmolLM2-135M
-  queries: HuggingFaceTB/SmolLM2-135M-Instruct
-sample: {docs_per_bin: 16, wave_size: 8, min_tokens: 64, seed: 42}
-attribution: {max_tokens: 64, max_query_tokens: 256, projections: 4, preconditioner: {docs: 500}}
+model: {documents: HuggingFaceTB/SmolLM2-135M}
+sample: {docs_per_bin: 14, wave_size: 14, min_tokens: 64, seed: 42}
+attribution: {method: kronecker, max_tokens: 64, max_query_tokens: 256, preconditioner: {docs: 200}, top_k: 10}
+queries: {objective: text}
 evaluation: {form: cloze, shots: 0}  # a model this small cannot pick letters
 benchmarks:
   socialiqa: {kind: socialiqa, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/socialiqa", limit: 200}

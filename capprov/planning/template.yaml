@@ -41,7 +41,7 @@ labels:
 model:
   documents: {{ model | quoted }}  # the model that was trained on the corpus: a Hub id or a folder
 {% if query_model %}
-  queries: {{ query_model | quoted }}  # answers the benchmarks; it needs the same shapes
+  queries: {{ query_model | quoted }}  # answers the benchmarks; it needs the same shapes. Maps are steadier without it.
 {% else %}
   # queries: HuggingFaceTB/SmolLM2-135M-Instruct  # another model of the same shapes, to answer the benchmarks
 {% endif %}
