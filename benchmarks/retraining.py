@@ -91,10 +91,11 @@ def measure(options):
     predicted = {name: np.array([-own[world.mixture(m)].sum(0) for m in range(count)]) for name, own in maps.items()}
 
     def row(name, own):
-        each = lds(own, text)
+        each, z = lds(own, text), stats.zscore(own, axis=0)
         result = {
             "lds": estimate(lambda rows: lds(own[rows], text[rows]), count),
             "share_of_ceiling": round(each.mean() / ceiling(text).mean(), 3),
+            "lds_less_common_part": round(lds(z - z.mean(1, keepdims=True), text).mean(), 3),
             "lds_beyond_labels": round(each[beyond_labels].mean(), 3),
             "lds_of_answer_loss": round(lds(own[:, answered], answer).mean(), 3),
             "by_target": dict(zip(targets, each.round(2).tolist(), strict=True)),
@@ -129,7 +130,7 @@ def main():
     if options.json:
         print(json.dumps(result, indent=1))
         return
-    line = "{:24}{value:6.2f} [{low:.2f}, {high:.2f}]".format
+    line = "{:28}{value:6.2f} [{low:.2f}, {high:.2f}]".format
     print(line("ceiling", **result["ceiling"]))
     for name, row in result["maps"].items():
         print(line(name, **row["lds"]))

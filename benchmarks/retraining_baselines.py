@@ -3,9 +3,11 @@
 import contextlib
 import json
 import re
+import shutil
 import sys
 import tempfile
 from collections import Counter
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -93,8 +95,9 @@ def _bergson(world):
         yield config, saved, index
 
 
-def bergson_ekfac(world, targets):
-    """Stock EK-FAC with no projection, on the loss of each target's whole text."""
+@cache
+def _ekfac(world, targets, damping):
+    """Stock EK-FAC with no projection, on the loss of each target's whole text, for each choice of modules."""
     with _bergson(world) as (config, saved, index):
         from bergson.build import build_query
         from bergson.data import create_index, load_gradients, load_scores
@@ -105,17 +108,34 @@ def bergson_ekfac(world, targets):
             query = config.QuerySetConfig(dataset=saved(target, world.examples(target)), aggregation="mean")
             folder = Path(build_query(index(f"{target}-query", 0), query, config.PreprocessConfig()))
             means.append(np.array(load_gradients(folder)[0]))
-        # One index of all targets, so that the corpus is read once.
+        # One index of everything, so that the corpus is read once. A zero query is what `filter_modules` comes to.
         sizes = json.loads((folder / "info.json").read_text())["grad_sizes"]
-        joined = create_index(folder, len(means), sizes, means[0].dtype)
-        joined[:] = means
+        kept = [np.repeat([name.endswith(ends) for name in sizes], list(sizes.values())) for ends in MODULES.values()]
+        joined = create_index(folder, len(kept) * len(means), sizes, means[0].dtype)
+        joined[:] = [mean * mask for mask in kept for mean in means]
         joined.flush()
-        run, query = index("ekfac", 0), config.QuerySetConfig(path=str(folder))
+        run, fitted = index("ekfac", 0), world.root / "ekfac-factors"
+        if fitted.exists():
+            shutil.copytree(fitted, Path(run.run_path, "hessian"))
+        inversion = config.InversionConfig(damping_factor=damping)
+        steps = config.HessianPipelineConfig(config.QuerySetConfig(path=str(folder)), inversion, resume=True)
         hessian = config.HessianConfig("kfac", ev_correction=True)
-        hessian_pipeline(
-            run, hessian, config.ScoreConfig(), config.PreprocessConfig(), config.HessianPipelineConfig(query)
-        )
-        return np.array(load_scores(Path(run.run_path, "scores"))[:], float)
+        hessian_pipeline(run, hessian, config.ScoreConfig(), config.PreprocessConfig(), steps)
+        if not fitted.exists():
+            Path(shutil.copytree(Path(run.run_path, "hessian"), f"{fitted}.part", dirs_exist_ok=True)).rename(fitted)
+        scores = np.array(load_scores(Path(run.run_path, "scores"))[:], float)
+        return dict(zip(MODULES, np.split(scores, len(MODULES), axis=1), strict=True))
 
 
+def bergson_ekfac(world, targets, damping=0.1, modules="all"):
+    """The defaults are Bergson's."""
+    return _ekfac(world, tuple(targets), damping)[modules]
+
+
+MODULES = {"all": ("",), "ours": ("v_proj", "o_proj", "down_proj"), "down": ("down_proj",)}
 BASELINES = {function.__name__: function for function in (random, word_overlap, bm25, token_overlap, bergson_ekfac)}
+BASELINES |= {
+    f"bergson_ekfac_{damping}_{modules}": partial(bergson_ekfac, damping=damping, modules=modules)
+    for damping in (0.01, 0.001)
+    for modules in MODULES
+}

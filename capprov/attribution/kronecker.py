@@ -88,7 +88,7 @@ class MomentLoop:
         """Gives only the size of each example's factors, which shows one that is not finite."""
         lengths = torch.tensor([len(example.ids) - 1 for example in batch], device=self.model.device)
         width, sizes = max(len(example.ids) for example in batch) - 1, []
-        # Nothing is added before the pass is over, since a batch that runs out of memory is tried again.
+        # Nothing is added until the activations are freed, since a batch that runs out of memory is tried again.
         for slot, (left, right) in enumerate(factors(self.model, self.modules, batch)):
             sizes.append(left.sum((1, 2)) + right.sum((1, 2)))
             real = torch.arange(left.shape[1], device=left.device) % width < lengths[:, None]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from os.path import commonprefix
 
 from capprov.evaluation.items import Item, ItemSet
+from capprov.evaluation.prompts import CONCLUSION
 
 # Many fillers, so that what they share outweighs what any one of them says.
 _QUESTIONS = (
@@ -27,13 +28,14 @@ def without_content(data: ItemSet) -> ItemSet:
         space = item.answer.removesuffix(item.answer.lstrip()) if item.verbatim else ""
         ends = tuple(space + _ANSWERS[(number + at) % len(_ANSWERS)] for at in range(len(item.choices) or 1))
         asked = opening + question + ending if item.verbatim else question
-        kept = {name: getattr(item, name) for name in ("gold", "subset", "verbatim", "preamble")}
+        kept = {name: getattr(item, name) for name in ("gold", "subset", "verbatim", "sampled", "preamble")}
         answer, choices = (ends[item.gold], ends) if item.choices else (ends[0], ())
-        items.append(Item(f"template-{number}", asked, answer, choices, **kept))
+        rationale = item.rationale and "It is so." + f"{CONCLUSION} {answer}." * item.sampled
+        items.append(Item(f"template-{number}", asked, answer, choices, rationale=rationale, **kept))
     return replace(data, items=tuple(items), recorded_metric=None, notes=())
 
 
 def _shared_start(prompts: list[str]) -> str:
     """In whole words. It stands for the template of prompts that are taken as written."""
     shared = commonprefix(prompts)  # noqa: RUF071  (these are no paths)
-    return re.sub(r"\S*\Z", "", shared) if len(set(prompts)) > 1 else ""
+    return re.sub(r"\w*\Z", "", shared) if len(set(prompts)) > 1 else ""

@@ -62,7 +62,9 @@ class Graph:
     def order(self, until: str | None = None) -> list[str]:
         """Stage names, each after its dependencies. With `until`, only that stage and what it needs."""
         wanted = self.stages if until is None else self._lineage.ancestors[self.stage(until).name]
-        return [name for name in self.stages if name in wanted]
+        # A stage's partitions are all there only once the stage that limits them has had its say.
+        limiting = [name for name, stage in self.stages.items() if stage.limits and set(self.deps(name)) <= set(wanted)]
+        return [name for name in self.stages if name in wanted or name in limiting]
 
     def refresh(self) -> None:
         """Forgets all that `cached` remembers, for when other processes may have built something."""
@@ -76,15 +78,16 @@ class Graph:
 
     def keys(self, name: str) -> list[str]:
         """A stage's partition keys; `[""]` for an unpartitioned one. Raises NotBuilt until they can be known."""
+        keys, partitions = self.possible_keys(name), self.stage(name).partitions
+        limiter = next((stage for stage in self.stages.values() if partitions in stage.limits), None)
+        return self.cached(("wanted", partitions), lambda: limiter(self).wanted(keys)) if limiter else keys
+
+    def possible_keys(self, name: str) -> list[str]:
+        """With those that a stage which `limits` them does not want, or not yet."""
         if not (partitions := self.stage(name).partitions):
             return [""]
-
-        def find() -> list[str]:
-            keys = partitions.keys(Reader(self, partitions.found_by) if partitions.found_by else self.study)
-            limiter = next((stage for stage in self.stages.values() if partitions in stage.limits), None)
-            return limiter(self).wanted(keys) if limiter else keys
-
-        return self.cached(("keys", partitions.name), find)
+        source = Reader(self, partitions.found_by) if partitions.found_by else self.study
+        return self.cached(("keys", partitions.name), lambda: partitions.keys(source))
 
     def usable_keys(self, name: str) -> list[str]:
         """The keys that later stages read. Remembered, so that a build reads just those in its recipe."""

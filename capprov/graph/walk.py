@@ -152,7 +152,7 @@ class Walk:
         self.result.outputs[name] = outputs
         self.launcher.announce(name, outputs, time.monotonic() - since)
         if len(done) == len(keys):
-            graph.ledger.keep_only(name, keys)
+            graph.ledger.keep_only(name, graph.possible_keys(name))  # or `clean` would take waves that are wanted later
             self._run_checks(name)
 
     def _run_checks(self, name: str) -> None:

@@ -43,10 +43,13 @@ def _pooled_figure(inputs: ReportInputs, name: str) -> list[Figure]:
     ]
     caption = (
         "Each bin is shrunk towards what its topic and format predict, as far as its noise warrants. This is the best "
-        "guess at the map that a far larger study would give, on the same scale, so noise alone leaves it pale."
+        "guess at the map that a far larger study would give, on the same scale. It is no test."
     )
-    chart = bin_heatmap(inputs.taxonomy, rows, "pooled_zscore", "pooled z")
-    return [Figure(f"pooled-{inputs.stem(name)}", f"Pooled influence on {name}", caption, chart, [name])] * bool(rows)
+    noise = all(row["verdict"] == "mostly_noise" for row in inputs.rows("map_reliability", benchmark=name))
+    notes = ["The bins, topics and formats behind this figure are all mostly noise, so it is faded."] * noise
+    chart = bin_heatmap(inputs.taxonomy, rows, "pooled_zscore", "pooled z", faded=noise)
+    figure = Figure(f"pooled-{inputs.stem(name)}", f"Pooled influence on {name}", caption, chart, [name], notes=notes)
+    return [figure] if rows else []
 
 
 def _marginals_figure(inputs: ReportInputs, name: str) -> list[Figure]:

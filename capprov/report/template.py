@@ -8,15 +8,22 @@ from capprov.report.wording import listing
 from capprov.schemas.rows import Row
 
 _MUCH = 0.25
+_FEWEST_LABELS = 8
+
+
+def _share(r: float | None) -> float | None:
+    """A template that points the other way explains nothing."""
+    return None if r is None else max(r, 0) ** 2
 
 
 def _shares(inputs: ReportInputs, name: str, template: str) -> Row:
     (pair,) = inputs.rows("correlations", benchmark=name, other=template)
-    row = pair | {"grid": pair["pearson"] and pair["pearson"] ** 2}
+    row = pair | {"grid": _share(pair["pearson"])}
     for axis in ("topic", "format"):
         own, bare = ([r["mean_z"] for r in inputs.rows("marginals", benchmark=n, axis=axis)] for n in (name, template))
-        row[axis] = np.corrcoef(own, bare)[0, 1] ** 2 if len(own) == len(bare) > 2 else None
-    return row
+        row[axis] = _share(np.corrcoef(own, bare)[0, 1]) if len(own) == len(bare) >= _FEWEST_LABELS else None
+    by_chance = 3**2 / len(inputs.rows("bin_intervals", benchmark=name))  # r at three standard errors
+    return row | {"much": (row["grid"] or 0) >= max(_MUCH, min(by_chance, 0.9))}
 
 
 def template_check(inputs: ReportInputs) -> tuple[list[str], list[Block]]:
@@ -35,8 +42,9 @@ def template_check(inputs: ReportInputs) -> tuple[list[str], list[Block]]:
     ]
     note = (
         "The template was scored with fillers in place of questions and answers. A share is the squared correlation "
-        "of its map with the real one. Noise in the template's map makes that an underestimate."
+        "of its map with the real one, if positive. Both maps have the same documents and projections, so a share "
+        "includes noise that they have in common. It describes this map, and is no test."
     )
-    much = [f"{row['grid']:.0%} for {row['benchmark']}" for row in rows if (row["grid"] or 0) >= _MUCH]
+    much = [f"{row['grid']:.0%} for {row['benchmark']}" for row in rows if row["much"]]
     finding = f"The prompt's template, with no content, explains much of the map: {listing(much)}."
     return [finding] * bool(much), [tabulate("What the template explains", columns, rows, note)]

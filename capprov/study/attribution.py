@@ -1,14 +1,31 @@
 """The `model` and `attribution` sections."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from capprov.study.base import KeyMistake, ModelName, Settings
 
 Precision = Literal["fp32", "tf32", "bf16"]
 Role = Literal["documents", "queries"]
-ProjectionDim = PositiveInt | Literal["auto"]
+
+
+def _one_message(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return handler(value)
+    except ValidationError:
+        raise ValueError("write a whole number above 0, or `auto`") from None
+
+
+ProjectionDim = Annotated[PositiveInt | Literal["auto"], WrapValidator(_one_message)]
 
 
 def sketch_side(setting: ProjectionDim, modules: int) -> int:

@@ -9,6 +9,7 @@ from support import corpus_rows, write_jsonl, write_study
 from capprov import CapprovError, open_study
 from capprov.analysis.growth import ceiling, decide, wave_rows
 from capprov.analysis.noise import noisy_map
+from capprov.operations.cleaning import find_leftovers
 from capprov.operations.status import study_status
 
 ATTRIBUTION = {"max_tokens": 16, "projections": 4, "preconditioner": None}
@@ -63,6 +64,14 @@ def test_the_command_line_says_what_stopped_it_and_its_figures_are_the_reports(t
     assert last.wave.iloc[0] > 0
     reported = pipeline.table("map_reliability").to_pandas().query("level == 'grid'")
     assert last.reliability.tolist() == pytest.approx(reported.reliability.tolist(), abs=1e-4)
+
+
+def test_until_shard_scores_takes_every_wave_and_clean_keeps_them_while_they_are_undecided(tmp_path, tiny_model):
+    assert scored(study(tmp_path, tiny_model, until_reliability=0.6).run("shard_scores")) == list("000111222333")
+    pipeline = study(tmp_path, tiny_model, until_reliability=0.61)
+    pipeline.run("working_set")
+    assert len(pipeline.keys("shard_scores")) == 3
+    assert not [name for name in find_leftovers(pipeline.store, []) if "working_set" in name or "shard_scores" in name]
 
 
 def test_a_failed_shard_stops_the_growth_and_a_rerun_resumes_it(tmp_path, tiny_model, monkeypatch):

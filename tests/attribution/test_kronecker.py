@@ -179,6 +179,12 @@ def test_settings_of_the_other_method_are_refused(tmp_path, tiny_model, setting)
         study(tmp_path, tiny_model, setting)
 
 
+def test_a_sketch_of_no_size_is_refused_once(tmp_path, tiny_model):
+    with pytest.raises(CapprovError, match="projection_dim: write a whole number above 0, or `auto`") as refusal:
+        study(tmp_path, tiny_model, {"projection_dim": "wide"})
+    assert str(refusal.value).count("projection_dim") == 1
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "opt", "phi", "phi3", "falcon", "gptj", "bloom", "gemma2"])
 def test_each_family_keeps_its_values_and_the_two_layers_that_write_to_the_stream(family):
     with torch.device("meta"):

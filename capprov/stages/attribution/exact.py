@@ -94,6 +94,8 @@ class ExactScores(Stage):
         ):
             model = load_model(pin, self.sketch.precision)
             engine = self.sketch.engine_for(model, loop(model, modules, whitening, total))
+            if examples is queries:  # each brings its distractors into the batch
+                engine.batch_tokens = max(engine.batch_tokens // max(map(len, stored.values())), 1)
             work = GradientPass(f"Exact gradients for {name}", unit, len(examples), {}, update)
             tokens += work.run(engine, example_windows(names, examples))["tokens"]
             del model, engine  # before the other model loads

@@ -1,7 +1,7 @@
 """The stages that write each item as a query, ask the model, and judge how well it does."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -146,12 +146,13 @@ class BenchmarkGate(Stage):
             accuracy = measure(metric, benchmark.items, [outcome.score for outcome in outcomes], protocol.macro)
             constant = constant_answer_score(benchmark.items, protocol.macro, benchmark.form == "multiple_choice")
             ruling = rule(accuracy, protocol, settings.tier, constant)
+            ruling = replace(ruling, warning=None) if settings.is_template else ruling  # it has no answers to get right
             role = "benchmark" if name in self.not_probes else "probe"
             row = {"benchmark": name, "role": role, "accuracy": accuracy.value, "direct_answer": protocol.direct_answer}
             gate.append(row | asdict(accuracy) | asdict(ruling))
             measures = all_measures(benchmark.items, outcomes, protocol.macro) if outcomes else []
             metrics += [{"benchmark": name, **asdict(one)} for one in measures]
-            if ruling.warning and not settings.is_template:
+            if ruling.warning:
                 console.print(f"{name}: {ruling.warning}")
         self.write_tables(out, benchmark_gate=gate, benchmark_metrics=metrics)
         return {"above_chance": sum(bool(row["above_chance"]) for row in gate), "query_sets": len(gate)}
