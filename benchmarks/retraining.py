@@ -38,7 +38,10 @@ def product_maps(world, targets, variant):
         "attribution": {"max_tokens": TOKENS, "preconditioner": {"docs": 2000}} | VARIANTS[variant]["attribution"],
         "queries": VARIANTS[variant]["queries"],
         "evaluation": {"enabled": False},
-        "benchmarks": {target: {"kind": "jsonl", "path": f"{target}.jsonl"} for target in targets},
+        "benchmarks": {
+            target: {"kind": "jsonl", "path": f"{target}.jsonl", "columns": {"answer_is": "index"}}
+            for target in targets
+        },
     }
     pipeline = open_variant(study, world.root)
     pipeline.run("bin_matrices")

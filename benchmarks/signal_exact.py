@@ -13,6 +13,7 @@ from capprov.messages import tracked
 from capprov.models.loading import load_fresh_model, load_tokenizer
 from capprov.models.tokens import encode_documents, encode_query
 from capprov.stages.attribution.documents import ScoredTexts
+from capprov.stages.attribution.exact import ExactScores
 from capprov.stages.attribution.kronecker import WHITENING_FILE
 from capprov.stages.models import ModelPins, Preflight, pinned_model, scored_modules
 
@@ -45,16 +46,35 @@ def autograd_scores(pipeline, name, doc_ids):
     return [float((vector(example) * mean).sum()) for example in documents]
 
 
+def scores_in_fp32(pipeline, name, doc_ids):
+    """What `exact_scores` gives these documents at the default precision, whichever the study has."""
+    stage = ExactScores(pipeline, name)
+    stage.sketch.precision = "fp32"
+    texts = {row["doc_id"]: row["text"] for row in stage.texts.read("Texts", lambda row: row["doc_id"] in doc_ids)}
+    return stage._score(name, {doc_id: texts[doc_id] for doc_id in doc_ids})[0]
+
+
 def agreement_with_autograd(pipeline, root):
-    """Of the first benchmark's most supporting documents: as listed, and as the sketch scored them."""
+    """Of the first benchmark's most supporting documents: as listed, in fp32, and as the sketch scored them."""
     name = next(iter(pipeline.study.benchmarks))
     listed = pipeline.table("top_documents").to_pandas().query("benchmark == @name and side == 'top'")
-    if not (path := root / f"autograd-{pipeline.output('exact_scores', name).fingerprint}.json").exists():
-        path.write_text(json.dumps(autograd_scores(pipeline, name, list(listed.doc_id))))
-    exact, rescored = json.loads(path.read_text()), pipeline.table("exact_scores").to_pandas()
+
+    def kept(kind, score):
+        if not (path := root / f"{kind}-{pipeline.output('exact_scores', name).fingerprint}.json").exists():
+            path.write_text(json.dumps(score(pipeline, name, list(listed.doc_id))))
+        return np.array(json.loads(path.read_text()))
+
+    exact, rescored = kept("autograd", autograd_scores), pipeline.table("exact_scores").to_pandas()
     sketched = rescored.set_index(["benchmark", "doc_id"]).sketched_score[name][listed.doc_id]
-    return {
-        "documents": len(listed),
-        "r_with_autograd": round(np.corrcoef(listed.score, exact)[0, 1], 4),
-        "r_of_their_sketched_scores": round(np.corrcoef(sketched, exact)[0, 1], 2),
+    found = {
+        "listed": listed.score.to_numpy(),
+        "in_fp32": kept("fp32", scores_in_fp32),
+        "sketched": sketched.to_numpy(),
+    }
+    return {"documents": len(listed)} | {
+        kind: {
+            "r": round(np.corrcoef(own, exact)[0, 1], 4),
+            "largest_error": float(f"{abs(own / exact - 1).max():.2g}"),
+        }
+        for kind, own in found.items()
     }
