@@ -1,4 +1,4 @@
-# The study in docs/performance.md: as many real pages as two CPU cores score in about 40 minutes.
+# The study in docs/performance.md: real pages, for an estimated 40 minutes on two CPU cores.
 #
 #   CAPPROV_REFERENCE_DATA=/path/to/data capprov run studies/web-pages.yaml
 #
