@@ -19,7 +19,7 @@ import capprov as package
 RELEASES = ["5f8daaf"]
 """Add each release's commit here, and to `STUDIES` a study that uses the keys which it brought."""
 RENEWED = {
-    "bin_matrices", "stability", "contrasts", "correctness", "consensus", "lexical_profiles", "planted_bins",
+    "bin_matrices", "stability", "contrasts", "correctness", "consensus", "lexical_profiles", "planted_ranks",
     "unlearning_outcomes", "report",
 }  # fmt: skip
 """Statistics that have gained columns or were corrected since, and what reads them. None takes a gradient."""
