@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from capprov.corpus.chats import Turn, plain_text, turns_of
+from capprov.files.chats import Turn, plain_text, turns_of
 from capprov.files.records import field
 from capprov.files.records.fields import spelling, unpacked
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from capprov.corpus.chats import is_chat
 from capprov.corpus.contents import TextFields, names_a_list
+from capprov.files.chats import is_chat
 from capprov.files.records import field
 from capprov.files.records.fields import unpacked
 

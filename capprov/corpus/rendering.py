@@ -9,8 +9,8 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from capprov.corpus.chats import plain_text
 from capprov.corpus.documents import Documents
+from capprov.files.chats import plain_text
 from capprov.files.tokenized import Tokenized
 from capprov.messages import CapprovError, console
 from capprov.models.tokens import LONG_TEXT_CHARS, all_token_ids

@@ -7,11 +7,11 @@ from typing import Any
 
 import orjson
 
-from capprov.corpus.chats import plain_text
 from capprov.corpus.contents import Content, TextFields
 from capprov.corpus.labels import is_blank, label_text
 from capprov.corpus.layouts import Record, fullest_field, known_layout
 from capprov.corpus.listing import list_corpus
+from capprov.files.chats import plain_text
 from capprov.files.records import BadRow, ReadPolicy, field, file_kind, read_records
 from capprov.files.records.streams import read_whole
 from capprov.messages import CapprovError, console, tracked
