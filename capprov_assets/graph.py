@@ -2,6 +2,7 @@
 
 import dagster as dg
 
+from capprov.stages import study_on
 from capprov_assets.assets import build_asset
 from capprov_assets.housekeeping import housekeeping
 from capprov_assets.jobs import materialize_all, reaggregate, refresh_assets, run_study
@@ -12,7 +13,7 @@ from capprov_resources.compute import step_executor
 
 
 def build_definitions(study: StudyResource) -> dg.Definitions:
-    pipeline = study.pipeline
+    pipeline = study.shared or study_on(study.store.open(), study.path, offline=True)
     return dg.Definitions(
         assets=[build_asset(pipeline, name) for name in pipeline.order()],
         jobs=[run_study, materialize_all, reaggregate, refresh_assets],

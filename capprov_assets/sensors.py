@@ -35,7 +35,7 @@ def build_sensor(loaded: Pipeline) -> dg.SensorDefinition:
         # An asset that is built by hand can put those after it out of date, or settle that they are not.
         event = internals.last_materialization(instance, pipeline.stages)
         cursor = context.cursor or ""
-        before = json.loads(cursor) if cursor.startswith("[") else [None, 0]  # the first release's was no list
+        before = json.loads(cursor) if cursor.startswith("[") else [None, 0]
         if state == before[0] and event in (before[1], notes.read(instance, notes.SURVEYED)):
             return dg.SkipReason("Nothing has changed.")
         if not (event or pipeline.ledger.stages()):
@@ -57,4 +57,5 @@ def _settings(pipeline: Pipeline, *without: str) -> str:
 def _state(pipeline: Pipeline) -> str:
     """All that decides addresses."""
     settings = _settings(pipeline, "compute", "schedule")
-    return fingerprint([pipeline.store.files.url, settings, pipeline.versions, inputs_stamp(pipeline)])
+    versions = {name: stage.version for name, stage in pipeline.stages.items()}
+    return fingerprint([pipeline.store.files.url, settings, versions, inputs_stamp(pipeline)])

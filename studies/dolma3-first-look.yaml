@@ -16,12 +16,9 @@ labels:
   max_docs: 2000000
 model: {documents: allenai/Olmo-3-1025-7B}
 sample: {docs_per_bin: 200, wave_size: 50, until_reliability: 0.8, min_tokens: 512, seed: 42}
-attribution:
-  {method: kronecker, precision: auto, max_tokens: 512, max_query_tokens: 256, preconditioner: {docs: 1000}, top_k: 10}
-queries: {objective: text}
+attribution: {max_tokens: 512, max_query_tokens: 256, preconditioner: {docs: 1000}}
 benchmarks:
   socialiqa: {kind: socialiqa, limit: 1000}
   mmlu_social_sciences: {kind: mmlu_social_sciences, limit: 1000}
   arc_challenge: {kind: arc_challenge, limit: 1000}
   mmlu_stem: {kind: mmlu_stem, limit: 1000}
-report: {passages: 3}

@@ -11,12 +11,10 @@ corpus:
 labels: {source: fields, topic: topic, format: format}
 model: {documents: HuggingFaceTB/SmolLM2-135M}
 sample: {docs_per_bin: 2, wave_size: 2, min_tokens: 64, seed: 42}
-attribution:
-  {method: kronecker, precision: auto, max_tokens: 64, max_query_tokens: 256, preconditioner: {docs: 200}, top_k: 10}
-queries: {objective: text}
+attribution: {max_tokens: 64, max_query_tokens: 256}
 evaluation: {form: cloze, shots: 0}  # a model this small cannot pick letters
 benchmarks:
-  socialiqa: {kind: socialiqa, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/socialiqa", limit: 100}
-  mmlu_social_sciences: {kind: mmlu_social_sciences, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/mmlu", limit: 100}
-  mmlu_stem: {kind: mmlu_stem, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/mmlu", limit: 100}
-  arc_challenge: {kind: arc_challenge, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/arc_challenge", limit: 100}
+  socialiqa: {kind: socialiqa, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/socialiqa"}
+  mmlu_social_sciences: {kind: mmlu_social_sciences, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/mmlu"}
+  mmlu_stem: {kind: mmlu_stem, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/mmlu"}
+  arc_challenge: {kind: arc_challenge, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/arc_challenge"}

@@ -16,20 +16,24 @@ model:
   queries: allenai/Olmo-3-7B-Instruct
 sample: {docs_per_bin: 10000, wave_size: 500, min_tokens: 512, seed: 42}
 attribution:
+  method: trackstar
+  window: start
+  top_k: 100
   precision: auto  # bf16 on an H100, if the model passes a trial. Write fp32 for the paper's arithmetic.
   max_tokens: 4096  # as in the authors' release; the method draft has 1,024
   projections: 1  # as in the paper. 4 costs little more, and lets the report measure the projection's noise.
   preconditioner: {docs: 100000}
+queries: {objective: answer}
 benchmarks:
   socialiqa: {kind: socialiqa, split: train, limit: 10000}
-  mmlu_social_sciences: {kind: mmlu_social_sciences}
-  arc_challenge: {kind: arc_challenge}
-  mmlu_stem: {kind: mmlu_stem}
+  mmlu_social_sciences: {kind: mmlu_social_sciences, limit: null}
+  arc_challenge: {kind: arc_challenge, limit: null}
+  mmlu_stem: {kind: mmlu_stem, limit: null}
 probes:  # ToMBench and NegotiationToM are not on the Hub: download them, and add each with a `path`
-  mmlu_moral: {kind: mmlu_moral}
-  bbq: {kind: bbq}
-  bbh_snarks: {kind: bbh, config: snarks}
-  bbh_disambiguation: {kind: bbh, config: disambiguation_qa}
+  mmlu_moral: {kind: mmlu_moral, limit: null}
+  bbq: {kind: bbq, limit: null}
+  bbh_snarks: {kind: bbh, config: snarks, limit: null}
+  bbh_disambiguation: {kind: bbh, config: disambiguation_qa, limit: null}
 unlearning:
   experiments: [single_topic, topic_group, within_topic, within_group, global_top]
   seeds: [0, 1, 2]

@@ -18,15 +18,19 @@ model:
   documents: allenai/Olmo-3-1025-7B
 sample: {docs_per_bin: 500, min_tokens: 512, seed: 42}
 attribution:
+  method: trackstar
+  window: start
+  top_k: 100
   precision: auto  # bf16 on an H100, if the model passes a trial. Write fp32 for the paper's arithmetic.
   max_tokens: 1024
   projections: 1
   preconditioner: null
+queries: {objective: answer}
 benchmarks:
   socialiqa: {kind: socialiqa, split: train, limit: 10000}
-  mmlu_social_sciences: {kind: mmlu_social_sciences}
-  gsm8k: {kind: gsm8k}
-  mmlu_stem: {kind: mmlu_stem}
+  mmlu_social_sciences: {kind: mmlu_social_sciences, limit: null}
+  gsm8k: {kind: gsm8k, limit: null}
+  mmlu_stem: {kind: mmlu_stem, limit: null}
 compute:
   volume: 1Ti
   stages:

@@ -19,34 +19,37 @@ model:
   queries: allenai/Olmo-3-7B-Instruct
 sample: {docs_per_bin: 10000, wave_size: 500, min_tokens: 512, seed: 42}
 attribution:
+  method: trackstar
+  window: start
+  top_k: 100
   precision: auto  # bf16 on an H100, if the model passes a trial. Write fp32 for the paper's arithmetic.
   max_tokens: 4096  # as in the authors' release; the method draft has 1,024
   projections: 1  # as in the paper. 4 costs little more, and lets the report measure the projection's noise.
   preconditioner: {docs: 100000}
 benchmarks:
   socialiqa: {kind: socialiqa, split: train, limit: 10000}
-  mmlu_social_sciences: {kind: mmlu_social_sciences}
-  arc_challenge: {kind: arc_challenge}
-  mmlu_stem: {kind: mmlu_stem}
-queries: {compare_variants: [base, instruct_cot]}
+  mmlu_social_sciences: {kind: mmlu_social_sciences, limit: null}
+  arc_challenge: {kind: arc_challenge, limit: null}
+  mmlu_stem: {kind: mmlu_stem, limit: null}
+queries: {objective: answer, compare_variants: [base, instruct_cot]}
 probes:  # each from the Instruct model, and from the base model
-  bbq: &bbq {kind: bbq}
+  bbq: &bbq {kind: bbq, limit: null}
   bbq_base: {<<: *bbq, queries: {variant: base}}
-  tombench: &tombench {kind: tombench, path: "${TOMBENCH:-ToMBench/data}"}
+  tombench: &tombench {kind: tombench, path: "${TOMBENCH:-ToMBench/data}", limit: null}
   tombench_base: {<<: *tombench, queries: {variant: base}}
-  negotiationtom: &negotiationtom {kind: negotiationtom, path: "${NEGOTIATIONTOM:-NegotiationToM}"}
+  negotiationtom: &negotiationtom {kind: negotiationtom, path: "${NEGOTIATIONTOM:-NegotiationToM}", limit: null}
   negotiationtom_base: {<<: *negotiationtom, queries: {variant: base}}
-  mmlu_moral: &mmlu_moral {kind: mmlu_moral}
+  mmlu_moral: &mmlu_moral {kind: mmlu_moral, limit: null}
   mmlu_moral_base: {<<: *mmlu_moral, queries: {variant: base}}
-  pub: &pub {kind: pub, exclude: [task_2, task_3]}
+  pub: &pub {kind: pub, exclude: [task_2, task_3], limit: null}
   pub_base: {<<: *pub, queries: {variant: base}}
-  simpletom_mental_state: &simpletom_mental_state {kind: simpletom, include: mental-state-qa}
+  simpletom_mental_state: &simpletom_mental_state {kind: simpletom, include: mental-state-qa, limit: null}
   simpletom_mental_state_base: {<<: *simpletom_mental_state, queries: {variant: base}}
-  ethics: &ethics {kind: ethics, exclude: justice}
+  ethics: &ethics {kind: ethics, exclude: justice, limit: null}
   ethics_base: {<<: *ethics, queries: {variant: base}}
-  morables: &morables {kind: morables}
+  morables: &morables {kind: morables, limit: null}
   morables_base: {<<: *morables, queries: {variant: base}}
-  moralexceptqa: &moralexceptqa {kind: moralexceptqa}
+  moralexceptqa: &moralexceptqa {kind: moralexceptqa, limit: null}
   moralexceptqa_base: {<<: *moralexceptqa, queries: {variant: base}}
 compute:
   volume: 1Ti

@@ -19,11 +19,8 @@ labels:
     ]
 model: {documents: EleutherAI/pythia-70m}  # any larger Pythia also fits this study
 sample: {docs_per_bin: 48, wave_size: 48, min_tokens: 64}
-attribution:
-  {method: kronecker, precision: auto, max_tokens: 128, max_query_tokens: 256, preconditioner: {docs: 200}, top_k: 10}
-queries: {objective: text}
 evaluation: {form: cloze, shots: 0}  # a model this small cannot pick letters, and is near chance even so
 benchmarks:
-  arc_challenge: {kind: arc_challenge, limit: 100}
-  medicine: {kind: mmlu, subjects: college_medicine, limit: 100}
-  programming: {kind: mmlu, subjects: high_school_computer_science, limit: 100}
+  arc_challenge: {kind: arc_challenge}
+  medicine: {kind: mmlu, subjects: college_medicine}
+  programming: {kind: mmlu, subjects: high_school_computer_science}

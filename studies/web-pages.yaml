@@ -9,9 +9,7 @@ corpus:
 labels: {source: fields, topic: topic, format: format}
 model: {documents: HuggingFaceTB/SmolLM2-135M}
 sample: {docs_per_bin: 14, wave_size: 14, min_tokens: 64, seed: 42}
-attribution:
-  {method: kronecker, precision: auto, max_tokens: 64, max_query_tokens: 256, preconditioner: {docs: 200}, top_k: 10}
-queries: {objective: text}
+attribution: {max_tokens: 64, max_query_tokens: 256}
 evaluation: {form: cloze, shots: 0}  # a model this small cannot pick letters
 benchmarks:
   socialiqa: {kind: socialiqa, path: "${CAPPROV_REFERENCE_DATA}/benchmarks/socialiqa", limit: 200}

@@ -59,8 +59,17 @@ def question_rows(count=8, seed=0):
     ]
 
 
-def write_study(folder, model, **sections):
-    """Writes a small study and its inputs, and returns its path. A keyword replaces that top-level section."""
+PAPER = {
+    "attribution": {"method": "trackstar", "window": "start", "precision": "fp32", "top_k": 100},
+    "queries": {"objective": "answer"},
+}
+
+
+def write_study(folder, model, recipe=PAPER, **sections):
+    """Writes a small study and its inputs, and returns its path.
+
+    A keyword replaces that top-level section. The keys of `recipe` are added where the sections lack them.
+    """
     for name, rows in {"corpus": corpus_rows(), "alpha": question_rows(8, 1), "beta": question_rows(6, 2)}.items():
         if not (folder / f"{name}.jsonl").exists():
             write_jsonl(folder / f"{name}.jsonl", rows)
@@ -73,6 +82,8 @@ def write_study(folder, model, **sections):
         "attribution": {"max_tokens": 64, "projections": 2, "preconditioner": {"docs": 20}},
         "benchmarks": {name: {"kind": "jsonl", "path": f"{name}.jsonl"} for name in ("alpha", "beta")},
     }
+    study |= sections
+    study |= {name: keys | study.get(name, {}) for name, keys in recipe.items()}
     path = folder / "study.yaml"
-    path.write_text(yaml.safe_dump(study | sections, sort_keys=False))
+    path.write_text(yaml.safe_dump(study, sort_keys=False))
     return path

@@ -9,7 +9,6 @@ from capprov.analysis.intervals import LEVEL, intervals
 from capprov.analysis.maps import Bins, values_at
 from capprov.analysis.noise import Evidence, noisy_map
 from capprov.analysis.reliability import assess
-from capprov.analysis.resampling import Blocks
 from capprov.messages import CapprovError
 from capprov.schemas.rows import Row
 
@@ -30,7 +29,7 @@ def movement(first: Evidence, second: Evidence, bins: Bins, draws: int, seed: in
         return after / units[1] - before / units[0]
 
     paired = Evidence(
-        Blocks(first.blocks.counts, difference(first.blocks.sums, second.blocks.sums)),
+        replace(first.blocks, sums=difference(first.blocks.sums, second.blocks.sums)),
         difference(first.queries, second.queries),
         difference(first.projections, second.projections),
     )

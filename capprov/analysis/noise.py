@@ -157,11 +157,12 @@ def noisy_map(evidence: Evidence, draws: int = 1000, seed: int = 0, name: str = 
     """Bootstraps the filled bins. Maps with one seed share their draws of documents and projections."""
     filled = evidence.filled
     blocks = Blocks(evidence.blocks.counts[:, filled], evidence.blocks.sums[:, filled])
-    sizes, freedom = blocks.counts.sum(0), (blocks.counts > 0).sum(0) - 1
+    sizes, pieces = blocks.counts.sum(0), evidence.blocks.pieces()[filled]
+    freedom = (np.minimum((blocks.counts > 0).sum(0), pieces.round()) - 1).clip(0).astype(int)
     sources = {}
     if freedom.any():
-        resampled = resample_documents(blocks, draws, np.random.default_rng([seed, 0]))
-        sources["documents"] = Source(resampled, freedom, 1 / sizes, shared=False)
+        resampled = resample_documents(blocks, pieces, freedom > 0, draws, np.random.default_rng([seed, 0]))
+        sources["documents"] = Source(resampled, freedom, 1 / pieces, shared=False)
     if len(evidence.queries) > 1:
         rng = np.random.default_rng([seed, 1, zlib.crc32(name.encode())])
         sources["queries"] = shared_source(evidence.queries[:, filled], draws, rng)

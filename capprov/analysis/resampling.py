@@ -4,8 +4,8 @@ A draw picks n - 1 of n units (Rao and Wu 1988). The usual n of n gives half the
 Draws are stored as differences from the estimate, so their memory depends on the bins and not on the sample.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,13 @@ class Blocks:
 
     counts: Array  # [blocks, bins]
     sums: Array  # [blocks, bins]
+    repeats: Mapping[int, float] = field(default_factory=dict)
+    """By bin_id, where texts repeat: how often a document's text was read, on average."""
+
+    def pieces(self) -> Array:
+        """How many pieces of evidence each bin holds. Texts that were read alike count as one."""
+        sizes = self.counts.sum(0)
+        return sizes / [self.repeats.get(at + 1, 1) for at in range(len(sizes))]
 
     def halves(self) -> Array:
         """The maps [2, bins] of the even and of the odd ranks."""
@@ -62,9 +69,9 @@ def resample_rows(rows: Array, draws: int, rng: np.random.Generator) -> Array:
     return np.concatenate([rng.multinomial(count - 1, chances, size) @ residuals for size in chunks(draws, count)])
 
 
-def resample_documents(blocks: Blocks, draws: int, rng: np.random.Generator) -> Array:
-    """Draws [draws, bins] of the means of filled bins, each resampled alone. One bin must have two blocks."""
-    sizes, measured = blocks.counts.sum(0), (blocks.counts > 0).sum(0) > 1
+def resample_documents(blocks: Blocks, pieces: Array, measured: Array, draws: int, rng: np.random.Generator) -> Array:
+    """Draws [draws, bins] of the means of filled bins, each resampled alone. One bin's spread must be `measured`."""
+    sizes = blocks.counts.sum(0)
     result = np.empty((len(sizes), draws))
     for at in np.flatnonzero(measured):
         used = blocks.counts[:, at] > 0
@@ -72,10 +79,11 @@ def resample_documents(blocks: Blocks, draws: int, rng: np.random.Generator) -> 
         residuals, count = (sums - shares * sums.sum()) / sizes[at], len(shares)
         # Makes the variance unbiased for blocks of unequal size too.
         rescale = np.sqrt(count / (count - 1) / (1 - (shares**2).sum()))
+        rescale *= np.sqrt((sizes[at] - 1) / (pieces[at] - 1))  # repeats hide spread, and add no evidence
         result[at] = rescale * residuals[rng.integers(count, size=(draws, count - 1))].sum(1)
     # A lone document shows no spread, but is as noisy as any other. Draws lent by other bins also keep how far the
     # noise of two maps is alike.
     for at in np.flatnonzero(~measured):
         lenders = rng.choice(np.flatnonzero(measured), draws)
-        result[at] = result[lenders, rng.permutation(draws)] * np.sqrt(sizes[lenders] / sizes[at])
+        result[at] = result[lenders, rng.permutation(draws)] * np.sqrt(pieces[lenders] / pieces[at])
     return result.T

@@ -88,7 +88,7 @@ class MomentLoop:
 
     def __call__(self, batch: Sequence[Example]) -> Tensor:
         """Gives only the size of each example's factors, which shows one that is not finite."""
-        lengths = upload([len(example.ids) - 1 for example in batch], self.model.device)
+        lengths = upload([example.labelled for example in batch], self.model.device)
         sizes = []
         # Nothing is added until the activations are freed, since a batch that runs out of memory is tried again.
         for slot, (left, right) in enumerate(factors(self.model, self.modules, batch)):

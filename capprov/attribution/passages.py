@@ -11,10 +11,10 @@ _BREAK = re.compile(r"\n\s*|[.!?][\"')”’]*\s+|[。！？]")
 _LONGEST_PASSAGE = 64  # in tokens
 
 
-def token_rows(text: str, ends: Sequence[int], parts: Sequence[float]) -> Iterator[Row]:
-    """Their texts join to the document's. A special token, or the rest of a character that is split, has none."""
-    start = passage = length = 0
-    breaks = [match.end() for match in _BREAK.finditer(text, 0, max(ends))][::-1]
+def token_rows(text: str, bounds: Sequence[int], parts: Sequence[float]) -> Iterator[Row]:
+    """Their texts join to the window's. A special token, or the rest of a character that is split, has none."""
+    (start, *ends), passage, length = bounds, 0, 0
+    breaks = [match.end() for match in _BREAK.finditer(text, start, max(ends))][::-1]
     for end, part in zip(ends, parts, strict=True):
         piece = text[start : max(end, start)]
         if piece.strip():

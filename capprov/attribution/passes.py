@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import orjson
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -19,7 +21,8 @@ from capprov.attribution.engine import Engine
 from capprov.messages import progress
 from capprov.models.batching import read_ahead
 from capprov.models.memory import upload
-from capprov.models.tokens import Example, encode_documents
+from capprov.models.tokens import Example
+from capprov.models.windows import WindowReader
 from capprov.schemas.corpus import stored_documents
 from capprov.store import Checkpoints
 
@@ -34,16 +37,20 @@ Window = tuple[list[str], Sequence[Example]]
 Update = Callable[[Tensor, Tensor], Tensor | None]
 
 
-def document_windows(path: Path, tokenizer: Any, max_tokens: int) -> Iterator[Window]:
+def document_windows(path: Path, reader: WindowReader) -> Iterator[Window]:
     documents = stored_documents(path)
     while records := list(islice(documents, WINDOW)):
-        examples = encode_documents(tokenizer, [record["text"] for record in records], max_tokens)
+        examples = reader.examples([record["id"] for record in records], [record["text"] for record in records])
         yield [f"document {record['id']!r}" for record in records], examples
 
 
 def example_windows(names: list[str], examples: Sequence[Example]) -> Iterator[Window]:
     for start in range(0, len(names), WINDOW):
         yield names[start : start + WINDOW], examples[start : start + WINDOW]
+
+
+def _digest(example: Example) -> int:
+    return xxhash.xxh3_64_intdigest(orjson.dumps([example.ids, example.label_places])) >> 1
 
 
 def write_part(folder: Path, rows: Tensor, values: Tensor) -> None:
@@ -65,6 +72,8 @@ class GradientPass:
         # Both are 0 until an example has been through the model, and stay 0 for one too short to have a loss.
         self.tokens = np.zeros(count, np.int32)
         self.labelled = np.zeros(count, np.int32)
+        self.digests = np.zeros(count, np.int64)
+        """Of what the model reads of each example, so that repeats can be counted once."""
         self._unwritten: list[tuple[Tensor, Tensor]] = []
         self._saved_parts: dict[str, str] = {}
 
@@ -85,6 +94,7 @@ class GradientPass:
         offset = 0
         with progress(self.title, self.count - resumed, self.unit) as advance:
             for names, examples in read_ahead(windows):
+                self.digests[offset : offset + len(examples)] = [_digest(example) for example in examples]
                 todo = [i for i in range(len(examples)) if not self.tokens[offset + i]]
                 for batch, gradients in engine.gradients([examples[i] for i in todo], [names[i] for i in todo]):
                     self._add([offset + todo[i] for i in batch], [examples[todo[i]] for i in batch], gradients)

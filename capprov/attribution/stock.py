@@ -22,8 +22,6 @@ from capprov.attribution.projections import projection_seed
 from capprov.models.rotary import own_rotations
 from capprov.models.tokens import Example
 
-_UNLABELLED = -100
-
 
 class _Collector(GradientCollector):
     """Also takes a layer that sees a batch's tokens as one list, as a shared expert does."""
@@ -75,7 +73,7 @@ class BergsonLoop:
 
     @torch.enable_grad()
     def __call__(self, batch: Sequence[Example]) -> Tensor:
-        labels = [[_UNLABELLED] * example.first_label + example.ids[example.first_label :] for example in batch]
+        labels = [example.labels for example in batch]
         ids, targets, _, mask = pad_and_tensor(
             [example.ids for example in batch], labels=labels, device=self.model.device, sync_max_len=False
         )

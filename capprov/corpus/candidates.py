@@ -65,11 +65,12 @@ class CandidateWriter:
     with_texts: bool
     """Whether a model is to label them."""
 
-    def write(self, batch: Batch, rows: dict[str, np.ndarray], out: Path, advance: Advance) -> None:
+    def write(self, batch: Batch, rows: dict[str, np.ndarray], share: float, out: Path, advance: Advance) -> None:
         """Writes `<slice>.<n>.parquet`, so that a slice reads only its own."""
         held: list[pa.RecordBatch] = []
         flushes = 0
-        for documents in batch.reread(batch.files, rows):
+        for read in batch.reread(batch.files, rows):  # a packed row also brings documents of a later priority
+            documents = read.take(np.flatnonzero(within(priorities(read.ids, str(self.seed)), share)))
             columns = self.enricher.measure(documents) | self.enricher.label(documents)
             columns["priority"] = priorities(documents.ids, str(self.seed))
             if self.with_texts:

@@ -2,17 +2,18 @@
 
 import re
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any
 
 import orjson
 
+from capprov.corpus import token_records
 from capprov.files.chats import Turn, plain_text, turns_of
 from capprov.files.records import field
 from capprov.files.records.fields import spelling, unpacked
 
 _ALWAYS_LISTS = {"messages", "conversations", "inputids", "tokenids"}
-_WHOLE = re.compile(r"\d{1,10}(\.0)?")
+CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_answer", "chosen_completion", "chosen_output")
+"""The fields in which preference data has the better answer."""
 _BARE_NUMBERS = re.compile(r"[\d\s,]+")
 
 
@@ -21,6 +22,10 @@ class Content:
     utf8: bytes
     is_structured: bool = False
     """If so it is the JSON of `{messages, tools}` or of `{input_ids}`, however the record spelled it."""
+
+    @property
+    def is_chat(self) -> bool:
+        return self.is_structured and self.utf8.startswith(b'{"messages"')
 
 
 def names_a_list(path: str) -> bool:
@@ -47,7 +52,9 @@ class TextFields:
     prompt: tuple[str, ...] = ()
     system: str | None = None
     chat_template: bool = True
-    """Without it a chat is a plain text, whatever the model."""
+    """Without it a chat's turns are joined, whatever the model."""
+    as_trained: bool = True
+    """Whether to read what a record says of loss and packing. Otherwise it is one document, with loss on all of it."""
 
     @property
     def may_be_plain(self) -> bool:
@@ -60,9 +67,8 @@ class TextFields:
 
     @property
     def paths(self) -> list[str]:
-        """All that `content` may read."""
-        beside = [self._beside("attention_mask"), self._beside("tools")]
-        return [self.text, *self.optional, *beside]
+        """All that `contents` may read."""
+        return [self.text, *self.optional, *map(self._beside, ("tools", *token_records.COLUMNS, *CHOSEN))]
 
     @property
     def named(self) -> str:
@@ -74,36 +80,36 @@ class TextFields:
         parent, dot, _ = self.text.rpartition(".")
         return parent + dot + name
 
-    def content(self, record: dict[str, Any]) -> Content:
-        """Raises ValueError with the cause if the record has none."""
+    def contents(self, record: dict[str, Any]) -> list[Content]:
+        """One, unless the record is packed. Raises ValueError with the cause if it has none."""
         value = _value(record, self.text)
         if value is None:
             raise ValueError(f"{absent(record, self.text)}. Name the text's field in corpus.fields.text")
         if not (self.prompt or self.system):
             if isinstance(value, str | bytes):
-                return Content(utf8(value, "text"))
+                return [Content(utf8(value, "text"))]
             if not isinstance(value, list):
                 kinds = "a string, a list of turns or a list of token ids"
                 raise ValueError(f"the field {self.text!r} holds a {type(value).__name__}, and a text must be {kinds}")
             if not value or isinstance(value[0], int | float) or (isinstance(value[0], str) and value[0].isdecimal()):
-                return Content(orjson.dumps({"input_ids": self._token_ids(record, value)}), True)
+                return [Content(orjson.dumps(one), True) for one in self._token_documents(record, value)]
         turns = self._turns(record, value)
-        if not self.chat_template:
-            return Content(plain_text(turns).encode())
+        if not (self.chat_template or self.as_trained):
+            return [Content(plain_text(turns).encode())]
         tools = unpacked(field(record, self._beside("tools")))
         chat = {"messages": turns, "tools": tools if isinstance(tools, list) and tools else None}
         try:
-            return Content(orjson.dumps(chat, default=str), True)
+            return [Content(orjson.dumps(chat | ({} if self.chat_template else {"joined": True}), default=str), True)]
         except TypeError as error:
             raise ValueError(f"the chat's tools or their calls cannot be written as JSON ({error})") from None
 
-    def _token_ids(self, record: dict[str, Any], ids: list[Any]) -> list[int]:
-        """Without the padding."""
-        if (mask := unpacked(field(record, self._beside("attention_mask")))) is not None:
-            if not isinstance(mask, list) or len(mask) != len(ids):
-                raise ValueError(f"attention_mask is not a list as long as {self.text!r}")
-            ids = list(compress(ids, _whole_numbers(mask, "attention_mask", "neither 0 nor 1", 2)))
-        return _whole_numbers(ids, self.text, "no token id", 2**32)
+    def _token_documents(self, record: dict[str, Any], ids: list[Any]) -> list[dict[str, Any]]:
+        def column(name: str) -> Any:
+            return unpacked(field(record, self._beside(name)))
+
+        if self.as_trained:
+            return token_records.as_trained(self.text, ids, column)
+        return [token_records.as_written(self.text, ids, column)]
 
     def _turns(self, record: dict[str, Any], value: Any) -> list[Turn]:
         asked: list[Turn] = []
@@ -111,27 +117,24 @@ class TextFields:
         if parts and all(part is None for _, part in parts):
             raise ValueError(f"{absent(record, self.prompt[0])}. Name the prompt's fields in corpus.fields.prompt")
         for path, part in parts:
-            turns = turns_of(part, path, "user") if part not in (None, "") else []
+            turns = turns_of(part, path, "user", self.as_trained) if part not in (None, "") else []
             if turns and asked and not isinstance(part, list) and asked[-1]["role"] == "user":
                 asked[-1] |= {"content": plain_text([asked[-1], *turns])}
             else:
                 asked += turns
-        answered = turns_of(value, self.text, "assistant")
-        turns = answered if answered[: len(asked)] == asked else asked + answered  # preference data repeats the prompt
+        answered = turns_of(value, self.text, "assistant", self.as_trained)
+        is_preferred = spelling(self.text.rpartition(".")[2]) in map(spelling, CHOSEN)
+        if answered and answered[-1]["role"] == "user":  # preference data may keep the answer beside the chat
+            for path in [path for path in map(self._beside, CHOSEN) if field(record, path)][:1]:
+                chosen = turns_of(field(record, path), path, "assistant", self.as_trained)
+                asked, answered, is_preferred = asked + answered, chosen, True
+        turns = answered if answered[: len(asked)] == asked else asked + answered  # or it repeats the prompt
+        if self.as_trained:  # earlier replies are then only part of the question
+            for at, turn in enumerate(turns[: -1 if is_preferred else len(asked)]):
+                turns[at] = turn | {"weight": 0} if turn["role"] == "assistant" else turn
         if self.system and (system := field(record, self.system)) and not (turns and turns[0]["role"] == "system"):
             return turns_of(system, self.system, "system") + turns
         return turns
-
-
-def _whole_numbers(values: list[Any], path: str, otherwise: str, limit: int) -> list[int]:
-    """Also as `5.0` or `"5"`, as tables that went through pandas or a spreadsheet have them."""
-    if set(map(type, values)) == {int} and min(values) >= 0 and max(values) < limit:
-        return values
-    numbers = [int(float(one)) if isinstance(one, bool) or _WHOLE.fullmatch(str(one)) else -1 for one in values]
-    for value, number in zip(values, numbers, strict=True):
-        if not 0 <= number < limit:
-            raise ValueError(f"the field {path!r} holds {str(value)[:60]}, which is {otherwise}")
-    return numbers
 
 
 def _value(record: dict[str, Any], path: str) -> Any:

@@ -59,6 +59,7 @@ class Documents:
 
     files: list[SourceFile]
     rows: np.ndarray
+    """The documents of a packed record share its row."""
     ids: pa.Array
     texts: pa.Array
     structured: np.ndarray
@@ -114,7 +115,7 @@ def reread_documents(
 
     for documents in _Reader(file, layout, ReadPolicy(max_line_bytes, refuse_if_wanted, layout.encoding), rows).read():
         wanted = rows[np.searchsorted(rows, documents.rows[0]) : np.searchsorted(rows, documents.rows[-1], "right")]
-        if len(wanted) == len(documents):
+        if np.array_equal(wanted, documents.rows):
             yield documents
         elif len(wanted):
             yield documents.take(np.flatnonzero(np.isin(documents.rows, wanted)))
@@ -232,11 +233,13 @@ class _Reader:
         size, paths = 0, self.layout.values + self.layout.optional_values
         for row, record in records:
             try:
-                content = self.layout.text.content(record)
-                doc_id = _id_of(record, self.layout, content.utf8)
-                spare = record if self.layout.spare_values else {}
-                found.append((row, doc_id, content, [field(record, path) for path in paths], spare))
-                size += len(content.utf8)
+                contents = self.layout.text.contents(record)
+                whole = b"".join(content.utf8 for content in contents)
+                doc_id, values = _id_of(record, self.layout, whole), [field(record, path) for path in paths]
+                for number, content in enumerate(contents, 1):
+                    own_id = f"{doc_id}/{number}-of-{len(contents)}" if len(contents) > 1 else doc_id
+                    found.append((row, own_id, content, values, record if self.layout.spare_values else {}))
+                size += len(whole)
             except ValueError as error:
                 self.policy.on_bad_row(BadRow(self.file.path, row, str(error)))
             if len(found) >= _CHUNK_ROWS or size >= _CHUNK_BYTES:

@@ -127,7 +127,7 @@ class Enricher:
         """The columns of a sidecar that need no labels."""
         return {
             "doc_id": documents.ids,
-            "token_count": self._token_counts(self.renderer.texts(documents)),
+            "token_count": self._token_counts(replace(self.renderer, marks_replies=False).texts(documents)),
             "text_hash": documents.text_hashes(),
             "source_file": [file.name for file in documents.files],
             "source_row": documents.rows,

@@ -10,12 +10,12 @@ import pyarrow.parquet as pq
 from capprov.corpus.enrichment import Batch, rows_by_file
 from capprov.corpus.plan import split_by
 from capprov.corpus.rendering import Renderer
-from capprov.files.tokenized import Tokenized
+from capprov.files.tokenized import own_ids, own_labels
 from capprov.messages import Advance, CapprovError
 from capprov.schemas.corpus import SAMPLED_TEXTS
 
 _HELD_BYTES = 2**27
-_TOKEN_IDS = pa.field("input_ids", pa.large_list(pa.uint32()))
+_TOKENS = pa.schema({"input_ids": pa.large_list(pa.uint32()), "labels": pa.large_list(pa.int64())})
 _TOKENS_FOLDER = "token_ids"
 """Beside the table's folder, with files of the same names: the tokens of the documents that bring their own."""
 
@@ -40,13 +40,13 @@ def extract_texts(
         pairs = [(i, row) for i, doc_id in enumerate(documents.ids.to_pylist()) for row in plan_rows.pop(doc_id, ())]
         sources, targets = (pa.array([pair[side] for pair in pairs], pa.int64()) for side in (0, 1))
         urls = pa.array(documents.urls(url_paths), pa.string())
-        texts, tokens = documents.texts, pa.nulls(len(documents), _TOKEN_IDS.type)
+        texts, tokens = documents.texts, [pa.nulls(len(documents), kind) for kind in _TOKENS.types]
         if documents.structured.any():
             rendered = renderer.texts(documents)
             texts = pa.array(rendered, pa.large_string())
-            tokens = pa.array([text.ids if isinstance(text, Tokenized) else None for text in rendered], tokens.type)
-        columns = [*plan.take(targets).columns, *(column.take(sources) for column in (urls, texts, tokens))]
-        held.append(pa.table(columns, schema=SAMPLED_TEXTS.append(_TOKEN_IDS)))
+            tokens = pa.table([list(map(own, rendered)) for own in (own_ids, own_labels)], schema=_TOKENS).columns
+        columns = [*plan.take(targets).columns, *(column.take(sources) for column in (urls, texts, *tokens))]
+        held.append(pa.table(columns, schema=pa.unify_schemas([SAMPLED_TEXTS, _TOKENS])))
         advance(len(pairs))
         if sum(table.nbytes for table in held) >= _HELD_BYTES:
             _flush(held, out, flushes)
@@ -64,27 +64,28 @@ def _flush(held: list[pa.Table], out: Path, number: int) -> None:
     table = pa.concat_tables(held)
     partitions = table["partition"].combine_chunks().dictionary_encode()
     for code, rows in split_by(table, partitions.indices.to_numpy()):
-        name, tokens = f"{partitions.dictionary[code].as_py()}.{number}.parquet", rows.select(["doc_id", "input_ids"])
+        name = f"{partitions.dictionary[code].as_py()}.{number}.parquet"
         options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
         pq.write_table(rows.select(SAMPLED_TEXTS.names), out / name, **options)
-        if tokens := tokens.drop_null():
+        if tokens := rows.select(["doc_id", *_TOKENS.names]).filter(rows["input_ids"].is_valid()):
             out.with_name(_TOKENS_FOLDER).mkdir(exist_ok=True)
             pq.write_table(tokens, out.with_name(_TOKENS_FOLDER) / name, **options)
 
 
 def join_texts(pieces: Sequence[Path], order: Sequence[str], documents_file: Path) -> pa.Table:
     """Writes one partition's documents as JSONL, sorted by the columns of `order`, and returns its rows."""
-    tables, tokens = [], dict[str, pa.Scalar]()
+    tables, tokens = [], dict[str, dict[str, pa.Scalar]]()
     for path in pieces:
         piece = pq.ParquetFile(path).read()
         if path.parent.name == _TOKENS_FOLDER:
-            tokens.update(zip(piece["doc_id"].to_pylist(), piece["input_ids"], strict=True))
+            for at, doc_id in enumerate(piece["doc_id"].to_pylist()):
+                tokens[doc_id] = {name: piece[name][at] for name in piece.column_names[1:] if piece[name][at].is_valid}
         else:
             tables.append(piece)
     table = pa.concat_tables(tables).sort_by([(name, "ascending") for name in order])
     with documents_file.open("wb") as file:
         for piece in table.select(["doc_id", "text", "url"]).rename_columns(["id", "text", "url"]).to_batches(256):
             for row in piece.to_pylist():
-                own = {"input_ids": tokens[row["id"]].values.to_numpy()} if row["id"] in tokens else {}
+                own = {name: column.values.to_numpy() for name, column in tokens.get(row["id"], {}).items()}
                 file.write(orjson.dumps(row | own, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY))
     return table.drop_columns(["text", "url"])

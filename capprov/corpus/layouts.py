@@ -5,18 +5,18 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from capprov.corpus.contents import TextFields, names_a_list
+from capprov.corpus.contents import CHOSEN, TextFields, names_a_list
 from capprov.files.chats import is_chat
 from capprov.files.records import field
 from capprov.files.records.fields import unpacked
+from capprov.study.corpus import TEXT_FIELDS
 
 Record = dict[str, Any]
 
-_TEXTS = ("text", "content", "body", "document", "raw_content")
 _CHATS = ("messages", "conversations", "conversation")
 _TOKENS = ("input_ids", "token_ids", "tokens")
 _PROMPTS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs")
-_ANSWERS = ("output", "completion", "response", "solution", "answer", "chosen", "targets", "target", "outputs")
+_ANSWERS = (*CHOSEN, "output", "completion", "response", "solution", "answer", "targets", "target", "outputs")
 _CONTEXTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|guid|key|hash|digest|url|uri|path|file_?name))$|[a-z]I[dD]$")
@@ -26,7 +26,8 @@ _LONGEST_NAME = 12
 
 
 def leaves(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in record.items():
+    """A rejected answer is never a document."""
+    for key, value in (item for item in record.items() if "reject" not in item[0].casefold()):
         yield from leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
@@ -49,7 +50,7 @@ def known_layout(records: Sequence[Record]) -> TextFields | None:
     def most_have(paths: Sequence[str], test: Callable[[Any], bool]) -> str | None:
         def has(record: Record, path: str) -> bool:
             value = field(record, path)
-            return test(value) or (path not in _TEXTS and names_a_list(path) and _is_string(value))
+            return test(value) or (path not in TEXT_FIELDS and names_a_list(path) and _is_string(value))
 
         return next((path for path in paths if 2 * sum(has(one, path) for one in records) >= len(records)), None)
 
@@ -57,10 +58,10 @@ def known_layout(records: Sequence[Record]) -> TextFields | None:
         return [path for path in paths if any(test(value := field(one, path)) and value for one in records)]
 
     def is_turn(value: Any) -> bool:
-        return _is_string(value) or is_chat(value)
+        return _is_string(value) or is_chat(value) or is_chat([value])
 
     system = next(iter(any_has(_SYSTEMS)), None)
-    if path := most_have(_TEXTS[:1], _is_string) or most_have(_TEXTS, _is_prose):
+    if path := most_have(TEXT_FIELDS[:1], _is_string) or most_have(TEXT_FIELDS, _is_prose):
         return TextFields(path)
     if path := most_have(_CHATS, is_chat):
         return TextFields(path, system=system)
@@ -82,7 +83,7 @@ def fullest_field(records: Sequence[Record], labels: Sequence[str]) -> str | Non
     sizes, short, entries, words = (Counter[str]() for _ in range(4))
     for record in records:
         for path, value in leaves(record):
-            if _ID_NAME.search(path) or path in (*labels, "rejected"):
+            if _ID_NAME.search(path) or path in labels:
                 continue
             is_list = isinstance(items := unpacked(value), list)
             if _is_prose(value) if not is_list else any(_is_prose(item) or isinstance(item, dict) for item in items):

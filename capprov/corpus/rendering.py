@@ -1,8 +1,11 @@
 """Chats and records of token ids, as the documents' model reads them and as a labelling model does."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -10,7 +13,11 @@ import orjson
 import pyarrow as pa
 
 from capprov.corpus.documents import Documents
-from capprov.files.chats import plain_text
+from capprov.corpus.replies import Write, replies, tokens_of_turns
+from capprov.corpus.token_records import without_padding
+from capprov.files.chats import REASONING_KEYS, Turn, as_text, plain_text, with_arguments
+from capprov.files.records import field as record_field
+from capprov.files.records.fields import unpacked
 from capprov.files.tokenized import Tokenized
 from capprov.messages import CapprovError, console
 from capprov.models.tokens import LONG_TEXT_CHARS, all_token_ids
@@ -22,6 +29,8 @@ _FIXED_DATE = (
 )
 """Some templates write today's date, and a document must be the same on every day."""
 _WITHOUT = "To join the turns as plain text instead, set corpus.chat_template: false."
+_OWN_MASK = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_CHECKED_CHATS = 100
 
 
 class TemplateRefusal(ValueError):
@@ -32,10 +41,15 @@ class TemplateRefusal(ValueError):
 class Renderer:
     load_tokenizer: Callable[[], Any]
     """Of the documents' model. Plain texts need none."""
-    _seen_roles: set[str] = field(default_factory=set)
+    as_trained: bool = True
+    """Whether a document says which of its tokens carry loss, and loses its padding."""
+    marks_replies: bool = True
+    """False for a reader that only counts a chat's tokens."""
+    _chats: Iterator[int] = field(default_factory=count)
+    _lost: set[str] = field(default_factory=set)
 
     def texts(self, documents: Documents) -> list[str]:
-        """For the documents' model. Token ids, and chats in a template, are `Tokenized`."""
+        """For the documents' model. Token ids and chats are `Tokenized`."""
         return list(self._each(documents, self.for_model))
 
     def for_labels(self, documents: Documents) -> Documents:
@@ -61,16 +75,55 @@ class Renderer:
     def for_model(self, structured: str | bytes) -> str:
         content, tokenizer = orjson.loads(structured), self.load_tokenizer()
         if "input_ids" in content:
-            return Tokenized(self._decode(content["input_ids"], skip_special_tokens=False), content["input_ids"])
-        if not (tokenizer.chat_template and content["messages"]):
-            return plain_text(content["messages"])
-        text = self._in_template(content)
-        self._warn_of_lost_turns(content)
-        # Neither adds special tokens: the template writes those that its model expects, BOS among them.
-        if len(text) > LONG_TEXT_CHARS:
-            return Tokenized(text, all_token_ids(tokenizer, text, add_special_tokens=False))
-        options = {"return_dict": False, "tokenizer_kwargs": {"verbose": False}}
-        return Tokenized(text, self._in_template(content, tokenize=True, **options))
+            ids, trained = content["input_ids"], content.get("trained")
+            kept = without_padding(tokenizer, ids, trained) if self.as_trained else slice(None)
+            return Tokenized(self._decode(ids[kept], skip_special_tokens=False), ids[kept], trained and trained[kept])
+        marks = self.as_trained and self.marks_replies and content["messages"]
+        if content.get("joined") or not (tokenizer.chat_template and content["messages"]):
+            text = plain_text(turns := content["messages"])
+            if not marks:
+                return text
+            ids = all_token_ids(tokenizer, text)
+            return Tokenized(text, ids, self._of_turns(text, len(ids), turns, _trained(turns), plain_text))
+        chat, text = self._suited_to_template(content)
+        self._warn_of_lost_parts(chat, text)
+        # A template writes the special tokens that its model expects, BOS among them.
+        ids = all_token_ids(tokenizer, text, add_special_tokens=False)
+        return Tokenized(text, ids, self._replies_in_template(chat, text, len(ids)) if marks else None)
+
+    def _suited_to_template(self, chat: dict[str, Any]) -> tuple[dict[str, Any], str]:
+        """Calls' arguments go in as they are written, unless the template refuses that or quotes them again."""
+        turns, refusals = chat["messages"], []
+        for form in (turns, with_arguments(turns, unpacked), with_arguments(turns, as_text)):
+            try:
+                text = self._in_template(chat | {"messages": form})
+            except TemplateRefusal as refusal:
+                refusals.append(refusal)
+                continue
+            calls = [call for turn in form for call in turn.get("tool_calls", ())]
+            strings = [one for call in calls if unpacked(one := record_field(call, "function.arguments")) != one]
+            if refusals or not any(orjson.dumps(one).decode() in text for one in strings):
+                return chat | {"messages": form}, text
+        raise refusals[0]
+
+    def _replies_in_template(self, chat: dict[str, Any], text: str, tokens: int) -> np.ndarray:
+        def of_turns(chosen: Sequence[int]) -> np.ndarray:
+            return self._of_turns(text, tokens, turns, chosen, lambda own: self._in_template(chat | {"messages": own}))
+
+        turns, template = chat["messages"], self.load_tokenizer().get_chat_template(tools=chat["tools"])
+        if not _OWN_MASK.search(template) or len(text) > LONG_TEXT_CHARS:
+            return of_turns(_trained(turns))
+        options = {"return_assistant_tokens_mask": True, "return_dict": True, "tokenizer_kwargs": {"verbose": False}}
+        own = np.array(self._in_template(chat, tokenize=True, **options)["assistant_masks"], bool)
+        return own & ~of_turns([at for at, turn in enumerate(turns) if turn.get("weight") == 0])
+
+    def _of_turns(self, text: str, tokens: int, turns: list[Turn], chosen: Sequence[int], write: Write) -> np.ndarray:
+        """Only the start of a very long chat is searched, since places in a text take much memory."""
+        tokenizer, head, found = self.load_tokenizer(), text[:LONG_TEXT_CHARS], np.zeros(tokens, bool)
+        encoding = tokenizer(head, add_special_tokens=write is plain_text, return_offsets_mapping=True, verbose=False)
+        own = tokens_of_turns(tokenizer, encoding, text, turns, chosen, write)[:tokens]
+        found[: len(own)] = own
+        return found
 
     def _decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         tokenizer = self.load_tokenizer()
@@ -94,12 +147,21 @@ class Renderer:
                 f"the chat template of {tokenizer.name_or_path} refuses this chat: {cause}. {_WITHOUT}"
             ) from None
 
-    def _warn_of_lost_turns(self, chat: dict[str, Any]) -> None:
-        """Many templates pass over a role that they do not know. Each role is tried once, in a chat that has it."""
-        if not (roles := {turn["role"] for turn in chat["messages"]} - self._seen_roles):
-            return
-        self._seen_roles.update(roles)
-        marked = [turn | {"content": f"{turn['content']} Said by {turn['role']}."} for turn in chat["messages"]]
-        text = self._in_template(chat | {"messages": marked})
-        for role in sorted(role for role in roles if f"Said by {role}." not in text):
-            console.print(f"warning: the model's chat template leaves out the turns of {role!r}. {_WITHOUT}")
+    def _warn_of_lost_parts(self, chat: dict[str, Any], text: str) -> None:
+        """Many templates pass over a role that they do not know, over reasoning or over calls."""
+        turns, lost = chat["messages"], set[str]()
+        for at, turn in enumerate(turns if next(self._chats) < _CHECKED_CHATS else ()):
+            if not all(word in text for word in re.findall("[A-Za-z]+", turn["content"][:200])):
+                lost.add(f"words from the turns of {turn['role']!r}")
+            for key in turn.keys() & {*REASONING_KEYS, "tool_calls"}:
+                bare = {name: value for name, value in turn.items() if name != key}
+                with suppress(TemplateRefusal):
+                    if self._in_template(chat | {"messages": [*turns[:at], bare, *turns[at + 1 :]]}) == text:
+                        lost.add(f"the field {key!r}")
+        for part in sorted(lost - self._lost):
+            console.print(f"warning: the model's chat template leaves out {part}, so that is not scored. {_WITHOUT}")
+        self._lost.update(lost)
+
+
+def _trained(turns: Sequence[Turn]) -> list[int]:
+    return [at for at in replies(turns) if turns[at].get("weight") != 0]

@@ -69,8 +69,9 @@ class ReserveWriter(TableWriter):
         self._reserve, self._seen = reserve, set[str]()
 
     def offer(self, documents: Documents) -> None:
-        """Leaves out an id's later rows, which are never drawn, and any whose fields JSON would change."""
-        chosen = np.flatnonzero(self._reserve.holds(documents.ids))
+        """Leaves out an id's later rows, which are never drawn, packed rows, and any whose fields JSON would change."""
+        packed = np.isin(documents.rows, documents.rows[1:][np.diff(documents.rows) == 0])
+        chosen = np.flatnonzero(self._reserve.holds(documents.ids) & ~packed)
         if len(self._seen) > _REMEMBERED_IDS:  # a copy that is kept costs only room
             self._seen.clear()
         new = {}

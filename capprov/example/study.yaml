@@ -11,16 +11,6 @@ corpus:
 model:
   documents: "${EXAMPLE}/model"        # a small OLMo 3, trained on this corpus and nothing else
 
-sample:
-  docs_per_bin: 4
-  min_tokens: 8
-
-attribution:
-  precision: auto                      # fp32 here, since a model this small gains nothing from bf16
-  max_tokens: 128
-  projections: 8                       # a model this small needs more than the default 4
-  preconditioner: {docs: 1000}
-
 benchmarks:                            # the paper's 2 x 2 design
   social_reasoning:                    # which feeling an action shows
     {kind: jsonl, path: "${EXAMPLE}/benchmarks/social_reasoning.jsonl", domain: social, capability: reasoning}
@@ -30,8 +20,6 @@ benchmarks:                            # the paper's 2 x 2 design
     {kind: jsonl, path: "${EXAMPLE}/benchmarks/stem_reasoning.jsonl", domain: stem, capability: reasoning}
   stem_knowledge:                      # what invented minerals do
     {kind: jsonl, path: "${EXAMPLE}/benchmarks/stem_knowledge.jsonl", domain: stem, capability: knowledge}
-
-report: {passages: 2}                  # each benchmark's top documents, with their passages shaded
 
 unlearning:                            # a small set of runs, so that the demo stays within minutes
   experiments: [single_topic, within_topic]

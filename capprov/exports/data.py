@@ -26,7 +26,6 @@ from capprov.stages.evaluation.results import stored_queries
 from capprov.stages.models import ModelPins, pinned_model
 
 _LABELS = ["doc_id", "topic", "format", "bin_id", "token_count"]
-_NO_LOSS = -100
 _MOST_FILES = 128
 """All are open at once, and some systems allow a process only 256 files."""
 
@@ -98,8 +97,7 @@ def export_queries(pipeline: Pipeline, out: Path) -> list[Path]:
         with atomic_file(paths[-1]) as temporary, temporary.open("wb") as file:
             for query in queries:
                 example = encode_query(tokenizer, query["prompt"], query["completion"], limit, "is_text" in query)
-                labels = [_NO_LOSS] * example.first_label + example.ids[example.first_label :]
-                tokens = {"input_ids": example.ids, "labels": labels, "length": len(example.ids)}
+                tokens = {"input_ids": example.ids, "labels": example.labels, "length": len(example.ids)}
                 file.write(orjson.dumps(query | tokens) + b"\n")
     return paths
 

@@ -92,7 +92,8 @@ def _write_documents(pipeline: Pipeline, sources: list[Source], kind: type[TextF
                 for found in batch.reread(batch.files, rows_by_file(chosen.to_batches())):
                     groups = defaultdict(list)
                     for doc_id, text in zip(found.ids.to_pylist(), renderer.texts(found), strict=True):
-                        groups[regions[doc_id]].append((doc_id, text))
+                        if doc_id in regions:  # a packed row brings others too
+                            groups[regions[doc_id]].append((doc_id, text))
                     for region, own in groups.items():
                         counts[region] += files.add(draft / sources[region].name, *zip(*own, strict=True))
                     advance(len(found))

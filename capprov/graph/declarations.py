@@ -23,7 +23,6 @@ class Addresses(Protocol):
     study: Study
     store: Store
     stages: dict[str, Any]
-    versions: dict[str, int]
 
     def order(self, until: str | None = None) -> list[str]: ...
     def keys(self, name: str) -> list[str]: ...
@@ -127,8 +126,7 @@ class Setting(Declaration[_Value]):
         return look_up(inputs._graph.study, self.source)
 
     def entries(self, inputs: Inputs) -> Recipe:
-        section, value = look_up(inputs._graph.study, self.source[:-1]), getattr(inputs, self.name)
-        return {} if section and self.source and section.is_new_default(self.source[-1], value) else {self.name: value}
+        return {self.name: getattr(inputs, self.name)}
 
 
 class Uses(Declaration[_Group]):

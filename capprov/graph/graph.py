@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from capprov.files.storage import explaining_full_disk
 from capprov.graph.keys import look_up
 from capprov.graph.lineage import Lineage
+from capprov.graph.migration import ChangedDefaults, as_stored, observed_content
 from capprov.graph.stage import Check, CheckResult, Reader, Stage
 from capprov.messages import (
     CapprovError,
@@ -24,7 +25,7 @@ from capprov.messages import (
     raise_if_interrupted,
     suggest,
 )
-from capprov.store import DamagedOutput, Output, Store, describe_files, fingerprint, plain, table_files
+from capprov.store import DamagedOutput, Output, Store, fingerprint, plain, table_files
 from capprov.store.ledger import Ledger
 from capprov.study import Study
 from capprov.study.limits import require_few_partitions
@@ -39,12 +40,19 @@ class Built:
 
 
 class Graph:
-    def __init__(self, study: Study, store: Store, stages: Sequence[type[Stage]], file: Path | None = None) -> None:
-        self.study, self.store, self.known_stages, self.file = study, store, stages, file
+    def __init__(
+        self,
+        study: Study,
+        store: Store,
+        stages: Sequence[type[Stage]],
+        file: Path | None = None,
+        refusal: CapprovError | None = None,
+    ) -> None:
+        """`refusal` says why the study's settings are in doubt. It can be read, but no GPU work starts."""
+        self.study, self.store, self.known_stages, self.file, self.refusal = study, store, stages, file, refusal
         self._lineage = Lineage(study, stages)
         self.stages = self._lineage.stages
         """Those that the study has, each after its dependencies."""
-        self.versions = {name: stage.version for name, stage in self.stages.items()}
         self.runs_checks = True
         """False in a process that is too small for them. It only recalls what a stage's own run found."""
         self._memo: dict[Any, Any] = {}
@@ -157,7 +165,7 @@ class Graph:
         """Runs an observing stage into `folder`, and gives the address of what it saw and its receipt's notes."""
         stage = self.stage(name)(self, key)
         notes = self._make(stage, folder)
-        return self._output(stage, {"content": fingerprint(describe_files(folder))}), notes
+        return self._output(stage, {"content": observed_content(self.store, name, folder)}), notes
 
     def adopt_observation(self, seen: Output) -> None:
         """Makes what `observe_into` saw the stage's current output."""
@@ -218,18 +226,21 @@ class Graph:
         return self._output(stage, {"content": content})
 
     def _output(self, stage: Stage, recipe: Any) -> Output:
-        recipe = plain({"stage": stage.name, "version": self.versions[stage.name], "inputs": recipe})
+        recipe = {"stage": stage.name, "version": stage.version, "inputs": as_stored(stage.name, plain(recipe))}
         return Output(self.store, stage.name, stage.key or None, recipe, fingerprint(recipe))
 
     def _observation_ref(self, stage: Stage) -> str:
-        return f"observed/{stage.name}-{fingerprint([stage.version, stage.recipe()])}"
+        return f"observed/{stage.name}-{fingerprint([stage.version, as_stored(stage.name, plain(stage.recipe()))])}"
 
     def _note_built(self, output: Output) -> None:
-        self.ledger.update(output.stage, output.key or "", built=output.fingerprint, wanted=None, failure=None)
+        built = {"built": output.fingerprint, "renewed": not isinstance(self.refusal, ChangedDefaults)}
+        self.ledger.update(output.stage, output.key or "", **built, wanted=None, failure=None)
 
     def _build(self, stage: Stage) -> Built:
         if found := self.reuse(stage.name, stage.key):
             return Built(found, reused=True)
+        if self.refusal and stage.uses_gpu(self.study):
+            raise self.refusal
         output = stage.own
         self.ledger.update(stage.name, stage.key, wanted=output.fingerprint, failure=None)
         with self.store.building(output):

@@ -1,17 +1,20 @@
 """Runs a study in this process, and reads its tables."""
 
 import traceback
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import pyarrow as pa
 
 from capprov.files.storage import DiskFull
 from capprov.graph.graph import Built, Graph
+from capprov.graph.migration import earlier_output
 from capprov.graph.planner import Failure, Planner, Step
-from capprov.graph.stage import Reader
+from capprov.graph.stage import Reader, Stage
 from capprov.graph.walk import Launcher, Walk
 from capprov.messages import CapprovError, console, suggest
+from capprov.store import Output
+from capprov.store.ledger import Ledger
 
 
 class Pipeline(Graph):
@@ -56,21 +59,24 @@ class Pipeline(Graph):
         return Reader(graph, self.stage(name), whole=True)
 
     def holding(self, name: str) -> Graph:
-        """Itself, unless only an earlier release has built this stage: then the study as that release addressed it."""
-        releases = dict.fromkeys(release for stage in self.stages.values() for release in stage.released_versions)
-        if not _has_all(self, name):
-            for release in releases:
-                graph = self.cached(("release", release), partial(self._as_released, release))
-                if _has_all(graph, name):
-                    notice = "note: these are an earlier capprov's results. `capprov run` renews them from the scores."
-                    self.cached("release notice", partial(console.print, notice))
-                    return graph
-        return self
+        """Itself, unless only an earlier release has built this stage: then the study as that release left it."""
+        if _has_all(self, name):
+            return self
+        earlier = self.cached("earlier", partial(_Earlier, self.study, self.store, self.known_stages, self.file))
+        if not _has_all(earlier, name):
+            return self
+        notice = "note: these are an earlier capprov's results, of the study as it was. `capprov run` renews them."
+        self.cached("release notice", partial(console.print, notice))
+        return earlier
 
-    def _as_released(self, release: str) -> Graph:
-        graph = Graph(self.study, self.store, self.known_stages, self.file)
-        graph.versions = {name: one.released_versions.get(release, one.version) for name, one in self.stages.items()}
-        return graph
+
+class _Earlier(Graph):
+    @cached_property
+    def ledger(self) -> Ledger:
+        return super().ledger.or_namesake()
+
+    def _address(self, stage: Stage) -> Output:
+        return earlier_output(self.ledger, stage.name, stage.key) or super()._address(stage)
 
 
 def _has_all(graph: Graph, name: str) -> bool:

@@ -65,8 +65,6 @@ class Stage(Inputs, ABC):
     name: ClassVar[str] = ""
     version: ClassVar[int] = 1
     """Raise it when the code gives other results for the same recipe."""
-    released_versions: ClassVar[Mapping[str, int]] = {}
-    """Its version in each release that had an older one. That release's outputs are read until they are renewed."""
     tables: ClassVar[Mapping[str, pa.Schema]] = {}
     """Tables of `capprov sql`, checked before publishing. The first is the one that the UI previews."""
     refines: ClassVar[tuple[str, ...]] = ()
@@ -78,8 +76,8 @@ class Stage(Inputs, ABC):
     """A key that must be set or true for it to be on. It is also off when an input that it requires is."""
     gpu: ClassVar[bool] = False
     observes: ClassVar[bool] = False
-    """True for a stage that looks at the outside world. It runs every time and is addressed by the bytes it writes,
-    which must be reproducible. Its recipe only names what it looks at."""
+    """True for a stage that looks at the outside world. It runs every time and is addressed by the rows and files
+    that it writes. Its recipe only names what it looks at."""
     interim: ClassVar[bool] = False
     """True if it only prepares work for later stages, and is in no recipe of a result: the report's neither."""
     partial: ClassVar[bool] = False
@@ -157,12 +155,12 @@ class Stage(Inputs, ABC):
         """Another partition of this stage."""
         return self._graph.output(self.name, key)
 
-    def upstream_addresses(self) -> Iterator[tuple[type[Stage], int, list[str]]]:
-        """Every stage that it comes from, with its version, but for the interim ones."""
+    def upstream_addresses(self) -> Iterator[tuple[type[Stage], list[str]]]:
+        """Every stage that it comes from, but for the interim ones."""
         graph = self._graph
         for name in (name for name in graph.order(self.name)[:-1] if not graph.stages[name].interim):
             addresses = [graph.output(name, key).fingerprint for key in graph.keys(name)]
-            yield graph.stages[name], graph.versions[name], addresses
+            yield graph.stages[name], addresses
 
     def write_tables(self, out: Path, /, **tables: Any) -> None:
         """Each as a list of rows or a mapping of columns."""
@@ -233,10 +231,9 @@ class Reader:
         """Remembers a value derived from this stage, for all partitions that read it."""
         return self._graph.cached((self.stage.name, name), compute)
 
-    def recipe(self, key: str = "", without: Collection[Declaration[Any]] = (), version_as: str = "code") -> Recipe:
+    def recipe(self, key: str = "", without: Collection[Declaration[Any]] = ()) -> dict[str, Any]:
         """Part of the stage's recipe, with its version, for a reader on which the rest has no effect."""
-        recipe = self.stage(self._graph, key).recipe(without)
-        return recipe | ({version_as: self.stage.version} if version_as else {})
+        return self.stage(self._graph, key).recipe(without) | {"code": self.stage.version}
 
 
 class Input(Declaration[Reader]):

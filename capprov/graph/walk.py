@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from capprov.graph.graph import Built, Graph
+from capprov.graph.migration import ChangedDefaults
 from capprov.graph.planner import Failure, Planner, Step
 from capprov.messages import CapprovError
 
@@ -52,6 +53,8 @@ class Walk:
         self._made: set[str] = set()
 
     def build(self, until: str | None = None) -> WalkResult:
+        if isinstance(self.graph.refusal, ChangedDefaults) and not self.frozen:
+            raise self.graph.refusal
         for _ in range(_MOST_TRIES):
             self.result = WalkResult()
             self._walk(self.graph.order(until))

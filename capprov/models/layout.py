@@ -27,8 +27,9 @@ class Layout:
         for example, start, length in zip(batch, self.offsets, lengths, strict=False):
             # Padding on the right needs no mask: no real token attends to it, and it carries no loss.
             ids += example.ids[:-1] + [example.ids[0]] * (length + 1 - len(example.ids))
-            rows += range(start + example.first_label - 1, start + len(example.ids) - 1)
-            targets += example.ids[example.first_label :]
+            places = example.label_places
+            rows += [start + place - 1 for place in places]
+            targets += [example.ids[place] for place in places]
             weights += [1 / example.labelled] * example.labelled
         self.ids = upload(ids, device).view(1 if packed else len(batch), -1)
         self.positions = upload(torch.cat([torch.arange(length) for length in lengths]), device)

@@ -1,13 +1,12 @@
 """Turns documents and queries into token sequences with a loss mask."""
 
-import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from capprov.files.tokenized import Tokenized
+from capprov.files.tokenized import NO_LOSS, Tokenized
 from capprov.models.long_texts import tokens_by_window
 
 LONG_TEXT_CHARS = 2**20
@@ -19,21 +18,35 @@ _MARGIN_TOKENS = 32
 
 @dataclass(frozen=True)
 class Example:
-    """Token ids, of which `ids[first_label:]` carry loss."""
+    """Token ids, of which `ids[first_label:]` carry loss, but for the places in `unlabelled`."""
 
     ids: list[int]
     first_label: int = 1
+    unlabelled: frozenset[int] = field(default=frozenset(), kw_only=True)
+    start: int = field(default=0, kw_only=True)
+    """How many of its document's tokens come before it."""
 
     @property
     def labelled(self) -> int:
-        return max(len(self.ids) - self.first_label, 0)
+        return max(len(self.ids) - self.first_label - len(self.unlabelled), 0)
+
+    @property
+    def label_places(self) -> list[int]:
+        return [place for place in range(self.first_label, len(self.ids)) if place not in self.unlabelled]
+
+    @property
+    def labels(self) -> list[int]:
+        """As trainers take them."""
+        return [
+            NO_LOSS if place < self.first_label or place in self.unlabelled else token
+            for place, token in enumerate(self.ids)
+        ]
 
 
 def encode_documents(tokenizer: Any, texts: Sequence[str], max_tokens: int) -> list[Example]:
-    """The first `max_tokens` tokens of each text, default special tokens included, without reading the rest."""
-    encoded = {i: text.ids[:max_tokens].tolist() for i, text in enumerate(texts) if isinstance(text, Tokenized)}
-    wanted = max_tokens + _MARGIN_TOKENS
-    pending, chars = [i for i in range(len(texts)) if i not in encoded], wanted * _CHARS_PER_TOKEN
+    """The first `max_tokens` tokens of each plain text, default special tokens included, without reading the rest."""
+    encoded, wanted = dict[int, list[int]](), max_tokens + _MARGIN_TOKENS
+    pending, chars = list(range(len(texts))), wanted * _CHARS_PER_TOKEN
     while pending:
         heads = [texts[i][:chars] for i in pending]
         for i, ids in zip(pending, tokenizer(heads, verbose=False)["input_ids"], strict=True):
@@ -72,17 +85,6 @@ def whole_documents(tokenizer: Any, texts: Sequence[str]) -> Iterator[Sequence[i
             held.append(text)
             chars += len(text)
     yield from encode_held()
-
-
-def token_ends(tokenizer: Any, text: str, ids: list[int]) -> list[int]:
-    """Where in a document's text each of its first tokens, `ids`, ends."""
-    adds = not isinstance(text, Tokenized)
-    encoding = tokenizer(text[:LONG_TEXT_CHARS], add_special_tokens=adds, return_offsets_mapping=True, verbose=False)
-    if encoding["input_ids"][: len(ids)] == ids:
-        return [end for _, end in encoding["offset_mapping"][: len(ids)]]
-    # The record's ids are not those that the tokenizer would choose, and its text was decoded from them.
-    starts = (tokenizer.decode(ids[:count], clean_up_tokenization_spaces=False) for count in range(1, len(ids) + 1))
-    return [len(os.path.commonprefix([start, text[: len(start)]])) for start in starts]  # noqa: RUF071
 
 
 def encode_query(tokenizer: Any, prompt: str, completion: str, max_tokens: int, is_text: bool = False) -> Example:

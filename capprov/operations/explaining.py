@@ -9,8 +9,6 @@ from capprov.files.database import connect
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, suggest
-from capprov.models.loading import load_tokenizer
-from capprov.models.tokens import encode_documents, token_ends
 from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
 from capprov.schemas.rows import Row
 from capprov.stages.analysis.matrices import Captions
@@ -30,15 +28,15 @@ def explain_document(pipeline: Pipeline, doc_id: str, benchmark: str | None) -> 
     from capprov.attribution.tokenwise import token_parts
 
     scoring, key = TextScoring(pipeline), query_set_key(name)
-    query, tokenizer = torch.from_numpy(scoring.query_vectors(name)[0]), load_tokenizer(scoring.pin)
-    [example] = encode_documents(tokenizer, [text], scoring.max_tokens)
+    query, reader = torch.from_numpy(scoring.query_vectors(name)[0]), scoring.reader()
+    [example] = reader.examples([doc_id], [text])
     if not example.labelled:
-        raise CapprovError(f"the document {doc_id!r} has fewer than two tokens, so it has no score")
+        raise CapprovError(f"the document {doc_id!r} has fewer than two tokens, or none with loss, so it has no score")
     ranked = Percentiles(pipeline.table_files("document_scores"), name) if name in pipeline.study.benchmarks else None
     engine = scoring.engine()
     metric = scoring.method.metric(engine.device.type)
     parts, vector = token_parts(engine, metric, query.to(engine.device), example)
-    tokens = list(token_rows(text, token_ends(tokenizer, text, example.ids), parts.tolist()))
+    tokens = list(token_rows(text, reader.token_bounds(text, example), parts.tolist()))
 
     gradients = Reader(pipeline, QueryGradients)[key]
     ids = gradients.table("gradient_queries")["query_id"].to_pylist()
@@ -54,8 +52,13 @@ def explain_document(pipeline: Pipeline, doc_id: str, benchmark: str | None) -> 
     ]
     score, captions = sum(token["part"] for token in tokens), Captions(pipeline)
     notes = [*captions.notices, *filter(None, [captions.warnings.get(name)])]
-    if unread := len(text[tokens[-1]["end"] :].strip()):
-        notes.append(f"Only the first {len(tokens):,} tokens are scored. {unread:,} more characters follow.")
+    before, after = tokens[0]["start"], len(text[tokens[-1]["end"] :].strip())
+    if before or after:
+        notes.append(
+            f"Only {len(tokens):,} tokens are scored. {before:,} characters precede them, and {after:,} follow."
+        )
+    if example.labelled < len(tokens) - 2:
+        notes.append(f"{example.labelled:,} tokens carry loss. The others have a part only as their context.")
     return {
         "doc_id": doc_id,
         "benchmark": name,

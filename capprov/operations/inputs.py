@@ -33,7 +33,8 @@ class Look:
 
 
 def read_only(graph: Graph) -> Graph:
-    view = Graph(graph.study, Store(graph.store.files.url, read_only=True), graph.known_stages, graph.file)
+    store = Store(graph.store.files.url, read_only=True)
+    view = Graph(graph.study, store, graph.known_stages, graph.file, graph.refusal)
     view.runs_checks = graph.runs_checks
     return view
 

@@ -15,7 +15,7 @@ from capprov.corpus.layouts import known_layout
 from capprov.corpus.listing import FoundFile, list_corpus
 from capprov.corpus.sources import SourceFile
 from capprov.files.records import BadRow, ReadPolicy, field, file_kind, read_records
-from capprov.files.tokenized import Tokenized
+from capprov.files.tokenized import with_ids
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, console, progress
 from capprov.schemas.requests import DATA_SETS, NEW_SCORES
@@ -92,7 +92,7 @@ def _text_fields(pipeline: Pipeline, pattern: str, files: Sequence[FoundFile], n
     """The corpus's fields, unless a data set has none of them and is in another known layout."""
     corpus, own = pipeline.study.corpus, SourceBatch(pipeline).layout().text
     if named and named != own.text:
-        return TextFields(named, chat_template=own.chat_template)
+        return replace(own, text=named, prompt=(), system=None)
     policy = ReadPolicy(corpus.max_line_mb * 2**20, lambda _: None, corpus.encoding)
     rows = (
         row for file in files if file_kind(file.path) != "text" for row in read_records(file.path, policy, own.text)
@@ -105,17 +105,16 @@ def _text_fields(pipeline: Pipeline, pattern: str, files: Sequence[FoundFile], n
     if not records or (have(own.text) and (not own.prompt or have(*own.prompt))):
         return own
     if named:
-        return TextFields(named, chat_template=own.chat_template)
+        return replace(own, text=named, prompt=(), system=None)
     found = known_layout(records)
     if not found or (found.may_be_plain and found.text != "text" and isinstance(field(records[0], found.text), str)):
         return own  # another name for a plain text would be a guess, so the error asks for it
     console.print(f"{pattern} is read from its own fields ({found.named}).")
-    return replace(found, chat_template=own.chat_template)
+    return replace(found, chat_template=own.chat_template, as_trained=own.as_trained)
 
 
 def _documents(pipeline: Pipeline, files: Sequence[FoundFile], layout: RecordLayout) -> Iterator[_Document]:
-    corpus, max_tokens = pipeline.study.corpus, pipeline.study.attribution.max_tokens
-    renderer = Rendering(pipeline).renderer()
+    corpus, reader, renderer = pipeline.study.corpus, TextScoring(pipeline).reader(), Rendering(pipeline).renderer()
 
     def on_bad_row(problem: BadRow) -> None:
         message = str(problem).replace("corpus.fields.text", "--text-field").partition(". Name the id's")[0]
@@ -126,10 +125,13 @@ def _documents(pipeline: Pipeline, files: Sequence[FoundFile], layout: RecordLay
     for file in files:
         policy = ReadPolicy(corpus.max_line_mb * 2**20, on_bad_row)
         for found in read_documents(SourceFile(file.name, file.path, 0, ""), layout, policy):
-            for doc_id, text, line in zip(found.ids.to_pylist(), renderer.texts(found), found.rows, strict=True):
-                start = text[: _MOST_CHARS_PER_TOKEN * max_tokens]
-                start = Tokenized(start, text.ids[:max_tokens].copy()) if isinstance(text, Tokenized) else start
-                yield _Document(doc_id, start, file.path, int(line))
+            doc_ids, texts = found.ids.to_pylist(), renderer.texts(found)
+            if reader.seed is None and not found.structured.any():
+                texts = [text[: _MOST_CHARS_PER_TOKEN * reader.max_tokens] for text in texts]
+            else:
+                texts = [with_ids("", one.ids, one.labels) for one in reader.examples(doc_ids, texts)]
+            for doc_id, text, line in zip(doc_ids, texts, found.rows, strict=True):
+                yield _Document(doc_id, text, file.path, int(line))
 
 
 def _summed_up(pattern: str, name: str, read: int, own: SetScores, first: SetScores | None) -> Row:

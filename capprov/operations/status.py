@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from capprov.graph.graph import Graph
+from capprov.graph.migration import LEFT_OUT
 from capprov.messages import CapprovError, NotBuilt, first_few
 from capprov.operations.inputs import MOST_CHANGES, look, quiet_unless_slow, read_only
 from capprov.store import DamagedOutput, Output
-from capprov.store.ledger import all_ledgers
 
 
 @dataclass
@@ -52,9 +52,7 @@ class _Survey:
     def __init__(self, graph: Graph, look_at: Collection[str] | None = None) -> None:
         self.look_at = graph.stages if look_at is None else look_at
         self.graph = view = read_only(graph)
-        if not view.ledger.stages():  # the study file may have moved
-            namesakes = (old for old in all_ledgers(view.store) if old.name == graph.study.name and old.stages())
-            view.ledger = next(namesakes, view.ledger)
+        view.ledger = view.ledger.or_namesake()
         self.changed: dict[str, str] = {}
         """The stage of each fingerprint that replaces an earlier one."""
         self.outdated: set[str] = set()
@@ -149,7 +147,8 @@ class _Survey:
             return
         if isinstance(old, dict) and isinstance(new, dict):
             for name in {**old, **new}:
-                yield from self._changes(old.get(name), new.get(name), (*path, name))
+                absent = LEFT_OUT.get(name)
+                yield from self._changes(old.get(name, absent), new.get(name, absent), (*path, name))
             return
         upstream = [self.changed[v] for v in (new if isinstance(new, list) else [new]) if str(v) in self.changed]
         setting = ".".join(path[1:])

@@ -8,7 +8,7 @@ from capprov.messages import console
 _SHOWN_CHARS = 600
 
 
-def show_document(content: Content, fields: TextFields, renderer: Renderer, max_tokens: int) -> bool:
+def show_document(content: Content, fields: TextFields, renderer: Renderer) -> bool:
     """Gives the study's `corpus.chat_template`, which is false if the template refuses the document."""
     chat_template, form = True, ""
     if not content.is_structured:
@@ -19,9 +19,11 @@ def show_document(content: Content, fields: TextFields, renderer: Renderer, max_
         except TemplateRefusal as error:
             console.print(f"warning: {error} This study does so.")
             chat_template, text = False, renderer.readable(content.utf8)
-        form = f", in {len(text.ids):,} tokens" if isinstance(text, Tokenized) else ", with no chat template"
+        if isinstance(text, Tokenized):
+            form = f", in {len(text.ids):,} tokens"
+            form += "" if text.trained is None else f", of which {text.trained.sum():,} carry loss"
     console.print(f"The first document ({fields.named}) as the model will see it{form}:")
     console.print("\n".join(f"  | {line}" for line in text[:_SHOWN_CHARS].split("\n")))
     if len(text) > _SHOWN_CHARS:
-        console.print(f"  and {len(text) - _SHOWN_CHARS:,} more characters. Its first {max_tokens} tokens are scored.")
+        console.print(f"  and {len(text) - _SHOWN_CHARS:,} more characters.")
     return chat_template

@@ -7,13 +7,14 @@ from random import Random
 from typing import Any
 
 from capprov.corpus.layouts import Record, leaves
+from capprov.corpus.survey import MOST_LABELLED, MOST_OWN_LABELS, commonest_labels, label_counts
 from capprov.files.records import field
 from capprov.messages import CapprovError, console, first_few, suggest
-from capprov.planning.survey import MOST_OWN_LABELS, commonest_labels, label_counts
 from capprov.study.corpus import EMBEDDING_MODEL
 
 _CLUSTERED = 2000
 _LEAST_COVERED = 0.5
+_FEW_TO_LABEL = 10_000
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,19 @@ class Region:
 
 def chosen_regions(
     records: list[Record], files: list[str], texts: Iterable[str], group_by: Sequence[str], clusters: int | None
-) -> dict[str, Region]:
-    """By axis. Clusters come first, as the topics."""
+) -> dict[str, Any]:
+    """Values of the keys under `labels`. Clusters come first, as the topics."""
     if len(set(group_by)) < len(group_by) or len(group_by) + bool(clusters) > 2:
         raise CapprovError("a map has at most two axes: give --group-by for two fields, or for one beside --clusters")
     regions = [_grouped(records, files, path) for path in group_by]
     if clusters:
         regions.insert(0, _clustered(texts, clusters))
-    return dict(zip(("topic", "format"), regions, strict=False))
+    axes = dict(zip(("topic", "format"), regions, strict=False))
+    keys = {f"labels.{axis}": region.source for axis, region in axes.items()}
+    keys |= {"labels.skip_unknown": True} if any(region.cut for region in regions) else {}
+    if clusters and len(records) > _FEW_TO_LABEL:  # a small corpus's own clusters are worth having for every document
+        keys |= {"labels.scope": "sample", "labels.max_docs": MOST_LABELLED}
+    return keys | {"labels.taxonomy": {f"{axis}s": region.labels for axis, region in axes.items()}}
 
 
 def _grouped(records: list[Record], files: list[str], path: str) -> Region:

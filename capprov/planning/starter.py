@@ -1,31 +1,32 @@
 """Writes a first study, fitted to what the user's files hold."""
 
 import json
-import math
 import os
 from collections.abc import Sequence
 from functools import cache
 from glob import glob
+from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
 
 from jinja2 import Environment
 
+from capprov.corpus.contents import Content, TextFields
+from capprov.corpus.layouts import Record
 from capprov.corpus.listing import list_corpus
 from capprov.corpus.rendering import Renderer
+from capprov.corpus.survey import contents_of, find_text, id_keys, label_keys, read_some, text_keys
 from capprov.files.records import file_kind
-from capprov.messages import CapprovError, suggest
+from capprov.messages import CapprovError, console, suggest
 from capprov.models.loading import load_tokenizer
 from capprov.models.pins import pin_model
 from capprov.planning.preview import show_document
-from capprov.planning.regions import Region, chosen_regions
-from capprov.planning.survey import contents_of, find_text, read_some, survey
+from capprov.planning.regions import chosen_regions
 from capprov.study.benchmarks import NOT_ON_THE_HUB, Kind
+from capprov.study.corpus import ID_FIELDS, LabelSettings, first_docs_per_bin
 
-_FIRST_DOCUMENTS, _MOST_PER_BIN = 1152, 48
-_MAX_TOKENS = 128
+_UNLESS_SKIPPED = "A run stops there unless you set corpus.skip_bad_rows: true."
 _FIRST_LOOK_BYTES, _MANY_FILES = 10e9, 100
-_FEW_TO_LABEL, _MOST_LABELLED = 10_000, 50_000
 _SUBJECTS = {"health": "a sprained ankle", "games": "a chess opening", "food_and_dining": "a loaf of rye bread"}
 _FRAMES = {
     "faq": "What should I know about {}? Start slowly, ask someone who knows, and check your progress every {} days.",
@@ -46,69 +47,84 @@ def starter_files(
 ) -> dict[Path, str]:
     """The study's text, and that of a made-up corpus or benchmark where the user named none."""
     folder, files = path.absolute().parent, {}
-    if patterns := [_absolute(pattern) for pattern in corpus]:
-        records, sizes = read_some(patterns, text_field or "text", encoding)
+    patterns, sizes, is_whole = [_absolute(pattern) for pattern in corpus], {}, True
+    if patterns:
+        listed = list_corpus(patterns, text_field or "text", encoding).files
+        sizes = {file.name: file.size for file in listed}
+        records, is_whole, bad_rows = read_some(listed, encoding)
+        if bad_rows:  # not an error, since the remedy is a key of the study that is yet to be written
+            console.print(f"warning: {bad_rows[0]}. {_UNLESS_SKIPPED}")
     else:
-        records, sizes = _sample_corpus(), {}
-        files[folder / "sample_corpus.jsonl"] = _json_lines(records)
+        files[folder / "sample_corpus.jsonl"] = _json_lines(records := _sample_corpus())
     entries = _benchmarks(benchmarks, folder)
     if not entries:
         files[folder / "sample_benchmark.jsonl"] = _json_lines(_sample_benchmark())
         entries = {"sample": {"kind": "jsonl", "path": "sample_benchmark.jsonl"}}
     models = {"model": _model(model, folder), "query_model": query_model and _model(query_model, folder)}
-    fields = find_text(records, text_field, group_by)
-    contents = contents_of(records, fields)
-    documents = list(filter(None, contents))
-    found = survey(records, contents, finds_labels=not (group_by or clusters))
+    fields, contents = _documents(records, text_field, group_by)
+    keys = text_keys(fields) | id_keys(records, contents)
     source = _absolute(model) if os.path.isdir(_absolute(model)) else model
     renderer = Renderer(cache(lambda: load_tokenizer(pin_model(source))))
+    documents = list(chain.from_iterable(contents))
     readable = (renderer.readable(one.utf8) if one.is_structured else one.utf8.decode() for one in documents)
     try:
         if patterns:
             list_corpus(patterns, fields.text, encoding).print_skipped()
-        chat_template = not patterns or show_document(documents[0], fields, renderer, _MAX_TOKENS)
-        regions = chosen_regions(records, list(sizes), readable, group_by, clusters)
+            keys |= {} if show_document(documents[0], fields, renderer) else {"corpus.chat_template": False}
+        if group_by or clusters:
+            keys |= chosen_regions(records, list(sizes), readable, group_by, clusters)
+        else:
+            keys |= label_keys(records, is_whole)
     except ValueError as error:
         raise CapprovError(f"--corpus: {error}") from None
+    given = {"corpus.encoding": encoding, "corpus.file_share": _file_share(sizes)}
+    keys |= {key: value for key, value in given.items() if value}
+    labels = LabelSettings.model_validate(_section(keys, "labels"))
     environment = Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["quoted"] = lambda value: json.dumps(value, ensure_ascii=False)  # JSON is YAML
     text = environment.from_string(Path(__file__).with_name("template.yaml").read_text()).render(
         name=(folder.name if path.stem == "study" and folder.name else path.stem)[:100],
         paths=[_from_study(pattern, folder) for pattern in corpus] or ["sample_corpus.jsonl"],
-        encoding=encoding,
-        **models,
-        fields=fields,
-        chat_template=chat_template,
-        max_tokens=_MAX_TOKENS,
+        corpus={key: value for key, value in _section(keys, "corpus").items() if "." not in key},
+        fields={"id": "id", "text": "text"} | _section(keys, "corpus.fields"),
+        labels=_section(keys, "labels"),
         benchmarks=entries,
-        found=found,
-        regions=regions,
-        per_bin=_docs_per_bin(found, regions),
-        many_files=len(sizes) >= _MANY_FILES,
-        file_share=_file_share(sizes),
-        max_docs=_MOST_LABELLED if _labels_are_costly(found, regions, clusters, len(records)) else None,
+        per_bin=first_docs_per_bin(labels.build_taxonomy().size),
+        **models,
     )
     return {path: text, **files}
+
+
+def _section(keys: dict[str, Any], name: str) -> dict[str, Any]:
+    return {key.removeprefix(f"{name}."): value for key, value in keys.items() if key.startswith(f"{name}.")}
+
+
+def _documents(
+    records: list[Record], text_field: str | None, group_by: Sequence[str]
+) -> tuple[TextFields, list[list[Content]]]:
+    if text_field in ID_FIELDS:
+        raise CapprovError(
+            f"--text-field {text_field} is the id. Name the field with the text, the chat or the token ids."
+        )
+    fields = TextFields(text_field) if text_field else find_text(records, group_by)
+    contents, problems = contents_of(records, fields)
+    if not any(contents) and not text_field and fields == TextFields():
+        raise CapprovError(
+            f"--corpus: no field seems to hold a text, a chat or token ids. The fields are {', '.join(records[0])}. "
+            "Name one with --text-field."
+        )
+    if not any(contents):
+        raise CapprovError(f"--corpus: {problems[0].replace('in corpus.fields.text', 'with --text-field')}.")
+    if problems:
+        count = f"{len(problems):,} of the records read"
+        console.print(f"warning: {count} hold no document, such as: {problems[0]}. {_UNLESS_SKIPPED}")
+    return fields, contents
 
 
 def _file_share(sizes: dict[str, int]) -> float | None:
     """For a corpus that is too large for a short first run, and has enough files to choose from."""
     share = _FIRST_LOOK_BYTES / max(sum(sizes.values()), 1)
     return float(f"{share:.1g}") if share <= 0.5 and len(sizes) >= _MANY_FILES else None
-
-
-def _labels_are_costly(found: dict[str, Any], regions: dict[str, Region], clusters: int | None, records: int) -> bool:
-    """Whether a model gives them. A small corpus's own clusters are worth having for every document."""
-    return bool(clusters) and records > _FEW_TO_LABEL if regions else not found["label_fields"]["topic"]
-
-
-def _docs_per_bin(found: dict[str, Any], regions: dict[str, Region]) -> int:
-    """A map of few bins gets more documents in each, so that it is no noisier as a whole."""
-    sizes = [len(region.labels) for region in regions.values()]
-    if not regions:
-        topics_alone = found["label_fields"]["topic"] and not found["label_fields"]["format"]
-        sizes = [len(own) or 24 for own in found["own_labels"].values()][: 1 if topics_alone else 2]
-    return max(2, min(_FIRST_DOCUMENTS // math.prod(sizes), _MOST_PER_BIN))
 
 
 def _absolute(path: str) -> str:

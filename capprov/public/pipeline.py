@@ -27,7 +27,7 @@ from capprov.study.mixing import MixtureSettings
 def open_study(study: str | Path | None = None, root: str | Path | None = None) -> Pipeline:
     """Opens a study file, or the built-in example, on the store at `root` (default: CAPPROV_ROOT or ./.capprov)."""
     opened = stages.open_study(study, root)
-    return Pipeline(opened.study, opened.store, opened.known_stages, opened.file)
+    return Pipeline(opened.study, opened.store, opened.known_stages, opened.file, opened.refusal)
 
 
 class Pipeline(pipeline.Pipeline):

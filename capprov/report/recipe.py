@@ -47,9 +47,6 @@ def settings_text(study: Study) -> str:
             name: _public(own.model_dump(mode="json", exclude_unset=True), publishing)
             for name, own in getattr(study, section).items()
         }
-        for name, own in getattr(study, section).items():  # a dump leaves out the default, even where it overrides
-            if (objective := own.queries.over(study.queries).objective) != study.queries.objective:
-                settings[section][name]["queries"]["objective"] = objective
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, width=110, default_flow_style=None)
 
 

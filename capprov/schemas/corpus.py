@@ -174,5 +174,5 @@ def stored_documents(path: Path, rows: Container[int] | None = None) -> Iterator
     """The `{id, text, url}` lines of a `documents.jsonl`. With `rows`, no other line is parsed."""
     with path.open("rb") as lines:
         for record in (orjson.loads(line) for row, line in enumerate(lines) if rows is None or row in rows):
-            record["text"] = with_ids(record["text"], record.pop("input_ids", None))
+            record["text"] = with_ids(record["text"], record.pop("input_ids", None), record.pop("labels", None))
             yield record

@@ -49,6 +49,7 @@ TEXTS = table(
     DOC_ID,
     column("text", pa.large_string(), "The document's text."),
     column("input_ids", pa.large_list(pa.uint32()), "Its tokens, if it brings its own."),
+    column("labels", pa.large_list(pa.int64()), "Those tokens, with -100 for any that carry no loss."),
 )
 """Beside a plan: every document of its sets, once."""
 

@@ -7,11 +7,14 @@ from importlib import import_module
 from pathlib import Path
 
 from capprov.graph import Stage
+from capprov.graph.migration import ChangedDefaults, changed_defaults
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, suggest
 from capprov.stages import example
+from capprov.stages.findings import findings
 from capprov.store import Store
-from capprov.study import load_study
+from capprov.store.ledger import Ledger
+from capprov.study.loading import StudyFile
 
 DEFAULT_ROOT = ".capprov"
 _GROUPS = [
@@ -44,9 +47,21 @@ def open_study(study: str | Path | None = None, root: str | Path | None = None) 
     return study_on(Store(root or os.environ.get("CAPPROV_ROOT") or DEFAULT_ROOT), study)
 
 
-def study_on(store: Store, study: str | Path | None) -> Pipeline:
-    settings = load_study(study or example.STUDY_FILE, lambda section: example.folder(store, section))
+def study_on(store: Store, study: str | Path | None, offline: bool = False) -> Pipeline:
+    """With `offline`, a remote corpus that nothing has looked at yet stays unread."""
+    path = Path(os.path.abspath(study)) if study else None
+    file = StudyFile(study or example.STUDY_FILE, lambda section: example.folder(store, section))
+    outline, refusal = file.outline(), None
+    defaults = changed_defaults(file, Ledger(store, outline.name, str(path)).or_namesake()) if path else {}
+    try:
+        if defaults:
+            raise ChangedDefaults(defaults)
+        if file.leaves_out(("example",)):  # the example's corpus is yet to be generated
+            defaults = findings(file, outline.corpus, store, offline)
+    except CapprovError as error:
+        refusal = error
+    settings = file.study(defaults)
     names = [stage.name for stage in all_stages()]
     if unknown := next((name for name in settings.compute.stages if name not in names), None):
         raise CapprovError(f"{study}: compute.stages.{unknown}: there is no such asset. {suggest(unknown, names)}")
-    return Pipeline(settings, store, all_stages(), Path(os.path.abspath(study)) if study else None)
+    return Pipeline(settings, store, all_stages(), path, refusal)

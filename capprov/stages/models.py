@@ -208,7 +208,6 @@ class Preflight(_ModelCheck):
 
     name = "preflight"
     version = 2
-    released_versions = {"5f8daaf": 1}
     tables = {"model_modules": MODEL_MODULES}
     after = (ModelFiles,)
     gpu = True

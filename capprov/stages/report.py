@@ -49,15 +49,6 @@ VERDICTS = table(
     text("unlearning", "`confirmed`, `not_confirmed`, `cannot_tell` or `not_run`."),
     text("text", "The whole verdict, with its reasons and what to do next."),
 )
-# The order of the report's list of assets is part of its address, so it is fixed. Newer assets come last.
-_FIRST = "example_inputs preflight id_scan dedup_manifest enriched_sidecars corpus_manifest working_set_manifest"
-_SCORING = "value_curvature preconditioner query_vectors shard_scores document_scores query_bin_scores index_scores"
-_LAST = """stability contrasts correctness consensus lexical_profiles score_distributions bin_documents unlearning_plan
-    unlearning_baseline unlearning_runs followup_plan followup_runs unlearning_outcomes"""
-_ORDER = f"""{_FIRST} corpus_statistics sampled_texts working_set preconditioner_sample benchmark_results benchmark_gate
-    contamination query_gradients {_SCORING} bin_matrices {_LAST}""".split()
-_EXAMPLE_ORDER = f"""{_FIRST} sampled_texts working_set benchmark_results query_gradients preconditioner_sample
-    {_SCORING} corpus_statistics benchmark_gate bin_matrices contamination {_LAST}""".split()
 
 
 def report_inputs(study: Study, captions: Captions, readers: Iterable[Reader]) -> ReportInputs:
@@ -127,8 +118,7 @@ class Report(Stage):
     """
 
     name = "report"
-    version = 4
-    released_versions = {"5f8daaf": 2}
+    version = 5
     tables = {"verdicts": VERDICTS, "unlearning_verdicts": UNLEARNING_VERDICTS, "findings": FINDINGS}
     pages = (REPORT_FILE,)
     announces = True
@@ -139,13 +129,12 @@ class Report(Stage):
     @stands_for(study, sources)
     def _everything(self) -> Recipe:
         """Observing stages are left out: what they saw is in the recipes after them, without its location."""
-        assets = {
-            stage.name: [str(version), str(len(own)), fingerprint(own) if stage.partitions else own[0]]
-            for stage, version, own in self.upstream_addresses()
+        assets = [
+            [stage.name, str(stage.version), str(len(own)), fingerprint(own) if stage.partitions else own[0]]
+            for stage, own in self.upstream_addresses()
             if not stage.observes and stage is not ModelShapes  # `preflight` has the same recipe, and stands for it
-        }
-        names = sorted(assets, key=[*(_EXAMPLE_ORDER if self.study.example else _ORDER), *assets].index)
-        return {"assets": [[name, *assets[name]] for name in names], "settings": settings_text(self.study)}
+        ]
+        return {"assets": assets, "settings": settings_text(self.study)}
 
     def build(self, out: Path) -> Facts:
         from capprov.report.page import build_sections, figure_specs, figures_of, render_page

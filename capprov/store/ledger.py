@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from capprov.store.recipes import fingerprint
 from capprov.store.store import Store
@@ -21,6 +22,8 @@ class Entry:
     """The fingerprint that was last tried."""
     failure: str | None = None
     """Why that try failed."""
+    renewed: bool = False
+    """False if an earlier release built it, and no run has looked at it since."""
 
     @property
     def fingerprints(self) -> set[str]:
@@ -50,9 +53,9 @@ class Ledger:
         note = self.store.read_ref(self._ref(stage, key))
         if not isinstance(note, dict):
             return Entry()
-        return Entry(note.get("built"), note.get("wanted"), note.get("failure"))
+        return Entry(note.get("built"), note.get("wanted"), note.get("failure"), note.get("renewed", False))
 
-    def update(self, stage: str, key: str, **changes: str | None) -> None:
+    def update(self, stage: str, key: str, **changes: Any) -> None:
         before = self.entry(stage, key)
         if (after := replace(before, **changes)) != before:
             self._register()
@@ -79,7 +82,7 @@ class Ledger:
         return {(stage, one) for stage, entry in entries for one in entry.fingerprints}
 
     def earlier(self) -> set[Address]:
-        """What it built before that, and may go back to. The first release kept no such record."""
+        """What it built before that, and may go back to."""
         names = (name.removesuffix(".json") for name in self.store.files.sizes(f"refs/earlier/{self.folder}"))
         return {(stage, one) for stage, _, one in (name.partition("/") for name in names)}
 
@@ -89,6 +92,11 @@ class Ledger:
 
     def stages(self) -> set[str]:
         return {name.split("/")[0] for name in self.store.files.sizes(f"refs/{self.folder}")}
+
+    def or_namesake(self) -> "Ledger":
+        """If it is empty, that of another file with the study's name, since the file may have moved."""
+        namesakes = () if self.stages() else (one for one in all_ledgers(self.store) if one.name == self.name)
+        return next((one for one in namesakes if one.stages()), self)
 
     def keep_only(self, stage: str, keys: list[str]) -> None:
         """Drops the entries of partitions that the study no longer has."""

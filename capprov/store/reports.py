@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 
-from capprov.messages import CapprovError, console
-from capprov.store.ledger import Ledger, all_ledgers, slug
+from capprov.messages import console
+from capprov.store.ledger import Ledger, slug
 from capprov.store.recipes import fingerprint
 from capprov.store.store import Output, Store
 
@@ -37,7 +37,7 @@ def report_folder(ledger: Ledger, output: Output, page: str) -> str:
     """`reports/<name>` for the first file of a name, and for one that takes the place of a file that is gone."""
     store, usual, own = ledger.store, slug(ledger.name), _Owner.of(ledger)
     with store.lock(f"reports-{usual}"):
-        owners = _read_owners(store, usual) or _unrecorded_owner(ledger, output.stage, page)
+        owners = _read_owners(store, usual)
         here = own.place(store)
         held = (folder for folder, one in owners.items() if one == own or (here and one.place(store) == here))
         if not (folder := next(held, "")):
@@ -60,16 +60,4 @@ def report_folder(ledger: Ledger, output: Output, page: str) -> str:
 def _read_owners(store: Store, usual: str) -> dict[str, _Owner]:
     with suppress(AttributeError, TypeError):  # absent or damaged
         return {folder: _Owner(*owner) for folder, owner in store.read_ref(f"reports/{usual}").items()}
-    return {}
-
-
-def _unrecorded_owner(ledger: Ledger, stage: str, page: str) -> dict[str, _Owner]:
-    """The first release noted none. Then it is another file of this name whose last page lies there."""
-    store, usual = ledger.store, slug(ledger.name)
-    for other in all_ledgers(store):
-        if other.name == ledger.name and other.folder != ledger.folder and (built := other.entry(stage, "").built):
-            with suppress(CapprovError):
-                theirs = Output(store, stage, None, None, built).file(page)
-                if theirs.read_bytes() == store.files.read(f"reports/{usual}/{page}"):
-                    return {usual: _Owner.of(other)}
     return {}

@@ -19,7 +19,7 @@ import shutil
 import socket
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -48,12 +48,22 @@ class DamagedOutput(CapprovError):
     """A stored file differs from its receipt."""
 
 
-def describe_files(folder: Path) -> dict[str, dict[str, Any]]:
+def _describe_files(folder: Path) -> dict[str, dict[str, Any]]:
     return {
         path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "sha256": file_digest(path)}
         for path in sorted(folder.rglob("*"))
         if path.is_file()
     }
+
+
+def content_digest(files: Mapping[str, Path]) -> str:
+    """A table counts by its rows, since its bytes also depend on the version of pyarrow that wrote it."""
+    return fingerprint(
+        {
+            name: read_columns(path, None).to_pydict() if path.suffix == ".parquet" else file_digest(path)
+            for name, path in files.items()
+        }
+    )
 
 
 def table_files(names: list[str], table: str) -> list[str]:
@@ -205,7 +215,7 @@ class Store:
             "stage": output.stage,
             "recipe": output.recipe,
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
-            "files": describe_files(folder),
+            "files": _describe_files(folder),
             **({"folder": uuid.uuid4().hex} if self.bucket else {}),
             **notes,
         }

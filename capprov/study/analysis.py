@@ -34,7 +34,7 @@ class ReportSettings(Settings):
     """Supporting documents, and as many opposing ones, that a cell of a map lists."""
     excerpt_chars: int = Field(default=300, ge=20, le=10_000)
     """How much of each is shown."""
-    passages: int = Field(default=0, ge=0, le=20)
-    """How many of each benchmark's top documents are shown with their passages shaded. Each costs one gradient."""
+    passages: int = Field(default=3, ge=0, le=20)
+    """How many of each benchmark's top documents get shaded passages, at one gradient each. Under `trackstar`: 0."""
     compare_with: StudyPath | None = None
     """The file of another study of the same sample, which has run in the same store. The report shows what moved."""

@@ -54,16 +54,20 @@ def _a_digest(value: str) -> str:
 
 
 class PreconditionerSettings(Settings):
-    docs: PositiveInt = 10_000
-    """Size of the uniform corpus sample. The paper uses 100,000."""
+    docs: PositiveInt = 200
+    """Size of the uniform corpus sample. Default under `trackstar`: 10,000. The paper uses 100,000."""
     docs_per_partition: PositiveInt = 5_000
     """How many of them one job takes."""
     downweight_components: PositiveInt = 1_000
     """The mix is chosen so that this many of the queries' strongest directions are damped."""
-    damping: PositiveFloat = 0.1
-    """Added to each module's eigenvalues, as a multiple of their mean."""
+    damping: PositiveFloat = 0.01
+    """Added to each module's eigenvalues, as a multiple of their mean. Default under `trackstar`: 0.1."""
     keep: Annotated[str, AfterValidator(_a_digest)] | None = None
     """Keeps the one fitted on this sample when the corpus changes. `capprov pins` prints the value."""
+
+
+_NEED_TRACKSTAR = {"preconditioner": None, "normalization": "global", "engine": "bergson"}
+"""Values that only the paper's method has, so that writing one chooses it."""
 
 
 def _with_defaults(section: dict[str, Any], **defaults: Any) -> dict[str, Any]:
@@ -71,27 +75,29 @@ def _with_defaults(section: dict[str, Any], **defaults: Any) -> dict[str, Any]:
 
 
 class AttributionSettings(Settings):
-    method: Literal["trackstar", "kronecker"] = "trackstar"
-    """How gradients become scores: as in the paper, or whitened before the sketch. That changes three defaults."""
-    max_tokens: int = Field(default=1024, ge=2)
-    """Documents are cut to this many tokens."""
+    method: Literal["kronecker", "trackstar"] = "kronecker"
+    """How gradients become scores: whitened before the sketch, or after it as in the paper."""
+    max_tokens: int = Field(default=128, ge=2)
+    """How many tokens of a document are scored."""
+    window: Literal["random", "start"] = "random"
+    """Which stretch of a longer document is scored: one drawn by `sample.seed` and its id, or the paper's `start`."""
     max_query_tokens: int | None = Field(default=None, ge=2)
-    """A longer query loses the start of its prompt. Default: `max_tokens`."""
+    """A longer query loses the start of its prompt. Default: `max_tokens` where that is written, and otherwise 256."""
     projections: PositiveInt = 4
     """Independent random projections, computed in the same pass and averaged."""
-    projection_dim: ProjectionDim = 16
-    """Each module's gradient becomes a square of this side. `auto` gives a model with few modules a larger one."""
+    projection_dim: ProjectionDim = "auto"
+    """Each module's gradient becomes a square of this side. `auto` suits it to the model. Under `trackstar`: 16."""
     preconditioner: PreconditionerSettings | None = PreconditionerSettings()
     """`null` turns it off."""
-    normalization: Literal["global", "per_module"] = "global"
-    """Unit length over the whole vector, as published, or per module, as in the method draft."""
-    precision: PrecisionSetting = "fp32"
+    normalization: Literal["global", "per_module"] = "per_module"
+    """Unit length per module, or over the whole vector, which is the default under `trackstar`."""
+    precision: PrecisionSetting = "auto"
     """Of the model's matrix products; sums are always fp32. `auto` is bf16 where that is faster and passes a trial."""
     engine: Literal["capprov", "bergson"] = "capprov"
     """`bergson` takes the gradients with stock Bergson."""
     keep_index: bool = False
     """Mode A: store every document's gradient, which gives probes document scores and each query its top documents."""
-    top_k: PositiveInt = 100
+    top_k: PositiveInt = 10
     """Length of each benchmark's list of most supporting and most opposing documents."""
     query_top_k: PositiveInt = 10
     """The same for each query, with `keep_index`."""
@@ -104,17 +110,22 @@ class AttributionSettings(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _defaults_of_the_method(cls, data: Any) -> Any:
-        if not isinstance(data, dict) or data.get("method") != "kronecker":
+    def _defaults_that_follow(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
             return data
-        data = _with_defaults(data, projection_dim="auto", normalization="per_module")
-        if isinstance(fit := data.get("preconditioner", {}), dict):
-            data["preconditioner"] = _with_defaults(fit, damping=0.01)
+        if "max_tokens" not in data:
+            data = _with_defaults(data, max_query_tokens=256)
+        if any(key in data and data[key] == value for key, value in _NEED_TRACKSTAR.items()):
+            data = _with_defaults(data, method="trackstar")
+        if data.get("method") == "trackstar":
+            data = _with_defaults(data, projection_dim=16, normalization="global")
+            if isinstance(fit := data.get("preconditioner", {}), dict):
+                data["preconditioner"] = _with_defaults(fit, docs=10_000, damping=0.1)
         return data
 
     @model_validator(mode="after")
     def _suit_the_method(self) -> Self:
-        for key, value in (("preconditioner", None), ("normalization", "global"), ("engine", "bergson")):
+        for key, value in _NEED_TRACKSTAR.items():
             if self.method == "kronecker" and getattr(self, key) == value:
                 raise KeyMistake(f"{value or 'null'} needs `method: trackstar`", key)
         return self

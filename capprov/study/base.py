@@ -11,7 +11,6 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Val
 from capprov.files.records.encodings import codec_name
 from capprov.messages import suggest
 from capprov.study.limits import require_few_entries, require_small_number
-from capprov.study.original_keys import ORIGINAL_KEYS
 
 
 class KeyMistake(ValueError):
@@ -66,17 +65,6 @@ class Settings(BaseModel):
         if type(result) is int and isinstance(value, str) and value.endswith(".000"):
             raise ValueError(f"{value} could be {result} or {result * 1000}. Write it without the point")
         return result
-
-    @classmethod
-    def is_new_default(cls, key: str, value: Any) -> bool:
-        """Whether a key that the first release lacked is at its default. Left out, it moves no address."""
-        original = any(key in ORIGINAL_KEYS.get(base.__name__, "").split() for base in cls.__mro__)
-        field = None if original else cls.model_fields.get(key)
-        return field is not None and value == field.get_default(call_default_factory=True)
-
-    @pydantic.model_serializer(mode="wrap")
-    def _leave_out_new_defaults(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in dump(self).items() if not self.is_new_default(key, getattr(self, key))}
 
 
 def _sections_with(section: type[Settings], key: str) -> Iterator[str]:

@@ -21,6 +21,7 @@ Kind = Literal[
 ]  # fmt: skip
 FILE_KINDS = ("jsonl", "csv", "parquet")
 IMPORT_KINDS = ("olmes", "lm_eval")
+_OWN_KINDS = (*FILE_KINDS, *IMPORT_KINDS, "hub")
 NOT_ON_THE_HUB = (*FILE_KINDS, *IMPORT_KINDS, "tombench", "negotiationtom")
 _RIVAL_COLUMNS = (("question", "prompt", "text"), ("choices", "fixed_choices", "completion", "text"))
 _DESIGN = {
@@ -73,8 +74,8 @@ class EvaluationSettings(Overridable):
 class QueryStyle(Overridable):
     """How an item becomes the prompt and completion whose gradient is taken."""
 
-    objective: Objective = "answer"
-    """The loss: of the gold answer, of that less the distractors', or of question and answer as plain text."""
+    objective: Objective = "text"
+    """The loss: of question and answer as plain text, of the gold `answer` (default for chats), or its `margin`."""
     variant: Variant = "instruct_direct"
     """`base` asks the document model, `instruct_direct` `model.queries`, as does `instruct_cot`, after reasoning."""
     form: Form = "cloze"
@@ -157,8 +158,8 @@ class BenchmarkSettings(Settings):
     """Keeps only these subsets. `*` matches anything."""
     exclude: Names = []
     """Leaves out these subsets."""
-    limit: PositiveInt | None = None
-    """Keeps a seeded draw of this many items, spread over the subsets."""
+    limit: PositiveInt | None = Field(default_factory=lambda data: None if data.get("kind") in _OWN_KINDS else 100)
+    """Keeps a seeded draw of this many items, spread over the subsets. Default: 100 of a built-in kind, or all."""
     seed: int = 1234
     """Of that draw."""
     shots_path: StudyPath | None = None

@@ -15,6 +15,7 @@ _DOLMA3_URLS = ["metadata.warc_url", "metadata.url", "metadata.source_url", "met
 DOLMA3_LABELS = {"topic": "metadata.weborganizer_max", "format": "metadata.weborganizer_format_max"}
 _AXES: tuple[AxisName, ...] = ("topic", "format")
 ID_FIELDS = ("id", "doc_id", "document_id", "_id", "uuid")
+TEXT_FIELDS = ("text", "content", "body", "document", "raw_content")
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -37,6 +38,11 @@ class FieldSettings(Settings):
             raise KeyMistake(message, "text")
         return self
 
+    @property
+    def may_be_structured(self) -> bool:
+        """Whether these could be the fields of chats or of token ids."""
+        return bool(self.prompt or self.system or self.text not in TEXT_FIELDS)
+
 
 class CorpusSettings(Settings):
     paths: Annotated[list[StudyPath], OneOrMany, Field(min_length=1)]
@@ -50,9 +56,11 @@ class CorpusSettings(Settings):
     preset: Literal["dolma3"] | None = None
     """`dolma3` takes URLs and topics from `metadata`, and a missing topic from the folder's name."""
     fields: FieldSettings = FieldSettings()
-    """Where a record keeps its id, text and URL."""
+    """Where a record keeps its id, text and URL. Default: as found in the corpus."""
     chat_template: bool = True
-    """Writes chats in the chat template of the document model, if it has one. Otherwise their turns are joined."""
+    """Writes chats, and then queries too, in the document model's chat template. Without one, turns are joined."""
+    loss: Literal["replies", "all"] = "replies"
+    """What carries loss: a chat's replies, and the tokens that a record's `labels` name; or every token as written."""
     encoding: Encoding | None = None
     """Of the files that are not Unicode, such as `cp1251` or `gbk`. A CSV file in Windows-1252 needs none."""
     missing_ids: Literal["error", "hash"] = "error"
@@ -248,15 +256,20 @@ class LabelSettings(Settings):
         return self._taxonomy
 
 
+def first_docs_per_bin(bins: int) -> int:
+    """A map of few bins gets more documents in each, so that it is no noisier as a whole."""
+    return max(2, min(1152 // bins, 48))
+
+
 class SampleSettings(Settings):
     docs_per_bin: PositiveInt = 500
-    """Documents drawn from each bin. The paper's final study has 10,000."""
+    """Documents drawn from each bin. Default: 1,152 over all bins, from 2 to 48 in each. The paper has 10,000."""
     tokens_per_bin: PositiveInt | None = None
     """Instead, draws from each bin until it holds this many tokens."""
     proportional_docs: PositiveInt | None = None
     """Instead, draws this many documents in all, each bin in proportion to its size."""
-    min_tokens: NonNegativeInt = 512
-    """Shorter documents are not drawn."""
+    min_tokens: NonNegativeInt = 2
+    """Shorter documents are not drawn. The paper uses 512."""
     seed: int = Field(default=42, ge=-(2**63), lt=2**64)
     """Keys the hash that orders the documents."""
     wave_size: PositiveInt = 500

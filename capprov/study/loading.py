@@ -13,9 +13,10 @@ from pydantic_core import ErrorDetails
 
 from capprov.messages import CapprovError
 from capprov.study.base import KeyMistake, Settings
+from capprov.study.corpus import CorpusSettings
 from capprov.study.example import ExampleSettings
 from capprov.study.limits import DEEPEST_NESTING, MOST_FILE_BYTES, MOST_VALUES
-from capprov.study.study import Study
+from capprov.study.study import Name, Study
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _SYNTAX_HINTS = {
@@ -33,6 +34,8 @@ _PLAIN_MESSAGES = {
 }
 _MOST_MISTAKES_SHOWN = 20
 _Section = TypeVar("_Section", bound=BaseModel)
+Key = tuple[str, ...]
+"""A key of a study, after the sections that hold it."""
 
 
 class _Refusal(Exception):
@@ -86,19 +89,61 @@ class _ExampleOnly(Settings):
     example: ExampleSettings | None = None
 
 
+class Outline(BaseModel):
+    name: Name
+    corpus: CorpusSettings
+
+
+class StudyFile:
+    """A study as it is written, before any default that depends on its corpus or its store."""
+
+    def __init__(self, path: str | Path, example_folder: Callable[[ExampleSettings], Path] | None = None) -> None:
+        """`example_folder` gives the value of `${EXAMPLE}` for a study that has an `example` section."""
+        self.path = Path(path).absolute()
+        self._root = root = _parse(self.path)
+        variables, expanded = dict(os.environ), set[yaml.Node]()
+        for key, value in root.value:
+            if key.value == "example" and example_folder:
+                _expand(self.path, value, variables, expanded)
+                section = yaml.MappingNode(root.tag, [(key, value)], root.start_mark, root.end_mark)
+                if example := _validate(_ExampleOnly, self.path, section).example:
+                    variables["EXAMPLE"] = str(example_folder(example))
+        _expand(self.path, root, variables, expanded)
+        self._written = _construct(self.path, root)
+
+    def leaves_out(self, key: Key) -> bool:
+        """A key below a section that is turned off is not left out."""
+        value = self._written
+        for name in key:
+            value = value.get(name, "") if isinstance(value, dict) else value
+        return bool(value == "")
+
+    def study(self, defaults: Mapping[Key, Any] | None = None) -> Study:
+        """`defaults` are for the keys that the file leaves out."""
+        data = self._written
+        for key, value in (defaults or {}).items():
+            data = _with_value(data, key, value) if self.leaves_out(key) else data
+        return _validate(Study, self.path, self._root, data)
+
+    def outline(self) -> Outline:
+        """The keys from which other defaults follow. The rest cannot be checked until those are known."""
+        try:
+            return Outline.model_validate(self._written, context={"folder": str(self.path.parent)})
+        except ValidationError:
+            self.study()  # which names every mistake
+            raise
+
+
+def _with_value(section: Any, key: Key, value: Any) -> Any:
+    if section != "" and not isinstance(section, dict):  # a mistake, which is named as it is written
+        return section
+    section = section or {}
+    return section | {key[0]: _with_value(section.get(key[0], ""), key[1:], value) if key[1:] else value}
+
+
 def load_study(path: str | Path, example_folder: Callable[[ExampleSettings], Path] | None = None) -> Study:
-    """`example_folder` gives the value of `${EXAMPLE}` for a study that has an `example` section."""
-    path = Path(path).absolute()
-    root = _parse(path)
-    variables, expanded = dict(os.environ), set[yaml.Node]()
-    for key, value in root.value:
-        if key.value == "example" and example_folder:
-            _expand(path, value, variables, expanded)
-            section = yaml.MappingNode(root.tag, [(key, value)], root.start_mark, root.end_mark)
-            if example := _validate(_ExampleOnly, path, section).example:
-                variables["EXAMPLE"] = str(example_folder(example))
-    _expand(path, root, variables, expanded)
-    return _validate(Study, path, root)
+    """Without a look at its corpus."""
+    return StudyFile(path, example_folder).study()
 
 
 def load_section(section: type[_Section], path: Path) -> _Section:
@@ -174,11 +219,16 @@ def _expand(path: Path, node: yaml.Node, variables: Mapping[str, str], done: set
             _expand(path, value, variables, done)
 
 
-def _validate(section: type[_Section], path: Path, root: yaml.Node) -> _Section:
+def _construct(path: Path, root: yaml.Node) -> Any:
     try:
-        return section.model_validate(_Loader("").construct_document(root), context={"folder": str(path.parent)})
+        return _Loader("").construct_document(root)
     except yaml.YAMLError as error:
         raise _yaml_error(path, error) from None
+
+
+def _validate(section: type[_Section], path: Path, root: yaml.Node, data: Any = None) -> _Section:
+    try:
+        return section.model_validate(data or _construct(path, root), context={"folder": str(path.parent)})
     except ValidationError as error:
         messages = dict.fromkeys(_describe(path, root, problem) for problem in error.errors()[:_MOST_MISTAKES_SHOWN])
         raise CapprovError("\n".join(messages)) from None

@@ -8,7 +8,7 @@ from capprov.study.analysis import AnalysisSettings, ReportSettings
 from capprov.study.attribution import AttributionSettings, ModelSettings, PrecisionSetting
 from capprov.study.base import KeyMistake, Settings
 from capprov.study.benchmarks import BenchmarkSettings, EvaluationSettings, QuerySettings, expand_query_sets
-from capprov.study.corpus import CorpusSettings, LabelSettings, SampleSettings
+from capprov.study.corpus import CorpusSettings, LabelSettings, SampleSettings, first_docs_per_bin
 from capprov.study.example import ExampleSettings
 from capprov.study.limits import MOST_BINS, MOST_DRAWN_BINS, MOST_MAPS
 from capprov.study.mixing import MixtureSettings
@@ -24,7 +24,7 @@ class Study(Settings):
     corpus: CorpusSettings
     labels: LabelSettings = LabelSettings()
     model: ModelSettings
-    sample: SampleSettings = SampleSettings()
+    sample: SampleSettings = Field(default=SampleSettings(), validate_default=True)
     attribution: AttributionSettings = AttributionSettings()
     benchmarks: dict[Name, BenchmarkSettings] = Field(min_length=1)
     """Query sets that shape the preconditioner and get a score for every document."""
@@ -33,7 +33,7 @@ class Study(Settings):
     evaluation: EvaluationSettings = Field(default=EvaluationSettings(), validate_default=True)
     queries: QuerySettings = QuerySettings()
     analysis: AnalysisSettings = AnalysisSettings()
-    report: ReportSettings = ReportSettings()
+    report: ReportSettings = Field(default=ReportSettings(), validate_default=True)
     unlearning: UnlearningSettings | None = None
     mixtures: dict[Name, MixtureSettings] = {}
     """Training mixtures to make from the maps, by name."""
@@ -42,10 +42,26 @@ class Study(Settings):
     example: ExampleSettings | None = None
     """Generates the synthetic corpus, model and benchmarks, in the folder that `${EXAMPLE}` names."""
 
+    @field_validator("sample")
+    @classmethod
+    def _suits_the_bins(cls, sample: SampleSettings, info: ValidationInfo) -> SampleSettings:
+        is_chosen = "docs_per_bin" in sample.model_fields_set or sample.until_reliability
+        if is_chosen or sample.tokens_per_bin or sample.proportional_docs or "labels" not in info.data:
+            return sample
+        return sample.model_copy(update={"docs_per_bin": first_docs_per_bin(info.data["labels"].build_taxonomy().size)})
+
+    @field_validator("report")
+    @classmethod
+    def _suits_the_method(cls, report: ReportSettings, info: ValidationInfo) -> ReportSettings:
+        is_papers = "attribution" in info.data and info.data["attribution"].method == "trackstar"
+        if is_papers and "passages" not in report.model_fields_set:
+            return report.model_copy(update={"passages": 0})
+        return report
+
     @field_validator("evaluation")
     @classmethod
     def _follows_auto(cls, evaluation: EvaluationSettings, info: ValidationInfo) -> EvaluationSettings:
-        """Only `auto`: beside a precision that is written out, evaluation has always been in fp32."""
+        """Beside any other precision, evaluation is in fp32."""
         follows = "attribution" in info.data and info.data["attribution"].precision == "auto"
         return evaluation.over(EvaluationSettings(precision="auto")) if follows else evaluation
 

@@ -31,7 +31,6 @@ from capprov.models.tokens import Example
 if TYPE_CHECKING:
     from capprov.study.unlearning import TrainerSettings
 
-Tokens = list[int]
 _HOLDS = 2.2
 """A pass's activations, as a multiple of the linear layers' inputs and outputs."""
 
@@ -141,12 +140,12 @@ class AdaptedModel:
                 parameter.copy_(part.view_as(parameter))
 
     @torch.no_grad()
-    def loss(self, documents: Sequence[Tokens]) -> float:
-        """The mean over all predicted tokens, without dropout."""
+    def loss(self, documents: Sequence[Example]) -> float:
+        """The mean over all tokens that carry loss, without dropout."""
         return self._mean(documents, None, torch.zeros((), dtype=torch.float64, device=self._base.device)).item()
 
-    def gradient(self, documents: Sequence[Tokens], dropout: Random) -> torch.Tensor:
-        """Of that mean, with dropout."""
+    def gradient(self, documents: Sequence[Example], dropout: Random) -> torch.Tensor:
+        """The gradient of the batch's mean loss, with dropout on."""
         return self._mean(documents, [dropout.getrandbits(31) for _ in documents], torch.zeros_like(self.weights))
 
     def save(self, folder: Path, base_model: str, revision: str | None) -> None:
@@ -157,11 +156,11 @@ class AdaptedModel:
         self.model.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # an unfilled model card
 
-    def _mean(self, documents: Sequence[Tokens], seeds: list[int] | None, total: torch.Tensor) -> torch.Tensor:
+    def _mean(self, documents: Sequence[Example], seeds: list[int] | None, total: torch.Tensor) -> torch.Tensor:
         """Adds up passes. At most half of one is padding, and one that runs out of memory is tried again with less."""
-        for ids in documents:
-            require_known_tokens(self._base, ids, "a document of the forget or retain set")
-        waiting = {at: len(ids) for at, ids in enumerate(documents) if len(ids) > 1}
+        for document in documents:
+            require_known_tokens(self._base, document.ids, "a document of the forget or retain set")
+        waiting = {at: len(document.ids) for at, document in enumerate(documents) if document.labelled}
         while waiting:
             rows = next(batches_by_length(waiting, self._batch_tokens, padded=not self._packs, most_stretch=2))
             try:
@@ -176,13 +175,13 @@ class AdaptedModel:
                 else:
                     raise
             gc.collect()  # out here, since the traceback held the activations
-        return total / sum(len(ids) - 1 for ids in documents)
+        return total / sum(document.labelled for document in documents)
 
-    def _pass(self, documents: Sequence[Tokens], seeds: list[int] | None) -> torch.Tensor:
+    def _pass(self, documents: Sequence[Example], seeds: list[int] | None) -> torch.Tensor:
         """The summed loss, or with `seeds` its gradient."""
         model = self._base
-        layout = Layout([Example(ids) for ids in documents], model.device, self._packs)
-        self._set_dropout([(seed, len(ids) - 1) for seed, ids in zip(seeds or (), documents, strict=False)])
+        layout = Layout(documents, model.device, self._packs)
+        self._set_dropout([(seed, len(one.ids) - 1) for seed, one in zip(seeds or (), documents, strict=False)])
         try:
             with quickened(model, layout, self._fuse, self._recomputes):
                 end, d_end = labelled_outputs(model, layout), None

@@ -3,17 +3,18 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from random import Random
 from typing import Any
 
 import torch
 
 from capprov.messages import CapprovError, progress
+from capprov.models.tokens import Example
 from capprov.schemas.rows import Row
 from capprov.store import Checkpoints
 from capprov.study.unlearning import TrainerSettings
-from capprov.unlearning.adapter import AdaptedModel, Tokens
+from capprov.unlearning.adapter import AdaptedModel
 from capprov.unlearning.batches import DocumentStream
 from capprov.unlearning.ngdiff import UnitAdam, adapted_rate, clipped, difference_direction, ngdiff_direction
 from capprov.unlearning.stops import StopReason
@@ -77,8 +78,7 @@ class Trainer:
 
     def _start(self) -> History:
         rng = Random(f"{self._seed}/shuffle")
-        # The first token is never predicted, and may be the tokenizer's BOS.
-        shuffled = [[ids[0], *rng.sample(ids[1:], len(ids) - 1)] for ids in self._forget_sample]
+        shuffled = [_shuffled(document, rng) for document in self._forget_sample]
         history = History(self._settings.learning_rate, self._model.loss(shuffled))
         history.checks.append(self._measure(history))
         return history
@@ -109,7 +109,7 @@ class Trainer:
         model.weights = weights - history.rate * unit_step
         return None
 
-    def _loss_at(self, weights: torch.Tensor, batch: list[Tokens]) -> float:
+    def _loss_at(self, weights: torch.Tensor, batch: list[Example]) -> float:
         self._model.weights = weights
         return self._model.loss(batch)
 
@@ -164,3 +164,11 @@ class Trainer:
         self._model.weights = state["weights"]
         self._adam.optimizer.load_state_dict(state["adam"])
         return History(**state["history"])
+
+
+def _shuffled(document: Example, rng: Random) -> Example:
+    """Only the tokens that carry loss change places."""
+    ids, places = list(document.ids), document.label_places
+    for place, token in zip(places, rng.sample([ids[place] for place in places], len(places)), strict=True):
+        ids[place] = token
+    return replace(document, ids=ids)

@@ -1,6 +1,7 @@
 """`capprov status`."""
 
 from capprov import open_study
+from capprov.graph.migration import ChangedDefaults
 from capprov.operations.status import study_status
 from capprov.operations.summary import bracketed
 from capprov_assets.commands.options import RootOption, StudyArgument
@@ -8,7 +9,7 @@ from capprov_assets.commands.options import RootOption, StudyArgument
 
 def status(study: StudyArgument = None, root: RootOption = None) -> None:
     """Show each asset's done, failed and missing partitions, and what is out of date and why."""
-    stages = study_status(open_study(study, root))
+    stages = study_status(pipeline := open_study(study, root))
     width = max(len(stage.name) for stage in stages)
     print(f"{'asset':{width}}  {'done':>6}  {'failed':>6}  {'missing':>7}")
     for stage in stages:
@@ -16,3 +17,5 @@ def status(study: StudyArgument = None, root: RootOption = None) -> None:
         print(f"{stage.name:{width}}  {len(stage.done):6}  {len(stage.failed):6}  {missing:>7}")
     if notes := [f"{stage.name}{bracketed(keys)}: {note}" for stage in stages for note, keys in stage.notes.items()]:
         print("", *notes, sep="\n")
+    if isinstance(pipeline.refusal, ChangedDefaults):
+        print(f"\nA run stops at once: {pipeline.refusal}")

@@ -1,6 +1,8 @@
 """The stage that turns scores into maps, and how later stages read them."""
 
+import json
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -16,7 +18,7 @@ from capprov.schemas.analysis import BIN_MATRICES
 from capprov.schemas.attribution import QUERY_BIN_ARRAYS
 from capprov.schemas.rows import Row, grouped, known
 from capprov.stages.analysis.scores import Scores
-from capprov.stages.attribution.documents import DocumentScores
+from capprov.stages.attribution.documents import REPEATS_FILE, DocumentScores
 from capprov.stages.attribution.probes import QueryBinScores
 from capprov.stages.corpus.statistics import CorpusStatistics
 from capprov.stages.evaluation.items import query_set_key
@@ -76,6 +78,8 @@ def _evidence(scores: Scores, bin_scores: Reader, name: str, bins: int) -> Evide
     blocks = scores.benchmarks.cached("blocks", lambda: read_blocks(scores.files, bins))
     arrays = load_file(bin_scores[query_set_key(name)].file(QUERY_BIN_ARRAYS))
     own = blocks.get(name) or Blocks(arrays["counts"], arrays["halves"].astype(float) * arrays["counts"])
+    if REPEATS_FILE in (output := scores.benchmarks.output).names:
+        own = replace(own, repeats=dict(json.loads(output.file(REPEATS_FILE).read_text())))
     return Evidence(own, arrays["queries"], arrays["projections"], arrays.get("cells"))
 
 
@@ -88,7 +92,6 @@ class BinMatrices(Stage):
 
     name = "bin_matrices"
     version = 2
-    released_versions = {"5f8daaf": 1}
     tables = {"bin_matrices": BIN_MATRICES}
 
     scores = Uses(Scores)

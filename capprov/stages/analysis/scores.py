@@ -9,6 +9,8 @@ from capprov.schemas.attribution import BIN_DOCUMENTS
 from capprov.stages.attribution.documents import DocumentScores, ScoredTexts
 from capprov.stages.attribution.exact import ExactScores
 from capprov.stages.attribution.probes import IndexScores
+from capprov.stages.corpus.reading import Reading
+from capprov.stages.models import ModelPins, pinned_model
 
 
 class Scores(Inputs):
@@ -46,7 +48,7 @@ class ScoreDistributions(Stage):
 class BinDocuments(Stage):
     """The strongest documents of each bin.
 
-    One row for each of a bin's most supporting and most opposing documents, with the start of its text.
+    One row for each of a bin's most supporting and most opposing documents, with the start of what was scored.
     """
 
     name = "bin_documents"
@@ -56,16 +58,19 @@ class BinDocuments(Stage):
     scores = Uses(Scores)
     texts = Uses(ScoredTexts)
     exact = Input(ExactScores, optional=True)
+    reading = Uses(Reading, through=scores)
+    pins = Input(ModelPins, through=scores)
+    max_tokens = Setting(STUDY.attribution.max_tokens, through=scores)
     documents_per_cell = Setting(STUDY.report.documents_per_cell)
     excerpt_chars = Setting(STUDY.report.excerpt_chars)
 
     def build(self, out: Path) -> Facts:
         rows = extreme_documents(self.scores.files, self.documents_per_cell, self.exact.table("exact_scores"))
         wanted = {row["doc_id"] for row in rows}
-        found = {
-            row["doc_id"]: {"url": row["url"], "excerpt": _excerpt(row["text"], self.excerpt_chars)}
-            for row in self.texts.read("Reading excerpts", lambda row: row["doc_id"] in wanted)
-        }
+        reader, found = self.reading.reader(pinned_model(self.pins, "documents"), self.max_tokens), {}
+        for row in self.texts.read("Reading excerpts", lambda row: row["doc_id"] in wanted):
+            excerpt = _excerpt(reader.stretch(row["doc_id"], row["text"]), self.excerpt_chars)
+            found[row["doc_id"]] = {"url": row["url"], "excerpt": excerpt}
         self.write_tables(out, bin_documents=[row | found[row["doc_id"]] for row in rows])
         return {"documents": len(found)}
 

@@ -29,7 +29,6 @@ class Stability(_Resampling):
 
     name = "stability"
     version = 3
-    released_versions = {"5f8daaf": 1}
     tables = schemas.STABILITY
 
     top_bins = Setting(STUDY.analysis.top_bins)
@@ -52,7 +51,6 @@ class Contrasts(_Resampling):
 
     name = "contrasts"
     version = 2
-    released_versions = {"5f8daaf": 1}
     tables = schemas.CONTRASTS
 
     benchmarks = Setting(STUDY.benchmarks)
@@ -107,7 +105,6 @@ class Correctness(_Resampling):
 
     name = "correctness"
     version = 2
-    released_versions = {"5f8daaf": 1}
     tables = schemas.CORRECTNESS
 
     results = Input(BenchmarkResults)

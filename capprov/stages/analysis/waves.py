@@ -79,13 +79,16 @@ class WaveReliability(Stage):
         from capprov.analysis.growth import decide, wave_rows
 
         totals = load_file(earlier.file(_TOTALS)) if (earlier := self._so_far["earlier"]) else {}
-        maps = {}
+        so_far = [key for key in SHARDS.keys(self.manifest) if wave_of(key) <= wave_of(self.key)]
+        maps, repeats = {}, self.scored.repeats(so_far)
         for column, name in enumerate(tracked(f"Judging {self.key}", self.queries.names, "maps")):
             own = {part: totals.get(f"{column}.{part}", 0) + new for part, new in self._sums(column, name).items()}
             totals |= {f"{column}.{part}": np.ascontiguousarray(total) for part, total in own.items()}
             whole, halves = own["counts"].sum(0).clip(1), own["counts"].clip(1)
             means = own["queries"] / whole, own["projections"] / whole, own["cells"] / halves
-            maps[name] = noisy_map(Evidence(Blocks(*own["blocks"]), *means), self.draws, self.seed, name)
+            maps[name] = noisy_map(
+                Evidence(Blocks(own["blocks"][0], own["blocks"][1], repeats), *means), self.draws, self.seed, name
+            )
         save_file(totals, out / _TOTALS)
         rows = wave_rows(dict(sorted(maps.items())), self.target)
         decision = decide(rows, self.target, self._so_far["end"])

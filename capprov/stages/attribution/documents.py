@@ -1,5 +1,6 @@
 """The stages that score the working set and gather the scores."""
 
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -7,21 +8,24 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from safetensors import safe_open
 from safetensors.numpy import load_file
 
-from capprov.attribution.tables import score_table, write_extremes
+from capprov.attribution.tables import repeats_by_bin, score_table, write_extremes
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import NotBuilt, console, first_few, tracked
-from capprov.models.loading import load_tokenizer
 from capprov.schemas.attribution import DOCUMENT_SCORES, EXCLUDED_DOCUMENTS, SHARD_DOCUMENTS, TOP_DOCUMENTS
 from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
 from capprov.stages.attribution.gradients import BenchmarkGradients, QueryVectors
 from capprov.stages.attribution.method import Method, Sketch
+from capprov.stages.corpus.reading import Reading
 from capprov.stages.corpus.sampling import SHARDS, WorkingSetManifest, content_digest, wave_of
 from capprov.stages.corpus.texts import WorkingSet
 from capprov.stages.evaluation.items import query_set_key
 from capprov.stages.models import ModelPins, Preflight, pinned_model
 from capprov.store import Output
+
+REPEATS_FILE = "repeats.json"
 
 
 class ShardScores(Stage):
@@ -45,17 +49,17 @@ class ShardScores(Stage):
     queries = Uses(BenchmarkGradients)
     sketch = Uses(Sketch)
     method = Uses(Method)
+    reading = Uses(Reading)
     max_tokens = Setting(STUDY.attribution.max_tokens)
     keep_index = Setting(STUDY.attribution.keep_index)
     allow_partial = Setting(STUDY.attribution.allow_partial, changes_result=False)
 
     @stands_for(working_set, manifest, pins, vectors)
     def _content(self) -> Recipe:
-        vectors = self.vectors.recipe(without=[QueryVectors.gradients], version_as="vectors_code")
         return {
             "documents": content_digest(self.manifest, self.key),
             "model": pinned_model(self.pins, "documents").reading(self.max_tokens),
-            **vectors,
+            "vectors_code": QueryVectors.version,
         }
 
     def usable(self, missing: list[str]) -> list[str]:
@@ -86,9 +90,11 @@ class ShardScores(Stage):
         metric = self.method.metric(engine.device.type)
         scorer = ShardScorer(metric, means.to(engine.device), bins, ranks, keep=self.keep_index)
         work = GradientPass(f"Scoring {self.key}", "documents", len(documents), scorer.totals, scorer.update)
-        windows = document_windows(self.working_set.output.file(DOCUMENTS_FILE), load_tokenizer(pin), self.max_tokens)
+        reader = self.reading.reader(pin, self.max_tokens)
+        windows = document_windows(self.working_set.output.file(DOCUMENTS_FILE), reader)
         facts = work.run(engine, windows, out / "index" if self.keep_index else None, self.own.checkpoints)
-        save_file({"scores": scorer.totals["scores"]}, out / "scores.safetensors")  # [documents, benchmarks, P]
+        scores = scorer.totals["scores"]  # [documents, benchmarks, projections]
+        save_file({"scores": scores, "digests": torch.from_numpy(work.digests)}, out / "scores.safetensors")
         save_file(scorer.bin_sums(), out / "bin_sums.safetensors")
         columns = {name: documents[name] for name in SHARD_DOCUMENTS.names[:-1]} | {"scored_tokens": work.tokens}
         self.write_tables(out, shard_documents=columns)
@@ -111,6 +117,16 @@ class ScoredShards(Inputs):
         if not scored["doc_id"].equals(documents["doc_id"]):
             raise RuntimeError(f"shard_scores[{key}] does not list the documents of working_set[{key}] in their order")
         return documents.append_column("scored_tokens", scored["scored_tokens"])
+
+    def repeats(self, keys: list[str]) -> dict[int, float]:
+        """For the bins of these shards that repeat a text: how often a document's text was read, on average."""
+        parts = []
+        for key in keys:
+            with safe_open(self.shards[key].file("scores.safetensors"), "np") as file:
+                if "digests" in file.keys():  # noqa: SIM118
+                    documents = self.documents(key).append_column("digest", [file.get_tensor("digests")])
+                    parts.append(documents.select(["topic", "format", "bin_id", "digest", "scored_tokens"]))
+        return repeats_by_bin(pa.concat_tables(parts)) if parts else {}
 
 
 class ScoredTexts(Inputs):
@@ -156,8 +172,10 @@ class DocumentScores(Stage):
                 writer.write_table(pa.concat_tables(tables))
                 excluded += documents["doc_id"].filter(documents["scored_tokens"].to_numpy() == 0).to_pylist()
         write_extremes(out / "document_scores.parquet", out / "top_documents.parquet", self.top_k)
-        reasons = [{"doc_id": doc_id, "reason": "fewer than two tokens"} for doc_id in excluded]
+        reasons = [{"doc_id": doc_id, "reason": "fewer than two tokens, or none with loss"} for doc_id in excluded]
         self.write_tables(out, excluded_documents=reasons)
+        if repeats := self.scored.repeats(shards.keys):
+            (out / REPEATS_FILE).write_text(json.dumps(list(repeats.items())))
         return {"excluded": len(excluded), **self._coverage()}
 
     def _coverage(self) -> Facts:

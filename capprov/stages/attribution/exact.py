@@ -7,12 +7,12 @@ import pyarrow.parquet as pq
 from capprov.attribution.tables import write_extremes
 from capprov.graph import STUDY, Facts, Input, Partitions, Recipe, Setting, Stage, Uses, stands_for
 from capprov.models.loading import device, load_model, load_tokenizer
-from capprov.models.tokens import encode_documents
 from capprov.schemas.attribution import EXACT_SCORES, LONGEST_EXCERPT, TOP_DOCUMENTS
 from capprov.stages.attribution.documents import DocumentScores, ScoredTexts
 from capprov.stages.attribution.gradients import QueryGradients, encoded_queries
 from capprov.stages.attribution.kronecker import WHITENING_FILE, Kronecker, WhitenedSketch
 from capprov.stages.attribution.method import Method
+from capprov.stages.corpus.reading import Reading
 from capprov.stages.evaluation.items import query_set_key, query_set_name
 from capprov.stages.evaluation.results import BenchmarkResults
 from capprov.stages.models import ModelPins, pinned_model, scored_modules
@@ -48,6 +48,7 @@ class ExactScores(Stage):
     results = Input(BenchmarkResults, through=scores)
     pins = Input(ModelPins, through=scores)
     sets = Setting(STUDY.query_sets, through=scores)
+    reading = Uses(Reading, through=scores)
     max_tokens = Setting(STUDY.attribution.max_tokens, through=scores)
     query_tokens = Setting(STUDY.attribution.query_token_limit, through=scores)
     top_k = Setting(STUDY.attribution.top_k, through=scores)
@@ -73,10 +74,11 @@ class ExactScores(Stage):
         chosen = {row["doc_id"]: row for row in pq.read_table(candidates).to_pylist()}
         documents = list(self.texts.read(f"Reading candidates of {name}", lambda row: row["doc_id"] in chosen))
         exact, tokens = self._score(name, {row["doc_id"]: row["text"] for row in documents})
+        reader = self.reading.reader(pinned_model(self.pins, "documents"), self.max_tokens)
         rows = [
             chosen[row["doc_id"]]
             | {"score": score, "sketched_score": chosen[row["doc_id"]]["score"], "url": row["url"]}
-            | {"excerpt": row["text"].strip()[:LONGEST_EXCERPT]}
+            | {"excerpt": reader.stretch(row["doc_id"], row["text"]).strip()[:LONGEST_EXCERPT]}
             for row, score in zip(documents, exact, strict=True)
         ]
         self.write_tables(out, exact_scores=rows)
@@ -98,7 +100,7 @@ class ExactScores(Stage):
         asking, reading = (pinned_model(self.pins, role) for role in (self.sets[name].model_role, "documents"))
         stored = encoded_queries(self.results[self.key], load_tokenizer(asking), self.query_tokens)
         queries = [Query(gold.ids, gold.first_label, distractors) for gold, *distractors in stored.values()]
-        documents = encode_documents(load_tokenizer(reading), list(texts.values()), self.max_tokens)
+        documents = self.reading.reader(reading, self.max_tokens).examples(list(texts), list(texts.values()))
         scores, tokens = torch.zeros(len(documents), device=where), 0
 
         def keep(rows: torch.Tensor, dots: torch.Tensor) -> None:

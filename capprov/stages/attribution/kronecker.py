@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for, when_on
 from capprov.messages import CapprovError
-from capprov.models.loading import load_model, load_tokenizer
+from capprov.models.loading import load_model
 from capprov.schemas.corpus import DOCUMENTS_FILE
 from capprov.stages.attribution.method import Fit, Method, Sketch, nothing_to_keep
+from capprov.stages.corpus.reading import Reading
 from capprov.stages.corpus.sampling import WorkingSetManifest, uniform_sample_digest
 from capprov.stages.corpus.texts import PreconditionerSample
 from capprov.stages.models import ModelPins, ModelShapes, Preflight, pinned_model, scored_modules
@@ -46,6 +47,7 @@ class WhitenedProjections(Stage):
     pins = Input(ModelPins)
     shapes = Input(ModelShapes)
     sketch = Uses(_RandomSketch)
+    reading = Uses(Reading)
     max_tokens = Setting(STUDY.attribution.max_tokens)
     damping = Setting(when_on(STUDY.attribution.preconditioner).damping)
     keep = Setting(when_on(STUDY.attribution.preconditioner).keep)
@@ -73,7 +75,8 @@ class WhitenedProjections(Stage):
         sketch.auto.warn_if_slow(sketch.precision)
         model, modules = load_model(pin, sketch.precision), scored_modules(self.shapes)
         loop = MomentLoop(model, modules)
-        windows = (document_windows(part.file(DOCUMENTS_FILE), load_tokenizer(pin), self.max_tokens) for part in parts)
+        reader = self.reading.reader(pin, self.max_tokens)
+        windows = (document_windows(part.file(DOCUMENTS_FILE), reader) for part in parts)
         count = sum(part.facts["documents"] for part in parts)
         work = GradientPass("Kronecker factors", "documents", count, loop.totals, lambda rows, sizes: None)
         facts = work.run(sketch.engine_for(model, loop), chain.from_iterable(windows), checkpoints=self.own.checkpoints)

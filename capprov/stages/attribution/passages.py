@@ -5,8 +5,6 @@ from pathlib import Path
 from capprov.attribution.passages import passage_rows, token_rows
 from capprov.graph import STUDY, Facts, Input, Setting, Stage, Uses
 from capprov.messages import tracked
-from capprov.models.loading import load_tokenizer
-from capprov.models.tokens import encode_documents, token_ends
 from capprov.schemas import BENCHMARK, BIN, DOC_ID, table
 from capprov.schemas.attribution import PLACE
 from capprov.schemas.requests import PASSAGE_PARTS
@@ -45,14 +43,14 @@ class Passages(Stage):
         top = [row for row in ranked if row["side"] == "top" and row["place"] <= self.documents]
         wanted = {row["doc_id"] for row in top}
         found = self.texts.read("Reading the top documents", lambda row: row["doc_id"] in wanted)
-        texts, tokenizer = {row["doc_id"]: row["text"] for row in found}, load_tokenizer(self.scoring.pin)
+        texts, reader = {row["doc_id"]: row["text"] for row in found}, self.scoring.reader()
         engine, rows = self.scoring.engine(), []
         metric = self.scoring.method.metric(engine.device.type)
         for row in tracked("Splitting scores", top, "documents"):
             text, query = texts[row["doc_id"]], torch.from_numpy(self.scoring.query_vectors(row["benchmark"])[0])
-            [example] = encode_documents(tokenizer, [text], self.scoring.max_tokens)
+            [example] = reader.examples([row["doc_id"]], [text])
             parts, _ = token_parts(engine, metric, query.to(engine.device), example)
-            tokens = list(token_rows(text, token_ends(tokenizer, text, example.ids), parts.tolist()))
+            tokens = list(token_rows(text, reader.token_bounds(text, example), parts.tolist()))
             rows += [row | passage for passage in passage_rows(tokens)]
         self.write_tables(out, passages=rows)
         return {"documents": len(top)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,13 +11,14 @@ import orjson
 import xxhash
 from safetensors.numpy import load_file, save_file
 
-from capprov.files.tokenized import own_ids
+from capprov.files.tokenized import own_ids, own_labels
 from capprov.graph import STUDY, Input, Inputs, Setting, Uses
-from capprov.models.loading import load_tokenizer
+from capprov.graph.migration import as_stored
 from capprov.models.pins import ModelPin
-from capprov.models.tokens import encode_documents
+from capprov.models.windows import WindowReader
 from capprov.stages.attribution.gradients import QueryVectors
 from capprov.stages.attribution.method import Method, Sketch
+from capprov.stages.corpus.reading import Reading
 from capprov.stages.evaluation.items import query_set_key
 from capprov.stages.models import ModelPins, pinned_model
 from capprov.store import Output, fingerprint, plain
@@ -32,11 +34,15 @@ class TextScoring(Inputs):
     vectors = Input(QueryVectors)
     sketch = Uses(Sketch)
     method = Uses(Method)
+    reading = Uses(Reading)
     max_tokens = Setting(STUDY.attribution.max_tokens)
 
     @property
     def pin(self) -> ModelPin:
         return pinned_model(self.pins, "documents")
+
+    def reader(self) -> WindowReader:
+        return self.reading.reader(self.pin, self.max_tokens)
 
     def engine(self) -> Engine:
         return self.sketch.load_engine(self.pin)
@@ -49,14 +55,16 @@ class TextScoring(Inputs):
     def score(self, benchmarks: Sequence[str], names: list[str], texts: list[str]) -> dict[str, np.ndarray]:
         """The `tokens` read of each text, and by each benchmark's position its scores against `query_vectors`.
 
-        They are stored under the texts, so a command that was stopped pays for nothing twice.
+        Each text is already cut to its window. The scores are stored under the texts, so a command that was stopped
+        pays for nothing twice.
         """
-        inputs = self.recipe(without=[TextScoring.pins, TextScoring.vectors]) | {
+        read = [[own_ids(text), labels] if (labels := own_labels(text)) else own_ids(text) or text for text in texts]
+        inputs = self.recipe(without=[TextScoring.pins, TextScoring.vectors, TextScoring.reading]) | {
             "model": self.pin,
             "vectors": [self.vectors[query_set_key(name)] for name in benchmarks],
-            "texts": xxhash.xxh3_128_hexdigest(orjson.dumps([own_ids(text) or text for text in texts])),
+            "texts": xxhash.xxh3_128_hexdigest(orjson.dumps(read)),
         }
-        recipe = plain({"stage": _STAGE, "version": _VERSION, "inputs": inputs})
+        recipe = {"stage": _STAGE, "version": _VERSION, "inputs": as_stored(_STAGE, plain(inputs))}
         output = Output(self.store, _STAGE, None, recipe, fingerprint(recipe))
         with self.store.building(output):
             if not output.exists:
@@ -85,7 +93,7 @@ class TextScoring(Inputs):
             scores[rows] = dots(metric.vectors(gradients), queries)
 
         work = GradientPass("Scoring", "documents", len(texts), {"scores": scores}, keep)
-        examples = encode_documents(load_tokenizer(self.pin), texts, self.max_tokens)
+        examples = replace(self.reader(), seed=None).examples(names, texts)
         facts = work.run(engine, example_windows(names, examples), checkpoints=output.checkpoints)
         parts = scores.cpu().split([len(own) for own in each], 1)
         return {str(at): part.contiguous().numpy() for at, part in enumerate(parts)} | {"tokens": work.tokens}, facts

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for, when_on
 from capprov.messages import CapprovError, progress
-from capprov.models.loading import device, load_tokenizer
+from capprov.models.loading import device
 from capprov.schemas.attribution import CURVATURE_MODULES, PRECONDITIONER
 from capprov.schemas.corpus import DOCUMENTS_FILE
 from capprov.stages.attribution.gradients import BenchmarkGradients, stored_gradients
 from capprov.stages.attribution.method import Fit, Method, Sketch, nothing_to_keep
+from capprov.stages.corpus.reading import Reading
 from capprov.stages.corpus.sampling import PARTS, WorkingSetManifest, content_digest, uniform_sample_digest
 from capprov.stages.corpus.texts import PreconditionerSample
 from capprov.stages.evaluation.items import query_set_key
@@ -39,6 +40,7 @@ class ValueCurvature(Stage):
     sample = Input(PreconditionerSample)
     manifest = Input(WorkingSetManifest)
     pins = Input(ModelPins)
+    reading = Uses(Reading)
     max_tokens = Setting(STUDY.attribution.max_tokens)
     sketch = Uses(Sketch)
 
@@ -63,7 +65,7 @@ class ValueCurvature(Stage):
         from capprov.attribution.passes import GradientPass, document_windows
 
         sample, pin = self.sample.output, pinned_model(self.pins, "documents")
-        windows = document_windows(sample.file(DOCUMENTS_FILE), load_tokenizer(pin), self.max_tokens)
+        windows = document_windows(sample.file(DOCUMENTS_FILE), self.reading.reader(pin, self.max_tokens))
         engine, count = self.sketch.load_engine(pin), sample.facts["documents"]
         total = torch.zeros(*engine.shape, engine.shape[-1], device=engine.device)
         work = GradientPass(

@@ -77,7 +77,7 @@ class LabelCandidates(Stage):
         rows = first_rows(self.measuring.first_copies, order.seed, order.reach.share)
         writer = CandidateWriter(enricher, order.seed, order.slices, labelling.url_paths, bool(labelling.by_model))
         with progress(f"Measuring {self.key}", total := sum(map(len, rows.values())), "documents") as advance:
-            writer.write(batch, rows, out, advance)
+            writer.write(batch, rows, order.reach.share, out, advance)
         sizes = Counter[int]()
         for path in out.iterdir():
             sizes[slice_of(path.name)] += pq.read_metadata(path).num_rows

@@ -3,7 +3,7 @@
 from functools import cache
 
 from capprov.corpus.rendering import Renderer
-from capprov.graph import Input, Inputs, Recipe, stands_for
+from capprov.graph import STUDY, Input, Inputs, Recipe, Setting, stands_for
 from capprov.models.loading import load_tokenizer
 from capprov.stages.corpus.dedup import DedupManifest
 from capprov.stages.models import ModelPins, pinned_model
@@ -14,11 +14,12 @@ class Rendering(Inputs):
 
     scanned = Input(DedupManifest)
     pins = Input(ModelPins)
+    loss = Setting(STUDY.corpus.loss)
 
-    @stands_for(scanned, pins)
+    @stands_for(scanned, pins, loss)
     def _model(self) -> Recipe:
         needed = self.scanned.output.facts.get("chats_and_token_records")
-        return {"rendered_by": pinned_model(self.pins, "documents")} if needed else {}
+        return {"rendered_by": pinned_model(self.pins, "documents"), "loss": self.loss} if needed else {}
 
     def renderer(self) -> Renderer:
-        return Renderer(cache(lambda: load_tokenizer(pinned_model(self.pins, "documents"))))
+        return Renderer(cache(lambda: load_tokenizer(pinned_model(self.pins, "documents"))), self.loss == "replies")

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from capprov.corpus.contents import TextFields, names_a_list
+from capprov.corpus.contents import TextFields
 from capprov.corpus.documents import RecordLayout
 from capprov.corpus.enrichment import Batch
 from capprov.corpus.listing import choose_files, list_corpus
@@ -17,13 +18,16 @@ from capprov.files.hub_paths import at_commit, cannot_change
 from capprov.files.records import ReadPolicy, file_kind, read_rows
 from capprov.files.tables import from_text_cell
 from capprov.graph import STUDY, Facts, Input, Inputs, Partitions, Reader, Recipe, Setting, Stage, stands_for
+from capprov.graph.migration import observed_content
 from capprov.messages import CapprovError, progress
 from capprov.schemas.corpus import SKIPPED_FILES, SOURCE_SHARDS
 from capprov.stages.example import ExampleInputs
-from capprov.store import Output, describe_files, fingerprint
+from capprov.store import Output, fingerprint
 from capprov.store.revisions import Revisions
 
 _HASHED_TOGETHER = 64
+_READER_VERSION = 2
+"""Of the readers of CSV files, chats and token records. Raising it scans no other corpus again."""
 _GUARDED_FILE = "guarded.json"
 
 
@@ -75,7 +79,7 @@ class SourceShards(Stage):
                 return self.own.facts
         facts = self._list(out, pinned)
         if commits:
-            self.store.write_ref(_commits_ref(fingerprint(describe_files(out))), commits)
+            self.store.write_ref(_commits_ref(observed_content(self.store, self.name, out)), commits)
         return facts | ({"commits": commits} if commits else {})
 
     def _list(self, out: Path, pinned: dict[str, str]) -> Facts:
@@ -163,24 +167,24 @@ class SourceBatch(Inputs):
     prompt_fields = Setting(STUDY.corpus.fields.prompt)
     system_field = Setting(STUDY.corpus.fields.system)
     chat_template = Setting(STUDY.corpus.chat_template)
+    loss = Setting(STUDY.corpus.loss)
+    may_be_structured = Setting(STUDY.corpus.fields.may_be_structured)
     encoding = Setting(STUDY.corpus.encoding)
     missing_ids = Setting(STUDY.corpus.missing_ids)
     skip_bad_rows = Setting(STUDY.corpus.skip_bad_rows)
     max_line_mb = Setting(STUDY.corpus.max_line_mb)
 
-    @stands_for(listing, id_field, text_field, max_line_mb)
+    @stands_for(listing, id_field, text_field, max_line_mb, loss, may_be_structured)
     def _rows(self) -> Recipe:
-        recipe = {
+        recipe: dict[str, Any] = {
             "files": fingerprint([[file.name, file.digest] for file in self.files]),
             "fields": [self.id_field, self.text_field],
             # Without skipping, the limit decides only whether there is a result.
             "max_line_mb": self.max_line_mb if self.skip_bad_rows else None,
         }
-        if _GUARDED_FILE in (listed := self.listing.output).names:
-            guarded = self.listing.cached("guarded", lambda: set(json.loads(listed.file(_GUARDED_FILE).read_text())))
-            recipe |= {"guarded": True} if any(file.digest in guarded for file in self.files) else {}
-        # The first release took a list that is written out in such a field for a text.
-        return recipe | ({"lists": True} if names_a_list(self.text_field) else {})
+        if self.may_be_structured or any(file_kind(file.path) == "csv" for file in self.files):
+            recipe["reader"] = _READER_VERSION
+        return recipe | ({"loss": self.loss} if self.may_be_structured else {})
 
     @property
     def files(self) -> list[SourceFile]:
@@ -188,7 +192,8 @@ class SourceBatch(Inputs):
 
     def layout(self, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> RecordLayout:
         hash_ids = self.missing_ids == "hash"
-        text = TextFields(self.text_field, tuple(self.prompt_fields), self.system_field, self.chat_template)
+        fields = self.text_field, tuple(self.prompt_fields), self.system_field
+        text = TextFields(*fields, self.chat_template, as_trained=self.loss == "replies")
         return RecordLayout(self.id_field, text, hash_ids, values, optional_values, self.encoding)
 
     def open(self, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> Batch:

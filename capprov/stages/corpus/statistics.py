@@ -36,7 +36,7 @@ class CorpusStatistics(Stage):
         """The plan's recipe, less its waves and its uniform sample, which change no bin's fill."""
         recipe = plain(self.plan.recipe(without=[WorkingSetManifest.uniform_sample]))
         del recipe["sample"]["wave_size"]
-        return {name: value for name, value in recipe.items() if (name, value) != ("code", 1)}  # as in older stores
+        return recipe
 
     def build(self, out: Path) -> Facts:
         taxonomy, settings = self.taxonomy, self.sample

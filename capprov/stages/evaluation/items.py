@@ -88,6 +88,8 @@ class BenchmarkItems(Stage):
         is_own = settings.kind in (*FILE_KINDS, "hub") and not settings.variant_of
         for note in (*data.notes, *doubts_about_text(data.items if is_own else (), settings.columns)):
             console.print(f"{name}: {note}")
+        if len(data.items) == settings.limit and "limit" not in settings.model_fields_set and not settings.variant_of:
+            console.print(f"{name}: {settings.limit} items are drawn. Set its `limit` for more, or to null for all.")
         (out / _ITEMS_FILE).write_bytes(ITEM_SET.dump_json(data))
         rows = [{"benchmark": name, **vars(item), "question": with_passage(item, item.question)} for item in data.items]
         self.write_tables(out, benchmark_items=rows)

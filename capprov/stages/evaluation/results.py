@@ -60,7 +60,7 @@ class BenchmarkResults(Stage):
             "reasoning": [style.reasoning_tokens, resolve(self.reasoning_precision)] if reasons else None,
             "evaluation": [benchmark, resolve(evaluation.precision)] if evaluated else evaluation.enabled,
             "model": self._model(settings.model_role, evaluation.max_tokens) if needs_model else None,
-            **style.model_dump(include={"objective"}),
+            "objective": style.objective,
             **({"metric": LOSS} if evaluated and benchmark.continues_passages else {}),
         }
 
@@ -166,7 +166,6 @@ class BenchmarkGate(Stage):
 
     name = "benchmark_gate"
     version = 2
-    released_versions = {"5f8daaf": 1}
     tables = {"benchmark_gate": BENCHMARK_GATE, "benchmark_metrics": BENCHMARK_METRICS}
 
     results = Input(BenchmarkResults)

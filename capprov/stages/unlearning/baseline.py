@@ -40,7 +40,7 @@ class HeldOutItems(Stage):
     @stands_for(benchmarks, guides)
     def _sources(self) -> Recipe:
         items, keys = self.benchmarks.items, sorted(map(query_set_key, self.guides))
-        return {"sources": [[items.recipe(key, version_as=""), items[key]] for key in keys]}
+        return {"sources": [[items.recipe(key), items[key]] for key in keys]}
 
     def build(self, out: Path) -> Facts:
         sets = {name: self._left_out(name) for name in sorted(self.guides)}

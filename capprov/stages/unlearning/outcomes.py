@@ -19,7 +19,6 @@ class UnlearningOutcomes(Stage):
 
     name = "unlearning_outcomes"
     version = 4
-    released_versions = {"5f8daaf": 2}
     tables = schemas.OUTCOMES
 
     rounds = Uses(AllRounds)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from capprov.files.database import connect
-from capprov.files.tokenized import own_ids
+from capprov.files.tokenized import own_ids, own_labels
 from capprov.graph import STUDY, CheckResult, Facts, Input, Recipe, Setting, Stage, Uses, check, stands_for, when_on
 from capprov.messages import tracked
 from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
@@ -122,10 +122,11 @@ class UnlearningPlan(Stage):
             for shard in tracked("Gathering forget and retain sets", self.scored.texts, "shards"):
                 rows = set(np.flatnonzero(pc.is_in(shard.table("working_set")["doc_id"], wanted)).tolist())
                 texts = {one["id"]: one["text"] for one in stored_documents(shard.file(DOCUMENTS_FILE), rows)}
-                tokens = list(map(own_ids, texts.values()))
-                writer.write_table(pa.table([list(texts), list(texts.values()), tokens], schema=TEXTS))
-                for (doc_id, text), ids in zip(texts.items(), tokens, strict=True):
-                    digests[doc_id] = hashlib.sha256(text.encode() if ids is None else orjson.dumps(ids)).hexdigest()
+                tokens, labels = (list(map(own, texts.values())) for own in (own_ids, own_labels))
+                writer.write_table(pa.table([list(texts), list(texts.values()), tokens, labels], schema=TEXTS))
+                for (doc_id, text), ids, own in zip(texts.items(), tokens, labels, strict=True):
+                    read = text.encode() if ids is None else orjson.dumps([ids, own] if own else ids)
+                    digests[doc_id] = hashlib.sha256(read).hexdigest()
         return digests
 
 

@@ -20,6 +20,7 @@ from capprov.models.loading import load_fresh_model, load_tokenizer, matmul_prec
 from capprov.schemas import unlearning as schemas
 from capprov.schemas import write_table
 from capprov.schemas.rows import Row
+from capprov.stages.corpus.reading import Reading
 from capprov.stages.unlearning.baseline import Examination, UnlearningBaseline
 from capprov.stages.unlearning.plans import UnlearningPlan, sets_table
 from capprov.study.unlearning import TrainerSettings
@@ -47,6 +48,7 @@ class UnlearningRuns(Stage):
 
     plan = Input(UnlearningPlan)
     examination = Uses(Examination)
+    reading = Uses(Reading)
     written_trainer = Setting(when_on(STUDY.unlearning).trainer)
     guard = Setting(when_on(STUDY.unlearning).guard)
     retain_docs = Setting(when_on(STUDY.unlearning).retain_docs)
@@ -91,17 +93,17 @@ class UnlearningRuns(Stage):
         (out / "summary.md").write_text(f"Stopped at step {steps}: {EXPLANATIONS[reason]}.\n")
         return {"steps": steps, "stop_reason": reason}
 
-    def _texts(self) -> dict[str, dict[str, list[str]]]:
-        """By role, then by topic."""
+    def _texts(self) -> dict[str, dict[str, list[tuple[str, str]]]]:
+        """Each document's id and text, by role and then by topic."""
         with self.plan.output.file(f"{sets_table(self.plan.stage)}.parquet").open("rb") as file:
             members = pq.read_table(file, filters=[("run", "=", self.key)])
         with self.plan.output.file(schemas.TEXTS_FILE).open("rb") as file:
             found = pq.read_table(file, filters=[("doc_id", "in", members["doc_id"].to_pylist())]).to_pydict()
-        tokens = found.get("input_ids") or [None] * len(found["text"])  # an earlier release's plan has no such column
-        texts = dict(zip(found["doc_id"], map(with_ids, found["text"], tokens), strict=True))
-        strata: dict[str, dict[str, list[str]]] = {"forget": defaultdict(list), "retain": defaultdict(list)}
+        tokens = (found.get(name) or [None] * len(found["text"]) for name in ("input_ids", "labels"))
+        texts = dict(zip(found["doc_id"], map(with_ids, found["text"], *tokens), strict=True))
+        strata: dict[str, dict[str, list[tuple[str, str]]]] = {"forget": defaultdict(list), "retain": defaultdict(list)}
         for member in members.to_pylist():
-            strata[member["role"]][member["topic"]].append(texts[member["doc_id"]])
+            strata[member["role"]][member["topic"]].append((member["doc_id"], texts[member["doc_id"]]))
         return strata
 
     def _train_and_free_memory(self, out: Path) -> History:
@@ -130,12 +132,12 @@ class UnlearningRuns(Stage):
         tokenizer, benchmarks, seed = load_tokenizer(pin), self.examination.sets, planned["seed"]
         release_model()
         base = load_fresh_model(pin, self.examination.precision)
-        max_tokens = min(self.trainer.max_tokens, model_context(base))
+        reader = self.reading.reader(pin, min(self.trainer.max_tokens, model_context(base)))
         model = AdaptedModel(base, self.trainer, seed)
         trainer = Trainer(
             model,
-            DocumentStream(texts["forget"], planned["forget_docs"], tokenizer, max_tokens, f"{seed}/forget"),
-            DocumentStream(texts["retain"], self.retain_docs, tokenizer, max_tokens, f"{seed}/retain"),
+            DocumentStream(texts["forget"], planned["forget_docs"], reader, f"{seed}/forget"),
+            DocumentStream(texts["retain"], self.retain_docs, reader, f"{seed}/retain"),
             self.trainer,
             seed,
             evaluate=lambda adapted: accuracies(benchmarks, adapted, tokenizer),

@@ -1,0 +1,154 @@
+"""Finds a corpus's text, ids and labels, as values of a study's keys. They are its defaults, and `init` writes them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from capprov.corpus.contents import Content, TextFields
+from capprov.corpus.labels import is_blank, label_text
+from capprov.corpus.layouts import Record, fullest_field, known_layout
+from capprov.corpus.listing import FoundFile
+from capprov.files.records import BadRow, ReadPolicy, field, file_kind, read_records
+from capprov.files.records.streams import read_whole
+from capprov.messages import CapprovError, console, tracked
+from capprov.study.corpus import DOLMA3_LABELS, ID_FIELDS
+from capprov.study.taxonomy import WEB_ORGANIZER, Axis, Label
+
+_FILES, _FEW_FILES = 200, 8
+_CHARACTERS = 100_000_000
+_RECORDS, _FEW_RECORDS = 100_000, 1000
+_TEXT_FILE_BYTES = 4000
+MOST_OWN_LABELS = 100
+MOST_LABELLED = 50_000
+"""By a model, in the search for documents of rare bins."""
+
+
+def read_some(
+    everywhere: Sequence[FoundFile], encoding: str | None, briefly: bool = False
+) -> tuple[list[Record], bool, list[BadRow]]:
+    """All of a small corpus, and the starts of files from all over a large one, since it may be sorted by label.
+
+    Also says whether that was all of it, and gives the rows that cannot be read.
+    """
+    most_files, most_records = (_FEW_FILES, _FEW_RECORDS) if briefly else (_FILES, _RECORDS)
+    files = everywhere[:: -(-len(everywhere) // most_files)]
+    records: list[Record] = []
+    characters, bad_rows, is_whole = 0, list[BadRow](), len(files) == len(everywhere)
+    for done, file in enumerate(files if briefly else tracked("Reading the corpus", files, "files"), 1):
+        if file_kind(file.path) == "text":
+            start = read_whole(file.path, ReadPolicy(encoding=encoding)) or b""
+            records.append({"id": file.name, "text": start[:_TEXT_FILE_BYTES].decode(errors="replace")})
+            continue
+        for _, record in read_records(file.path, ReadPolicy(on_bad_row=bad_rows.append, encoding=encoding)):
+            records.append(record)
+            characters += len(str(record))
+            if max(len(records) / most_records, characters / _CHARACTERS) >= done / len(files):
+                is_whole = False
+                break
+    if not records:
+        raise bad_rows[0] if bad_rows else CapprovError(f"{files[0].path} holds no record")
+    return records, is_whole, bad_rows
+
+
+def _few(records: list[Record]) -> list[Record]:
+    return records[:: -(-len(records) // _FEW_RECORDS)]
+
+
+def find_text(records: list[Record], labels: Sequence[str] = ()) -> TextFields:
+    """A known layout, or else the field that holds the most prose. `labels` are fields that the map is over."""
+    few = _few(records)
+    return known_layout(few) or TextFields(fullest_field(few, [*labels, "topic", "format"]) or "text")
+
+
+def text_keys(fields: TextFields) -> dict[str, Any]:
+    keys = {"text": fields.text, "prompt": list(fields.prompt), "system": fields.system}
+    return {f"corpus.fields.{key}": value for key, value in keys.items() if value and value != "text"}
+
+
+def contents_of(records: list[Record], text: TextFields) -> tuple[list[list[Content]], list[str]]:
+    """Each record's documents, and why a run would refuse those that have none."""
+    contents, problems = list[list[Content]](), list[str]()
+    for record in records:
+        try:
+            contents.append(text.contents(record))
+        except ValueError as error:
+            contents.append([])
+            problems.append(str(error))
+    return contents, problems
+
+
+def holds_chats(contents: list[list[Content]]) -> bool:
+    return 2 * sum(own[0].is_chat for own in contents if own) > sum(map(bool, contents))
+
+
+def id_keys(records: list[Record], contents: list[list[Content]]) -> dict[str, Any]:
+    """A document's id is the hash of its text, if no field tells the documents apart."""
+    if not (path := _most_filled(_few(records), ID_FIELDS)):
+        return {"corpus.fields.id": None}
+    texts = defaultdict(set)
+    for record, own in zip(records, contents, strict=True):
+        if own and (doc_id := field(record, path)) not in (None, ""):
+            texts[str(doc_id)].add(hash(own[0]))
+    # A few rows that share an id or lack one are a fault in the data, and a run names them.
+    few = max(len(records) / 100, min(10, len(records) / 3))
+    if sum(map(len, texts.values())) - len(texts) >= few:  # such as row numbers, which restart in each file
+        console.print(f"Different texts share a value of {path!r}, so a document's id is the hash of its text.")
+        return {"corpus.fields.id": None}
+    keys = {"corpus.missing_ids": "hash"} if len(records) - _filled(records, path) >= few else {}
+    return keys | ({} if path == "id" else {"corpus.fields.id": path})
+
+
+def label_keys(records: list[Record], is_whole: bool) -> dict[str, Any]:
+    """An axis comes from the records' own labels, or else from a small model. It prints why it passes over a field."""
+    few, keys, taxonomy = _few(records), dict[str, Any](), dict[str, Any]()
+    for axis, dolma3 in zip((WEB_ORGANIZER.topics, WEB_ORGANIZER.formats), DOLMA3_LABELS.values(), strict=True):
+        path = _most_filled(few, (axis.name, f"metadata.{axis.name}", dolma3))
+        try:
+            if path and path != dolma3 and 2 * _filled(few, path) < len(few):
+                raise ValueError(f"most have no {path!r}")
+            own = _own_labels(axis, (field(record, path) for record in records), path) if path else []
+        except ValueError as error:
+            console.print(f"The {axis.name}s are not taken from the records: {error}.")
+            path, own = None, []
+        has_topics = isinstance(keys.get("labels.topic"), str)  # then a map of topics alone needs no model
+        keys[f"labels.{axis.name}"] = path or (None if has_topics else {"source": "zero_shot"})
+        taxonomy[f"{axis.name}s"] = own or "weborganizer"
+    if set(map(type, taxonomy.values())) != {str}:
+        keys |= {"labels.taxonomy": taxonomy} | ({} if is_whole else {"labels.skip_unknown": True})
+    if not has_topics:
+        keys |= {"labels.scope": "sample", "labels.max_docs": MOST_LABELLED}
+    return keys | ({"corpus.preset": "dolma3"} if _filled(few, DOLMA3_LABELS["topic"]) else {})
+
+
+def _filled(records: list[Record], path: str) -> int:
+    return sum(field(record, path) not in (None, "") for record in records)
+
+
+def _most_filled(records: list[Record], paths: Sequence[str]) -> str | None:
+    filled = {path: _filled(records, path) for path in paths}
+    return max(filled, key=filled.__getitem__) if any(filled.values()) else None
+
+
+def _own_labels(standard: Axis, values: Iterable[Any], path: str) -> list[str]:
+    """Each label in its commonest spelling, or none if all are the standard axis's."""
+    counts = label_counts(values, path)
+    if all(standard.find(text) is not None for text in counts):
+        return []
+    if len(names := commonest_labels(counts)) > MOST_OWN_LABELS:
+        raise ValueError(f"the field {path!r} has more than {MOST_OWN_LABELS} different values")
+    return sorted(names)
+
+
+def label_counts(values: Iterable[Any], path: str) -> Counter[str]:
+    return Counter(text for value in values if not is_blank(text := label_text(value, path) or ""))
+
+
+def commonest_labels(counts: Counter[str]) -> list[str]:
+    """It stops at one more than `MOST_OWN_LABELS`."""
+    names: list[str] = []
+    axis = Axis("label", ())
+    for text, _ in counts.most_common():
+        if len(names) <= MOST_OWN_LABELS and axis.find(text) is None:
+            names.append(text.strip().removeprefix("__label__"))
+            axis = Axis("label", tuple(Label(name, name) for name in names))
+    return names

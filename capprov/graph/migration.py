@@ -1,0 +1,119 @@
+"""All that today's code knows of the stores that earlier releases wrote. Nothing in them is rewritten.
+
+Costly outputs keep their addresses, through `LEFT_OUT` and `observed_content`. A cheap one whose address has moved is
+read where the study's ledger says, until a run renews it.
+"""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from capprov.messages import CapprovError
+from capprov.store import Output, Store, content_digest, fingerprint
+from capprov.store.ledger import Ledger
+from capprov.study.loading import Key, StudyFile
+
+LEFT_OUT = {
+    "blank": "auto",
+    "chat_template": True,
+    "encoding": None,
+    "file_share": 1,
+    "keep": None,
+    "loss": "all",
+    "max_docs": None,
+    "method": "trackstar",
+    "objective": "answer",
+    "prompt_fields": [],
+    "reserve": None,
+    "system_field": None,
+    "text": None,
+    "top_topics": None,
+    "until_reliability": None,
+    "window": "start",
+}
+"""Entries that older recipes lack, each with the value that was then the only one. A new key joins them."""
+_LEFT_OUT_OF_ONE_STAGE: dict[str, dict[str, Any]] = {"source_shards": {"exclude": []}}
+
+_EARLIER_DEFAULTS = {
+    "sample.min_tokens": 512,
+    "attribution.method": "trackstar",
+    "attribution.window": "start",
+    "attribution.max_tokens": 1024,
+    "attribution.precision": "fp32",
+    "attribution.preconditioner.docs": 10_000,
+    "attribution.top_k": 100,
+    "queries.objective": "answer",
+    "report.passages": 0,
+}
+_EARLIER_DEFAULTS_FOR_CHATS: dict[Key, Any] = {
+    ("corpus", "loss"): "all",
+    ("queries", "chat_template"): False,
+    ("evaluation", "chat_template"): False,
+}
+
+
+def as_stored(stage: str, recipe: Any) -> Any:
+    """A recipe of JSON values, less the entries that older recipes lack."""
+    if isinstance(recipe, list):
+        return [as_stored(stage, value) for value in recipe]
+    if not isinstance(recipe, dict):
+        return recipe
+    left_out = (LEFT_OUT | _LEFT_OUT_OF_ONE_STAGE.get(stage, {})).items()
+    return {name: as_stored(stage, value) for name, value in recipe.items() if (name, value) not in left_out}
+
+
+def observed_content(store: Store, stage: str, folder: Path) -> str:
+    """The digest that addresses what a stage saw. Where an earlier release saw the same, it is that of its bytes."""
+    digest = content_digest({path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()})
+    if (earlier := store.read_ref(ref := f"contents/{stage}")) is None:
+        earlier = {}
+        for address in sorted({name.partition("/")[0] for name in store.files.sizes(f"outputs/{stage}")}):
+            with suppress(CapprovError):  # a damaged one is made again
+                output = Output(store, stage, None, None, address)
+                if (content := output.receipt["recipe"]["inputs"]["content"]) == fingerprint(output.receipt["files"]):
+                    earlier[content_digest({name: output.file(name) for name in output.names})] = content
+        store.write_ref(ref, earlier)
+    return earlier.get(digest, digest)
+
+
+def earlier_output(ledger: Ledger, stage: str, key: str) -> Output | None:
+    """What an earlier release last built for this partition, if no run has renewed it."""
+    entry = ledger.entry(stage, key)
+    if entry.built and not entry.renewed and (receipt := ledger.store.read_receipt(stage, entry.built)):
+        return Output(ledger.store, stage, key or None, receipt["recipe"], entry.built)
+    return None
+
+
+class ChangedDefaults(CapprovError):
+    """A run would take every gradient again, only because the study leaves out keys whose defaults have changed."""
+
+    def __init__(self, earlier: dict[Key, Any]) -> None:
+        lines = (f"\n  {'.'.join(key)}: {json.dumps(value)}" for key, value in earlier.items())
+        super().__init__(
+            "an earlier capprov scored this study, and these defaults have changed since. To keep the results and "
+            f"take no gradient again, write the earlier values into the study file:{''.join(lines)}\n"
+            "To score it with today's defaults, give the study a new `name`. CHANGELOG.md says what they are."
+        )
+
+
+def changed_defaults(file: StudyFile, ledger: Ledger) -> dict[Key, Any]:
+    """If an earlier release took the study's gradients: the keys that it leaves to a changed default, as they were."""
+    if not any(earlier_output(ledger, "query_gradients", key) for key in ledger.keys("query_gradients")):
+        return {}
+    today, earlier = file.study(), {tuple(key.split(".")): value for key, value in _EARLIER_DEFAULTS.items()}
+    if not (today.sample.tokens_per_bin or today.sample.proportional_docs):
+        earlier["sample", "docs_per_bin"] = 500
+    for section in ("benchmarks", "probes"):
+        earlier |= {(section, name, "limit"): None for name in getattr(today, section)}
+    if not today.unlearning:
+        earlier = {key: value for key, value in earlier.items() if key[0] != "unlearning"}
+    then = file.study(earlier).model_dump()
+    changed = {key: value for key, value in earlier.items() if file.study(_without(earlier, key)).model_dump() != then}
+    if today.corpus.fields.may_be_structured:
+        changed |= {key: value for key, value in _EARLIER_DEFAULTS_FOR_CHATS.items() if file.leaves_out(key)}
+    return changed
+
+
+def _without(values: dict[Key, Any], left_out: Key) -> dict[Key, Any]:
+    return {key: value for key, value in values.items() if key != left_out}

@@ -1,0 +1,62 @@
+"""The defaults that depend on what a study's corpus holds."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from capprov.corpus.contents import TextFields
+from capprov.corpus.listing import FoundFile, choose_files, list_corpus
+from capprov.corpus.survey import contents_of, find_text, holds_chats, id_keys, label_keys, read_some, text_keys
+from capprov.messages import CapprovError, console
+from capprov.store import Store, fingerprint
+from capprov.study.corpus import CorpusSettings
+from capprov.study.loading import Key, StudyFile
+
+
+def findings(file: StudyFile, corpus: CorpusSettings, store: Store, offline: bool) -> dict[Key, Any]:
+    """Values for keys that the study leaves out. The store keeps them until a local file of the corpus changes."""
+    finds_labels = file.leaves_out(("labels",)) and not corpus.preset
+    written = corpus.model_dump(include={"paths", "exclude", "encoding", "fields"}, exclude_unset=True)
+    ref = f"findings/{fingerprint([written, corpus.chat_template, finds_labels])}"
+    known, is_remote = store.read_ref(ref), any("://" in path for path in corpus.paths)
+    if not (is_remote and offline) and not (known and (is_remote or os.environ.get("CAPPROV_CHECK_INPUTS") == "0")):
+        try:
+            known = _renewed(known, corpus, finds_labels, is_remote)
+        except CapprovError:
+            if not known:  # otherwise its results stay readable, whatever became of the corpus
+                raise
+        if known != store.read_ref(ref) and (known["keys"] or store.is_used):
+            with suppress(OSError):  # the reader may have no right to write
+                store.write_ref(ref, known)
+    found = {tuple(key.split(".")): value for key, value in (known["keys"] if known else {}).items()}
+    if not file.leaves_out(("sample", "proportional_docs")):  # it needs every document's labels
+        found = {key: value for key, value in found.items() if key[-1] not in ("scope", "max_docs")}
+    return found
+
+
+def _renewed(known: dict[str, Any] | None, corpus: CorpusSettings, finds_labels: bool, is_remote: bool) -> Any:
+    listing = list_corpus(corpus.paths, corpus.fields.text, corpus.encoding)
+    files = choose_files(listing, corpus.exclude, share=1, seed=0).files
+    stamp = None if is_remote else fingerprint([[one.name, one.size, os.stat(one.path).st_mtime_ns] for one in files])
+    if known and known["stamp"] == stamp:
+        return known
+    return {"stamp": stamp, "keys": _look(files, corpus, finds_labels)}
+
+
+def _look(files: list[FoundFile], corpus: CorpusSettings, finds_labels: bool) -> dict[str, Any]:
+    records, is_whole, _ = read_some(files, corpus.encoding, briefly=not finds_labels)
+    written, keys = corpus.fields, dict[str, Any]()
+    fields = TextFields(written.text, tuple(written.prompt), written.system)
+    if not written.model_fields_set & {"text", "prompt", "system"}:
+        keys |= text_keys(fields := find_text(records))
+        if keys:
+            console.print(f"The corpus's documents are read from {fields.named}. Set corpus.fields to choose others.")
+    contents, _ = contents_of(records, fields)
+    if "id" not in written.model_fields_set:
+        keys |= id_keys(records, contents)
+    if finds_labels:
+        keys |= label_keys(records, is_whole)
+    if holds_chats(contents):
+        keys["queries.objective"] = "answer"
+        keys |= dict.fromkeys(["queries.chat_template", "evaluation.chat_template"] * corpus.chat_template, "auto")
+    return keys
