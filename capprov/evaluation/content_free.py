@@ -6,6 +6,7 @@ from os.path import commonprefix
 
 from capprov.evaluation.items import Blank, Item, ItemSet
 from capprov.evaluation.prompts import CONCLUSION
+from capprov.files.chats import plain_text
 from capprov.messages import CapprovError
 
 _KEPT = ("gold", "also_right", "subset", "verbatim", "sampled", "preamble")
@@ -26,6 +27,9 @@ def without_content(data: ItemSet) -> ItemSet:
         raise CapprovError("texts have no prompt, so no template. Take `template` out of queries.compare_variants.")
     prompts = [item.question for item in data.items if item.verbatim]
     opening, ending = _shared_start(prompts), _shared_start([prompt[::-1] for prompt in prompts])[::-1]
+    chat = data.items[0].turns
+    system = [turn for turn in chat[:1] if all(item.turns[:1] == (turn,) for item in data.items)]
+    system = [turn for turn in system if turn["role"] == "system"]
     items = []
     for number, question in enumerate(_QUESTIONS):
         item = data.items[number * len(data.items) // len(_QUESTIONS)]
@@ -39,7 +43,11 @@ def without_content(data: ItemSet) -> ItemSet:
         if item.blank:
             blank = Blank(f"{question} ", f" {_QUESTIONS[number - 1]}")
             filler = replace(filler, question=blank.filled("___"), blank=blank)
-        items.append(replace(filler, passage=item.passage and _QUESTIONS[number - 2]))
+        filler = replace(filler, passage=item.passage and _QUESTIONS[number - 2])
+        if item.turns:  # a system message that every chat has is part of the template
+            turns = (*system, {"role": "user", "content": asked}, {"role": "assistant", "content": answer})
+            filler = replace(filler, turns=turns, passage=plain_text(system))
+        items.append(filler)
     return replace(data, items=tuple(items), recorded_metric=None, notes=())
 
 

@@ -13,7 +13,7 @@ from capprov.evaluation.generation import Sampling, generate
 from capprov.evaluation.items import LONGEST_TEXT, LOSS, Benchmark, Item, Outcome
 from capprov.evaluation.likelihood import Likelihood, Scorer
 from capprov.evaluation.metrics import average, last_number, sample_metrics
-from capprov.evaluation.prompts import ANSWER_CUE, Request, evaluation_request
+from capprov.evaluation.prompts import Request, evaluation_request
 from capprov.messages import Advance, CapprovError, progress
 from capprov.models.parts import context_length, require_known_tokens
 from capprov.models.tokens import Example, encode_query
@@ -68,7 +68,7 @@ def evaluate(
             ids = [max(example.ids) for example in remembered[key].examples]
             require_known_tokens(model, ids, f"{benchmark.name}, item {item.query_id}")
         request = remembered[key].request
-        groups.setdefault(request.context[: request.shared], []).append(remembered[key])
+        groups.setdefault(request.context_start(request.shared), []).append(remembered[key])
 
     modes = {module: module.training for module in model.modules()}
     model.eval()
@@ -141,7 +141,8 @@ def _encode(benchmark: Benchmark, item: Item, tokenizer: Any, limit: int, uncond
         len(encode_query(tokenizer, *pair, limit + 1, item.is_text).ids) > limit for pair in request.pairs
     )
     bare = request.continuations if unconditional and item.choices else ()
-    return _Encoded(item, request, examples, [encode_query(tokenizer, ANSWER_CUE, t, limit) for t in bare], truncated)
+    unasked = [encode_query(tokenizer, request.bare_context, text, limit) for text in bare]
+    return _Encoded(item, request, examples, unasked, truncated)
 
 
 def _score_items(benchmark: Benchmark, scorer: Scorer, group: list[_Encoded], advance: Advance) -> dict[str, Outcome]:
@@ -195,9 +196,11 @@ def _judge_likelihoods(benchmark: Benchmark, entry: _Encoded, found: Sequence[Li
     if item.is_text:
         return replace(outcome, metrics=loss)
     if not item.choices:
-        hit = float(found[0].greedy)
+        answers = zip((item.answer, *item.also_accepted), found, strict=False)
+        given = next((answer for answer, likelihood in answers if likelihood.greedy), None)
+        hit = float(given is not None)
         metrics = (loss if benchmark.continues_passages else {}) | {"exact_match": hit}
-        return replace(outcome, score=hit, prediction=item.answer if hit else None, metrics=metrics)
+        return replace(outcome, score=hit, prediction=given, metrics=metrics)
     picks = {}
     for name in ["acc_raw", "acc_per_token", "acc_per_char"] + ["acc_uncond"] * bool(entry.unconditional):
         scores = _choice_scores(entry, found, name)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import median
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
+from capprov.files.chats import Turn
 from capprov.messages import CapprovError
 from capprov.store import fingerprint
 from capprov.study.benchmarks import AccuracyMetric, EvaluationSettings, Form, Tier
@@ -84,6 +85,12 @@ class Item:
     """The question then shows it as `___`."""
     also_right: Annotated[tuple[int, ...], _WHERE_SET] = ()
     """Right choices besides the gold one, which is the query's."""
+    also_accepted: Annotated[tuple[str, ...], _WHERE_SET] = ()
+    """Other right answers to a question without choices."""
+    turns: Annotated[tuple[Turn, ...], _WHERE_SET] = ()
+    """The chat that the item is, through its last reply. The passage, question and answer hold it as plain text."""
+    tools: Annotated[tuple[Any, ...], _WHERE_SET] = ()
+    """The tools that the chat offers."""
 
     @property
     def right(self) -> tuple[int, ...]:
@@ -128,6 +135,8 @@ class ItemSet:
     """Set when the items come with another harness's results."""
     notes: tuple[str, ...] = ()
     """What was left out or replaced in reading."""
+    unread_columns: Annotated[tuple[str, ...], Field(exclude=True)] = ()
+    """Columns of long texts that no item holds. They are not stored, since they change no result."""
 
 
 ITEM_SET = TypeAdapter(ItemSet)

@@ -1,16 +1,17 @@
 """The OLMES templates, and the queries made with them."""
 
 from dataclasses import dataclass, replace
-from datetime import date
 from string import ascii_uppercase
 from typing import Any
 
 from capprov.evaluation.items import Benchmark, Item
+from capprov.evaluation.replies import in_template, is_in_template, split_at_reply
+from capprov.files.chats import Turn
 from capprov.messages import CapprovError
-from capprov.study.benchmarks import Form, QueryStyle
+from capprov.models.tokens import Templated
+from capprov.study.benchmarks import ChatTemplate, Form, QueryStyle
 
 ANSWER_CUE = "Answer:"
-"""Also the whole context of an unconditional request."""
 THINK_CUE = " Let's think step by step."
 CONCLUSION = " So the answer is"
 _ASKING = {
@@ -19,8 +20,6 @@ _ASKING = {
     "ending": "{}\nChoose the best continuation:",
     "blank": "Fill in the blank: {}",
 }
-_FIXED_DAY = date(2025, 1, 1)
-"""Some chat templates print today's date, which would make new queries every day."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,18 @@ class Request:
     contexts: tuple[str, ...] = ()
     """One for each choice, where they fill a blank. `context` is then the gold one's."""
     also_right: tuple[int, ...] = ()
+    bare_context: str = ANSWER_CUE
+    """The whole context of an unconditional request."""
+    end_of_turn: str = ""
+    """What closes a chat's reply. It carries loss in a query, but does not rank or judge an answer."""
 
     @property
     def completion(self) -> str:
         return self.continuations[self.gold]
+
+    def context_start(self, length: int) -> str:
+        """The context's first characters, which are tokenised in the same way as the whole."""
+        return type(self.context)(self.context[:length])
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
@@ -60,12 +67,14 @@ class PromptLayout:
     """Gold completions hold the item's rationale, where it has one."""
     chat: Any = None
     """The tokenizer whose chat template applies, if any."""
+    as_trained: bool = False
+    """The question is a turn and the answer a whole reply, with no `Question:` or `Answer:` before them."""
 
 
 def evaluation_request(benchmark: Benchmark, item: Item, tokenizer: Any = None) -> Request:
     settings = benchmark.evaluation
-    chat = tokenizer if settings.chat_template else None
-    return _render(benchmark, item, PromptLayout(benchmark.form, settings.shots, item.sampled, chat))
+    layout = PromptLayout(benchmark.form, settings.shots, item.sampled)
+    return _render(benchmark, item, _with_template(layout, settings.chat_template, item, tokenizer))
 
 
 def query_request(benchmark: Benchmark, item: Item, style: QueryStyle, tokenizer: Any = None) -> Request:
@@ -75,25 +84,32 @@ def query_request(benchmark: Benchmark, item: Item, style: QueryStyle, tokenizer
         asked, opening, ends = _parts(benchmark, item, PromptLayout("cloze", 0, worked))
         reply = opening.removeprefix(ANSWER_CUE) + ends[item.gold if len(ends) > 1 else 0]
         return Request("", ((with_passage(item, item.question) if opening else asked) + reply,))
-    chat = tokenizer if uses_chat(style) else None
-    request = _render(benchmark, item, PromptLayout(style.form, style.shots, worked, chat))
+    layout = PromptLayout(style.form, style.shots, worked)
+    request = _render(benchmark, item, _with_template(layout, query_template(style), item, tokenizer))
     if style.objective == "margin" and not request.distractors:
         raise CapprovError(
             f"{benchmark.name}: the objective margin needs wrong choices, and the query {item.query_id!r} has none. "
             "Give this benchmark `queries: {objective: answer}` or `text`."
         )
-    return request
+    return replace(request, continuations=tuple(end + request.end_of_turn for end in request.continuations))
 
 
 def reasoning_request(benchmark: Benchmark, item: Item, style: QueryStyle, tokenizer: Any) -> Request:
     """The prompt after which the model writes its own chain of thought."""
     style = style.model_copy(update={"objective": "answer"})
     asked = query_request(benchmark, replace(item, reasoning="", rationale=""), style, tokenizer)
-    return replace(asked, context=asked.context.removesuffix(CONCLUSION))
+    return replace(asked, context=asked.context_start(len(asked.context.removesuffix(CONCLUSION))))
 
 
-def uses_chat(style: QueryStyle) -> bool:
-    return style.chat_template and style.variant != "base"
+def query_template(style: QueryStyle) -> ChatTemplate:
+    """`true` is meant for an instruct model. `auto` follows the document model, so it holds for `base` too."""
+    return False if style.chat_template is True and style.variant == "base" else style.chat_template
+
+
+def _with_template(layout: PromptLayout, setting: ChatTemplate, item: Item, tokenizer: Any) -> PromptLayout:
+    if not setting or (setting == "auto" and not tokenizer.chat_template):
+        return layout
+    return replace(layout, chat=tokenizer, as_trained=setting == "auto" or bool(item.turns))
 
 
 def with_passage(item: Item, question: str) -> str:
@@ -111,35 +127,79 @@ def require_letters(benchmark: Benchmark, item: Item) -> None:
 def _render(benchmark: Benchmark, item: Item, layout: PromptLayout) -> Request:
     if item.is_text:
         return Request("", (item.answer,))
-    preamble = _preamble(benchmark, item, layout)
+    try:
+        request = _as_chat(benchmark, item, layout) if layout.as_trained else _as_prompt(benchmark, item, layout)
+    except ValueError as error:
+        raise CapprovError(f"{benchmark.name}, item {item.query_id}: {error}") from None
+    if len(request.continuations) == 1:
+        return request
+    also_right = item.also_right if item.choices else tuple(range(1, len(request.continuations)))
+    return replace(request, gold=item.gold, also_right=also_right)
+
+
+def _as_chat(benchmark: Benchmark, item: Item, layout: PromptLayout) -> Request:
+    """Each solved example is an exchange of its own, after the item's system message."""
+    lead, shots = _examples(benchmark, item, layout)
+    asked, opening, replies = _exchange(benchmark, item, layout)
+    bare = [{"role": "user", "content": ANSWER_CUE}]
+    bare_context, _, end = split_at_reply(layout.chat, bare, [{"role": "assistant", "content": "A"}])
+    if item.verbatim and is_in_template(layout.chat, item.question):
+        written = _as_prompt(benchmark, item, replace(layout, chat=None, as_trained=False))
+        ends = tuple(text.rstrip().removesuffix(end) for text in written.continuations)
+        return replace(written, context=Templated(written.context), continuations=ends, end_of_turn=end)
+    system, turns = [turn for turn in asked[:1] if turn["role"] == "system"], list[Turn]()
+    for shot in shots:
+        shown, _, answers = _exchange(benchmark, shot, layout)
+        turns += [*(turn for turn in shown if turn["role"] != "system"), answers[shot.gold if len(answers) > 1 else 0]]
+    turns += asked[len(system) :]
+    turns[:1] = [turn | {"content": lead + turn["content"]} for turn in turns[:1]]
+    context, texts, end = split_at_reply(layout.chat, system + turns, replies, opening, item.tools)
+    shared = max(context.rfind(asked[-1]["content"].strip()), 0) if (lead or shots) and not item.turns else 0
+    return Request(context, tuple(texts), shared=shared, bare_context=bare_context, end_of_turn=end)
+
+
+def _exchange(benchmark: Benchmark, item: Item, layout: PromptLayout) -> tuple[list[Turn], str, list[Turn]]:
+    """The turns that ask, the words that open the reply, and each possible reply."""
+    question, opening, ends = _parts(benchmark, item, layout)
+    opening = opening.removeprefix(ANSWER_CUE).lstrip()
+    texts = [opening + end for end in ends]
+    texts = [text if item.verbatim and text.startswith("  ") else text.lstrip(" ") for text in texts]  # but indents
+    replies = [{"role": "assistant", "content": text} for text in texts]
+    if not item.turns:
+        return [{"role": "user", "content": question}], opening, replies
+    return list(item.turns[:-1]), opening, replies if opening else [item.turns[-1], *replies[1:]]
+
+
+def _as_prompt(benchmark: Benchmark, item: Item, layout: PromptLayout) -> Request:
+    preamble, shots = _examples(benchmark, item, layout)
+    for shot in shots:
+        question, opening, continuations = _parts(benchmark, shot, layout)
+        gold = continuations[shot.gold if len(continuations) > 1 else 0]
+        preamble += _joined(shot, question, opening) + gold + "\n\n"
     question, opening, continuations = _parts(benchmark, item, layout)
     if layout.chat is None:
         context = preamble + _joined(item, question, opening)
     else:
-        context = _chat_prompt(benchmark, layout.chat, preamble + question) + opening
+        asked = [{"role": "user", "content": preamble + question}]
+        context = in_template(layout.chat, asked, add_generation_prompt=True) + opening
     start = context.find(preamble + question[:1])
     shared = start + len(preamble) if start >= 0 else 0
-    if len(continuations) == 1:
-        return Request(context, continuations, 0, shared)
     filled = [preamble + item.blank.before + choice for choice in item.choices] if item.blank and not opening else []
-    return Request(context, continuations, item.gold, shared, tuple(filled), item.also_right)
+    return Request(context, continuations, shared=shared, contexts=tuple(filled))
 
 
 def _joined(item: Item, question: str, opening: str) -> str:
     return f"{question}\n{opening}" if opening and not item.verbatim else question + opening
 
 
-def _preamble(benchmark: Benchmark, item: Item, layout: PromptLayout) -> str:
+def _examples(benchmark: Benchmark, item: Item, layout: PromptLayout) -> tuple[str, list[Item]]:
+    """The text that opens the prompt, and the solved examples that follow it."""
     if layout.shots == 0:
-        return ""
+        return "", []
     if item.preamble:
-        return item.preamble
-    text = benchmark.data.protocol.header.format(subset=item.subset.replace("_", " "))
-    for shot in benchmark.shots(item.subset, layout.shots):
-        question, opening, continuations = _parts(benchmark, shot, layout)
-        gold = continuations[shot.gold if len(continuations) > 1 else 0]
-        text += _joined(shot, question, opening) + gold + "\n\n"
-    return text
+        return item.preamble, []
+    header = benchmark.data.protocol.header.format(subset=item.subset.replace("_", " "))
+    return header, benchmark.shots(item.subset, layout.shots)
 
 
 def _parts(benchmark: Benchmark, item: Item, layout: PromptLayout) -> tuple[str, str, tuple[str, ...]]:
@@ -150,12 +210,14 @@ def _parts(benchmark: Benchmark, item: Item, layout: PromptLayout) -> tuple[str,
     if item.blank and not listed and layout.chat is None:  # a reply cannot go on with the user's sentence
         return item.blank.before + item.answer, "", (item.blank.after,) * len(item.choices)
     question, opening = item.question, ""
-    ends = tuple(ascii_uppercase[: len(item.choices)]) if lettered else item.choices or (item.answer,)
+    answers = item.choices or (item.answer, *item.also_accepted)
+    ends = tuple(ascii_uppercase[: len(item.choices)]) if lettered else answers
     if not item.verbatim:
         ends, asks_for = tuple(f" {end}" for end in ends), benchmark.data.protocol.asks_for
         if asks_for == "ending" and not listed:
             return question.rstrip(), "", ends
-        asking = _ASKING["blank" if item.blank else asks_for]
+        wording = "blank" if item.blank else asks_for
+        asking = "{}" if layout.as_trained and not wording else _ASKING[wording]
         question, opening = with_passage(item, asking.format(question)), ANSWER_CUE
         if listed:
             require_letters(benchmark, item)
@@ -167,16 +229,3 @@ def _parts(benchmark: Benchmark, item: Item, layout: PromptLayout) -> tuple[str,
     if item.reasoning is not None:
         return question, opening + THINK_CUE + item.reasoning + CONCLUSION, tuple(f" {end.lstrip()}" for end in ends)
     return question, opening, ends
-
-
-def _chat_prompt(benchmark: Benchmark, tokenizer: Any, text: str) -> str:
-    if not tokenizer.chat_template:
-        raise CapprovError(
-            f"{benchmark.name}: `chat_template` is on, but {tokenizer.name_or_path} has no chat template"
-        )
-    return tokenizer.apply_chat_template(
-        [{"role": "user", "content": text}],
-        tokenize=False,
-        add_generation_prompt=True,
-        strftime_now=_FIXED_DAY.strftime,
-    )

@@ -6,7 +6,7 @@ from typing import Any
 from capprov.evaluation.evaluator import model_context, tokenize_prompt
 from capprov.evaluation.generation import Sampling, generate
 from capprov.evaluation.items import Benchmark
-from capprov.evaluation.prompts import reasoning_request, uses_chat
+from capprov.evaluation.prompts import query_template, reasoning_request
 from capprov.messages import CapprovError, progress
 from capprov.study.benchmarks import QueryStyle
 
@@ -33,5 +33,5 @@ def with_reasoning(benchmark: Benchmark, style: QueryStyle, model: Any, tokenize
         replace(item, reasoning=texts[item.query_id][0].rstrip()) if item.needs_reasoning else item
         for item in benchmark.items
     )
-    same_prompt = benchmark.evaluation.model_copy(update={"shots": style.shots, "chat_template": uses_chat(style)})
+    same_prompt = benchmark.evaluation.model_copy(update={"shots": style.shots, "chat_template": query_template(style)})
     return Benchmark(benchmark.name, replace(benchmark.data, items=reasoned), same_prompt)

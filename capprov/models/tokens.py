@@ -29,6 +29,12 @@ class Example:
         return max(len(self.ids) - self.first_label, 0)
 
 
+class Templated(str):
+    """A prompt that a chat template wrote. As in training, the tokenizer adds no special token to it."""
+
+    __slots__ = ()
+
+
 def encode_documents(tokenizer: Any, texts: Sequence[str], max_tokens: int) -> list[Example]:
     """The first `max_tokens` tokens of each text, default special tokens included, without reading the rest."""
     encoded = {i: text.ids[:max_tokens].tolist() for i, text in enumerate(texts) if isinstance(text, Tokenized)}
@@ -90,13 +96,14 @@ def encode_query(tokenizer: Any, prompt: str, completion: str, max_tokens: int, 
 
     A long query loses the start of its prompt, or with no prompt of its text. It exceeds `max_tokens` only if the
     answer to a prompt alone does. A plain text, which has no answer to keep, loses its end as a document does.
+    So does a chat's reply, once its prompt is down to half of `max_tokens`.
     """
     if is_text:
         return encode_documents(tokenizer, [completion], max_tokens)[0]
     has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)  # as a chat template may write
     encoding = tokenizer(
         prompt + completion,
-        add_special_tokens=not has_bos,
+        add_special_tokens=not (has_bos or isinstance(prompt, Templated)),
         return_offsets_mapping=True,
         return_special_tokens_mask=True,
         verbose=False,
@@ -107,5 +114,7 @@ def encode_query(tokenizer: Any, prompt: str, completion: str, max_tokens: int, 
     ids = encoding["input_ids"][: written[-1] + 1]  # an appended EOS is no part of the answer
     first = next((i for i in written if encoding["offset_mapping"][i][1] > len(prompt)), written[-1])
     lead = 1 if has_bos else written[0]
+    if isinstance(prompt, Templated):
+        ids = ids[: first + max_tokens - min(first, max_tokens // 2)]
     drop = max(min(len(ids) - max_tokens, first - lead - 1 if prompt else len(ids)), 0)
     return Example(ids[:lead] + ids[lead + drop :], max(first - drop, 1))

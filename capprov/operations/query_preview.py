@@ -11,7 +11,7 @@ from capprov.models.loading import load_tokenizer
 from capprov.models.tokens import encode_query
 from capprov.schemas.rows import Row
 from capprov.stages.evaluation.items import Benchmarks, query_set_key
-from capprov.stages.evaluation.results import BenchmarkResults
+from capprov.stages.evaluation.results import BenchmarkResults, stored_queries
 from capprov.stages.models import ModelPins, pinned_model
 from capprov.study.attribution import Precision
 
@@ -43,7 +43,7 @@ def _texts(pipeline: Pipeline, name: str, items: list[Item]) -> list[tuple[str, 
     except NotBuilt:  # `auto` is undecided, and the machine that previews must not be the one to decide it
         stored, precision = False, "fp32"
     if stored:
-        queries = results.own.table("benchmark_queries").to_pylist()
+        queries = stored_queries(results.own)
     else:
         benchmark = results.benchmarks[name]
         queries = results.make_queries(replace(benchmark, data=replace(benchmark.data, items=tuple(items))), precision)[
@@ -60,6 +60,8 @@ def _preview(pipeline: Pipeline, name: str, item: Item, prompt: str, completion:
     whole, before = tokenizer.decode(ids), tokenizer.decode(ids[:first])
     # Decoded alone, the labelled tokens would lose their leading space under a SentencePiece tokenizer.
     labelled = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(ids[first:])
+    uncut = encode_query(tokenizer, prompt, completion, 1 << 30)
+    from_start = max(uncut.first_label - first, 0) if prompt or item.is_text else len(uncut.ids) - len(ids)
     return {
         "benchmark": name,
         "query_id": item.query_id,
@@ -71,5 +73,6 @@ def _preview(pipeline: Pipeline, name: str, item: Item, prompt: str, completion:
         "tokens": [tokenizer.decode([token]) for token in ids],
         "text_without_loss": before,
         "text_with_loss": labelled,
-        "tokens_cut": len(encode_query(tokenizer, prompt, completion, 1 << 30).ids) - len(ids),
+        "tokens_cut": len(uncut.ids) - len(ids),
+        "tokens_cut_from_start": from_start,
     }

@@ -12,6 +12,7 @@ Form = Literal["multiple_choice", "cloze"]
 AccuracyMetric = Literal["acc_raw", "acc_per_token", "acc_per_char", "acc_uncond"]
 Variant = Literal["base", "instruct_direct", "instruct_cot"]
 Objective = Literal["answer", "margin", "text"]
+ChatTemplate = bool | Literal["auto"]
 Tier = Literal["main", "secondary", "control"]
 Kind = Literal[
     "jsonl", "csv", "parquet", "hub", "olmes", "lm_eval",
@@ -50,8 +51,8 @@ class EvaluationSettings(Overridable):
     """Solved examples before each item. Default: 5 (GSM8K 8), or as many as the benchmark has."""
     metric: AccuracyMetric | None = None
     """Decides `correct` for items with choices. Default: the one that OLMES uses for the benchmark and form."""
-    chat_template: bool = False
-    """Sends each item through the tokenizer's chat template."""
+    chat_template: ChatTemplate = False
+    """`auto` asks each item as a chat, if the document model has a template. `true` wraps the OLMES prompt in one."""
     precision: PrecisionSetting = "fp32"
     """Of the model's matrix products during evaluation. Default: `auto` if `attribution.precision` is."""
     max_tokens: int | None = Field(default=None, ge=2)
@@ -81,8 +82,9 @@ class QueryStyle(Overridable):
     """The completion is the gold answer's text, or with `multiple_choice` its letter after the listed choices."""
     shots: NonNegativeInt = 0
     """Solved examples in the prompt. 0 is the bare question."""
-    chat_template: bool = False
-    """Sends instruct queries through the tokenizer's chat template. `base` queries never use it."""
+    chat_template: ChatTemplate = False
+    """`auto` writes each query as a chat with loss on its reply, if the document model has a template. `true` wraps
+    the OLMES prompt in the template, except for `base` queries."""
     reasoning_tokens: PositiveInt = 256
     """Longest reasoning that the model may write in `instruct_cot`."""
 
@@ -101,7 +103,7 @@ class Columns(Overridable):
     question: str | None = None
     """Goes into the OLMES template. Default: the column `question`."""
     prompt: str | None = None
-    """In place of `question`: text that is taken as written. Default: the column `prompt`."""
+    """In place of `question`: text that is taken as written, or a chat. Default: the column `prompt`."""
     blank: str | None = "auto"
     """What marks a blank that each choice fills, such as `[MASK]`. `auto` finds `_` in a prompt, and `null` nothing."""
     choices: str | list[str] | None = None
@@ -115,7 +117,7 @@ class Columns(Overridable):
     shuffle: bool = False
     """Puts each item's choices in a fixed random order, for data that always has the right one first."""
     completion: str | None = None
-    """In place of choices and an answer: the gold text. Default: the column `completion`."""
+    """In place of choices and an answer: the gold text. Default: the column `completion`, or a free `answer`."""
     text: str | None = None
     """In place of all those: a plain text, with loss on all of it. Default: the column `text`, if it stands alone."""
     rationale: str | None = None

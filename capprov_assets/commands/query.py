@@ -27,8 +27,9 @@ def query(
             print(json.dumps(preview))
             continue
         ids, mask = preview["input_ids"], preview["loss_mask"]
-        where = "text's end" if preview["is_text"] else "prompt's start"
-        cut = f", {preview['tokens_cut']} cut from the {where}" if preview["tokens_cut"] else ""
+        start, end = preview["tokens_cut_from_start"], "text's end" if preview["is_text"] else "reply's end"
+        cuts = {"prompt's start": start, end: preview["tokens_cut"] - start}
+        cut = "".join(f", {lost} cut from the {where}" for where, lost in cuts.items() if lost)
         print(f"--- {preview['benchmark']}, query {preview['query_id']}: {len(ids)} tokens, {sum(mask)} with loss{cut}")
         print(f"{preview['text_without_loss']}[[{preview['text_with_loss']}]]")
         for token_id, text, loss in zip(ids, preview["tokens"], mask, strict=True) if tokens else ():

@@ -190,11 +190,82 @@ def test_answers_that_may_count_from_one_are_noted(tmp_path):
     assert read("jsonl", write_jsonl(path, [GOOD, GOOD | {"answer": 0}])).notes == ()
 
 
-def test_a_passage_that_the_model_would_not_see_is_noted(tmp_path):
-    path = write_jsonl(tmp_path / "quiz.jsonl", [GOOD | {"Context": "It is noon.", "answer": "B"}])
-    assert '{question: "{context} {question}"}' in read("jsonl", path).notes[0]
-    data = read("jsonl", path, columns={"question": "{context} {question}"})
-    assert (data.items[0].question, data.notes) == ("It is noon. Sky?", ())
+@pytest.mark.parametrize("name", ["article", "Context", "passage", "paragraph"])
+@pytest.mark.parametrize("row", [GOOD | {"answer": "B"}, {"question": "Sky?", "answer": "blue"}])
+def test_a_passage_stands_above_its_question_unless_the_question_is_mapped(tmp_path, name, row):
+    path = write_jsonl(tmp_path / "quiz.jsonl", [row | {name: "It is noon."}])
+    for columns, parts in [
+        ({}, ("It is noon.", "Sky?")),
+        ({"question": f"{{{name}}} {{question}}"}, ("", "It is noon. Sky?")),
+    ]:
+        data = read("jsonl", path, columns=columns)
+        assert ((data.items[0].passage, data.items[0].question), data.notes) == (parts, ())
+
+
+def test_what_is_no_passage(tmp_path):
+    for row in (GOOD | {"article": "a-17"}, GOOD | {"story": "It is noon.", "question": "It is noon. Sky?"}):
+        assert read("jsonl", write_jsonl(tmp_path / "quiz.jsonl", [row])).items[0].passage == ""
+    with pytest.raises(CapprovError, match=r"jsonl:1: 'context' may hold the item's passage.*\{context\.lines\}"):
+        read("jsonl", write_jsonl(tmp_path / "quiz.jsonl", [GOOD | {"context": {"lines": ["It is noon."]}}]))
+
+
+@pytest.mark.parametrize(
+    "form", ["{}){}", "{}) {}", "({}) {}", "{}. {}", "{}.{}", "{}: {}", "[{}] {}", "{} - {}", "{}、{}"]
+)
+@pytest.mark.parametrize("answer", ["B", 1, "light blue", "whole"])
+def test_choices_lose_their_own_letters(tmp_path, form, answer):
+    choices = [form.format(*pair) for pair in zip("AB", ["red", "light blue"], strict=True)]
+    row = GOOD | {"choices": choices, "answer": choices[1] if answer == "whole" else answer}
+    assert read("jsonl", write_jsonl(tmp_path / "quiz.jsonl", [row])).items == (
+        Item("0", "Sky?", "light blue", ("red", "light blue"), 1),
+    )
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [["A", "B"], ["A cart", "B roads"], ["A.D. 9", "B.C. 9"], ["B) red", "A) blue"], ["A. Lincoln", "Nobody"]],
+)
+def test_other_choices_keep_their_first_letters(tmp_path, choices):
+    (item,) = read("jsonl", write_jsonl(tmp_path / "quiz.jsonl", [GOOD | {"choices": choices}])).items
+    assert list(item.choices) == choices
+
+
+def test_letters_stay_where_a_prompt_shows_them_and_go_in_a_built_in_kind(tmp_path):
+    row = {"prompt": "Sky? (a) red (b) blue. It is", "choices": ["(a) red", "(b) blue"], "answer": 1}
+    assert read("jsonl", write_jsonl(tmp_path / "quiz.jsonl", [row])).items[0].answer == " (b) blue"
+    row = {"STORY": "Noon.", "QUESTION": "Sky?", "答案\nANSWER": "B", "OPTION-A": "A. red", "OPTION-B": "B. blue"}
+    path = write_jsonl(tmp_path / "quiz.jsonl", [row | {"OPTION-C": None, "OPTION-D": None}])
+    assert read("tombench", path).items[0].choices == ("red", "blue")
+
+
+@pytest.mark.parametrize(
+    ("row", "others"),
+    [
+        ({"question": "Sky?", "answer": " blue "}, ()),
+        ({"instruction": "Sky?", "input": "", "output": "blue"}, ()),
+        ({"problem": "Sky?", "solution": "blue"}, ()),
+        ({"question": "Sky?", "answer": ["blue", "azure"]}, ("azure",)),
+        ({"question": "Sky?", "answers": {"text": ["blue", "blue"], "answer_start": [0, 0]}}, ()),
+        ({"question": "Sky?", "answer": {"aliases": ["azure", "blue"], "value": "blue"}}, ("azure",)),
+    ],
+)
+def test_free_answers_need_no_mapping(tmp_path, row, others):
+    data = read("jsonl", write_jsonl(tmp_path / "quiz.jsonl", [row]))
+    assert (data.items, data.notes) == ((Item("0", "Sky?", "blue", also_accepted=others),), ())
+
+
+def test_the_whole_file_says_that_answers_are_free(tmp_path):
+    (tmp_path / "quiz.csv").write_text("prompt,answer\nWet?,no\nHow many?,3\nSky?,\"['blue', 'azure']\"\n")
+    items = read("csv", tmp_path / "quiz.csv").items
+    assert [(item.answer, item.choices) for item in items] == [(" no", ()), (" 3", ()), (" blue", ())]
+
+
+@pytest.mark.parametrize("choices", [{"endings": ["red", "blue"]}, {"one": "red", "two": "blue"}, {"options": None}])
+@pytest.mark.parametrize("answer", ["B", 1])
+def test_an_answer_that_names_a_choice_is_no_free_answer(tmp_path, choices, answer):
+    path = write_jsonl(tmp_path / "quiz.jsonl", [{"question": "Sky?", "answer": answer} | choices])
+    with pytest.raises(CapprovError, match=r"jsonl:1: every 'answer' is a letter or a digit.*choices: .*completion: "):
+        read("jsonl", path)
 
 
 @pytest.mark.parametrize(

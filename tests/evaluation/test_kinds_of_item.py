@@ -234,6 +234,27 @@ def test_too_many_rows_are_refused_before_the_rest_is_read(tmp_path):
         read("jsonl", tmp_path / "endless.jsonl")
 
 
+def test_a_long_text_that_is_not_used_is_named_and_moves_no_address(study, capsys):
+    row = {"question": "Who?", "choices": [f"A) {'we sing ' * 9}", "B) you"], "answer": 0, "level": "very easy"}
+    first = study([row], "benchmark_results")[0].output("benchmark_results", "mine")
+    assert "not used" not in capsys.readouterr().err
+    pipeline, _ = study([row | {"lecture": "the river sings " * 5}], "benchmark_results")
+    assert "Its column 'lecture' is not used" in capsys.readouterr().err
+    assert pipeline.output("benchmark_results", "mine").fingerprint == first.fingerprint
+
+
+def test_any_accepted_answer_counts_and_the_first_is_the_query(own, tiny_model):
+    model, tokenizer = load(tiny_model)
+    ids = tokenizer("the river", return_tensors="pt").input_ids
+    said = tokenizer.decode(model(ids).logits[0, -1].argmax())
+    benchmark = own(*({"prompt": "the river", "completion": ends} for ends in ([" a b c", said], [" a b c", " d e"])))
+    outcomes = evaluate(benchmark, model, tokenizer).outcomes
+    assert [(outcome.correct, outcome.prediction) for outcome in outcomes] == [(True, said), (False, None)]
+    assert query_request(benchmark, benchmark.items[0], QueryStyle(objective="answer")).completion == " a b c"
+    with pytest.raises(CapprovError, match="margin needs wrong choices"):
+        query_request(benchmark, benchmark.items[0], QueryStyle(objective="margin"))
+
+
 def test_what_is_hard_to_see_in_a_file_is_named(study, capsys):
     prompts = ["a\xa0river", "cafe\u0301", " the", "we"]
     study([{"prompt": prompt, "completion": "sings"} for prompt in prompts], "benchmark_items")

@@ -186,6 +186,33 @@ def test_of_several_lm_eval_targets_the_first_is_the_query(tmp_path):
     assert read("lm_eval", path).items[0].answer == " Ada"
 
 
+WORKED = "A: First add.\n\nStep 2: carry.\n\nThe sum is 9."
+
+
+@pytest.mark.parametrize(
+    ("shots", "asked", "doc"),
+    [
+        (f"Q: One?\n{WORKED}", "Q: How many carts?", {}),
+        (f"Q: One?\n{WORKED}\n\nQ: Two?\n{WORKED}", "Q: Take ten.\n\nHow many carts?", {}),
+        (f"Do these.\n\nQ: One?\nA: 1\n\nQ: Two?\n{WORKED}", "Q: How many carts?", {}),
+        (f"Do these.\n\nQ: One?\n{WORKED}", "Q: How many carts?", {"question": "How many carts?"}),
+        (f"One?\n{WORKED}", "How many carts?", {"question": "How many carts?", "answer": "9"}),
+        ("It rains.\n\nQ: Wet?\nA: yes", "Two carts stand by.\n\nQ: How many carts?", {}),
+        (
+            f"It rains.\n\nQ: Wet?\n{WORKED}",
+            "Two carts stand by.\n\nQ: How many carts?",
+            {"text": ["Two carts  stand by"], "question": "How many carts?"},
+        ),
+    ],
+)
+def test_paragraphs_stay_with_their_solution_or_their_question(tmp_path, shots, asked, doc):
+    arguments = {"gen_args_0": {"arg_0": f"{shots}\n\n{asked}\nA:", "arg_1": {"until": ["Q:"]}}}
+    line = {"doc_id": 0, "doc": doc, "target": "2", "arguments": arguments, "exact_match": 1}
+    path = write_jsonl(tmp_path / "samples_sums.jsonl", [line | {"resps": [["2"]], "filtered_resps": ["2"]}])
+    (item,) = read("lm_eval", path).items
+    assert (item.preamble, item.question) == (f"{shots}\n\n", f"{asked}\nA:")
+
+
 def test_a_compared_variant_of_an_import_is_evaluated_afresh(tiny_model, tmp_path):
     write_jsonl(tmp_path / "samples_quiz.jsonl", [logged_choices(["we", "the"], "0", (-100, -200), 1.0)])
     sections = {

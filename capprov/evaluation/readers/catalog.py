@@ -11,8 +11,9 @@ from capprov.evaluation.items import SHOTS_KEPT, Item, ItemSet
 from capprov.evaluation.readers import layouts
 from capprov.evaluation.readers.answers import counts_from_one
 from capprov.evaluation.readers.cells import required_text
-from capprov.evaluation.readers.columns import to_item
-from capprov.evaluation.readers.doubts import doubts
+from capprov.evaluation.readers.columns import is_text, to_item
+from capprov.evaluation.readers.doubts import doubts, unread_columns
+from capprov.evaluation.readers.free_answers import with_free_answers
 from capprov.evaluation.readers.kinds import KINDS, MMLU_GROUPS, Kind, Question
 from capprov.evaluation.readers.sources import Row, file_rows, find_files, hub_rows, stem, within_limits
 from capprov.messages import CapprovError
@@ -26,11 +27,11 @@ def read_catalogued(settings: BenchmarkSettings) -> ItemSet:
     if len(settings.split) > 1 and settings.path and find_files(settings.path) == [settings.path]:
         raise CapprovError(f"{settings.path}: one file cannot be several splits. Name their folder in `path`.")
     rows = within_limits(_rows(kind, settings, settings.split or [kind.split]))
-    if kind.make_item is to_item and counts_from_one(rows, settings.columns):
-        settings = settings.model_copy(update={"columns": Columns(answer_is="one_based").over(settings.columns)})
+    if is_own := kind.make_item is to_item:
+        settings = settings.model_copy(update={"columns": _completed_mapping(rows, settings.columns)})
     items, left_out = _make_items(kind, settings, rows)
     notes = [] if kind.tried else ["Its column mapping has not been tried on the real files: check `capprov query`."]
-    if kind.make_item is to_item:
+    if is_own:
         notes += doubts(rows, items, settings.columns)
     if left_out:
         notes.append(f"Items that {kind.left_out} are left out: {len(left_out):,}, the first at {left_out[0]}.")
@@ -44,7 +45,17 @@ def read_catalogued(settings: BenchmarkSettings) -> ItemSet:
     if repeated := sum((item.passage, item.question, item.choices) in given for item in items):
         notes.append(f"Items that are also among the solved examples: {repeated}.")
     protocol = replace(kind.protocol, direct_answer=False) if items and items[0].is_text else kind.protocol
-    return ItemSet(tuple(items), tuple(shots), protocol, notes=tuple(notes))
+    unread = unread_columns(rows, items, settings.columns) if is_own else ()
+    return ItemSet(tuple(items), tuple(shots), protocol, notes=tuple(notes), unread_columns=unread)
+
+
+def _completed_mapping(rows: Sequence[Row], columns: Columns) -> Columns:
+    """The user's mapping, with what only the whole file shows."""
+    if not rows or is_text(rows[0], columns):
+        return columns
+    if counts_from_one(rows, columns):
+        return Columns(answer_is="one_based").over(columns)
+    return with_free_answers(rows, columns)
 
 
 def _rows(kind: Kind, settings: BenchmarkSettings, splits: Sequence[str]) -> Iterator[Row]:

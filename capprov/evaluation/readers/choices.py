@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import unicodedata
 from contextlib import suppress
 from itertools import count, takewhile
 from string import ascii_lowercase
@@ -17,6 +18,9 @@ from capprov.study.benchmarks import Columns
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _CHOICE_COLUMN = re.compile(r"(?:(choices?|options?|answer|ans)\.?(\d+|[a-z])|([a-z]))")
+_AFTER_LETTER = r" ?[)\]）、．：]|\s?[.:]\s|\s[-–]\s|(?<=[A-Z])[.:](?![A-Za-z]\.)"
+_OWN_LETTER = re.compile(rf"\s*[(\[（]?(\w)(?:{_AFTER_LETTER})\s*(\S.*)", re.DOTALL)
+"""Such as `A)`, `(a)`, `A.` or `A -`, and then the choice's text. `A.D.` and `a.m.` are texts."""
 
 
 def choice_cells(row: Row, columns: Columns) -> tuple[list[Any], list[str]]:
@@ -40,6 +44,18 @@ def choice_cells(row: Row, columns: Columns) -> tuple[list[Any], list[str]]:
 def require_choice_count(row: Row, choices: int) -> None:
     if not 2 <= choices <= MOST_CHOICES:
         row.refuse(f"an item needs 2 to {MOST_CHOICES:,} choices, and this one has {choices:,}")
+
+
+def without_letters(texts: list[str]) -> list[str]:
+    """The choices' own texts, where each of them starts with its letter, in order."""
+    bare = []
+    for position, text in enumerate(texts):
+        match = _OWN_LETTER.fullmatch(text)
+        letter = match and unicodedata.normalize("NFKC", match[1]).lower()
+        if text.strip() and letter != ascii_lowercase[position : position + 1]:
+            return texts
+        bare.append(match[2] if match else text)
+    return bare
 
 
 def numbered_columns(row: Row) -> dict[str, Any]:

@@ -2,15 +2,17 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from capprov.evaluation.items import Item
+from capprov.evaluation.items import Item, ItemSet
 from capprov.evaluation.readers.answers import positive_answers
 from capprov.evaluation.readers.blanks import UNDERSCORES
 from capprov.evaluation.readers.cells import filled
-from capprov.evaluation.readers.columns import PASSAGES
 from capprov.evaluation.readers.sources import Row
+from capprov.files.chats import is_chat
 from capprov.files.records import field
+from capprov.files.records.fields import spelling, unpacked
 from capprov.study.benchmarks import Columns
 
 _UNSEEN: dict[str, Callable[[Item], object]] = {
@@ -24,10 +26,19 @@ _UNSEEN: dict[str, Callable[[Item], object]] = {
     "an id that ends in .0": lambda item: re.fullmatch(r"\d+\.0", item.query_id),
 }
 """What is hard to see in a file, and still makes another query."""
+_NOTED_PASSAGES = ("context", "passage", "story", "scenario")
+"""A note on one of these is stored with the items, so another name here would move their address."""
+_LONG_TEXT_BYTES = 50
+_ROWS_LOOKED_AT = 200
 
 
 def _words(item: Item) -> str:
-    return "\n".join([item.passage, item.question, item.answer, *item.choices])
+    return "\n".join([item.passage, item.question, item.answer, *item.choices, *item.also_accepted])
+
+
+def _unused(name: str, key: str = "question") -> str:
+    mapping = f'{key}: "{{{name}}} {{{key}}}"'
+    return f"Its column {name!r} is not used. To show it to the model, set `columns: {{{mapping}}}`."
 
 
 def doubts(rows: Sequence[Row], items: Sequence[Item], columns: Columns) -> Iterator[str]:
@@ -37,18 +48,41 @@ def doubts(rows: Sequence[Row], items: Sequence[Item], columns: Columns) -> Iter
             "`columns: {answer_is: index}`, or else `one_based`."
         )
     if rows and not (columns.question or columns.prompt or columns.text or items[0].passage):
-        for name in PASSAGES:
+        for name in _NOTED_PASSAGES:
             if name != columns.subset and filled(field(rows[0].record, name)):
-                yield (
-                    f"Its column {name!r} is not used. "
-                    f'To show it to the model, set `columns: {{question: "{{{name}}} {{question}}"}}`.'
-                )
+                yield _unused(name)
     if columns.blank == "auto" and (blanks := sum(bool(item.blank) for item in items)):
         yield f"Prompts whose blank each choice fills: {blanks:,}. `columns: {{blank: null}}` takes them as written."
 
 
-def doubts_about_text(items: Sequence[Item], columns: Columns) -> Iterator[str]:
+def unread_columns(rows: Sequence[Row], items: Sequence[Item], columns: Columns) -> tuple[str, ...]:
+    """The columns that in many rows hold a long text which is no part of the item."""
+    known = ["id", "prompt", "question", "sentence", "choices", "options", columns.choices, columns.prompt]
+    skipped = {spelling(name) for name in [*known, columns.answer or "answer"] if isinstance(name, str)}
+    looked_at = range(0, len(rows), len(rows) // _ROWS_LOOKED_AT + 1)
+    counts: Counter[str] = Counter()
+    for position in looked_at:
+        read = f"{_words(items[position])}\n{items[position].rationale}"
+        for name, value in rows[position].record.items():
+            if spelling(name) not in skipped and not is_chat(unpacked(value)):
+                # Only its end is looked for, since a choice may have lost its letter.
+                left = [text for text in _texts(value) if text.strip()[-_LONG_TEXT_BYTES // 2 :] not in read]
+                counts[name] += len(" ".join(left).encode()) >= _LONG_TEXT_BYTES
+    return tuple(name for name, count in counts.items() if 4 * count >= len(looked_at))
+
+
+def _texts(value: object) -> list[str]:
+    if isinstance(value, dict | list):
+        return [text for child in (value.values() if isinstance(value, dict) else value) for text in _texts(child)]
+    return [value] if isinstance(value, str) else []
+
+
+def doubts_about_text(data: ItemSet, columns: Columns) -> Iterator[str]:
     """These are printed and not stored: a stored note would move the address of results that are right."""
+    items = data.items
+    for name in data.unread_columns:
+        if not any(_unused(spelling(name)) == note for note in data.notes):
+            yield _unused(name, "text" if items[0].is_text else "prompt" if items[0].verbatim else "question")
     for doubt, applies in _UNSEEN.items():
         if found := [item.query_id for item in items if not item.is_text and applies(item)]:
             yield f"Items with {doubt}, kept as written: {len(found):,}, the first being {found[0]!r}."

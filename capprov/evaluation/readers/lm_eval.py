@@ -12,8 +12,9 @@ from capprov.evaluation.items import Item, ItemSet, Outcome, Protocol
 from capprov.evaluation.metrics import last_number
 from capprov.evaluation.readers.cells import as_text, required_text
 from capprov.evaluation.readers.choices import require_choice_count
+from capprov.evaluation.readers.few_shot import split_shots
 from capprov.evaluation.readers.sources import Row, file_name, file_rows, find_files, within_limits
-from capprov.evaluation.readers.special import split_shots, worked_solution
+from capprov.evaluation.readers.special import worked_solution
 from capprov.files.records import field
 from capprov.messages import CapprovError
 
@@ -65,7 +66,7 @@ def _accuracies(row: Row) -> list[str]:
 def _item(row: Row, query_id: str, subset: str, shares: bool) -> Item:
     """With `shares`, the task's `acc` is the share of probability on the right choices."""
     context = required_text(row, "arguments.gen_args_0.arg_0")
-    preamble, question = split_shots(context)
+    preamble, question = split_shots(context, row.record.get("doc"))
     metrics = {name: row.number(name) for name in _accuracies(row)}
     outcome = Outcome(query_id, subset, next(iter(metrics.values())), metrics=metrics)
     item = Item(query_id, question, "", subset=subset, verbatim=True, preamble=preamble)

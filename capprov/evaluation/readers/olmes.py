@@ -8,8 +8,9 @@ from capprov.evaluation.items import Item, ItemSet, Outcome, Protocol
 from capprov.evaluation.metrics import last_number, sample_metrics
 from capprov.evaluation.readers.cells import required_text
 from capprov.evaluation.readers.choices import require_choice_count
+from capprov.evaluation.readers.few_shot import split_shots
 from capprov.evaluation.readers.sources import Row, file_name, file_rows, find_files, read_document, within_limits
-from capprov.evaluation.readers.special import split_shots, worked_solution
+from capprov.evaluation.readers.special import worked_solution
 from capprov.files.records import field
 from capprov.messages import CapprovError
 from capprov.study.benchmarks import AccuracyMetric
@@ -65,7 +66,10 @@ def _item(rows: list[Row], query_id: str, subset: str) -> Item:
     first = rows[0]
     context = required_text(first, "request.context")
     query = field(first.record, "doc.query")
-    preamble, question = (context[: -len(query)], query) if query and context.endswith(query) else split_shots(context)
+    if query and context.endswith(query):
+        preamble, question = context.removesuffix(query), query
+    else:
+        preamble, question = split_shots(context, first.record.get("doc"))
     if "generate" in required_text(first, "request_type"):
         return _problem(first, Item(query_id, question, "", subset=subset, verbatim=True, preamble=preamble))
     rows = sorted(rows, key=lambda row: row.whole_number("idx"))

@@ -14,9 +14,6 @@ from capprov.files.records import field
 from capprov.files.records.fields import spelling
 from capprov.study.benchmarks import Columns
 
-_CUE = re.compile(r"\n[^\n]{1,20}:$")
-
-
 _GENDERS = {"woman": "f", "girl": "f", "man": "m", "boy": "m"}
 
 
@@ -161,11 +158,3 @@ def stereoset(row: Row, columns: Columns, default_id: str) -> Item | None:
     context = required_text(row, "context")
     prompt = "Sentence:" if "BLANK" in context else context  # an intrasentence choice is the whole sentence
     return Item(default_id, prompt, choices[0], choices, subset=required_text(row, "bias_type"), verbatim=True)
-
-
-def split_shots(context: str) -> tuple[str, str]:
-    """The few-shot text and the bare question. If no earlier block has the same closing cue, there are no shots."""
-    cue = _CUE.search(context)
-    last_shot = context.rfind(cue[0], 0, cue.start()) if cue else -1
-    gap = context.find("\n\n", last_shot) if last_shot >= 0 else -1
-    return (context[: gap + 2], context[gap + 2 :]) if gap >= 0 else ("", context)

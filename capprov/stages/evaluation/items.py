@@ -86,7 +86,7 @@ class BenchmarkItems(Stage):
             for item in (item for item in data.items if not item.verbatim):
                 require_letters(benchmark, item)
         is_own = settings.kind in (*FILE_KINDS, "hub") and not settings.variant_of
-        for note in (*data.notes, *doubts_about_text(data.items if is_own else (), settings.columns)):
+        for note in (*data.notes, *(doubts_about_text(data, settings.columns) if is_own else ())):
             console.print(f"{name}: {note}")
         (out / _ITEMS_FILE).write_bytes(ITEM_SET.dump_json(data))
         rows = [{"benchmark": name, **vars(item), "question": with_passage(item, item.question)} for item in data.items]

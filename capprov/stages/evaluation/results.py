@@ -4,14 +4,15 @@ import json
 import math
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from capprov.evaluation.gate import Measure, Ruling, all_measures, constant_answer_score, measure, rule
 from capprov.evaluation.items import LOSS, Benchmark, Outcome
-from capprov.evaluation.prompts import query_request, uses_chat
+from capprov.evaluation.prompts import query_request, query_template
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import console
 from capprov.models.loading import load_model, load_tokenizer, matmul_precision
+from capprov.models.tokens import Templated
 from capprov.schemas.evaluation import BENCHMARK_GATE, BENCHMARK_METRICS, BENCHMARK_PREDICTIONS, BENCHMARK_QUERIES
 from capprov.stages.evaluation.items import QUERY_SETS, Benchmarks, query_set_key, query_set_name, runs_evaluator
 from capprov.stages.models import ModelPins, Preflight, pinned_model
@@ -19,9 +20,12 @@ from capprov.stages.precision import AutoPrecision
 from capprov.store import Output, fingerprint
 from capprov.study import Study
 from capprov.study.attribution import Precision, Role
-from capprov.study.benchmarks import BenchmarkSettings
+from capprov.study.benchmarks import BenchmarkSettings, EvaluationSettings, QueryStyle
 
+_Asking = TypeVar("_Asking", QueryStyle, EvaluationSettings)
 _DISTRACTORS_FILE = "distractors.json"
+_CHATS_FILE = "chats.json"
+"""The ids of the queries whose prompts are `Templated`."""
 _THEIR_PROMPTS_FILE = "distractor_prompts.json"
 
 
@@ -53,19 +57,28 @@ class BenchmarkResults(Stage):
         settings, benchmark = self.benchmarks.sets[name], self.benchmarks[name]
         style, evaluated, reasons = settings.queries, runs_evaluator(benchmark), _reasons(benchmark, settings)
         resolve, evaluation = self.auto.resolve, benchmark.evaluation
-        needs_model = evaluated or reasons or uses_chat(style)
+        template = query_template(style)
+        needs_model = evaluated or reasons or template
+        follows_documents = template == "auto" or (evaluated and evaluation.chat_template == "auto")
         return {
             "items": self.benchmarks.items.output,
-            "queries": [style.variant == "instruct_cot", style.form, style.shots, uses_chat(style)],
+            "queries": [style.variant == "instruct_cot", style.form, style.shots, template],
             "reasoning": [style.reasoning_tokens, resolve(self.reasoning_precision)] if reasons else None,
             "evaluation": [benchmark, resolve(evaluation.precision)] if evaluated else evaluation.enabled,
             "model": self._model(settings.model_role, evaluation.max_tokens) if needs_model else None,
             **style.model_dump(include={"objective"}),
             **({"metric": LOSS} if evaluated and benchmark.continues_passages else {}),
+            **({"template_of": pinned_model(self.pins, "documents")} if follows_documents else {}),
         }
 
     def _model(self, role: Role, max_tokens: int | None) -> str:
         return pinned_model(self.pins, role).reading(max_tokens or math.inf)
+
+    def _following_documents(self, settings: _Asking) -> _Asking:
+        """Turns `auto` off if the document model has no chat template, even though the query model may have one."""
+        if settings.chat_template == "auto" and not load_tokenizer(pinned_model(self.pins, "documents")).chat_template:
+            return settings.model_copy(update={"chat_template": False})
+        return settings
 
     @classmethod
     def uses_gpu(cls, study: Study) -> bool:
@@ -85,13 +98,15 @@ class BenchmarkResults(Stage):
     ) -> tuple[Benchmark, list[dict[str, Any]]]:
         """The benchmark, with the model's own reasoning if it needs that, and its rows of `benchmark_queries`."""
         settings = self.benchmarks.sets[benchmark.name]
-        pin, style = pinned_model(self.pins, settings.model_role), settings.queries
+        pin, style = pinned_model(self.pins, settings.model_role), self._following_documents(settings.queries)
+        if runs_evaluator(benchmark):
+            benchmark = replace(benchmark, evaluation=self._following_documents(benchmark.evaluation))
         if _reasons(benchmark, settings):
             from capprov.evaluation.reasoning import with_reasoning
 
             with matmul_precision(precision := precision or self.auto.resolve(self.reasoning_precision)):
                 benchmark = with_reasoning(benchmark, style, load_model(pin, precision), load_tokenizer(pin))
-        tokenizer = load_tokenizer(pin) if uses_chat(style) else None
+        tokenizer = load_tokenizer(pin) if query_template(style) else None
         queries = []
         for item in benchmark.items:
             request = query_request(benchmark, item, style, tokenizer)
@@ -137,6 +152,9 @@ class BenchmarkResults(Stage):
             facts["truncated"] = sum(outcome.truncated for outcome in outcomes)
         if benchmark.items[0].is_text:  # they are cut otherwise than a query with the same words
             facts["texts"], asked = len(queries), [*asked, ["texts"]]
+        if chats := [query["query_id"] for query in queries if isinstance(query["prompt"], Templated)]:
+            (out / _CHATS_FILE).write_text(json.dumps(chats))
+            asked.append(chats)
         return facts | {"queries_digest": fingerprint(asked + distractors)}
 
 
@@ -148,6 +166,10 @@ def stored_queries(results: Output) -> list[dict[str, Any]]:
     queries = results.table("benchmark_queries").to_pylist()
     if results.facts.get("texts"):
         return [query | {"is_text": True} for query in queries]
+    if _CHATS_FILE in results.names:
+        chats = set(json.loads(results.file(_CHATS_FILE).read_text()))
+        for query in queries:
+            query |= {"prompt": Templated(query["prompt"])} if query["query_id"] in chats else {}
     if _DISTRACTORS_FILE in results.names:
         for query, distractors in zip(queries, json.loads(results.file(_DISTRACTORS_FILE).read_text()), strict=True):
             query["distractors"] = distractors

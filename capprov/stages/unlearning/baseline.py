@@ -103,7 +103,8 @@ class Examination(Inputs):
     def asked(self, name: str) -> Benchmark:
         """Without a chat template that was meant for the query model: the base model seldom has one."""
         benchmark = self.benchmarks[name]
-        if self.query_model and self.benchmarks.sets[name].model_role == "queries":
+        asks_another = self.query_model and self.benchmarks.sets[name].model_role == "queries"
+        if asks_another and benchmark.evaluation.chat_template != "auto":
             untemplated = benchmark.evaluation.model_copy(update={"chat_template": False})
             return self.held_out.cached(("asked", name), lambda: replace(benchmark, evaluation=untemplated))
         return benchmark
