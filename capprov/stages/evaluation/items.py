@@ -86,7 +86,7 @@ class BenchmarkItems(Stage):
             for item in (item for item in data.items if not item.verbatim):
                 require_letters(benchmark, item)
         is_own = settings.kind in (*FILE_KINDS, "hub") and not settings.variant_of
-        for note in (*data.notes, *doubts_about_text(data.items if is_own else (), settings.columns)):
+        for note in (*data.notes, *(doubts_about_text(data, settings.columns) if is_own else ())):
             console.print(f"{name}: {note}")
         if len(data.items) == settings.limit and "limit" not in settings.model_fields_set and not settings.variant_of:
             console.print(f"{name}: {settings.limit} items are drawn. Set its `limit` for more, or to null for all.")
