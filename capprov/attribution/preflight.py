@@ -61,8 +61,7 @@ def inspect_model(pin: ModelPin, settings: AttributionSettings) -> Architecture:
         tables = []
     if [table.ndim for table in tables] != [2, 2]:
         raise CapprovError(f"{pin.name} is not a plain language model: it lacks one embedding and one head for tokens")
-    if not load_tokenizer(pin)("A test.", add_special_tokens=False)["input_ids"]:
-        raise CapprovError(f"{pin.name} has no tokenizer files")
+    load_tokenizer(pin)  # which refuses a model without one
     context = context_length(model)
     for key in ("max_tokens", "max_query_tokens"):
         if context and (getattr(settings, key) or 0) > context:

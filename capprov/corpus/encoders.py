@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from capprov.messages import Advance, CapprovError, progress
 from capprov.models.batching import batches_by_length, read_ahead
-from capprov.models.loading import any_length_attention, load_tokenizer, load_weights
+from capprov.models.loading import any_length_attention, load_config, load_tokenizer, load_weights
 from capprov.models.memory import forward_bytes, shrinking, tokens_that_fit, upload
 from capprov.models.pins import ModelPin
 from capprov.models.tokens import encode_documents
@@ -31,7 +31,7 @@ def _load(pin: ModelPin, auto_class: Any) -> Any:
             raise CapprovError(
                 f"{pin.name} runs Python code from its repository. Allow it with labels.trust_remote_code: true."
             )
-    config = pin.load(AutoConfig)
+    config = load_config(pin)
     for switch in _XFORMERS_SWITCHES:
         if hasattr(config, switch):
             setattr(config, switch, False)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import safe_open
 
 from capprov.messages import CapprovError
+from capprov.models.checkpoints import require_all_placed
 
 if TYPE_CHECKING:
     from capprov.models.pins import ModelPin
@@ -67,6 +68,9 @@ def merged(model: Any, adapter: ModelPin) -> Any:
             adapted = PeftModel.from_pretrained(model, adapter.name, revision=adapter.commit)
         for lacking in (one for one in warned if "missing adapter keys" in str(one.message)):
             raise ValueError(lacking.message)  # peft would go on, with those layers not adapted
+        listed = "".join(str(one.message).partition("unexpected adapter keys")[2] for one in warned)
+        unused = re.findall(r"'(?:base_model\.model\.)?([^']+)'", listed)
+        require_all_placed(model, unused, "it", "adapter_config.json")
         if adapted.active_peft_config.is_prompt_learning:
             raise ValueError("it is a learnt prompt, which changes no weights")
         _untie_if_adapted(model)

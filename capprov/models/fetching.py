@@ -9,8 +9,8 @@ from capprov.messages import CapprovError, progress
 from capprov.models.folders import decides_the_model
 from capprov.models.pins import ModelPin
 
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
+MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 """Each in the order in which the loader looks, so that weights in a second format are left on the Hub."""
 _ABANDONED_SECONDS = 3600
 
@@ -20,16 +20,13 @@ def fetch_weights(pin: ModelPin) -> list[Path]:
     files = fetch_weights(pin.base) if pin.base else []
     if pin.is_local:
         return files
-    names = _ADAPTERS if pin.has_adapter else _WEIGHTS
+    names = ADAPTER_FILES if pin.has_adapter else MODEL_FILES
     if not (first := next(filter(None, map(pin.file, names)), None)):
         raise CapprovError(f"cannot fetch the weights of {pin.name}: the Hub gives none of {', '.join(names)}")
     _remove_abandoned_downloads(first.parents[2] / "blobs")
     if first.suffix != ".json":
         return [*files, first]
-    try:
-        shards = sorted(set(json.loads(first.read_bytes())["weight_map"].values()))
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise CapprovError(f"{first.name} of {pin.name} has no weight_map") from None
+    shards = shard_names(pin, first)
     with progress(f"Fetching {pin.name}", len(shards), "files") as advance:
         for name in shards:
             if not (path := pin.file(name)):
@@ -37,6 +34,13 @@ def fetch_weights(pin: ModelPin) -> list[Path]:
             files.append(path)
             advance(1)
     return files
+
+
+def shard_names(pin: ModelPin, index: Path) -> list[str]:
+    try:
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise CapprovError(f"{index.name} of {pin.name} has no weight_map") from None
 
 
 def _remove_abandoned_downloads(blobs: Path) -> None:

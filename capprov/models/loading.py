@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from capprov.messages import CapprovError
 from capprov.models.adapters import fit_vocabulary, merged
+from capprov.models.checkpoints import require_all_placed, require_one_set_of_weights
 from capprov.models.pins import ModelPin
 
 if TYPE_CHECKING:
@@ -20,6 +21,19 @@ if TYPE_CHECKING:
     from capprov.study.attribution import Precision
 
 _Value = TypeVar("_Value")
+_VOCABULARY_FILES = (
+    "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "sentencepiece.bpe.model",
+    "tekken.json", "tiktoken.model",
+)  # fmt: skip
+_PLAIN_RUNNING = {
+    "gradient_checkpointing": False,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "output_router_logits": False,
+    "return_dict": True,
+    "_experts_implementation": None,
+}
+"""Keys that a trainer may leave in config.json. They say how the model was run, and not what it computes."""
 
 
 def device() -> torch.device:
@@ -32,11 +46,38 @@ def device() -> torch.device:
 def load_tokenizer(pin: ModelPin) -> Any:
     from transformers import AutoTokenizer
 
+    source = pin.tokenizer_source
+    lacking = CapprovError(f"{source.name} has no tokenizer files. Save the model's tokenizer there too.")
+    if not any(map(source.file, ("tokenizer_config.json", *_VOCABULARY_FILES))):
+        raise lacking
     tokenizer = pin.load(AutoTokenizer)
+    # Without its vocabulary, transformers makes a tokenizer of the special tokens and at most a mark for spaces.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1 and not any(map(source.file, _VOCABULARY_FILES)):
+        raise lacking
     of_processor = not tokenizer.chat_template and "processor_class" in tokenizer.init_kwargs
     if of_processor and (path := pin.file("chat_template.json")):  # where models of text and images keep theirs
         tokenizer.chat_template = json.loads(path.read_bytes()).get("chat_template")
     return tokenizer
+
+
+def load_config(pin: ModelPin) -> Any:
+    """The model's configuration, without what only says how its trainer ran it."""
+    from transformers import AutoConfig
+
+    config = pin.load(AutoConfig, output_attentions=False)
+    _reset_running_keys(config)
+    return config
+
+
+def _reset_running_keys(config: Any) -> None:
+    for key, value in _PLAIN_RUNNING.items():
+        if hasattr(config, key):
+            setattr(config, key, value)
+    if config._attn_implementation not in (None, "eager", "sdpa"):  # `eager` stays, since only it caps Gemma 2's scores
+        config._attn_implementation = None
+    for name in config.sub_configs:
+        if part := getattr(config, name, None):
+            _reset_running_keys(part)
 
 
 def load_weights(pin: ModelPin, auto_class: Any, advice: str, **options: Any) -> tuple[Any, dict[str, Any]]:
@@ -47,10 +88,12 @@ def load_weights(pin: ModelPin, auto_class: Any, advice: str, **options: Any) ->
     """
     import torch
 
+    require_one_set_of_weights(pin)
     try:
         model, report = pin.load(
             auto_class, device_map=device(), use_kernels=False, output_loading_info=True, **options
         )
+        require_all_placed(model, report["unexpected_keys"], pin.root.name, "config.json")
         return reduce(merged, pin.adapters, model), report
     except CapprovError as error:
         if not isinstance(error.__context__, torch.OutOfMemoryError):
@@ -72,9 +115,10 @@ def language_model_class(config: Any) -> Any:
 
 def weightless_model(pin: ModelPin) -> Any:
     import torch
-    from transformers import AutoConfig
 
-    config = pin.load(AutoConfig)
+    if pin.root.is_local:  # the weights of a model on the Hub are not here yet
+        require_one_set_of_weights(pin)
+    config = load_config(pin)
     if getattr(config, "quantization_config", None):
         raise CapprovError(f"{pin.name} is quantised. Gradients need the model's full weights.")
     if any(name.endswith(("MaskedLM", "Classification")) for name in config.architectures or ()):
@@ -96,13 +140,12 @@ def weightless_model(pin: ModelPin) -> Any:
 def load_fresh_model(pin: ModelPin, precision: Precision = "fp32") -> Any:
     """A frozen causal language model in evaluation mode, on CUDA if there is one, that the caller may change."""
     import torch
-    from transformers import AutoConfig
 
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     smaller = "" if precision == "bf16" else ", or set both attribution.precision and evaluation.precision to bf16"
     advice = f" in {precision}. Use a larger GPU{smaller}."
-    kind = language_model_class(pin.load(AutoConfig))
-    model, report = load_weights(pin, kind, advice, dtype=dtype, ignore_mismatched_sizes=True)
+    kind = language_model_class(config := load_config(pin))
+    model, report = load_weights(pin, kind, advice, config=config, dtype=dtype, ignore_mismatched_sizes=True)
     for name, stored, expected in sorted(report["mismatched_keys"]):  # transformers' own error does not say which
         raise CapprovError(f"{pin.name}: {name} has the shape {list(stored)}, but config.json needs {list(expected)}")
     if missing := sorted(report["missing_keys"]):

@@ -81,6 +81,11 @@ class ModelPin:
         """The model under all adapters."""
         return self.base.root if self.base else self
 
+    @property
+    def tokenizer_source(self) -> ModelPin:
+        """An adapter without a tokenizer of its own has that of its base."""
+        return self.base.tokenizer_source if self.base and not self.file("tokenizer_config.json") else self
+
     def file(self, name: str) -> Path | None:
         if self.is_local:
             return path if (path := Path(self.name, name)).is_file() else None
@@ -94,7 +99,7 @@ class ModelPin:
             options["revision"] = self.revision
         elif {self.revision, self.without_notes}.isdisjoint(folder_digests(Path(self.name), self.trust_remote_code)):
             raise CapprovError(f"the files of the model {self.name} changed after it was pinned. Run the study again.")
-        if self.base and not (auto_class.__name__ == "AutoTokenizer" and self.file("tokenizer_config.json")):
+        if self.base and not (auto_class.__name__ == "AutoTokenizer" and self.tokenizer_source is self):
             return self.base.load(auto_class, **{key: value for key, value in options.items() if key != "revision"})
         if self.has_adapter and auto_class.__name__.startswith("AutoModel"):
             options["adapter_kwargs"] = {"subfolder": "none"}  # or transformers finds the adapter, and attaches it

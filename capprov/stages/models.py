@@ -207,8 +207,8 @@ class Preflight(_ModelCheck):
     """
 
     name = "preflight"
-    version = 2
-    released_versions = {"5f8daaf": 1}
+    version = 3
+    released_versions = {"5f8daaf": 1, "2b315bc": 2}
     tables = {"model_modules": MODEL_MODULES}
     after = (ModelFiles,)
     gpu = True
