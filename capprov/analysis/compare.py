@@ -1,6 +1,6 @@
-"""Contrast statistics over bin-score files, which may come from different studies, models or corpora."""
+"""Contrast statistics over maps, such as bin-score files from different studies, models or corpora."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from capprov.analysis import contrasts
 from capprov.analysis.bin_files import read_bin_files
 from capprov.analysis.correlation import FEWEST_BINS
+from capprov.analysis.maps import Bins, Row
 from capprov.messages import CapprovError
 
 _MOST_DRAWS, _MOST_DRAWN_BINS = 1_000_000, 600_000_000
@@ -19,7 +20,14 @@ def compare_files(
 ) -> dict[str, Any]:
     """What `capprov compare --json` prints. Neither the order of the files nor that of their rows changes a number."""
     files = read_bin_files([str(path) for path in paths], encoding)
-    maps, bins = files.maps, files.bins
+    return compare_maps(files.maps, files.bins, {}, draws, seed) | {"notes": files.notes}
+
+
+def compare_maps(
+    maps: contrasts.Maps, bins: Bins, tests: Mapping[tuple[str, str], Row], draws: int, seed: int
+) -> dict[str, Any]:
+    """`tests` are those of `delta_noise`. Without one a Delta has no `p_value`: scores alone cannot tell a map that
+    differs from one that is only noisier."""
     if draws > (most := min(_MOST_DRAWS, _MOST_DRAWN_BINS // len(bins))):
         raise CapprovError(f"--draws: with {len(bins):,} bins the limit is {most:,}")
     for a, b in combinations(maps, 2):
@@ -35,14 +43,15 @@ def compare_files(
         "leverage": {row.pop("benchmark"): row for row in contrasts.leverage(maps, bins)},
         "gap": {"topic": {}, "format": {}},
         "bins": {name: int(np.isfinite(z).sum()) for name, z in maps.items()},
-        "notes": files.notes,
+        "notes": [],
     }
     for row in contrasts.correlations(maps, draws=0):
         for kind in ("pearson", "spearman"):
             result[kind][row["benchmark"]][row["other"]] = row[kind]
     for row in contrasts.deltas(maps, bins, draws, seed):
-        found = {"value": row["delta"], "low": row["low"], "high": row["high"], "p_value": row["permutation_p"]}
-        result["delta"][row["level"]][row["benchmark"]] = found
+        found = {"value": row["delta"], "low": row["low"], "high": row["high"]}
+        found["p_value"] = tests.get((row["benchmark"], row["level"]), {}).get("p_value")
+        result["delta"][row["level"]][row["benchmark"]] = found | {"permutation_p": row["permutation_p"]}
     for row in contrasts.gaps(maps, bins, draws, seed):
         found = {"value": row["gap"], "low": row["low"], "high": row["high"]}
         result["gap"][row["axis"]].setdefault(row["benchmark"], {})[row["label"]] = found

@@ -126,6 +126,14 @@ class Pipeline(pipeline.Pipeline):
             settings = self.study.analysis
             return Comparison(*compare_studies(self, other, settings.draws, settings.seed), self.study.taxonomy)
 
+    def contrasts(self, draws: int = 10_000, seed: int = 0) -> dict[str, Any]:
+        """How its benchmarks' maps differ from each other, as `capprov compare STUDY --json` prints it."""
+        from capprov.stages.analysis.comparison import contrast_benchmarks
+
+        with self._needing_results():
+            self.table_files("bin_matrices")
+            return contrast_benchmarks(self, draws, seed)
+
     def plan(self, hours: float | None = None, tflops: float | None = None, h100: bool = False) -> dict[str, Any]:
         """A table of `stages`, and `notes`. With `hours`, also the `docs_per_bin` that fits and its `reliability`."""
         from capprov.planning.budget import fit_budget

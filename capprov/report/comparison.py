@@ -38,7 +38,7 @@ def comparison_section(inputs: ReportInputs) -> Section:
         f"This study's map less that of {other}, each in standard deviations of itself without noise. A dot marks a "
         "bin that moved, at a false discovery rate of 5%."
     )
-    findings, blocks = [], list[Block](row["note"] for row in inputs.rows("comparison_notes"))
+    findings, blocks = [row["note"] for row in inputs.rows("comparison_notes")], list[Block]()
     for (name,), own in grouped(rows, "benchmark").items():
         moved = sorted((row for row in own if row["moved"]), key=lambda row: -abs(row["difference"]))
         amounts = [count(len(some), level) for (level,), some in grouped(moved, "level").items()]

@@ -12,9 +12,9 @@ from capprov.schemas.rows import grouped
 from capprov_assets.commands.options import EncodingOption, RootOption, is_study_file
 
 _GAPS_SHOWN, _MOVES_SHOWN = 3, 15
-_ASSUMES = (
-    "p is the paper's permutation test. It assumes independent bins and equally noisy maps, and is too small when\n"
-    "noise moves whole topics or formats, or one map is noisier. These files hold no measure of noise."
+_UNTESTED = (
+    "A Delta without a p is untested, and may only show that one map is noisier. The test needs a measure of each\n"
+    "map's noise, which CSV files lack: `capprov compare STUDY` has it."
 )
 
 
@@ -23,20 +23,21 @@ def compare(
         list[str],
         typer.Argument(
             metavar="FILE...",
-            help="Two study files, or CSVs with topic_label, format_label, and zscore or mean_score, as "
+            help="One or two study files, or CSVs with topic_label, format_label, and zscore or mean_score, as "
             "`export --what bins` writes them.",
         ),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    draws: Annotated[int, typer.Option(min=100, help="For CSVs: bootstrap draws and permutations.")] = 10_000,
+    draws: Annotated[int, typer.Option(min=100, help="For contrasts: bootstrap draws and permutations.")] = 10_000,
     seed: Annotated[int, typer.Option(min=0, help="Seeds those draws.")] = 0,
     encoding: EncodingOption = None,
     root: RootOption = None,
 ) -> None:
-    """What moved between two studies of one sample, or contrast statistics over bin-score CSVs of any origin."""
-    if any(map(is_study_file, files)):
-        if len(files) != 2 or not all(map(is_study_file, files)):
-            raise CapprovError("give two study files, or CSV files alone")
+    """What moved between two studies of one sample, or contrasts among the maps of one study or of any CSVs."""
+    studies = list(filter(is_study_file, files))
+    if studies and (studies != files or len(studies) > 2):
+        raise CapprovError("give one or two study files, or CSV files alone")
+    if len(studies) == 2:
         comparison = open_study(files[0], root).compare(files[1])
         for note in comparison.notes:
             console.print(f"note: {note}")
@@ -45,7 +46,9 @@ def compare(
         return
     from capprov.analysis.compare import compare_files
 
-    result = compare_files(files, draws, seed, encoding)
+    result = (
+        open_study(files[0], root).contrasts(draws, seed) if studies else compare_files(files, draws, seed, encoding)
+    )
     for note in result["notes"]:
         console.print(f"note: {note}")
     print(json.dumps(result, indent=1, allow_nan=False) if as_json else _describe(result))
@@ -86,7 +89,9 @@ def _describe(result: dict[str, Any]) -> str:
     ]
     title = "Delta: the mean r among the others minus the mean r to them, with a 95% interval over bins"
     if deltas:
-        parts += [text_table(title, ["", "level", "Delta", "p"], deltas), _ASSUMES]
+        parts.append(text_table(title, ["", "level", "Delta", "p"], deltas))
+        if any(one["p_value"] is None for found in result["delta"].values() for one in found.values()):
+            parts.append(_UNTESTED)
     else:
         parts.append("Delta needs at least three maps.")
     gaps = [

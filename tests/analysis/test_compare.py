@@ -38,7 +38,7 @@ def test_the_command_reproduces_the_appendix(published):
     assert (round(delta["grid"]["low"], 2), round(delta["grid"]["high"], 2)) == (0.34, 0.96)
     assert (delta["format"]["low"], delta["format"]["high"]) == pytest.approx((0.35, 1.07), abs=0.05)
     assert (delta["topic"]["low"], delta["topic"]["high"]) == pytest.approx((0.13, 0.88), abs=0.05)
-    assert delta["grid"]["p_value"] == pytest.approx(1e-4, rel=0.01)
+    assert delta["grid"]["permutation_p"] == pytest.approx(1e-4, rel=0.01)
     assert [name for name, found in result["delta"]["grid"].items() if found["value"] > 0] == ["socialiqa"]
     gaps = result["gap"]["format"]["socialiqa"] | result["gap"]["topic"]["socialiqa"]
     for label, (value, low, high) in {
@@ -117,6 +117,14 @@ def test_statistics_equal_their_definitions_on_a_grid_that_is_not_square(tmp_pat
     assert result["gap"]["topic"]["a"]["t1"]["value"] == pytest.approx((z[0] - z[1:].mean(0))[1::3].mean())
     assert result["leverage"]["a"]["delta_without"] == pytest.approx(delta(np.delete(z, np.abs(z[0]).argmax(), 1)))
     assert result["register_loading"]["a"] is None
+
+
+def test_files_give_no_p_value_for_a_map_that_may_only_be_noisier(tmp_path):
+    rng = np.random.default_rng(0)
+    truth, noise = rng.normal(size=120), {"a": 0.2, "b": 0.2, "c": 0.2, "d": 2}
+    paths = [write_map(tmp_path / f"{name}.csv", rng.normal(truth, size)) for name, size in noise.items()]
+    found = compare_files(paths, 200)["delta"]["grid"]["d"]
+    assert found["permutation_p"] < 0.01 and found["p_value"] is None
 
 
 def test_studies_with_equal_file_names_and_other_empty_bins(tmp_path):

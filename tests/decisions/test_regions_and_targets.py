@@ -2,12 +2,13 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
 import torch
 from analysis_support import evidence_of, grid, simulate
-from decisions_support import command, planted_study
+from decisions_support import command, planted_study, words_of
 from support import corpus_rows, question_rows, save_tiny_model, write_jsonl, write_study
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
@@ -163,6 +164,42 @@ def test_other_documents_and_other_queries_are_noted(study, tmp_path, tiny_model
     other.run("bin_matrices")
     queries, sample = study.compare(other).notes
     assert queries.endswith("come from them: beta.") and " of 36 documents" in sample
+    assert "sample.seed is 42 in the first and 7 in the second" in sample
+
+
+def test_the_settings_that_differ_are_named_unless_they_change_no_map(study, tmp_path, tiny_model):
+    attribution = {"max_tokens": 16, "projections": 4, "preconditioner": {"docs": 30}, "top_k": 3, "batch_tokens": 99}
+    sections = {
+        "attribution": attribution,
+        "queries": {"objective": "text"},
+        "report": {"compare_with": str(study.file)},
+    }
+    other = planted_study(tmp_path, tiny_model, study.store.root, name="other", **sections)
+    other.run()
+    note = study.compare(other).notes[0]
+    assert re.findall(r"([\w.]+) is (\S+) in the first and (\S+) in", note) == [
+        ("attribution.max_tokens", "32", "16"),
+        ("attribution.preconditioner.docs", "40", "30"),
+        ("queries.objective", '"answer"', '"text"'),
+    ]
+    assert note in other.table("findings")["finding"].to_pylist()
+
+
+def test_one_study_gives_each_delta_the_test_against_its_noise(study, tmp_path, tiny_model):
+    rng, names = random.Random(2), ["rivers", "gardens", "markets"]
+    for name in names:
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"text": words_of(name, rng, 14)} for _ in range(16)])
+    benchmarks = {name: {"kind": "jsonl", "path": f"{name}.jsonl"} for name in names}
+    pipeline = planted_study(tmp_path, tiny_model, study.store.root, name="three", benchmarks=benchmarks)
+    pipeline.run("contrasts")
+    printed, rows = (
+        json.loads(command("compare", pipeline, "--json").stdout)["delta"],
+        pipeline.table("deltas").to_pylist(),
+    )
+    assert any(row["p_value"] for row in rows)
+    for row in rows:
+        found = printed[row["level"]][row["benchmark"]]
+        assert (found["value"], found["p_value"]) == pytest.approx((row["delta"], row["p_value"]))
 
 
 def test_samples_of_different_sizes_are_refused(study, tmp_path, tiny_model):

@@ -1,10 +1,12 @@
-"""What moved between two studies of one sample: for `capprov compare`, and as a stage for the report."""
+"""Comparing the maps of studies: for `capprov compare`, and as a stage for the report."""
 
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
+import numpy as np
 import pyarrow as pa
 
 from capprov.files.database import connect
@@ -16,10 +18,33 @@ from capprov.schemas.requests import MOVEMENT
 from capprov.stages import study_on
 from capprov.stages.analysis.matrices import BinMatrices, MapEvidence
 from capprov.stages.evaluation.items import query_set_key
+from capprov.study.base import Settings
 
 _SHARED = """
     SELECT count(*), count(b.doc_id) FROM a LEFT JOIN b USING (doc_id, "sample") WHERE "sample" = 'working_set'
 """
+_BESIDE_THE_MAPS = {
+    "name", "model", "evaluation", "analysis", "report", "unlearning", "mixtures", "compute", "schedule", "example",
+    "benchmarks", "probes", "queries", "corpus.paths", "corpus.files_per_batch", "labels.taxonomy", "sample.wave_size",
+    "attribution.engine", "attribution.keep_index", "attribution.top_k", "attribution.query_top_k",
+    "attribution.batch_tokens", "attribution.checkpoint_seconds", "attribution.preconditioner.docs_per_partition",
+}  # fmt: skip
+"""Keys that change no map, or that are compared by what they lead to. Any other key that differs is named."""
+
+
+def contrast_benchmarks(pipeline: Pipeline, draws: int, seed: int) -> dict[str, Any]:
+    """What `compare_files` gives for a study's benchmarks, and each Delta's test against the study's noise."""
+    from capprov.analysis.compare import compare_maps
+    from capprov.analysis.contrasts import delta_noise
+    from capprov.analysis.noise import noisy_map
+
+    evidence, analysis = MapEvidence(pipeline), pipeline.study.analysis
+    maps = {name: z for name, z in evidence.column("zscore").items() if name in pipeline.study.benchmarks}
+    if not (maps := {name: z for name, z in maps.items() if np.isfinite(z).any()}):
+        raise CapprovError(f"the study {pipeline.study.name!r} has no map with two bins of different scores")
+    noisy = {name: noisy_map(evidence.of(name), analysis.draws, analysis.seed, name).standardized() for name in maps}
+    tests = delta_noise(noisy, evidence.bins[evidence.of(next(iter(maps))).filled])
+    return compare_maps(maps, evidence.bins, tests, draws, seed)
 
 
 def compare_studies(first: Pipeline, second: Pipeline, draws: int, seed: int) -> tuple[pa.Table, list[str]]:
@@ -46,17 +71,41 @@ def _other_differences(first: Pipeline, second: Pipeline, names: list[str]) -> I
     def digests(name: str) -> set[object]:
         return {one.output("benchmark_results", query_set_key(name)).facts["queries_digest"] for one in (first, second)}
 
+    with connect({"a": first.table_files("sampling_plan"), "b": second.table_files("sampling_plan")}) as db:
+        [(documents, shared)] = db.execute(_SHARED).fetchall()
+    differing = dict(_differing_keys(first.study, second.study))
+    for name in names:
+        styles = (one.study.query_sets[name].queries for one in (first, second))
+        differing |= dict(_differing_keys(*styles, prefix="queries."))
+    sampling = [differing.pop(key) for key in list(differing) if key.startswith("sample.") and shared < documents]
+    if differing:
+        clauses = "; ".join(differing.values())
+        yield f"The studies' settings differ, so a move may come from them and not from the model: {clauses}."
     if alone := sorted(first.study.query_sets.keys() ^ second.study.query_sets.keys()):
         yield f"In one study only, so not compared: {first_few(alone)}."
     if changed := [name for name in names if len(digests(name)) > 1]:
         yield f"The queries differ between the studies, so a move may come from them: {first_few(changed)}."
-    with connect({"a": first.table_files("sampling_plan"), "b": second.table_files("sampling_plan")}) as db:
-        [(documents, shared)] = db.execute(_SHARED).fetchall()
     if shared < documents:
         yield (
             f"The samples share only {shared:,} of {documents:,} documents, so less of their noise cancels, and a move "
-            "may come from the corpus."
+            f"may come from the corpus.{''.join(f' {text}.' for text in sampling)}"
         )
+
+
+def _differing_keys(first: Settings, second: Settings, *, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each key that differs, and a clause that says how."""
+    for name in type(first).model_fields:
+        key, values = prefix + name, [getattr(side, name) for side in (first, second)]
+        if key in _BESIDE_THE_MAPS or values[0] == values[1]:
+            continue
+        if all(isinstance(value, Settings) for value in values):
+            yield from _differing_keys(*values, prefix=f"{key}.")
+        else:
+            before, after = (
+                "set" if isinstance(one, Settings) else json.dumps(one, default=str, ensure_ascii=False)
+                for one in values
+            )
+            yield key, f"{key} is {before} in the first and {after} in the second"
 
 
 class Comparison(Stage):
@@ -66,6 +115,8 @@ class Comparison(Stage):
     """
 
     name = "comparison"
+    version = 2
+    released_versions = {"2b315bc": 1}
     tables = {
         name: table(text("other", "The name of the study that is the first here. This one is the second."), *MOVEMENT),
         "comparison_notes": table(text("note", "What differs between the studies besides the model.")),
