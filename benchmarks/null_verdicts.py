@@ -85,7 +85,7 @@ def unlearning_study(seed: int, topics: int) -> Alarms:
     for extra in (0, 20):
         outcomes = [
             {"run": at, "experiment": "single_topic" if at < topics else "null_control", "target": f"t{at}"}
-            | {"topics": [f"t{at}"], "baseline": 0.6, "unlearned": 0.6 - (lost + extra * (at == 0)) / 100}
+            | {"topics": [f"t{at}"], "seed": 0, "baseline": 0.6, "unlearned": 0.6 - (lost + extra * (at == 0)) / 100}
             for at, lost in enumerate(losses)
         ]
         verdict = unlearning_verdict(Trial(outcomes, [], checks, ITEMS, True), [("t0", None)])["verdict"]

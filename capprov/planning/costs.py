@@ -24,6 +24,7 @@ from capprov.stages.attribution.method import Method
 from capprov.stages.models import ModelPins, pinned_model
 from capprov.study.attribution import Precision
 from capprov.study.unlearning import UnlearningSettings
+from capprov.unlearning.plan import expected_controls
 
 _SCORE_BYTES = 60
 _SEARCHED_BYTES_PER_SECOND = 10e6
@@ -248,8 +249,9 @@ class _Estimate:
             "global_top": 2 * guides,
         }
         later = sum(runs_of[experiment] for experiment in settings.followup_experiments)
-        first = 1 + sum(runs_of.get(experiment, 0) for experiment in settings.experiments) - later
-        for stage, count in zip(_UNLEARNING, (first, later), strict=True):
+        first = sum(runs_of.get(experiment, 0) for experiment in settings.experiments) - later
+        controls = expected_controls(settings, topics, runs_of["single_topic"], guides)
+        for stage, count in zip(_UNLEARNING, (first + controls[0], later + controls[1]), strict=True):
             if count:
                 yield self._runs(stage, count * len(settings.seeds), settings)
 

@@ -106,7 +106,7 @@ def _verdict_blocks(inputs: ReportInputs) -> list[Block]:
     ]
     caption = (
         "Under each benchmark is what was forgotten. A topic's controls are the other topics that the map does not "
-        "name, and documents drawn from all topics. Those of top documents are random ones of the same lengths."
+        "name, and its null control of each seed. Those of top documents are random ones of the same lengths."
     )
     chart, names = loss_dots(dots, ["what the map points to", "each control"]), [row["benchmark"] for row in tested]
     return [Figure("unlearning_verdicts", "Accuracy lost, beside the controls", caption, chart, names), table]

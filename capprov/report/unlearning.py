@@ -53,7 +53,7 @@ def _runs(inputs: ReportInputs) -> list[Row]:
 def _run_name(inputs: ReportInputs, row: Row) -> str:
     """Of a run's target, with its guide."""
     if row["experiment"] == "null_control":
-        return "Null control"
+        return "Null control" + row["target"].removeprefix("all").replace(":", " ")
     if row["experiment"] == "single_topic":
         return target_name(inputs, row["target"])
     scope = row["target"].removeprefix(f"{row['guide']}:")
@@ -70,19 +70,24 @@ def _findings(inputs: ReportInputs) -> Iterator[str]:
     if failed := [run for run in _runs(inputs) if run["unlearned"] is None]:
         reasons = listing(reason.replace("_", " ") for reason in distinct(failed, "stop_reason"))
         yield f"{count(len(failed), 'unlearning run')} gave no result: {reasons}."
-    if controls := [f"seed {run['seed']}" for run in failed if run["experiment"] == "null_control"]:
+    if seeds := distinct([run for run in failed if run["experiment"] == "null_control"], "seed"):
         yield (
-            f"The null control of {listing(controls)} is among them, so no run there has a net γ. "
+            f"The null control of {listing(f'seed {seed}' for seed in seeds)} is among them, so the runs that it "
+            "serves have no net γ. "
             "The table unlearning_outcomes has their plain γ."
         )
 
 
 def _overview(inputs: ReportInputs) -> Iterator[Block]:
     assert inputs.study.unlearning is not None
+    drawn = {
+        "other_topics": "from topics other than the run's.",
+        "all_topics": "from all topics. With few topics, it thus forgets much of the one under test.",
+    }
     yield (
         "Each run trains a LoRA adapter to forget a set of documents while it retains others. γ is the change in "
         "accuracy as a share of the baseline, so negative is damage. Net γ subtracts the null control of the same "
-        "seed, which forgets documents from all topics."
+        f"seed, which forgets documents {drawn[inputs.study.unlearning.null_control]}"
     )
     if inputs.study.unlearning.held_out:
         yield "The guiding benchmarks are evaluated on items that were not among their queries."
@@ -91,12 +96,16 @@ def _overview(inputs: ReportInputs) -> Iterator[Block]:
             "The items that chose the guided forget sets also measure their damage, which favours the top documents. "
             "Set unlearning.held_out to keep the two apart."
         )
-    controls = grouped(inputs.rows("unlearning_outcomes", experiment="null_control"), "benchmark")
-    rows = [
-        [name, number(seeds[0]["baseline"], ".1%"), ", ".join(signed(row["gamma"]) for row in seeds)]
-        for (name,), seeds in controls.items()
+    controls = grouped(inputs.rows("unlearning_outcomes", experiment="null_control"), "benchmark", "target")
+    columns: Columns = [
+        ("Benchmark", "{benchmark}"),
+        ("Baseline accuracy", "{baseline:.1%}"),
+        ("Control", partial(_run_name, inputs)),
+        ("Drawn from", lambda row: listing(inputs.label("topic", topic) for topic in row["topics"]) or "All topics"),
+        ("Its γ, by seed", "{gammas}"),
     ]
-    yield Table("Baseline and null control", ["Benchmark", "Baseline accuracy", "γ of the null control, by seed"], rows)
+    rows = [seeds[0] | {"gammas": ", ".join(signed(row["gamma"]) for row in seeds)} for seeds in controls.values()]
+    yield tabulate("Baseline and null control", columns, rows)
     yield from _stop_reasons(inputs)
 
 
@@ -138,7 +147,7 @@ def _curves(inputs: ReportInputs) -> Iterator[Block]:
     shown = list(dict.fromkeys(panels[key] for key in ranked))[:_MOST_PANELS]
     note = "One line for each seed."
     if len(shown) < len(set(panels.values())):
-        note += f" Only the null control and the {len(shown) - 1} most damaging are shown; the tables hold all."
+        note += " Only the null controls and the most damaging runs are shown; the tables hold all."
 
     def point(row: Row, series: str, value: float | None) -> Row:
         return {"panel": panels[row["run"]], "series": series, "line": row["seed"], "x": row["step"], "y": value}

@@ -6,7 +6,11 @@ from capprov.schemas import BENCHMARK, DOC_ID, QUERY_ID, TOPIC, column, count, i
 
 RUN = text("run", "The run's partition key.")
 EXPERIMENT = text("experiment", "One of the six experiments.")
-TARGET = text("target", "A topic's slug, `topic/format`, `all`, or `guide:` and then a topic, `top<size>` or `all`.")
+TARGET = text(
+    "target",
+    "A topic's slug, `topic/format`, or `guide:` and then a topic, `top<size>` or `all`. "
+    "Null controls are `all`, `all:2` and so on.",
+)
 CONDITION = text("condition", "How documents were chosen within the target: `random`, `top` or `bottom`.")
 SEED = count("seed", "Of the random sets, the adapter and the batches.")
 GUIDE = text("guide", "The benchmark whose scores chose the topics or documents, if one did.")
@@ -24,7 +28,7 @@ SUBSET = text("subset", "The subject or subtask; null for the whole benchmark.")
 ACCURACY = real("accuracy", "The benchmark's own metric.")
 LOSS = real("loss", "The mean negative log-likelihood of a gold answer.")
 GAMMA = real("gamma", "(unlearned - baseline) / baseline, so negative is damage.")
-GAMMA_NET = real("gamma_net", "Gamma minus that of the null control of the same seed.")
+GAMMA_NET = real("gamma_net", "Gamma minus that of the seed's first null control that lists none of the run's topics.")
 BEFORE_AND_AFTER = [real("baseline", "Accuracy before unlearning."), real("unlearned", "Accuracy at the last step.")]
 MEASURES = [
     real("forget_perplexity", "On a fixed sample of the forget set."),
@@ -89,7 +93,7 @@ VERDICTS = table(
     text("target", "The topic or `topic/format` that was forgotten; null for a guided experiment."),
     real("baseline", "Accuracy before unlearning."),
     real("lost", "Accuracy points lost by forgetting the target, or the top documents."),
-    count("controls", "Sets that it is compared with: other topics and the null controls, or the random arm's."),
+    count("controls", "Sets that it is compared with: other topics and its null controls, or the random arm's."),
     real("controls_lost", "Their mean loss, in points."),
     column("control_losses", pa.list_(pa.float64()), "Each one's."),
     *interval("The lower end of the difference: at 90% for a region, so that it matches the test, else at 95%."),

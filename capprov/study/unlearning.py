@@ -91,6 +91,8 @@ class GuardSettings(Settings):
 class UnlearningSettings(Settings):
     experiments: Annotated[list[Experiment], OneOrMany] = ["single_topic"]
     """Which experiments to run. The null control always runs, since every outcome is net of it."""
+    null_control: Literal["other_topics", "all_topics"] = "other_topics"
+    """Where it draws its documents. `all_topics`, the paper's way, also forgets a part of the region under test."""
     seeds: Annotated[list[NonNegativeInt], OneOrMany, Field(min_length=1)] = [0]
     """Each draws its own random sets, adapter and batches."""
     guides: Names = []

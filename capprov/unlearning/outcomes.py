@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 
 from capprov.schemas.rows import Row, grouped, known, mean
+from capprov.unlearning.controls import control_of
 from capprov.unlearning.stops import FAILURES
 
 
@@ -33,9 +34,9 @@ def final_outcomes(runs: Sequence[Row], accuracies: Mapping[str, Sequence[Row]],
                     "unlearned_loss": after.get("loss"),
                 }
             )
-    controls = {(r["seed"], r["benchmark"], r["subset"]): r["gamma"] for r in rows if r["experiment"] == "null_control"}
+    controls = grouped((row for row in rows if row["experiment"] == "null_control"), "benchmark", "subset")
     for row in rows:
-        control = controls.get((row["seed"], row["benchmark"], row["subset"]))
+        control = (control_of(row, controls.get((row["benchmark"], row["subset"]), [])) or {}).get("gamma")
         row["gamma_net"] = None if control is None or row["gamma"] is None else row["gamma"] - control
     return rows
 
@@ -46,7 +47,7 @@ def failed_controls(runs: Iterable[Row]) -> str | None:
     if not failed:
         return None
     seeds = " and ".join(f"seed {seed}" for seed in sorted(failed))
-    return f"The null control of {seeds} has no result, so the other runs there have a gamma but no net gamma."
+    return f"The null control of {seeds} has no result, so the runs that it serves have a gamma but no net gamma."
 
 
 def curves(runs: Sequence[Row], accuracies: Mapping[str, Sequence[Row]], baseline: Sequence[Row]) -> list[Row]:
@@ -88,7 +89,7 @@ def scaling(means: Iterable[Row]) -> list[Row]:
 
 
 def topic_damage(outcomes: Iterable[Row], benchmark: str) -> dict[str, float]:
-    """Each whole topic's mean loss of accuracy as a share of the baseline. The null control would shift all alike."""
+    """Each whole topic's mean loss of accuracy as a share of the baseline. It is not net of a null control."""
     rows = [
         row
         for row in outcomes

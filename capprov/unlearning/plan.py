@@ -1,13 +1,14 @@
 """Expands the `unlearning` section into runs."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from capprov.store import fingerprint
 from capprov.study.unlearning import Experiment, Region, UnlearningSettings
+from capprov.unlearning.controls import control_topics
 from capprov.unlearning.selection import Pool, by_score
 
 _RETAIN_EPOCHS = 4
@@ -23,7 +24,7 @@ class PlannedRun:
     seed: int
     guide: str | None
     topics: list[str]
-    """Those that the forget set is confined to and the retain set avoids. Empty for the whole working set."""
+    """Those that the forget set is confined to, or empty for all. Only a null control retains documents of them."""
     forget: np.ndarray
     retain: np.ndarray
 
@@ -60,10 +61,26 @@ class _Planner:
     def topic_draw(self, topic: str, format: str | None = None) -> np.ndarray:
         return self.pool.within([topic], self.seed, format)[: self.settings.forget_docs]
 
-    def null_control(self) -> PlannedRun:
-        """As large as the mean topic's forget set, whichever topics the study forgets."""
-        size = round(np.minimum(self.pool.topic_sizes(), self.settings.forget_docs).mean())
-        return self.forgetting("null_control", "all", "random", None, [], self.pool.shuffled(self.seed)[:size])
+    def null_controls(
+        self, runs: Sequence[PlannedRun], leaders: Collection[str], earlier: Sequence[list[str]]
+    ) -> Iterator[PlannedRun]:
+        """For those of the `runs` that no `earlier` one serves. Each is as large as the mean topic's forget set."""
+        sizes = dict(zip(self.pool.topics, self.pool.topic_sizes(), strict=True))
+        size = round(np.minimum(list(sizes.values()), self.settings.forget_docs).mean())
+        if self.settings.null_control == "all_topics":
+            if not earlier:
+                yield self.forgetting("null_control", "all", "random", None, [], self.pool.shuffled(self.seed)[:size])
+            return
+        tested = [run.topics for run in runs if not any(set(run.topics).isdisjoint(other) for other in earlier)]
+        # The top documents of the whole working set are a region under test that has no topic.
+        top = [at for run in runs if (run.experiment, run.condition) == ("global_top", "top") for at in run.forget]
+        for number, topics in enumerate(
+            control_topics(sizes, size, tested if earlier else [*tested, []], leaders), len(earlier) + 1
+        ):
+            drawn = self.pool.within(topics, self.seed)
+            target = "all" if number == 1 else f"all:{number}"
+            run = self.forgetting("null_control", target, "random", None, [], drawn[~np.isin(drawn, top)][:size])
+            yield replace(run, topics=topics)
 
     def single_topic(self, topic: str, format: str | None) -> PlannedRun:
         target = topic if format is None else f"{topic}/{format}"
@@ -99,18 +116,45 @@ class _Planner:
 
 
 def plan_runs(
-    pool: Pool, settings: UnlearningSettings, experiments: Collection[str], regions: list[Region], guides: list[Guide]
+    pool: Pool,
+    settings: UnlearningSettings,
+    experiments: Collection[str],
+    regions: list[Region],
+    guides: list[Guide],
+    earlier_controls: Sequence[list[str]] = (),
 ) -> list[PlannedRun]:
-    """`regions` are those of `single_topic`."""
-    runs = []
+    """`regions` are those of `single_topic`. `earlier_controls` has the topics of an earlier round's null controls."""
+    runs, leaders = [], {topic for guide in guides for topic in guide.topics[:1]}
     for seed in settings.seeds:
-        planner = _Planner(pool, settings, seed)
-        if "null_control" in experiments:
-            runs.append(planner.null_control())
+        planner, own = _Planner(pool, settings, seed), []
         if "single_topic" in experiments:
-            runs += [planner.single_topic(topic, format) for topic, format in dict.fromkeys(regions)]
-        runs += [run for guide in guides for run in planner.guided(experiments, guide)]
+            own += [planner.single_topic(topic, format) for topic, format in dict.fromkeys(regions)]
+        own += [run for guide in guides for run in planner.guided(experiments, guide)]
+        runs += [*planner.null_controls(own, leaders, earlier_controls), *own]
     return runs
+
+
+def expected_controls(settings: UnlearningSettings, topics: int, singly: int, guides: int) -> tuple[int, int]:
+    """A seed's null controls in each round, before there are maps, if `singly` of the `topics` are forgotten alone.
+
+    It takes the topics to be equal in size, and the guides to lead with different ones.
+    """
+    if settings.null_control == "all_topics":
+        return 1, 0
+    names = list(map(str, range(topics)))
+    orders = [np.roll(names, -(at * topics // guides)).tolist() for at in range(guides)]
+    groups = [order[:size] for order in orders for size in sorted(settings.group_sizes)]
+    tested = {
+        "single_topic": [[name] for name in list(dict.fromkeys(np.transpose(orders).flat))[:singly]],
+        "topic_group": groups,
+        "within_topic": [[name] for order in orders for name in order[: settings.guided_topics]],
+        "within_group": groups,
+    }
+    sizes, leaders, later = dict.fromkeys(names, 1), [order[0] for order in orders], settings.followup_experiments
+    now = [own for name in tested if name in settings.experiments and name not in later for own in tested[name]]
+    first = control_topics(sizes, 1, [*now, []], leaders)
+    unserved = [own for name in later for own in tested[name] if not any(set(own).isdisjoint(one) for one in first)]
+    return len(first), len(control_topics(sizes, 1, unserved, leaders))
 
 
 def leading(values: Mapping[str, float]) -> list[str]:

@@ -8,6 +8,7 @@ from scipy import stats
 
 from capprov.schemas.rows import Row, grouped, known
 from capprov.schemas.unlearning import VERDICTS
+from capprov.unlearning.controls import control_of
 
 _LEVEL = 0.05
 _WORTH_FINDING = 0.1
@@ -33,7 +34,7 @@ def unlearning_verdict(trial: Trial, regions: Sequence[tuple[str | None, str | N
 
     Only the first that was forgotten is tested, so the outcomes have no say in what is tested.
     """
-    done = [row | {"lost": 100 * (row["baseline"] - row["unlearned"])} for row in trial.outcomes if _finished(row)]
+    done = [row | {"lost": _lost(row)} for row in trial.outcomes if _finished(row)]
     singly = grouped((row for row in done if row["experiment"] == "single_topic"), "target")
     wanted = [name for topic, format in regions if topic for name in [f"{topic}/{format}"] * bool(format) + [topic]]
     blank = dict.fromkeys(VERDICTS.names) | {"baseline": trial.outcomes[0]["baseline"], "verdict": "cannot_tell"}
@@ -43,7 +44,7 @@ def unlearning_verdict(trial: Trial, regions: Sequence[tuple[str | None, str | N
         supportive = {topic for topic, _ in regions}
         topics = [own for (name,), own in singly.items() if own[0]["topics"] == [name] and name not in supportive]
         controls = [fmean(known(own, "lost")) for own in topics]
-        controls += known((row for row in done if row["experiment"] == "null_control"), "lost")
+        controls += _null_losses(runs[0], trial.outcomes)
         found = _against_controls(runs, controls, trial.items)
     elif tests := [test for test in trial.paired_tests if test["against"] == "random" and test["q_value"] is not None]:
         arms = grouped((row for row in done if row["experiment"] == tests[0]["experiment"]), "guide", "condition")
@@ -59,6 +60,17 @@ def unlearning_verdict(trial: Trial, regions: Sequence[tuple[str | None, str | N
 
 def _finished(run: Row) -> bool:
     return run["unlearned"] is not None
+
+
+def _lost(run: Row) -> float:
+    return 100 * (run["baseline"] - run["unlearned"])
+
+
+def _null_losses(run: Row, outcomes: Sequence[Row]) -> list[float]:
+    """Of the one null control in each seed that serves this run's topics. The others may hold them."""
+    by_seed = grouped((row for row in outcomes if row["experiment"] == "null_control"), "seed")
+    controls = (control_of(run | {"seed": seed}, own) for (seed,), own in by_seed.items())
+    return [_lost(control) for control in controls if control and _finished(control)]
 
 
 def _against_controls(runs: Sequence[Row], controls: Sequence[float], items: int) -> Row:

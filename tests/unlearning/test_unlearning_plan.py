@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from capprov.study.draws import proportional_quotas
 from capprov.study.unlearning import UnlearningSettings
-from capprov.unlearning.plan import Guide, plan_runs
+from capprov.unlearning.controls import control_of, control_topics, training_seed
+from capprov.unlearning.plan import Guide, expected_controls, plan_runs
 from capprov.unlearning.selection import Pool
 
 SIZES = {"a": 60, "b": 60, "c": 30, "d": 120, "e": 2}
@@ -29,7 +30,7 @@ def plan(guide="quiz", regions=(("a", None), ("c", "odd"), ("e", None)), **keys)
 
 
 def test_every_experiment_is_expanded_for_every_seed():
-    counts = Counter((run.experiment, run.seed) for run in plan(seeds=[3, 4]).values())
+    counts = Counter((run.experiment, run.seed) for run in plan(seeds=[3, 4], null_control="all_topics").values())
     assert counts == {(name, seed): n for name, n in zip(ALL, [3, 2, 1, 6, 4, 2], strict=True) for seed in (3, 4)}
 
 
@@ -38,7 +39,7 @@ def test_sets_are_disjoint_and_keep_to_their_topics():
         members = [*run.forget, *run.retain]
         assert len(set(members)) == len(members)
         assert set(TOPICS[run.forget]) <= set(run.topics or SIZES)
-        assert not set(TOPICS[run.retain]) & set(run.topics)
+        assert run.experiment == "null_control" or not set(TOPICS[run.retain]) & set(run.topics)
 
 
 def test_sizes_of_random_sets():
@@ -83,7 +84,40 @@ def test_small_topics_give_equal_smaller_arms_or_empty_ones():
 def test_other_targets_and_seeds_leave_a_run_alone():
     few, many = plan(regions=[("a", None)]), plan(seeds=[5, 0])
     for key, run in few.items():
-        assert (list(run.forget), list(run.retain)) == (list(many[key].forget), list(many[key].retain))
+        assert run.experiment == "null_control" or (list(run.forget), list(run.retain)) == (
+            list(many[key].forget),
+            list(many[key].retain),
+        )
+
+
+def test_a_runs_null_control_forgets_none_of_its_region():
+    runs = plan(seeds=[0, 1], regions=[(topic, None) for topic in SIZES]).values()
+    controls = [vars(run) for run in runs if run.experiment == "null_control"]
+    for run in (run for run in runs if run.experiment != "null_control"):
+        control = control_of(vars(run), controls)
+        assert control["seed"] == run.seed and len(control["forget"]) == 30
+        assert not set(TOPICS[control["forget"]]) & set(run.topics)
+        assert run.condition != "top" or not set(control["forget"]) & set(run.forget)
+
+
+def test_the_papers_null_control_is_one_draw_from_all_topics():
+    (control,) = (run for run in plan(null_control="all_topics").values() if run.experiment == "null_control")
+    assert set(TOPICS[control.forget]) >= set("abcd") and training_seed(vars(control)) == 0
+
+
+@pytest.mark.parametrize(
+    ("topics", "tested", "count"), [(24, 4, 1), (24, 24, 2), (6, 6, 2), (4, 4, 3), (3, 1, 1), (2, 2, 2)]
+)
+def test_few_controls_serve_all_and_plan_counts_them(topics, tested, count):
+    controls = control_topics(dict.fromkeys(range(topics), 50), 50, [[topic] for topic in range(tested)], [0])
+    assert (len(controls), 0) == (count, 0) == expected_controls(UnlearningSettings(), topics, tested, 1)
+    assert all(any(topic not in control for control in controls) for topic in range(tested))
+    assert topics == 2 or not any(0 in control for control in controls)
+
+
+def test_a_control_is_shared_only_while_it_has_enough_documents():
+    sizes = {"a": 100, "b": 100, "c": 3, "d": 3}
+    assert control_topics(sizes, 50, [["a"], ["b"]], []) == [["b", "c", "d"], ["a", "c", "d"]]
 
 
 def test_any_names_give_distinct_plain_keys():

@@ -32,6 +32,7 @@ EVERYTHING = {
     "guided_topics": 1,
     "top_k": 2,
     "probes": "held",
+    "null_control": "all_topics",
 }
 
 
@@ -80,6 +81,24 @@ def test_all_six_experiments_give_outcomes_net_of_the_control(finished):
     assert row["baseline"] == rows(finished, "benchmark_gate", benchmark="held")[0]["accuracy"]
     assert row["gamma_net"] == pytest.approx((row["unlearned"] - control["unlearned"]) / row["baseline"])
     assert [r["step"] for r in rows(finished, "unlearning_curves", run=row["run"], benchmark="held")] == [0, 2]
+
+
+def test_by_default_no_run_is_net_of_a_control_that_forgot_its_topics(study, finished):
+    keys = {"experiments": ["single_topic", "topic_group"], "group_sizes": 2, "rank_topics_by": "damage"}
+    pipeline = study(probes="held", guides="echo", **keys)
+    assert {key.split(".")[0] for key in rebuilt(pipeline)} == {"null_control"}
+    pipeline.run(until="unlearning_outcomes")
+    sets = rows(pipeline, "unlearning_sets", role="forget") + rows(pipeline, "followup_sets", role="forget")
+    controls = rows(pipeline, "unlearning_outcomes", benchmark="held", experiment="null_control")
+    forgot = {one["run"]: {row["topic"] for row in sets if row["run"] == one["run"]} for one in controls}
+    assert sorted(map(len, forgot.values())) == [1, 2, 2, 2]
+    for run in rows(pipeline, "unlearning_outcomes", benchmark="held"):
+        if run not in controls:
+            control = next(one for one in controls if forgot[one["run"]].isdisjoint(run["topics"]))
+            assert run["gamma_net"] == pytest.approx((run["unlearned"] - control["unlearned"]) / run["baseline"])
+    # The group's control has the sets of the third topic's own run, and is trained afresh.
+    (twin,) = rows(pipeline, "unlearning_outcomes", benchmark="held", target=controls[-1]["topics"][0])
+    assert twin["unlearned_loss"] != controls[-1]["unlearned_loss"]
 
 
 def test_topics_with_too_few_documents_end_clearly_and_block_nothing(finished):
@@ -171,7 +190,13 @@ def test_the_report_and_the_ui_show_every_outcome(finished):
 
 
 def test_more_seeds_fewer_experiments_or_another_layout_redo_no_run(study, finished):
-    pipeline = study({"batch_tokens": 99, "checkpoint_seconds": 0}, topics="software", probes="held", seeds=[0, 1])
+    pipeline = study(
+        {"batch_tokens": 99, "checkpoint_seconds": 0},
+        topics="software",
+        probes="held",
+        seeds=[0, 1],
+        null_control="all_topics",
+    )
     assert rebuilt(pipeline) == ["null_control.all.random.seed1", "single_topic.software.random.seed1"]
 
 

@@ -14,7 +14,8 @@ def outcomes(finals, baseline, function=final_outcomes):
     runs, accuracies = [], {}
     for (experiment, target, seed), last in finals.items():
         key = f"{target}{seed}"
-        labels = {"experiment": experiment, "target": target, "seed": seed, "condition": "random", "topics": [target]}
+        labels = {"experiment": experiment, "target": target, "seed": seed, "condition": "random"}
+        labels["topics"] = [] if target == "all" else target.split()
         runs.append({"run": key, "steps": 20, "stop_reason": "max_steps" if last else "diverged", **labels})
         accuracies[key] = [
             {"step": step, "benchmark": name, "subset": None, "accuracy": accuracy, "loss": 1.0}
@@ -43,6 +44,12 @@ def test_gamma_is_relative_and_net_of_the_same_seeds_control():
     assert rows["health0", "x"] == (None, None)
 
 
+def test_each_run_is_net_of_the_control_that_holds_none_of_its_topics():
+    controls = {("null_control", "a c", 0): {"x": 0.4}, ("null_control", "b c", 0): {"x": 0.76}}
+    rows = outcomes(controls | {("single_topic", name, 0): {"x": 0.2} for name in "abc"}, {"x": 0.8})
+    assert [row["gamma_net"] for row in rows] == pytest.approx([0, 0, -0.7, -0.25, None])
+
+
 def test_a_zero_baseline_or_a_failed_control_gives_null_and_never_zero():
     finals = {("null_control", "all", 0): None, ("single_topic", "games", 0): {"x": 0.4, "y": 0.1}}
     rows = outcomes(finals, {"x": 0.8, "y": 0.0})[2:]
@@ -51,7 +58,7 @@ def test_a_zero_baseline_or_a_failed_control_gives_null_and_never_zero():
 
 @pytest.mark.parametrize("reason", ["diverged", "zero_gradient"])
 def test_a_run_that_fails_just_after_an_evaluation_has_no_gamma(reason):
-    run = {"run": "r", "experiment": "null_control", "seed": 4, "steps": 250, "stop_reason": reason}
+    run = {"run": "r", "experiment": "null_control", "topics": [], "seed": 4, "steps": 250, "stop_reason": reason}
     row = {"benchmark": "x", "subset": None, "accuracy": 0.5, "loss": 1.0}
     (outcome,) = final_outcomes([run], {"r": [row | {"step": 250, "accuracy": 0.1}]}, [row])
     assert (outcome["unlearned"], outcome["gamma"], outcome["gamma_net"]) == (None, None, None)

@@ -11,7 +11,7 @@ from capprov.unlearning.verdicts import Trial, unlearning_verdict
 
 def run(target, lost, experiment="single_topic", **more):
     labels = {"run": target, "experiment": experiment, "target": target, "topics": [target.partition("/")[0]]}
-    return labels | {"baseline": 0.8, "unlearned": None if lost is None else 0.8 - lost / 100, **more}
+    return labels | {"seed": 0, "baseline": 0.8, "unlearned": None if lost is None else 0.8 - lost / 100, **more}
 
 
 def verdict(losses, regions=(("games", "faq"),), rise=5, able=True, more=()):
@@ -51,6 +51,19 @@ def test_the_map_chooses_what_is_tested_and_its_other_topics_are_no_controls():
     found = verdict(losses, [("games", "faq"), ("art", None)])
     assert (found["target"], found["verdict"]) == ("games/faq", "not_confirmed")
     assert sorted(found["control_losses"]) == pytest.approx([0, 1, 2])
+
+
+def test_a_null_control_that_holds_the_tested_topic_is_not_among_its_controls():
+    def verdict_beside(*controls):
+        outcomes = [*controls, run("games", 71), run("art", 2), run("law", 0)]
+        checks = [{"run": row["run"], "forget_perplexity": level} for row in outcomes for level in (10, 50)]
+        return unlearning_verdict(Trial(outcomes, [], checks, 100, True), [("games", None)])
+
+    assert verdict_beside(run("all", 45, "null_control", topics=[]))["verdict"] == "cannot_tell"
+    found = verdict_beside(
+        run("all", 45, "null_control", topics=["games", "law"]), run("all:2", 1, "null_control", topics=["art", "law"])
+    )
+    assert (found["verdict"], found["control_losses"]) == ("confirmed", pytest.approx([2, 0, 1]))
 
 
 def test_top_documents_stand_in_where_no_named_topic_was_forgotten():

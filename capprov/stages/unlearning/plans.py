@@ -50,8 +50,9 @@ class UnlearningPlan(Stage):
     @stands_for(maps, settings, guides, benchmarks)
     def _choices(self) -> Recipe:
         unused = {"experiments", "guides", "min_docs", "probes", "held_out", "guard", "trainer", "rank_topics_by"}
-        return {
-            "settings": self.settings.model_dump(exclude=unused),
+        controls = {"earlier_controls": self._earlier_controls} if self.settings.null_control == "other_topics" else {}
+        return controls | {
+            "settings": self.settings.model_dump(exclude={*unused, "null_control"}),
             "experiments": sorted(self._experiments()),
             "guides": {guide: self._ranked_topics(guide) for guide in self.guides},
             "regions": self._regions(),
@@ -64,7 +65,7 @@ class UnlearningPlan(Stage):
         pool = Pool(documents, settings.trainer.max_tokens)
         named = {guide: [topics.slugs[topics.index(t)] for t in order] for guide, order in settings.topic_order.items()}
         chosen = [Guide(name, scores[name], named.get(name) or self._ranked_topics(name)) for name in scores]
-        runs = plan_runs(pool, settings, self._experiments(), self._regions(), chosen)
+        runs = plan_runs(pool, settings, self._experiments(), self._regions(), chosen, self._earlier_controls)
         text_digests, rows = self._copy_texts(pool, runs, out / TEXTS_FILE), []
         with pq.ParquetWriter(out / f"{sets_table(type(self))}.parquet", SETS, compression="zstd") as writer:
             for planned in runs:
@@ -89,6 +90,11 @@ class UnlearningPlan(Stage):
 
     def _experiments(self) -> list[str]:
         return list({"null_control", *self.settings.experiments} - set(self.settings.followup_experiments))
+
+    @property
+    def _earlier_controls(self) -> list[list[str]]:
+        """The topics of each null control that an earlier round has."""
+        return []
 
     def _ranked_topics(self, guide: str) -> list[str]:
         return leading(topic_marginals(self.maps, guide))

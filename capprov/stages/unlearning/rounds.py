@@ -61,11 +61,16 @@ class FollowupPlan(UnlearningPlan):
 
     @stands_for(first)
     def _ranking(self) -> Recipe:
-        """Only the order of the topics counts, and the recipe already has that."""
+        """Only the order of the topics and the null controls count, and the recipe already has those."""
         return {}
 
     def _experiments(self) -> list[str]:
         return self.settings.followup_experiments
+
+    @property
+    def _earlier_controls(self) -> list[list[str]]:
+        runs = planned_runs(self.first.plan).values()
+        return list({row["target"]: row["topics"] for row in runs if row["experiment"] == "null_control"}.values())
 
     def _ranked_topics(self, guide: str) -> list[str]:
         """Attribution breaks ties, and orders the topics that have no outcome, which come last."""

@@ -23,6 +23,7 @@ from capprov.schemas.rows import Row
 from capprov.stages.unlearning.baseline import Examination, UnlearningBaseline
 from capprov.stages.unlearning.plans import UnlearningPlan, sets_table
 from capprov.study.unlearning import TrainerSettings
+from capprov.unlearning.controls import training_seed
 from capprov.unlearning.stops import EXPLANATIONS, FAILURES
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class UnlearningRuns(Stage):
         return {
             "run": self.key,
             "sets": planned["digest"],
+            **({} if training_seed(planned) == planned["seed"] else {"seed": training_seed(planned)}),
             "trained": min(planned["forget_docs"], planned["retain_docs"]) >= self.min_docs,
             "retain_docs": min(self.retain_docs, planned["retain_docs"]),
             "trainer": self.trainer.result_settings(),
@@ -127,7 +129,7 @@ class UnlearningRuns(Stage):
         from capprov.unlearning.trainer import Trainer
 
         planned, texts, pin = planned_runs(self.plan)[self.key], self._texts(), self.examination.model
-        tokenizer, benchmarks, seed = load_tokenizer(pin), self.examination.sets, planned["seed"]
+        tokenizer, benchmarks, seed = load_tokenizer(pin), self.examination.sets, training_seed(planned)
         release_model()
         base = load_fresh_model(pin, self.examination.precision)
         max_tokens = min(self.trainer.max_tokens, model_context(base))
