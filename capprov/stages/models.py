@@ -207,7 +207,7 @@ class Preflight(_ModelCheck):
     """
 
     name = "preflight"
-    version = 2
+    version = 3
     tables = {"model_modules": MODEL_MODULES}
     after = (ModelFiles,)
     gpu = True

@@ -33,9 +33,9 @@ class CorpusStatistics(Stage):
 
     @stands_for(plan)
     def _draw(self) -> Recipe:
-        """The plan's recipe, less its waves and its uniform sample, which change no bin's fill."""
+        """The plan's recipe, less its code's version, its waves and its uniform sample, which change no bin's fill."""
         recipe = plain(self.plan.recipe(without=[WorkingSetManifest.uniform_sample]))
-        del recipe["sample"]["wave_size"]
+        del recipe["sample"]["wave_size"], recipe["code"]
         return recipe
 
     def build(self, out: Path) -> Facts:
