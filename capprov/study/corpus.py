@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from capprov.study.base import Encoding, KeyMistake, ModelName, Names, OneOrMany, Settings, StudyPath
-from capprov.study.taxonomy import WEB_ORGANIZER, Axis, Label, Taxonomy, signs
+from capprov.study.taxonomy import WEB_ORGANIZER, Axis, Label, Taxonomy
 
 LabelSource = Literal["fields", "folder", "classifier", "zero_shot"]
 AxisName = Literal["topic", "format"]
@@ -139,12 +139,16 @@ class TaxonomySettings(Settings):
     """The same for formats."""
 
 
+_SIGNED_NAME = re.compile(r"\A(-\d+|-?\d*\.\d+)\Z|(?<=\w)([+#]+(?!\w)|-+$)")
+"""A name such as `C++`, `C#`, `A-`, `-1` or `1.5` is its own slug. Stored tables hold slugs, so the rule is fixed."""
+
+
 def _custom_axis(name: str, labels: list[CustomLabel]) -> Axis:
     """A slug is the name in lower case with `_` for spaces and punctuation, unless that could merge two labels."""
     slugs = [re.sub(r"[^a-z0-9\x80-\U0010ffff]+", "_", label.name.lower()).strip("_") for label in labels]
     made = []
     for slug, custom in zip(slugs, labels, strict=True):
-        is_safe = slug and slugs.count(slug) == 1 and not signs(custom.name)
+        is_safe = slug and slugs.count(slug) == 1 and not _SIGNED_NAME.search(custom.name)
         made.append(Label(slug if is_safe else custom.name, custom.name, tuple(custom.aliases)))
     axis = Axis(name, tuple(made))
     for position, label in enumerate(axis.labels):

@@ -16,24 +16,33 @@ class Label:
     aliases: tuple[str, ...] = ()
 
 
+_SEPARATOR = r"""[-\s_.,:;/\\'"‘-‟«»()\[\]{}、。・\u200b-\u200f\ufeff]"""
+_PUNCTUATION = re.compile(
+    rf"""(  # The group holds the separators that tell two labels apart.
+        (?<=\d) {_SEPARATOR}+ (?=\d)        # 1.5, Grade 1-2
+        | (?<![^\s_(\[<=>:]) [-.]+ (?=\w)   # -1, .5, .NET
+        | -+$ | ^\w+ ['"]+$                 # A-, A'
+        | \[ (?=-?\d) | (?<=\d) \]          # [0, 5) and (0, 5]
+    ) | {_SEPARATOR}""",
+    re.VERBOSE,
+)
+
+
 def _without_case(text: str) -> str:
-    return unicodedata.normalize("NFKD", text).strip().casefold().removeprefix("__label__")
+    """Full-width and half-width letters become the usual ones. Accents and raised digits stay."""
+    text = re.sub("[\uff00-\uffef]+", lambda wide: unicodedata.normalize("NFKC", wide[0]), text)
+    return unicodedata.normalize("NFC", text.strip().casefold()).removeprefix("__label__")
 
 
-def signs(text: str) -> str:
-    """Punctuation that makes another label, as in `C++`, `C#`, `A-`, `-1` and `1.5`."""
-    if re.fullmatch(r"-\d+|-?\d*\.\d+", text):
-        return text
-    return "".join(re.findall(r"(?<=\w)(?:[+#]+(?!\w)|-+$)", text))
-
-
-def _letters_and_signs(text: str) -> str:
-    text = _without_case(text)
-    return re.sub(r"[\W_]+", "", text.replace("&", "and")) + signs(text)
+def _without_separators(text: str) -> str:
+    """Only what stands between words is dropped, so every letter, mark and symbol counts."""
+    text = re.sub("[\u2010-\u2015\u2212]", "-", _without_case(text)).replace("&", "and")
+    text = re.sub(r"(?<=\d)\s+(?=\d)", "_", text)
+    return "".join(_PUNCTUATION.sub(r"\1", text).split())
 
 
 # From strict to loose. The first that fits one label decides.
-_SPELLINGS: tuple[Callable[[str], str], ...] = (str, _without_case, _letters_and_signs)
+_SPELLINGS: tuple[Callable[[str], str], ...] = (str, _without_case, _without_separators)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,6 @@
 import json
+import unicodedata
+from collections import Counter
 
 import pyarrow.parquet as pq
 import pytest
@@ -8,6 +10,7 @@ from support import corpus_rows, write_study
 import capprov
 from capprov import CapprovError
 from capprov.corpus.regular_blocks import read_json_block
+from capprov.planning.survey import commonest_labels
 from capprov.study.taxonomy import WEB_ORGANIZER, Axis, Label
 
 
@@ -111,8 +114,63 @@ def test_a_single_axis_of_awkward_names(tmp_path):
 
 def test_loose_spellings_never_merge_two_labels():
     axis = Axis("topic", tuple(Label(name, name) for name in ("C", "C++", "C#", "Caf\u00e9")))
-    spellings = ["c", "c++", "__label__c#", "C--", "cafe\u0301", "CAFE", "ＣＡＦＥ", ""]
-    assert [axis.find(text) for text in spellings] == [0, 1, 2, None, 3, 3, 3, None]
+    spellings = ["c", "c++", "__label__c#", "C--", "cafe\u0301", "CAFE", "ＣＡＦÉ", ""]
+    assert [axis.find(text) for text in spellings] == [0, 1, 2, None, 3, None, 3, None]
+
+
+DISTINCT_LABELS = [
+    ("<=50K", ">50K", "50K", "$50K"),
+    ("Grade 1-2", "Grade 12", "Grade 1.2", "Grade 1/2"),
+    ("1.1.10", "1.11.0"),
+    ("[0, 5)", "(0, 5]", "0-5"),
+    ("score -1", "score 1", "score 1%"),
+    ("A", "A+", "A-", "A*", "A'", "A?"),
+    ("NET", ".NET"),
+    ("10²", "102"),
+    ("rated ★", "rated ★★"),
+    ("año", "ano"),
+    ("bán", "bàn", "ban"),
+    ("мой", "мои"),
+    ("हिंदी", "हिंदू"),
+    ("ข่าว", "ข้าว"),
+    ("バス", "パス", "ハス"),
+]
+
+
+@pytest.mark.parametrize("names", DISTINCT_LABELS, ids=ascii)
+def test_a_label_is_never_taken_for_one_that_differs_by_a_sign_or_a_mark(names):
+    for name in names:
+        axis = Axis("topic", (Label(name, name),))
+        assert [other for other in names if axis.find(other) is not None] == [name]
+        assert axis.find(f" {unicodedata.normalize('NFD', name).upper()} ") == 0
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ("Q&A Forum", "q & a forum", "Q and A_forum"),
+        ("News (Org.)", "news-org", "NewsOrg", "['news_org']"),
+        ("Children's books", "children’s\u00a0books", '"Childrens Books."'),
+        ("Grade 1-2", "grade_1 – 2"),
+        ("パス", "ﾊﾟｽ"),
+    ],
+    ids=ascii,
+)
+def test_what_stands_between_words_makes_no_new_label(spellings):
+    assert commonest_labels(Counter(spellings)) == [spellings[0]]
+
+
+def test_each_distinct_label_of_a_corpus_gets_a_bin(tmp_path):
+    names = [name for alike in DISTINCT_LABELS for name in alike]
+    write_rows(tmp_path / "data/a.jsonl", [page(i, topic=name) for i, name in enumerate(names)])
+    pipeline = open_corpus(tmp_path, labels={"taxonomy": {"topics": commonest_labels(Counter(names))}})
+    assert table(pipeline, "corpus_manifest", "bin_id") == [(number + 1,) for number in range(len(names))]
+
+
+def test_slugs_are_those_that_stored_tables_hold(tmp_path):
+    slugs = {">50K": "50k", "Grade 1-2": "grade_1_2", "Café": "café", "C++": "C++", "A-": "A-", "1.5": "1.5"}
+    study = open_corpus(tmp_path, labels={"taxonomy": {"topics": list(slugs)}}).study
+    assert study.taxonomy.topics.slugs == list(slugs.values())
 
 
 def test_a_large_taxonomy(tmp_path):
