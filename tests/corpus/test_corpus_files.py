@@ -136,11 +136,3 @@ def test_a_text_with_half_a_character_is_read(tmp_path, half, as_array):
 def test_words_are_counted_across_the_pieces_of_a_long_text():
     for word in ("a ", "ab ", "abcd  ", "x"):
         assert count_words(text := word * 1_100_000) == len(text.split())
-
-
-def test_a_stored_scan_does_not_vouch_for_the_encoding_of_a_csv_file(tmp_path):
-    """The listing refuses it, since the first release may have scanned it as Windows-1252."""
-    path = write_rows(tmp_path / "data/a.csv", [page(0, text="Библиотека закрывается в восемь часов вечера")])
-    path.write_bytes(path.read_bytes().decode().encode("cp1251"))
-    with pytest.raises(CapprovError, match=r"a\.csv:2: .*`encoding: "):
-        open_corpus(tmp_path).build("source_shards")

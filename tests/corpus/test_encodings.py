@@ -193,8 +193,7 @@ def test_utf8_is_known_behind_any_amount_of_ascii(tmp_path):
         list(read_records(path, ReadPolicy(encoding="cp1251")))
 
 
-def test_one_polish_name_among_english_is_refused(tmp_path):
-    path = tmp_path / "a.csv"
-    path.write_bytes("\n".join(["text", *ENGLISH, "Wałęsa spoke at the shipyard"]).encode("cp1250"))
-    with pytest.raises(CapprovError, match=r"a\.csv:502: .*`encoding: cp1250`"):
-        list(read_records(path))
+def test_the_choice_is_printed_with_words_that_show_whether_it_is_right(tmp_path, capfd):
+    texts = [*ENGLISH, "We met at the café in León"]
+    assert texts_in(tmp_path / "a.csv", csv_of(texts).encode("cp1252")) == texts
+    assert "a.csv:502: read as Windows-1252, which gives 'café León" in " ".join(capfd.readouterr().err.split())

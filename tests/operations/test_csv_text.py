@@ -75,4 +75,3 @@ def test_a_corpus_and_a_benchmark_come_back_from_our_csv(tmp_path):
     pipeline.run("benchmark_items")
     assert sorted(pipeline.table("dedup_manifest")["doc_id"].to_pylist()) == sorted(TEXTS)
     assert pipeline.table("benchmark_items")["question"].to_pylist() == TEXTS
-    assert pipeline.outputs("id_scan")[0].recipe["inputs"]["guarded"]  # a release's scan of it is not reused

@@ -5,9 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 
-from capprov.files.records.encodings import decode, require_windows_1252, starts_as_utf8
+from capprov.files.records.encodings import decode, decode_lines
 from capprov.files.records.fields import spelling
 from capprov.files.records.padding import Cell, Padding, as_written, find_padding, split_rows
 from capprov.files.records.streams import STRICT, BadRow, ReadPolicy, read_blocks
@@ -26,15 +27,12 @@ def _raw_lines(path: str, policy: ReadPolicy) -> Iterator[bytes]:
 
 
 def _lines(path: str, policy: ReadPolicy) -> Iterator[str]:
-    """With no encoding given, the first line that is not ASCII says if this may be the Windows-1252 of Excel."""
-    encoding = "utf-8" if policy.encoding else "ascii"
-    for line, raw in enumerate(_raw_lines(path, policy), 1):
-        if encoding == "ascii" and not raw.isascii():
-            encoding = "utf-8" if starts_as_utf8(raw) else "cp1252"
-            if encoding == "cp1252":
-                require_windows_1252(path, line, _raw_lines(path, policy))
-        if raw != b"\x1a":
-            yield decode(path, raw, line, encoding).replace("\r\n", "\n")
+    read_lines = partial(_raw_lines, path, policy)
+    if policy.encoding:  # the blocks are UTF-8 by now
+        lines: Iterator[str] = (decode(path, raw, line) for line, raw in enumerate(read_lines(), 1))
+    else:
+        lines = decode_lines(path, read_lines)
+    return (text.replace("\r\n", "\n") for text in lines if text != "\x1a")
 
 
 def _reach(cells: list[str]) -> int:
@@ -108,9 +106,7 @@ def _padding(path: str, rows: list[list[Cell]], wanted: str | None) -> Padding:
     return padding
 
 
-def read_rows(
-    path: str, policy: ReadPolicy = STRICT, wanted: str | None = None, padded: bool = False
-) -> Iterator[_Row]:
+def read_rows(path: str, policy: ReadPolicy = STRICT, wanted: str | None = None) -> Iterator[_Row]:
     """The first line and the cells of each row that is not blank, for files with or without a header."""
     csv.field_size_limit(max(csv.field_size_limit(), policy.max_line_bytes))
     lines = _lines(path, policy)
@@ -124,7 +120,7 @@ def read_rows(
     try:
         for lines_taken, cells in split_rows(chain(head, lines), delimiter):
             if any(cell.text.strip() for cell in cells):
-                yield line, as_written(cells) if padded else padding.remove(cells)
+                yield line, padding.remove(cells)
             line += lines_taken
     except csv.Error as error:
         raise CapprovError(

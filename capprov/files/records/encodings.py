@@ -1,10 +1,9 @@
-"""Bytes into text. UTF-8, UTF-16, UTF-32 and, in a CSV file, Windows-1252 are known on sight; the user names others."""
+"""Bytes into text. Unicode shows itself, chardet judges any other CSV file, and the `encoding` key overrules it."""
 
 import codecs
 import heapq
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
 
@@ -15,7 +14,6 @@ NAME_THE_ENCODING = (
     "(`--encoding` for init and compare)"
 )
 _ASCII = bytes(range(128))
-_SIGN_INSIDE_A_WORD = re.compile(r"[A-Za-z][³¹¿±¶¼][a-zêóæñ]")  # a Polish name, among too much English for chardet
 _JUDGED_LINES = 200
 _JUDGED_BYTES = 2**14  # chardet is slow, and gives no answer at all once it reaches its own `max_bytes`
 
@@ -38,25 +36,16 @@ def decode(path: str, raw: bytes, line: int = 1, encoding: str = "utf-8") -> str
         raise _refusal(path, line, encoding) from None
 
 
-def _refusal(path: str, line: int, encoding: str) -> CapprovError:
-    problem = f"not {encoding.upper()} text: the file is cut off, or has another encoding"
+def _refusal(path: str, line: int, encoding: str, hint: str = "") -> CapprovError:
+    problem = f"not {encoding.upper()} text: the file is cut off, or has another encoding{hint}"
     return CapprovError(f"{path}:{line}: {problem}. {NAME_THE_ENCODING}.")
 
 
-def is_utf8(raw: bytes) -> bool:
+def _is_utf8(raw: bytes) -> bool:
     """Whether it is UTF-8 beyond ASCII, which text in another encoding hardly ever is. Its end may be cut."""
     with suppress(UnicodeDecodeError):
         return not codecs.getincrementaldecoder("utf-8")().decode(raw).isascii()
     return False
-
-
-def starts_as_utf8(raw: bytes) -> bool:
-    """Whether its first character beyond ASCII is UTF-8, or would be if the file went on."""
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(raw)
-    except UnicodeDecodeError as error:
-        return not raw[: error.start].isascii()
-    return True
 
 
 def as_utf8(path: str, chunks: Iterator[bytes], encoding: str | None) -> Iterator[bytes]:
@@ -68,7 +57,7 @@ def as_utf8(path: str, chunks: Iterator[bytes], encoding: str | None) -> Iterato
         while first and first.isascii() and b"\x1b" not in first:  # nothing to tell the two apart by yet
             yield first
             line, first = line + first.count(b"\n"), next(chunks, b"")
-        found = found if is_utf8(first) else encoding
+        found = found if _is_utf8(first) else encoding
     if not encoding and b"\x1b$" in first and first.isascii():  # ISO-2022 has seven bits, and so passes for UTF-8
         raise _refusal(path, first.count(b"\n", 0, first.index(b"\x1b$")) + 1, "utf-8")
     if found.startswith("utf-8"):  # checked later, so that a broken character costs only its own row
@@ -84,23 +73,29 @@ def as_utf8(path: str, chunks: Iterator[bytes], encoding: str | None) -> Iterato
         raise _refusal(path, line, found) from None
 
 
-def require_windows_1252(path: str, first: int, lines: Iterator[bytes]) -> None:
-    """For a file whose line `first` is not UTF-8. Any other guess is only a hint: chardet mixes up close encodings."""
+def decode_lines(path: str, read_lines: Callable[[], Iterator[bytes]]) -> Iterator[str]:
+    """The lines of a file whose encoding nobody named."""
+    encoding = None
+    for line, raw in enumerate(read_lines(), 1):
+        if _is_utf8(raw):
+            if encoding == "cp1252":
+                raise CapprovError(f"{path}:{line}: this line is UTF-8, but earlier ones are not. Save it as UTF-8.")
+            encoding = "utf-8"
+        elif not (encoding or raw.isascii()):
+            encoding = _detect(path, line, read_lines())
+        yield decode(path, raw, line, encoding or "utf-8")
+
+
+def _detect(path: str, line: int, lines: Iterator[bytes]) -> str:
+    """chardet's choice is used if it is Windows-1252. It mixes up the others, so the user must confirm those."""
     import chardet
 
-    def beyond_ascii(line: int, raw: bytes) -> int:
-        if is_utf8(raw + b"\n"):
-            raise CapprovError(f"{path}:{line}: this line is UTF-8, but line {first} is not. {NAME_THE_ENCODING}.")
-        return len(set(raw.translate(None, _ASCII)))  # distinct ones, or rows of padding would come first
-
-    header = next(lines)
-    # The lines with the most to go by, which in a file of mostly English may lie anywhere.
-    telling = heapq.nlargest(_JUDGED_LINES, ((beyond_ascii(line, raw), raw) for line, raw in enumerate(lines, 2)))
-    sample = b"".join(raw for count, raw in telling if count) + header
-    guess = chardet.detect(sample[:_JUDGED_BYTES], should_rename_legacy=False)["encoding"]
-    western = sample.decode("cp1252", "replace")
-    other = guess.lower() if guess and sample.decode(guess, "replace") != western else ""
-    if other or not guess or _SIGN_INSIDE_A_WORD.search(western):
-        hint, advice = other and f", but perhaps {other}", NAME_THE_ENCODING.replace("cp1251", other or "cp1250")
-        raise CapprovError(f"{path}:{first}: this seems neither UTF-8 nor Windows-1252{hint}. {advice}.")
-    console.print(f"{path}:{first}: not UTF-8, so the file is read as Windows-1252. If it is not, set `encoding`.")
+    # In a file of mostly English, the lines with the most to go by may lie anywhere.
+    telling = heapq.nlargest(_JUDGED_LINES, lines, key=lambda raw: len(set(raw.translate(None, _ASCII))))
+    sample = b"".join(raw for raw in telling if not raw.isascii())[:_JUDGED_BYTES]
+    chosen = (chardet.detect(sample)["encoding"] or "utf-8").lower()
+    if (text := sample.decode(chosen, "replace")) != sample.decode("cp1252", "replace"):
+        raise _refusal(path, line, "utf-8", "" if chosen == "utf-8" else f", perhaps {chosen}")
+    example = " ".join(word for word in text.split() if not word.isascii())[:60]
+    console.print(f"{path}:{line}: read as Windows-1252, which gives {example!r}. If that is wrong, set `encoding`.")
+    return "cp1252"

@@ -1,10 +1,8 @@
 """The stage that lists the corpus, and what the stages that read its files share."""
 
-import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from capprov.corpus.contents import TextFields, names_a_list
@@ -14,8 +12,6 @@ from capprov.corpus.listing import choose_files, list_corpus
 from capprov.corpus.sources import SourceFile, make_batches
 from capprov.files.digests import Digests
 from capprov.files.hub_paths import at_commit, cannot_change
-from capprov.files.records import ReadPolicy, file_kind, read_rows
-from capprov.files.tables import from_text_cell
 from capprov.graph import STUDY, Facts, Input, Inputs, Partitions, Reader, Recipe, Setting, Stage, stands_for
 from capprov.messages import CapprovError, progress
 from capprov.schemas.corpus import SKIPPED_FILES, SOURCE_SHARDS
@@ -24,7 +20,6 @@ from capprov.store import Output, describe_files, fingerprint
 from capprov.store.revisions import Revisions
 
 _HASHED_TOGETHER = 64
-_GUARDED_FILE = "guarded.json"
 
 
 def _digests_ref(paths: list[str]) -> str:
@@ -55,7 +50,6 @@ class SourceShards(Stage):
     text = Setting(STUDY.corpus.fields.text)
     encoding = Setting(STUDY.corpus.encoding)
     files_per_batch = Setting(STUDY.corpus.files_per_batch)
-    max_line_mb = Setting(STUDY.corpus.max_line_mb, changes_result=False)
     exclude = Setting(STUDY.corpus.exclude)
     file_share = Setting(STUDY.corpus.file_share)
     seed = Setting(STUDY.sample.seed)
@@ -91,9 +85,6 @@ class SourceShards(Stage):
                     advance(1)
         known = {file.path: digests.known[file.path] for file in files if file.path in digests.known}
         self.store.write_ref(_digests_ref(self.paths), known)
-        self._require_known_encodings(files)
-        if guarded := self._with_guarded_cells(files):
-            (out / _GUARDED_FILE).write_text(json.dumps(guarded))
         batches = make_batches(files, self.files_per_batch)
         paths = {found.name: found.unpinned for found in listing.files}
         rows = [
@@ -113,28 +104,6 @@ class SourceShards(Stage):
         size = sum(file.size for file in files)
         facts = {"files": len(files), "bytes": size, "batches": len(batches), "skipped_files": len(skipped)}
         return facts | (listing.facts or {})
-
-    def _require_known_encodings(self, files: list[SourceFile]) -> None:
-        """The first release read any CSV file that was not UTF-8 as Windows-1252, and its scan may be in the store."""
-        tables = {file.digest: file.path for file in files if file_kind(file.path) == "csv" and not self.encoding}
-        ref, policy = f"{_digests_ref(self.paths)}-encodings", ReadPolicy(self.max_line_mb * 2**20)
-        if unseen := tables.keys() - set(self.store.read_ref(ref) or ()):
-            for path in sorted(tables[digest] for digest in unseen):
-                # The reader judges the encoding at the first character beyond ASCII.
-                all("".join(cells).isascii() for _, cells in read_rows(path, policy, self.text))
-            self.store.write_ref(ref, sorted(tables))
-
-    def _with_guarded_cells(self, files: list[SourceFile]) -> list[str]:
-        """Digests of the CSV files with padding or a cell such as `'=1`, which the first release could misread."""
-        tables = {file.digest: file.path for file in files if file_kind(file.path) == "csv"}
-        known = self.store.read_ref(ref := f"{_digests_ref(self.paths)}-guards") or {}
-        for digest in tables.keys() - known.keys():
-            read = partial(read_rows, tables[digest], ReadPolicy(self.max_line_mb * 2**20, encoding=self.encoding))
-            pairs = zip(read(self.text), read(self.text, padded=True), strict=True)
-            known[digest] = any(list(map(from_text_cell, cells)) != written for (_, cells), (_, written) in pairs)
-        if tables:
-            self.store.write_ref(ref, {digest: known[digest] for digest in tables})
-        return sorted(digest for digest in tables if known[digest])
 
 
 def source_batches(listing: Reader) -> dict[str, list[SourceFile]]:
@@ -176,9 +145,6 @@ class SourceBatch(Inputs):
             # Without skipping, the limit decides only whether there is a result.
             "max_line_mb": self.max_line_mb if self.skip_bad_rows else None,
         }
-        if _GUARDED_FILE in (listed := self.listing.output).names:
-            guarded = self.listing.cached("guarded", lambda: set(json.loads(listed.file(_GUARDED_FILE).read_text())))
-            recipe |= {"guarded": True} if any(file.digest in guarded for file in self.files) else {}
         # The first release took a list that is written out in such a field for a text.
         return recipe | ({"lists": True} if names_a_list(self.text_field) else {})
 
