@@ -4,6 +4,9 @@ import gzip
 import math
 import tracemalloc
 
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
 import pytest
 import zstandard
 from corpus_support import FORMATS, jsonl, write_rows
@@ -24,6 +27,14 @@ def records(path, data=None, **options):
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_every_format_gives_the_same_records(tmp_path, suffix):
     assert records(write_rows(tmp_path / f"f.{suffix}", ROWS)) == ROWS
+
+
+@pytest.mark.parametrize(("name", "write"), [("f.parquet", pq.write_table), ("f.arrow", pa.feather.write_feather)])
+def test_a_struct_does_not_get_the_keys_of_the_others_in_its_column(tmp_path, name, write):
+    arguments = [{"thing": "kettle", "sizes": [1, None]}, {"colour": "", "coats": 0, "brush": {"wet": False}}, {}]
+    rows = [{"messages": [{"content": "Go"}, {"calls": [{"arguments": one}]}], "note": None} for one in arguments]
+    write(pa.Table.from_pylist(rows), tmp_path / name)
+    assert records(tmp_path / name) == rows
 
 
 @pytest.mark.parametrize(

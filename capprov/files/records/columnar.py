@@ -35,10 +35,27 @@ def read_batches(path: str, kind: str, choose: Choose = lambda schema: schema.na
 
 
 def rows_of(path: str, batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    """A column has one type, so each struct in it has all the others' keys as nulls. Those keys are dropped."""
     try:
-        return batch.to_pylist()
+        rows: list[dict[str, Any]] = batch.to_pylist()
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise CapprovError(f"{path}: the file is corrupt ({error})") from None
+    for name in {column.name for column in batch.schema if _holds_structs(column.type)}:
+        for row in rows:
+            row[name] = _without_null_keys(row[name])
+    return rows
+
+
+def _holds_structs(kind: pa.DataType) -> bool:
+    return pa.types.is_struct(kind) or any(_holds_structs(kind.field(at).type) for at in range(kind.num_fields))
+
+
+def _without_null_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_null_keys(child) for key, child in value.items() if child is not None}
+    if type(value) in (list, tuple):  # a map is a list of pairs
+        return type(value)(map(_without_null_keys, value))
+    return value
 
 
 @contextmanager
