@@ -25,7 +25,7 @@ from capprov.corpus.regular_blocks import Columns, read_json_block, table_column
 from capprov.corpus.sources import SourceFile
 from capprov.files.records import BadRow, ReadPolicy, field, file_kind, read_records
 from capprov.files.records.columnar import read_batches, rows_of
-from capprov.files.records.fields import spelling
+from capprov.files.records.fields import folder_fields, spelling, with_folder_fields
 from capprov.files.records.json_lines import parse_lines, read_array, starts_an_array
 from capprov.files.records.streams import NotUtf8, read_blocks, read_whole
 
@@ -164,10 +164,12 @@ class _Reader:
         """Passes over a line that only Arrow reads. The stage that needs it then goes to the file, and names it."""
         every_line = lines.split(b"\n")
         numbered = zip(wanted, (every_line[at] for at in np.searchsorted(rows, wanted).tolist()), strict=True)
-        return parse_lines(self.file.path, numbered, replace(self.policy, on_bad_row=lambda problem: None))
+        lenient = replace(self.policy, on_bad_row=lambda problem: None)
+        return with_folder_fields(self.file.name, parse_lines(self.file.path, numbered, lenient))
 
     def _convert_some(self, first: int, batch: pa.RecordBatch, wanted: list[int]) -> Iterator[_Record]:
-        return zip(wanted, rows_of(self.file.path, batch.take(np.array(wanted) - first)), strict=True)
+        records = rows_of(self.file.path, batch.take(np.array(wanted) - first))
+        return with_folder_fields(self.file.name, zip(wanted, records, strict=True))
 
     def _columnar(self, kind: str) -> Iterator[Documents]:
         row = 1
@@ -205,7 +207,9 @@ class _Reader:
         yield from self._strict([(1, {"id": self.file.name, "text": text, "folders": self.file.name.split("/")[:-1]})])
 
     def _paths(self) -> tuple[str, ...]:
-        paths = (self.layout.id, self.layout.text.text, *self.layout.values)
+        """Those that every row of a regular block has. Only the strict reader takes a value from a folder's name."""
+        in_folders = (path for path in self.layout.optional_values if field(folder_fields(self.file.name), path))
+        paths = (self.layout.id, self.layout.text.text, *self.layout.values, *in_folders)
         return tuple(path for path in paths if path is not None)
 
     def _regular(self, rows: np.ndarray, columns: Columns | None) -> Documents | None:
@@ -230,7 +234,7 @@ class _Reader:
     def _strict(self, records: Iterable[_Record]) -> Iterator[Documents]:
         found: list[_Found] = []
         size, paths = 0, self.layout.values + self.layout.optional_values
-        for row, record in records:
+        for row, record in with_folder_fields(self.file.name, records):
             try:
                 content = self.layout.text.content(record)
                 doc_id = _id_of(record, self.layout, content.utf8)

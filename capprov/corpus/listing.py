@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import islice, takewhile
@@ -16,7 +16,7 @@ from capprov.files.hub_paths import HubPath, gone_commit_advice
 from capprov.files.opening import explaining, filesystem_of
 from capprov.files.records import BadRow, ReadPolicy, field, file_kind, read_records
 from capprov.files.records.fields import unpacked
-from capprov.files.records.streams import read_whole
+from capprov.files.records.streams import read_chunks, read_whole
 from capprov.files.storage import Unreachable
 from capprov.messages import CapprovError, console, first_few, suggest
 from capprov.study.corpus import CorpusSettings
@@ -34,6 +34,15 @@ _NO_DATA = re.compile(r"\.(png|jpe?g|gif|svg|pdf|py|sh|ipynb|ya?ml|toml|ini|log)
 _UNKNOWN, _PARTIAL = "not a known kind of file", "a partial upload"
 _EXPECTED = "Expected JSONL, Parquet, Arrow, CSV or text files."
 _FEW_FILES = 9
+_ANNOTATIONS = re.compile(r"(.*/)(attributes|quality_signals|duplicates|minhash)/")
+"""The folders that Dolma and RedPajama keep beside `documents/`."""
+_TOKEN_ARRAY = re.compile(r"\.(npy|bin|ds)$", re.I)
+_CONVERT_TOKENS = (
+    "A file of bare token ids does not say how wide they are or where a document ends. Name the texts that it was made "
+    "from, or convert it: read it with numpy.fromfile(path, 'uint16' or 'uint32'), or numpy.load if it has a header, "
+    'split it after each end-of-text id, and write each piece as a JSONL line {"id": ..., "input_ids": [...]}. '
+    "Then set corpus.fields.text: input_ids."
+)
 
 
 @dataclass(frozen=True)
@@ -129,9 +138,11 @@ def list_corpus(
         folder, matches = match_files(searched)
         written = _as_written(pattern, searched)
         reasons = {} if folder is None else _reasons_to_skip(folder, matches, text_field, encoding)
+        if folder is None and _TOKEN_ARRAY.search(pattern):
+            raise CapprovError(f"corpus.paths: {pattern}: {_expected([pattern])}")
         if len(reasons) == len(matches):
             found = f"only {len(reasons)} other files, such as {min(reasons)}" if reasons else "no file"
-            raise CapprovError(f"corpus.paths: {pattern} matches {found}. {_EXPECTED}")
+            raise CapprovError(f"corpus.paths: {pattern} matches {found}. {_expected(reasons)}")
         if folder is not None:
             _refuse_notes_alone(pattern, [path for path in matches if path not in reasons], reasons)
             _require_saved_shards(matches)
@@ -144,6 +155,10 @@ def list_corpus(
         [FoundFile(path[shared:], *chosen[path], path) for path in sorted(chosen)],
         {path[shared:]: skipped[path] for path in sorted(skipped) if path not in chosen},
     )
+
+
+def _expected(unread: Iterable[str]) -> str:
+    return f"{_EXPECTED} {_CONVERT_TOKENS}" if any(map(_TOKEN_ARRAY.search, unread)) else _EXPECTED
 
 
 def _as_written(pattern: str, searched: str) -> Callable[[str], str]:
@@ -208,11 +223,9 @@ def _standing(path: str) -> int:
 
 
 def _holds_documents(path: str, text_field: str, encoding: str | None) -> bool:
-    """Tells a `.json` file of documents from one of settings or counts, by its first record."""
-    if file_kind(path) != "json":
-        return False
+    """Tells a file of documents from one of settings, counts or annotations, by its first record."""
     # Latin-1 takes any bytes, so documents in an unnamed encoding reach the scan, which asks for its name.
-    records = read_records(path, ReadPolicy(encoding=encoding or "latin-1"))
+    records = read_records(path, ReadPolicy(encoding=encoding or "latin-1"), text_field)
     try:
         return any(field(record, text_field) is not None for _, record in islice(records, 1))
     except BadRow:
@@ -232,12 +245,35 @@ def _reasons_to_skip(folder: str, matches: _Matches, text_field: str, encoding: 
             reasons[path] = _PARTIAL if _PARTIAL_UPLOAD.search(path) else _UNKNOWN
         elif re.search(r"/cache-\w+\.arrow$", path):
             reasons[path] = "a cache of `datasets`"
+        elif _is_token_index(path, matches):
+            reasons[path] = "an index of token ids"
+    reasons |= _annotations([path for path in matches if path not in reasons], text_field, encoding)
     standings = {path: _standing(path) for path in matches if path not in reasons}
     lowest = min(standings.values(), default=0)
     others = [path for path, standing in standings.items() if standing > lowest]
     return reasons | {
-        path: "notes beside the data files" for path in others if not _holds_documents(path, text_field, encoding)
+        path: "notes beside the data files"
+        for path in others
+        if file_kind(path) != "json" or not _holds_documents(path, text_field, encoding)
     }
+
+
+def _is_token_index(path: str, matches: _Matches) -> bool:
+    """Beside `part.npy`, Dolma writes `part.csv.gz`, whose rows give each document's start and end."""
+    if not path.endswith(".csv.gz") or path.removesuffix("csv.gz") + "npy" not in matches:
+        return False
+    return re.match(rb"\d+,\d+,", next(read_chunks(path), b"")) is not None
+
+
+def _annotations(paths: list[str], text_field: str, encoding: str | None) -> dict[str, str]:
+    """The reason to skip each file that only annotates those in `documents/`. A folder's first file speaks for it."""
+    parents = {path[: found.start() + 1] for path in paths for found in re.finditer("/documents(?=/)", path)}
+    folders = defaultdict(list)
+    for path in paths:
+        if (found := _ANNOTATIONS.match(path)) and found[1] in parents and file_kind(path) != "text":
+            folders[found[0]].append(path)
+    textless = (files for files in folders.values() if not _holds_documents(min(files), text_field, encoding))
+    return {path: "annotations of the documents" for files in textless for path in files}
 
 
 def _holds_several(path: str) -> bool:
@@ -262,7 +298,7 @@ def _refuse_notes_alone(pattern: str, chosen: list[str], reasons: dict[str, str]
         notes = first_few(sorted(map(posixpath.basename, chosen)))
         data = f" beside files of no known kind ({first_few(unread)})" if unread else ""
         raise CapprovError(
-            f"corpus.paths: {pattern} matches only what seem to be notes ({notes}){data}. {_EXPECTED} "
+            f"corpus.paths: {pattern} matches only what seem to be notes ({notes}){data}. {_expected(unread)} "
             "If those notes are the documents, give each its own path."
         )
 

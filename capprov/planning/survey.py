@@ -13,6 +13,7 @@ from capprov.corpus.labels import is_blank, label_text
 from capprov.corpus.layouts import Record, fullest_field, known_layout
 from capprov.corpus.listing import list_corpus
 from capprov.files.records import BadRow, ReadPolicy, field, file_kind, read_records
+from capprov.files.records.fields import with_folder_fields
 from capprov.files.records.streams import read_whole
 from capprov.messages import CapprovError, console, tracked
 from capprov.study.corpus import DOLMA3_LABELS, ID_FIELDS
@@ -41,7 +42,8 @@ def read_some(patterns: Sequence[str], text_field: str, encoding: str | None) ->
             start = read_whole(file.path, ReadPolicy(encoding=encoding)) or b""
             records.append({"id": file.name, "text": start[:_TEXT_FILE_BYTES].decode(errors="replace")})
             continue
-        for _, record in read_records(file.path, ReadPolicy(on_bad_row=bad_rows.append, encoding=encoding)):
+        rows = read_records(file.path, ReadPolicy(on_bad_row=bad_rows.append, encoding=encoding))
+        for _, record in with_folder_fields(file.name, rows):
             records.append(record)
             characters += len(str(record))
             if max(len(records) / _RECORDS, characters / _CHARACTERS) >= done / len(files):

@@ -1,10 +1,11 @@
 """Finding a value in a record by its dotted path."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
+from urllib.parse import unquote
 
 import orjson
 
@@ -57,3 +58,21 @@ def field(record: Any, path: str, default: Any = None) -> Any:
         first, rest = path.split(".", 1)
         return field(_child(record, first), rest, default)
     return default if value is _ABSENT else value
+
+
+def folder_fields(file_name: str) -> dict[str, str | None]:
+    """The fields that Hive, Spark and Arrow move out of the records and into folders such as `topic=health/`."""
+    pairs = (folder.split("=", 1) for folder in file_name.split("/")[:-1] if "=" in folder)
+    return {unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in pairs}
+
+
+def with_folder_fields(
+    file_name: str, records: Iterable[tuple[int, dict[str, Any]]]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Numbered records of a file, each with the `folder_fields` that it does not have itself."""
+    fields = folder_fields(file_name)
+    for row, record in records:
+        for key, value in fields.items():
+            if field(record, key, _ABSENT) is _ABSENT:
+                record[key] = value
+        yield row, record
