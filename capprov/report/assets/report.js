@@ -5,6 +5,8 @@ const readJson = (id) => JSON.parse(document.getElementById(id).textContent);
 const specs = readJson("figure-specs");
 const { cells, documents } = readJson("cell-documents");
 const STEPS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
+const SPECIMEN = "Science, literature and travel: the mean of 12 bins";
+const HELVETICA_WIDTHS = { normal: 2201, bold: 2356 }; // of the specimen, at 100px
 const drawings = new Map(); // by chart, a promise of the function that chooses one of its bins
 
 function add(parent, tag, text, className) {
@@ -77,12 +79,23 @@ function explore(chart, view, panel) {
   return choose;
 }
 
+// How many times as wide as Helvetica, for which the figures are laid out, the font at hand is.
+function widening(font) {
+  const context = document.createElement("canvas").getContext("2d");
+  const ratios = Object.entries(HELVETICA_WIDTHS).map(([weight, width]) => {
+    context.font = `${weight} 100px ${font}`;
+    return context.measureText(SPECIMEN).width / width;
+  });
+  return Math.max(1, ...ratios);
+}
+
 async function render(chart) {
-  const { view } = await vegaEmbed(chart, specs[chart.dataset.figure], { actions: false, renderer: "svg" });
-  // It scales to the page as far as it stays legible, and scrolls beyond that.
+  const spec = specs[chart.dataset.figure];
+  const { view } = await vegaEmbed(chart, spec, { actions: false, renderer: "svg" });
+  // It scales to the page as far as it stays legible, and scrolls beyond that. Wider letters may shrink further.
   const svg = chart.querySelector("svg");
   const width = Number(svg.getAttribute("width"));
-  Object.assign(svg.style, { minWidth: `${0.7 * width}px`, maxWidth: `${1.2 * width}px` });
+  Object.assign(svg.style, { minWidth: `${(0.7 * width) / widening(spec.config.font)}px`, maxWidth: `${1.2 * width}px` });
   const panel = chart.parentElement.querySelector(".documents");
   const choose = panel && explore(chart, view, panel);
   chart.dataset.state = "drawn";
