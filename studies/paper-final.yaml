@@ -39,6 +39,7 @@ probes:  # ToMBench and NegotiationToM are not on the Hub: download them, and ad
   bbh_snarks: {kind: bbh, config: snarks, limit: null}
   bbh_disambiguation: {kind: bbh, config: disambiguation_qa, limit: null}
 unlearning:
+  null_control: all_topics
   experiments: [single_topic, topic_group, within_topic, within_group, global_top]
   seeds: [0, 1, 2]
   guides: [socialiqa]

@@ -43,6 +43,7 @@ probes:
   pragmatic_per_char: {<<: *pragmatic, evaluation: {form: cloze, metric: acc_per_char}}
   false_belief: {<<: *pragmatic, include: "False Belief*"}  # the control. The paper keeps its first-order items alone.
 unlearning:
+  null_control: all_topics
   experiments: [single_topic]
   seeds: [0, 1, 2]
   guides: [socialiqa]

@@ -45,6 +45,7 @@ _EARLIER_DEFAULTS = {
     "attribution.top_k": 100,
     "queries.objective": "answer",
     "report.passages": 0,
+    "unlearning.null_control": "all_topics",
 }
 _EARLIER_DEFAULTS_FOR_CHATS: dict[Key, Any] = {
     ("corpus", "loss"): "all",

@@ -4,6 +4,9 @@ import gzip
 import math
 import tracemalloc
 
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
 import pytest
 import zstandard
 from corpus_support import FORMATS, jsonl, write_rows
@@ -24,6 +27,14 @@ def records(path, data=None, **options):
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_every_format_gives_the_same_records(tmp_path, suffix):
     assert records(write_rows(tmp_path / f"f.{suffix}", ROWS)) == ROWS
+
+
+@pytest.mark.parametrize(("name", "write"), [("f.parquet", pq.write_table), ("f.arrow", pa.feather.write_feather)])
+def test_a_struct_does_not_get_the_keys_of_the_others_in_its_column(tmp_path, name, write):
+    arguments = [{"thing": "kettle", "sizes": [1, None]}, {"colour": "", "coats": 0, "brush": {"wet": False}}, {}]
+    rows = [{"messages": [{"content": "Go"}, {"calls": [{"arguments": one}]}], "note": None} for one in arguments]
+    write(pa.Table.from_pylist(rows), tmp_path / name)
+    assert records(tmp_path / name) == rows
 
 
 @pytest.mark.parametrize(
@@ -137,7 +148,8 @@ def test_a_cut_frame_names_the_first_line_that_is_lost(tmp_path):
         ("f.csv", b"a,b\n1,2\n3,caf\xc3", "f.csv:3: not UTF-8"),
         ("f.csv", b"a,b\n1,2\n3,4\n5,6,7\n", "f.csv:4: this row has 3 cells"),
         ("f.csv", b"a,b\n1,2,3\n4,5,6\n7,8,9\n", "f.csv:2: this row has 3 cells"),
-        ("f.csv", b"a,b\n1,caf\xe9!\n2,caf\xc3\xa9\n", "f.csv:3: this line is UTF-8, but line 2 is not"),
+        ("f.csv", b"a,b\n1,caf\xe9!\n2,caf\xc3\xa9\n", "f.csv:3: this line is UTF-8, but earlier ones are not"),
+        ("f.csv", b"a,b\n1,caf\xc3\xa9\n2,caf\xe9!\n", "f.csv:3: not UTF-8"),
         ("f.csv", b"a,a\n1,2\n", "f.csv:1: the column 'a' appears twice"),
         ("f.csv", b"PK\x03\x04", "Excel workbook"),
         ("f.parquet", b"PAR1 and no more", "f.parquet: the Parquet file is cut off"),

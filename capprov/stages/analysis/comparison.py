@@ -116,7 +116,6 @@ class Comparison(Stage):
 
     name = "comparison"
     version = 2
-    released_versions = {"2b315bc": 1}
     tables = {
         name: table(text("other", "The name of the study that is the first here. This one is the second."), *MOVEMENT),
         "comparison_notes": table(text("note", "What differs between the studies besides the model.")),
