@@ -155,7 +155,7 @@ def unlearning(model, recompute=None):
     adapted.weights = upload(
         torch.randn(adapted.weights.shape, generator=torch.Generator().manual_seed(0)) / 200, model.device
     )
-    return lambda examples: adapted.gradient([example.ids for example in examples], Random(0))[None]
+    return lambda examples: adapted.gradient(examples, Random(0))[None]
 
 
 def labelling(classifier):

@@ -29,7 +29,7 @@ def serve(options):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from capprov.study.unlearning import TrainerSettings
-    from capprov.unlearning.adapter import AdaptedModel
+    from capprov.unlearning import adapter
     from capprov.unlearning.trainer import History, Trainer
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
@@ -38,11 +38,13 @@ def serve(options):
         with gzip.open(Path(options.data, "corpus/web_pages/pages_00.jsonl.gz"), "rt") as lines:
             texts = [json.loads(line)["text"] for line in islice(lines, first, 800, 6)]
         pages = [ids[:1024] for ids in tokenizer(texts, verbose=False)["input_ids"]]
+        if not hasattr(adapter, "Tokens"):  # the commit that is raced takes bare lists of ids
+            pages = list(map(adapter.Example, pages))
         return SimpleNamespace(batch=lambda step, size: pages[step * size : (step + 1) * size])
 
     settings = TrainerSettings(batch_size=options.batch)
     base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, options.serve)).requires_grad_(False)
-    model = AdaptedModel(base, settings, 0)
+    model = adapter.AdaptedModel(base, settings, 0)
     trainer, history = Trainer(model, stream(0), stream(3), settings, 0, None), History(settings.learning_rate, 0)
     for line in sys.stdin:
         before, start = model.weights, time.perf_counter()

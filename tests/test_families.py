@@ -107,7 +107,8 @@ def check_unlearning(model):
     losses = [F.cross_entropy(logits(model, ids)[:-1], torch.tensor(ids[1:]), reduction="none") for ids in documents]
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     expected = torch.autograd.grad(torch.cat(losses).mean(), trained, materialize_grads=True)
-    assert relative_error(adapted.gradient(documents, Random(0)), torch.cat([one.flatten() for one in expected])) < 5e-3
+    ours = adapted.gradient(examples()[2:5], Random(0))
+    assert relative_error(ours, torch.cat([one.flatten() for one in expected])) < 5e-3
     assert Scorer(adapted.model).score([Example(documents[0])])[0].total == pytest.approx(-losses[0].sum().item(), 1e-3)
 
 

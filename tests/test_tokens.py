@@ -10,7 +10,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from capprov.corpus.enrichment import count_tokens
 from capprov.files.tokenized import Tokenized
-from capprov.models.tokens import all_token_ids, encode_documents, encode_query, token_ends
+from capprov.models.tokens import Example, all_token_ids, encode_documents, encode_query
+from capprov.models.windows import WindowReader
 
 
 @pytest.fixture(scope="module")
@@ -122,5 +123,13 @@ def test_counting_gives_the_tokenizer_a_bounded_piece_at_a_time(monkeypatch, pie
 
 def test_tokens_that_the_tokenizer_would_not_choose_have_their_places(tokenizer):
     ids = tokenizer.convert_tokens_to_ids(list("river")) + tokenizer(" sings")["input_ids"]
-    assert token_ends(tokenizer, Tokenized("river sings", ids), ids) == [1, 2, 3, 4, 5, 11]
-    assert token_ends(tokenizer, " river sings", tokenizer(" river")["input_ids"]) == [6]
+    assert WindowReader(tokenizer, 8).token_bounds(Tokenized("river sings", ids), Example(ids)) == [
+        0,
+        1,
+        2,
+        3,
+        4,
+        5,
+        11,
+    ]
+    assert WindowReader(tokenizer, 8).token_bounds(" river sings", Example(tokenizer(" river")["input_ids"])) == [0, 6]

@@ -156,13 +156,10 @@ def shared_source(rows: Array, draws: int, rng: np.random.Generator) -> Source:
 def noisy_map(evidence: Evidence, draws: int = 1000, seed: int = 0, name: str = "") -> NoisyMap:
     """Bootstraps the filled bins. Maps with one seed share their draws of documents and projections."""
     filled = evidence.filled
-    blocks = Blocks(evidence.blocks.counts[:, filled], evidence.blocks.sums[:, filled])
-    sizes, pieces = blocks.counts.sum(0), evidence.blocks.pieces()[filled]
-    freedom = (np.minimum((blocks.counts > 0).sum(0), pieces.round()) - 1).clip(0).astype(int)
-    sources = {}
-    if freedom.any():
-        resampled = resample_documents(blocks, pieces, freedom > 0, draws, np.random.default_rng([seed, 0]))
-        sources["documents"] = Source(resampled, freedom, 1 / pieces, shared=False)
+    blocks, sources = evidence.blocks.of_bins(filled), {}
+    if blocks.freedom.any():
+        resampled = resample_documents(blocks, draws, np.random.default_rng([seed, 0]))
+        sources["documents"] = Source(resampled, blocks.freedom, 1 / blocks.pieces, shared=False)
     if len(evidence.queries) > 1:
         rng = np.random.default_rng([seed, 1, zlib.crc32(name.encode())])
         sources["queries"] = shared_source(evidence.queries[:, filled], draws, rng)
@@ -175,7 +172,7 @@ def noisy_map(evidence: Evidence, draws: int = 1000, seed: int = 0, name: str = 
         for key in _CROSSINGS:
             if set(key) <= set(sources):
                 crossings[key] = _interaction(cells, len(evidence.queries), halves, key)
-    return NoisyMap(blocks.sums.sum(0) / sizes, sources, crossings)
+    return NoisyMap(blocks.sums.sum(0) / blocks.counts.sum(0), sources, crossings)
 
 
 def _interaction(cells: Array, queries: int, halves: Array, crossed: tuple[str, ...]) -> Array:

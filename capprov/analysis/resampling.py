@@ -4,8 +4,8 @@ A draw picks n - 1 of n units (Rao and Wu 1988). The usual n of n gives half the
 Draws are stored as differences from the estimate, so their memory depends on the bins and not on the sample.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -24,13 +24,21 @@ class Blocks:
 
     counts: Array  # [blocks, bins]
     sums: Array  # [blocks, bins]
-    repeats: Mapping[int, float] = field(default_factory=dict)
-    """By bin_id, where texts repeat: how often a document's text was read, on average."""
+    repeats: Array | float = 1
+    """For each bin: how often a document's text was read, on average."""
 
+    @property
     def pieces(self) -> Array:
         """How many pieces of evidence each bin holds. Texts that were read alike count as one."""
-        sizes = self.counts.sum(0)
-        return sizes / [self.repeats.get(at + 1, 1) for at in range(len(sizes))]
+        return self.counts.sum(0) / self.repeats
+
+    @property
+    def freedom(self) -> Array:
+        """The degrees of freedom of each bin's variance."""
+        return (np.minimum((self.counts > 0).sum(0), self.pieces.round()) - 1).clip(0).astype(int)
+
+    def of_bins(self, kept: Array) -> "Blocks":
+        return Blocks(self.counts[:, kept], self.sums[:, kept], np.broadcast_to(self.repeats, kept.shape)[kept])
 
     def halves(self) -> Array:
         """The maps [2, bins] of the even and of the odd ranks."""
@@ -69,9 +77,9 @@ def resample_rows(rows: Array, draws: int, rng: np.random.Generator) -> Array:
     return np.concatenate([rng.multinomial(count - 1, chances, size) @ residuals for size in chunks(draws, count)])
 
 
-def resample_documents(blocks: Blocks, pieces: Array, measured: Array, draws: int, rng: np.random.Generator) -> Array:
-    """Draws [draws, bins] of the means of filled bins, each resampled alone. One bin's spread must be `measured`."""
-    sizes = blocks.counts.sum(0)
+def resample_documents(blocks: Blocks, draws: int, rng: np.random.Generator) -> Array:
+    """Draws [draws, bins] of the means of filled bins, each resampled alone. One bin must have two pieces."""
+    sizes, pieces, measured = blocks.counts.sum(0), blocks.pieces, blocks.freedom > 0
     result = np.empty((len(sizes), draws))
     for at in np.flatnonzero(measured):
         used = blocks.counts[:, at] > 0

@@ -1,6 +1,7 @@
 """Score arrays as tables. This module imports no torch."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -65,8 +66,8 @@ SELECT bin_id, avg(copies) AS repeats FROM (
 """
 
 
-def repeats_by_bin(documents: pa.Table) -> dict[int, float]:
+def repeats_by_bin(documents: pa.Table) -> list[dict[str, Any]]:
     """A text counts as repeated within its topic and within its format, since a verdict can name either."""
     with connect() as db:
         db.register("documents", documents)
-        return dict(db.sql(_REPEATS).fetchall())
+        return db.sql(_REPEATS).to_arrow_table().to_pylist()

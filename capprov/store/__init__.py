@@ -2,4 +2,4 @@
 
 from capprov.store.checkpoints import Checkpoints
 from capprov.store.recipes import Recipe, fingerprint, plain
-from capprov.store.store import DamagedOutput, Output, Store, content_digest, table_files
+from capprov.store.store import DamagedOutput, Output, Store, content_digest, describe_files, table_files

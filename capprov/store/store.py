@@ -48,7 +48,7 @@ class DamagedOutput(CapprovError):
     """A stored file differs from its receipt."""
 
 
-def _describe_files(folder: Path) -> dict[str, dict[str, Any]]:
+def describe_files(folder: Path) -> dict[str, dict[str, Any]]:
     return {
         path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "sha256": file_digest(path)}
         for path in sorted(folder.rglob("*"))
@@ -215,7 +215,7 @@ class Store:
             "stage": output.stage,
             "recipe": output.recipe,
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
-            "files": _describe_files(folder),
+            "files": describe_files(folder),
             **({"folder": uuid.uuid4().hex} if self.bucket else {}),
             **notes,
         }

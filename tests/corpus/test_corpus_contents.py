@@ -17,6 +17,7 @@ from capprov import CapprovError, open_study
 from capprov.attribution.passes import document_windows
 from capprov.corpus.contents import TextFields
 from capprov.corpus.layouts import fullest_field
+from capprov.models.windows import WindowReader
 from capprov_assets.cli import app
 
 TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -64,7 +65,9 @@ def sampled(folder, model=None, **corpus):
 
 def model_inputs(pipeline, tokenizer):
     files = [output.file("documents.jsonl") for output in pipeline.outputs("working_set")]
-    return [one.ids for file in files for _, some in document_windows(file, tokenizer, 1000) for one in some]
+    return [
+        one.ids for file in files for _, some in document_windows(file, WindowReader(tokenizer, 1000)) for one in some
+    ]
 
 
 def record(**fields):

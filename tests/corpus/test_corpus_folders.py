@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
 import pytest
-from capprov.planning.survey import read_some
 from corpus_support import open_corpus, page, table, write_rows
 
 from capprov import CapprovError
 from capprov.corpus.listing import list_corpus
+from capprov.corpus.survey import read_some
 
 TOPICS = ["Art & Design", "Spam / Ads=100%", None]
 PAGES = [page(i, topic=TOPICS[i % 3], format=("faq", "tutorial")[i % 2]) for i in range(120)]
@@ -33,7 +33,7 @@ def test_hive_folders_give_the_fields_that_were_moved_into_them(tmp_path, kind, 
         path.unlink()
     expected = sorted((f"d{i}", None if i % 3 == 2 else 2 * (i % 3) + i % 2 + 1) for i in range(120))
     assert bins(tmp_path, {"reserve": reserve}) == expected
-    surveyed, _ = read_some([str(tmp_path / "data")], "text", None)
+    surveyed, *_ = read_some(list_corpus([str(tmp_path / "data")]).files, None)
     assert sorted(surveyed, key=lambda record: int(record["id"][1:])) == PAGES
 
 

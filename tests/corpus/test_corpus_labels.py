@@ -4,13 +4,13 @@ from collections import Counter
 
 import pyarrow.parquet as pq
 import pytest
-from capprov.planning.survey import commonest_labels
 from corpus_support import build, jsonl, open_corpus, page, table, write_rows
 from support import corpus_rows, write_study
 
 import capprov
 from capprov import CapprovError
 from capprov.corpus.regular_blocks import read_json_block
+from capprov.corpus.survey import commonest_labels
 from capprov.study.taxonomy import WEB_ORGANIZER, Axis, Label
 
 

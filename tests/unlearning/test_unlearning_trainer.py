@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPTNeoXConfig, OPTCon
 from capprov.example.prose import write_page
 from capprov.example.training import build_tokenizer, new_model, train
 from capprov.messages import CapprovError
+from capprov.models.tokens import Example
+from capprov.models.windows import WindowReader
 from capprov.store import Output, Store
 from capprov.study.taxonomy import WEB_ORGANIZER
 from capprov.study.unlearning import TrainerSettings
@@ -24,14 +26,14 @@ PAGES = {
     for topic in ("games", "health")
 }
 TOKENIZER = build_tokenizer(PAGES["games"] + PAGES["health"])
-FORGET, RETAIN = (TOKENIZER(PAGES[topic])["input_ids"] for topic in ("games", "health"))
+FORGET, RETAIN = (list(map(Example, TOKENIZER(PAGES[topic])["input_ids"])) for topic in ("games", "health"))
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """Of a model that has learnt both topics."""
     model, path = new_model(len(TOKENIZER), 0), tmp_path_factory.mktemp("learnt")
-    train(model, FORGET + RETAIN, 60, 0)
+    train(model, [one.ids for one in FORGET + RETAIN], 60, 0)
     model.save_pretrained(path)
     return path
 
@@ -41,7 +43,8 @@ def unlearn(folder, tmp_path):
     def run(seed=0, guard=None, evaluate=lambda model: [], base=None, retain="health", wrap=lambda x: x, **keys):
         settings = TrainerSettings(**{"learning_rate": 3e-3, "max_steps": 4, "adapt_rate_every": 2} | keys)
         model = AdaptedModel(base or AutoModelForCausalLM.from_pretrained(folder), settings, seed)
-        streams = [DocumentStream({"": PAGES[topic]}, 8, TOKENIZER, 64, str(seed)) for topic in ("games", retain)]
+        pages, reader = ([(page, page) for page in PAGES[t]] for t in ("games", retain)), WindowReader(TOKENIZER, 64)
+        streams = [DocumentStream({"": own}, 8, reader, str(seed)) for own in pages]
         checkpoints = Output(Store(tmp_path), "runs", None, {}, "0" * 32).checkpoints
         return model, Trainer(model, *streams, settings, seed, evaluate, guard).train(wrap(checkpoints))
 
@@ -50,8 +53,9 @@ def unlearn(folder, tmp_path):
 
 def plain_loss(model, documents):
     """One unpadded document at a time, through transformers' own loss."""
-    losses = [model(input_ids=torch.tensor([d]), labels=torch.tensor([d])).loss * (len(d) - 1) for d in documents]
-    return sum(losses) / sum(len(d) - 1 for d in documents)
+    losses = [model(input_ids=torch.tensor([d.ids]), labels=torch.tensor([d.labels])).loss for d in documents]
+    counts = [sum(label != -100 for label in d.labels) for d in documents]
+    return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
 
 
 @pytest.mark.parametrize("method", ["ngdiff", "gradient_difference"])
@@ -78,7 +82,8 @@ def test_steps_equal_a_direct_calculation(folder, unlearn, method):
 def test_the_loss_and_its_gradient_equal_autograd_in_each_family(kind, layers):
     model = AdaptedModel(make_model(kind), TrainerSettings(lora_dropout=0, lora_modules=layers), 0)
     model.weights = 0.05 * torch.randn_like(model.weights)
-    documents = [example.ids for example in random_examples([70, 9, 40, 2])]
+    documents = [Example(example.ids) for example in random_examples([70, 9, 40, 2])]
+    documents[0] = Example(documents[0].ids, 12, unlabelled=frozenset(range(30, 55)))  # two replies
     ours, loss = model.gradient(documents, Random(0)), model.loss(documents)
     plain = plain_loss(model.model, documents)
     parts = torch.autograd.grad(plain, [weight for weight in model.model.parameters() if weight.requires_grad])
@@ -92,7 +97,7 @@ def test_dropout_on_the_head_does_not_depend_on_the_batch(kind):
         settings = TrainerSettings(lora_dropout=0.3, lora_modules=["lm_head"], batch_tokens=tokens)
         model = AdaptedModel(make_model(kind), settings, 0)
         model.weights = model.weights + 0.01
-        return model.gradient([example.ids for example in random_examples([30, 21, 26])], Random(0))
+        return model.gradient(random_examples([30, 21, 26]), Random(0))
 
     assert relative_error(gradient(4096), gradient(1)) < 1e-5
 
@@ -262,9 +267,9 @@ def test_an_unknown_layer_is_named(unlearn):
 
 
 def test_each_epoch_draws_afresh_in_proportion():
-    strata = {"a": [f"a{i}" for i in range(60)], "b": [f"b{i}" for i in range(30)]}
-    stream = DocumentStream(strata, 9, TOKENIZER, 8, "seed")
+    strata = {name: [(name, f"{name}{i}") for i in range(count)] for name, count in (("a", 60), ("b", 30))}
+    stream = DocumentStream(strata, 9, WindowReader(TOKENIZER, 8), "seed")
     first, second = stream.epoch(0), stream.epoch(1)
     assert set(first) != set(second)
     assert [sum(text[0] == "a" for text in set(epoch)) for epoch in (first, second)] == [6, 6]
-    assert [TOKENIZER.decode(ids) for ids in stream.batch(2, 4)] == [first[8], *second[:3]]
+    assert [TOKENIZER.decode(one.ids) for one in stream.batch(2, 4)] == [text for _, text in [first[8], *second[:3]]]

@@ -62,6 +62,10 @@ def per_bin(rows: Iterable[Row], column: str, bins: int) -> Array:
     return values
 
 
+def repeats_array(rows: list[Row], bins: int) -> Array:
+    return np.nan_to_num(per_bin(rows, "repeats", bins), nan=1)
+
+
 def corpus_counts(statistics: Reader) -> Array:
     return statistics.table("corpus_bins")["doc_count"].to_numpy().astype(float)
 
@@ -79,7 +83,7 @@ def _evidence(scores: Scores, bin_scores: Reader, name: str, bins: int) -> Evide
     arrays = load_file(bin_scores[query_set_key(name)].file(QUERY_BIN_ARRAYS))
     own = blocks.get(name) or Blocks(arrays["counts"], arrays["halves"].astype(float) * arrays["counts"])
     if REPEATS_FILE in (output := scores.benchmarks.output).names:
-        own = replace(own, repeats=dict(json.loads(output.file(REPEATS_FILE).read_text())))
+        own = replace(own, repeats=repeats_array(json.loads(output.file(REPEATS_FILE).read_text()), bins))
     return Evidence(own, arrays["queries"], arrays["projections"], arrays.get("cells"))
 
 

@@ -11,6 +11,7 @@ from capprov.analysis.resampling import BLOCKS, Blocks
 from capprov.graph import STUDY, Facts, Input, Partitions, Reader, Recipe, Setting, Stage, Uses, stands_for, when_on
 from capprov.messages import CapprovError, tracked
 from capprov.schemas.analysis import WAVE_RELIABILITY, wave_verdict
+from capprov.stages.analysis.matrices import repeats_array
 from capprov.stages.attribution.documents import ScoredShards
 from capprov.stages.attribution.gradients import BenchmarkGradients, QueryVectors
 from capprov.stages.attribution.method import Method
@@ -80,7 +81,7 @@ class WaveReliability(Stage):
 
         totals = load_file(earlier.file(_TOTALS)) if (earlier := self._so_far["earlier"]) else {}
         so_far = [key for key in SHARDS.keys(self.manifest) if wave_of(key) <= wave_of(self.key)]
-        maps, repeats = {}, self.scored.repeats(so_far)
+        maps, repeats = {}, repeats_array(self.scored.repeats(so_far), self.taxonomy.size)
         for column, name in enumerate(tracked(f"Judging {self.key}", self.queries.names, "maps")):
             own = {part: totals.get(f"{column}.{part}", 0) + new for part, new in self._sums(column, name).items()}
             totals |= {f"{column}.{part}": np.ascontiguousarray(total) for part, total in own.items()}

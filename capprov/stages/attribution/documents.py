@@ -118,7 +118,7 @@ class ScoredShards(Inputs):
             raise RuntimeError(f"shard_scores[{key}] does not list the documents of working_set[{key}] in their order")
         return documents.append_column("scored_tokens", scored["scored_tokens"])
 
-    def repeats(self, keys: list[str]) -> dict[int, float]:
+    def repeats(self, keys: list[str]) -> list[dict[str, Any]]:
         """For the bins of these shards that repeat a text: how often a document's text was read, on average."""
         parts = []
         for key in keys:
@@ -126,7 +126,7 @@ class ScoredShards(Inputs):
                 if "digests" in file.keys():  # noqa: SIM118
                     documents = self.documents(key).append_column("digest", [file.get_tensor("digests")])
                     parts.append(documents.select(["topic", "format", "bin_id", "digest", "scored_tokens"]))
-        return repeats_by_bin(pa.concat_tables(parts)) if parts else {}
+        return repeats_by_bin(pa.concat_tables(parts)) if parts else []
 
 
 class ScoredTexts(Inputs):
@@ -175,7 +175,7 @@ class DocumentScores(Stage):
         reasons = [{"doc_id": doc_id, "reason": "fewer than two tokens, or none with loss"} for doc_id in excluded]
         self.write_tables(out, excluded_documents=reasons)
         if repeats := self.scored.repeats(shards.keys):
-            (out / REPEATS_FILE).write_text(json.dumps(list(repeats.items())))
+            (out / REPEATS_FILE).write_text(json.dumps(repeats))
         return {"excluded": len(excluded), **self._coverage()}
 
     def _coverage(self) -> Facts:
