@@ -37,7 +37,8 @@ RESAMPLES = 1000
 def scored_example(options: argparse.Namespace, root: Path, preconditioned: bool) -> Pipeline:
     study = yaml.safe_load(STUDY_FILE.read_text()) | {"unlearning": None}
     study["example"] = {"seed": options.seed, "topics": options.topics}
-    study["attribution"]["projections"] = max(PROJECTIONS)
+    study["attribution"] = {"method": "trackstar", "projections": max(PROJECTIONS), "preconditioner": {"docs": 1000}}
+    study |= {"sample": {"docs_per_bin": 4}, "queries": {"objective": "answer"}}
     if not preconditioned:
         study["attribution"]["preconditioner"] = None
     path = root / "lds.yaml"

@@ -25,9 +25,14 @@ from capprov.files.storage import atomic_file
 RESAMPLES = 1000
 
 
-def product_maps(world, targets, variant):
+def product_maps(world, targets, variant, options):
     """[pages, targets]: the mean score of each page's bin."""
-    write_lines(world.root / "corpus.jsonl", [page | {"ids": None, "later": None} for page in world.corpus])
+    pages = [page | {"ids": None, "later": None} for page in world.corpus]
+    if options.as_trained:
+        pages = [
+            page | {"text": world.tokenizer.decode(own["ids"])} for page, own in zip(pages, world.corpus, strict=True)
+        ]
+    write_lines(world.root / "corpus.jsonl", pages)
     for target in targets:
         write_lines(world.root / f"{target}.jsonl", world.items(target))
     study = {
@@ -43,6 +48,9 @@ def product_maps(world, targets, variant):
             for target in targets
         },
     }
+    if options.first_run:
+        study |= {"sample": {}, "attribution": VARIANTS[variant]["attribution"]}
+    study["sample"]["seed"] = options.sample_seed
     pipeline = open_variant(study, world.root)
     pipeline.run("bin_matrices")
     rows = pipeline.table("bin_matrices").to_pylist()
@@ -90,7 +98,7 @@ def measure(options):
     text = np.stack([found[f"{target}/text"] for target in targets], 1)
     answer = np.stack([found[f"{targets[at]}/answer"] for at in answered], 1)
     maps = {name: baseline_maps(world, targets, name) for name in BASELINES if name in options.only}
-    maps |= {name: product_maps(world, targets, name) for name in VARIANTS if name in options.only}
+    maps |= {name: product_maps(world, targets, name, options) for name in VARIANTS if name in options.only}
     predicted = {name: np.array([-own[world.mixture(m)].sum(0) for m in range(count)]) for name, own in maps.items()}
 
     def row(name, own):
@@ -124,6 +132,9 @@ def main():
     parser.add_argument("--data", type=Path, default=data, required=not data)
     parser.add_argument("--split", choices=TARGETS, default="choosing")
     parser.add_argument("--only", nargs="+", choices=[*BASELINES, *VARIANTS], default=[*BASELINES, *VARIANTS])
+    parser.add_argument("--first-run", action="store_true", help="score a sample of the default size")
+    parser.add_argument("--as-trained", action="store_true", help="cut pages to the start that mixtures train on")
+    parser.add_argument("--sample-seed", type=int, default=42)
     parser.add_argument("--mixtures", type=int, default=32)
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--workers", type=int, default=2)

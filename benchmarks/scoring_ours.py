@@ -25,7 +25,8 @@ class Ours:
     """TrackStar, with one projection unless told otherwise."""
 
     def __init__(self, model, folder, **settings):
-        self.engine, self.folder = Engine(model, AttributionSettings(**({"projections": 1} | settings))), folder
+        paper = {"method": "trackstar", "precision": "fp32", "projections": 1}
+        self.engine, self.folder = Engine(model, AttributionSettings(**paper | settings)), folder
 
     def build(self, examples):
         parts = Path(tempfile.mkdtemp(dir=self.folder))

@@ -41,14 +41,13 @@ EXPECTED_TOPICS = {
     },
 }
 CHOOSING_PAGES_PER_BIN = 2
+TRACKSTAR = {"method": "trackstar", "window": "start"}
 VARIANTS = {
-    "paper": {"attribution": {"projections": 1}, "queries": {"objective": "answer"}},
-    "trackstar_answer": {"attribution": {"projections": 4}, "queries": {"objective": "answer"}},
-    "trackstar_text": {"attribution": {"projections": 4}, "queries": {"objective": "text"}},
-    "kronecker_text": {
-        "attribution": {"method": "kronecker", "top_k": 10},
-        "queries": {"objective": "text", "variant": "base"},
-    },
+    "paper": {"attribution": TRACKSTAR | {"projections": 1}, "queries": {"objective": "answer"}},
+    "trackstar_answer": {"attribution": TRACKSTAR, "queries": {"objective": "answer"}},
+    "trackstar_text": {"attribution": TRACKSTAR, "queries": {"objective": "text"}},
+    "kronecker_text": {"attribution": {"window": "start"}, "queries": {"variant": "base"}},
+    "defaults": {"attribution": {}, "queries": {"variant": "base"}},
 }
 """What both yardsticks compare."""
 

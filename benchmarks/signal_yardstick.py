@@ -38,11 +38,10 @@ def run_study(options, variant):
     study["probes" if options.split == "held_out" else "benchmarks"] = subjects
     study |= {"name": variant, "corpus": {"paths": f"{options.split}.jsonl"}, "evaluation": {"enabled": False}}
     study["model"]["queries"] = f"{study['model']['documents']}-Instruct"
-    if "method" not in VARIANTS[variant]["attribution"]:  # what the same compute buys with no exact scores
+    if "method" in VARIANTS[variant]["attribution"]:  # what the same compute buys with no exact scores
         study["sample"]["docs_per_bin"], study["attribution"]["preconditioner"] = 16, {"docs": 500}
     study["sample"]["wave_size"] = study["sample"]["docs_per_bin"]
-    sizes = {key: study["attribution"][key] for key in ("max_tokens", "max_query_tokens", "preconditioner")}
-    study["attribution"] = sizes | VARIANTS[variant]["attribution"] | {"precision": options.precision}
+    study["attribution"] |= VARIANTS[variant]["attribution"] | {"precision": options.precision}
     if study["attribution"].get("projections") == 1:  # one cannot be split
         study["attribution"]["projections"] = 2
     study["queries"] = VARIANTS[variant]["queries"] | {"compare_variants": options.also}

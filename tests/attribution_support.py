@@ -5,6 +5,7 @@ import random
 import torch
 import torch.nn.functional as F
 import transformers
+from support import paper_settings
 
 from capprov.models.tokens import Example
 
@@ -59,7 +60,15 @@ def make_model(kind="olmo3", **changes):
 
 def mixed_examples():
     examples = random_examples([150, 70, 70, 9, 2, 66])
-    return [*examples, Example(examples[1].ids, 60), Example(examples[3].ids, 8)]
+    two_replies = Example(examples[2].ids, 10, unlabelled=frozenset(range(25, 50)))
+    return [*examples, Example(examples[1].ids, 60), Example(examples[3].ids, 8), two_replies]
+
+
+def targets(example):
+    """What each token but the last is to predict, with -100 where that carries no loss."""
+    ids = torch.tensor(example.ids)
+    ids[[*range(example.first_label), *example.unlabelled]] = -100
+    return ids[1:]
 
 
 def random_examples(lengths, seed=0, vocabulary=200):
@@ -69,9 +78,8 @@ def random_examples(lengths, seed=0, vocabulary=200):
 
 def engine_gradients(model, examples, **settings):
     from capprov.attribution.engine import Engine
-    from capprov.study.attribution import AttributionSettings
 
-    engine = Engine(model, AttributionSettings(**({"projections": 1} | settings)))
+    engine = Engine(model, paper_settings(**({"projections": 1} | settings)))
     out = torch.zeros(len(examples), *engine.shape)
     for rows, gradients in engine.gradients(examples, [f"example {i}" for i in range(len(examples))]):
         out[rows] = gradients.cpu()
@@ -91,10 +99,8 @@ def full_gradients(model, example, names=None):
     found = {name: found[name] for name in names or found}
     weights = [weight.requires_grad_() for weight, _, _ in found.values()]
     ids = torch.tensor(example.ids, device=model.device)
-    logits = model(input_ids=ids[None], use_cache=False).logits[0, example.first_label - 1 : -1]
-    gradients = torch.autograd.grad(
-        F.cross_entropy(logits, ids[example.first_label :]), weights, materialize_grads=True
-    )
+    loss = F.cross_entropy(model(input_ids=ids[None], use_cache=False).logits[0, :-1], targets(example).to(ids.device))
+    gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
     model.requires_grad_(False)
     return {
         name: (gradient[part].T if turned else gradient[part]).cpu()

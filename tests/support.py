@@ -5,6 +5,7 @@ import random
 
 import yaml
 
+from capprov.study.attribution import AttributionSettings
 from capprov.study.taxonomy import WEB_ORGANIZER
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -87,3 +88,7 @@ def write_study(folder, model, recipe=PAPER, **sections):
     path = folder / "study.yaml"
     path.write_text(yaml.safe_dump(study, sort_keys=False))
     return path
+
+
+def paper_settings(**keys):
+    return AttributionSettings(**PAPER["attribution"] | {"max_tokens": 1024} | keys)

@@ -11,7 +11,7 @@ from attribution_support import GROUPED, engine_gradients, make_model, naive_gra
 from families_support import tiny_family
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from support import corpus_rows, save_tiny_model, write_jsonl, write_study
+from support import corpus_rows, paper_settings, save_tiny_model, write_jsonl, write_study
 from test_families import check_evaluation, check_kronecker_factors, check_unlearning
 
 import capprov
@@ -21,7 +21,6 @@ from capprov.attribution.engine import Engine
 from capprov.evaluation.generation import Sampling, generate
 from capprov.models.loading import load_fresh_model, load_tokenizer, release_model
 from capprov.models.pins import pin_model
-from capprov.study.attribution import AttributionSettings
 
 PLAIN = {"max_tokens": 64, "projections": 1, "preconditioner": None}
 LONGROPE = {"rope_type": "longrope", "factor": 8.0, "short_factor": [1.0] * 4, "long_factor": [7.0] * 4}
@@ -129,7 +128,7 @@ def longrope(kind="phi3"):
 @pytest.mark.parametrize(("kind", "engine"), [("phi3", "capprov"), ("phi3", "bergson"), ("phimoe", "capprov")])
 def test_a_text_has_the_rotary_positions_of_its_own_length(kind, engine):
     model, examples = longrope(kind), random_examples([33, 34, 35, 36, 40])
-    names = [module.name for module in Engine(model, AttributionSettings()).modules]
+    names = [module.name for module in Engine(model, paper_settings()).modules]
     expected = naive_gradients(model, examples, names=names)
     for batch_tokens in (1, 4096):
         found = engine_gradients(model, examples, batch_tokens=batch_tokens, engine=engine)
@@ -279,4 +278,4 @@ def test_recomputing_a_mixture_of_experts_gives_the_same_gradients(monkeypatch):
 @pytest.mark.slow
 def test_rounding_in_a_fragile_model_is_no_fault():
     pin = pin_model("EleutherAI/pythia-70m")
-    assert batching_fault(load_fresh_model(pin), load_tokenizer(pin), AttributionSettings()) is None
+    assert batching_fault(load_fresh_model(pin), load_tokenizer(pin), paper_settings()) is None

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from attribution_support import engine_gradients, naive_gradients, naive_scores, random_examples, relative_error
 from families_support import FAMILIES, tiny_family
+from support import paper_settings
 from transformers import AutoTokenizer
 
 from capprov import CapprovError
@@ -21,11 +22,10 @@ from capprov.evaluation.likelihood import Scorer
 from capprov.models.loading import load_fresh_model
 from capprov.models.pins import pin_model
 from capprov.models.tokens import Example
-from capprov.study.attribution import AttributionSettings
 from capprov.study.unlearning import TrainerSettings
 from capprov.unlearning.adapter import AdaptedModel
 
-SETTINGS = AttributionSettings(max_tokens=64, projections=1, preconditioner=None)
+SETTINGS = paper_settings(max_tokens=64, projections=1, preconditioner=None)
 QUICK = ["qwen2_moe", "gemma3", "mamba"]
 
 

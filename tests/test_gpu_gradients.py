@@ -12,12 +12,12 @@ import pytest
 import torch
 from gpu_support import CARD_BYTES, FakeGpu
 from random_models import OLMO3_7B, RandomTexts
+from support import paper_settings
 
 from capprov.attribution.decoder import DecoderLoop
 from capprov.attribution.engine import Engine
 from capprov.attribution.passes import GradientPass, example_windows
 from capprov.messages import CapprovError
-from capprov.study.attribution import AttributionSettings
 
 BF16, FP32 = torch.bfloat16, torch.float32
 FEW_LAYERS = {"num_hidden_layers": 4}
@@ -69,7 +69,7 @@ def test_batches_are_sized_so_that_they_fit_at_the_first_try(stage, dtype):
 def test_a_pass_waits_for_the_gpu_once_a_batch_whatever_the_lengths():
     examples = texts(*range(100, 1000, 100))
     with FakeGpu() as gpu:
-        engine = Engine(gpu.olmo(**FEW_LAYERS), AttributionSettings(precision="bf16", batch_tokens=2500))
+        engine = Engine(gpu.olmo(**FEW_LAYERS), paper_settings(precision="bf16", batch_tokens=2500))
         total = torch.zeros(len(examples), *engine.shape, device=gpu.device)
         gpu.syncs.clear()
         gpu.passes = 0

@@ -3,14 +3,13 @@ import shutil
 
 import pytest
 import torch
-from support import save_tiny_model
+from support import paper_settings, save_tiny_model
 from transformers import AutoModelForCausalLM
 
 from capprov import CapprovError
 from capprov.attribution.preflight import inspect_model
 from capprov.models.loading import load_fresh_model, load_tokenizer
 from capprov.models.pins import pin_model
-from capprov.study.attribution import AttributionSettings
 
 
 @pytest.fixture
@@ -86,4 +85,4 @@ def test_preflight_refuses_what_would_fail_after_the_long_work(folder, config, s
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | config))
     with pytest.raises(CapprovError, match=message):
-        inspect_model(pin_model(str(folder)), AttributionSettings(**settings))
+        inspect_model(pin_model(str(folder)), paper_settings(**settings))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import corpus_rows, question_rows, write_jsonl, write_study
+from support import corpus_rows, paper_settings, question_rows, write_jsonl, write_study
 from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
@@ -54,11 +54,10 @@ def test_the_flop_count_is_no_more_than_torch_counts_for_the_pass(tiny_model, mo
     from capprov.attribution.modules import model_size
     from capprov.models.loading import load_fresh_model
     from capprov.models.pins import pin_model
-    from capprov.study.attribution import AttributionSettings
 
     monkeypatch.setattr("capprov.models.native.library", lambda: None)  # torch cannot count inside our own kernels
     model = load_fresh_model(pin_model(str(tiny_model)))
-    loop = Engine(model, AttributionSettings(projections=1, projection_dim=1)).loop
+    loop = Engine(model, paper_settings(projections=1, projection_dim=1)).loop
     in_place = {"addmm_": lambda _, a, b, **kw: 2 * a[0] * a[1] * b[1]}
     in_place["baddbmm_"] = lambda _, a, b, **kw: 2 * a[0] * a[1] * a[2] * b[2]
     formulas = {getattr(torch.ops.aten, name): formula for name, formula in in_place.items()}

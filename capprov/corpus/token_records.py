@@ -33,7 +33,8 @@ def as_trained(path: str, values: list[Any], column: Column) -> list[dict[str, A
     if isinstance(column("labels"), list):  # and not a class's name or number
         masks.append(_labelled(path, ids, kept, _per_token(column, "labels", len(ids), NO_LOSS)))
     columns = {"input_ids": ids} | ({"trained": np.all(masks, 0)} if masks else {})
-    parts = [places[kept[places]] for places in np.split(np.arange(len(ids)), _starts(column, len(ids), attended))]
+    pieces = np.split(np.arange(len(ids)), _ends(column, len(ids), attended))[:-1]
+    parts = [places[kept[places]] for places in pieces]
     # What is left of a packed record's padding has one token, or no loss.
     whole = [one for one in parts if len(one) > 1 and (not masks or columns["trained"][one].any())] or parts[:1]
     return [{name: own[places].tolist() for name, own in columns.items()} for places in whole]
@@ -47,16 +48,19 @@ def _labelled(path: str, ids: np.ndarray, kept: np.ndarray, labels: Any) -> np.n
     raise ValueError(f"`labels` holds other tokens than {path!r}. To put loss on all of them, set corpus.loss: all")
 
 
-def _starts(column: Column, length: int, attended: np.ndarray | None) -> np.ndarray:
-    """Of each packed document but the first."""
+def _ends(column: Column, length: int, attended: np.ndarray | None) -> np.ndarray:
+    """Where each packed document ends. What follows the last is padding."""
     if isinstance(lengths := column("seq_lengths"), list) and lengths:
         ends = np.cumsum(_whole_numbers(lengths, "seq_lengths", "no length"))
         if ends[-1] > length:
             raise ValueError(f"seq_lengths add up to {ends[-1]}, and the record has {length} tokens")
-        return ends[:-1]
+        return ends
+    is_last = np.zeros(max(length - 1, 0), bool)
     if (positions := _per_token(column, "position_ids", length)) is not None:
-        return np.flatnonzero(np.diff(positions) <= 0) + 1
-    return np.array([], int) if attended is None else np.flatnonzero((np.diff(attended) != 0) & (attended[1:] > 1)) + 1
+        is_last = np.diff(positions) <= 0
+    elif attended is not None:  # it may number the documents
+        is_last = (np.diff(attended) != 0) & (attended[1:] > 1)
+    return np.append(np.flatnonzero(is_last) + 1, length)
 
 
 def _per_token(column: Column, name: str, length: int, least: int = 0) -> np.ndarray | None:

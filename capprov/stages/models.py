@@ -240,7 +240,7 @@ class Preflight(_ModelCheck):
         from capprov.attribution.batch_trial import batching_fault
 
         own = {"method": self.method, "precision": precision, "engine": engine or self.engine}
-        settings = AttributionSettings(max_tokens=self.max_tokens).model_copy(update=own)
+        settings = AttributionSettings(max_tokens=self.max_tokens, projection_dim=16).model_copy(update=own)
         return batching_fault(load_model(pin, precision), load_tokenizer(pin), settings)
 
 

@@ -77,7 +77,7 @@ class PrecisionTrial(Stage):
     def _engine_in(self, pin: ModelPin, precision: Precision) -> Engine:
         from capprov.attribution.engine import Engine
 
-        settings = AttributionSettings(projections=1, precision=precision, engine=self.engine)
+        settings = AttributionSettings(method="trackstar", projections=1, precision=precision, engine=self.engine)
         return Engine(load_model(pin, precision), settings)
 
 

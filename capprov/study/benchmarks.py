@@ -76,7 +76,8 @@ class QueryStyle(Overridable):
     """How an item becomes the prompt and completion whose gradient is taken."""
 
     objective: Objective = "text"
-    """The loss: of question and answer as plain text, of the gold `answer` (default for chats), or its `margin`."""
+    """The loss: of question and answer as plain `text`, of the gold `answer`, or of that less the distractors'.
+    It is `answer` by default for chats, under `trackstar`, and beside a key that shapes the prompt."""
     variant: Variant = "instruct_direct"
     """`base` asks the document model, `instruct_direct` `model.queries`, as does `instruct_cot`, after reasoning."""
     form: Form = "cloze"
@@ -88,6 +89,16 @@ class QueryStyle(Overridable):
     the OLMES prompt in the template, except for `base` queries."""
     reasoning_tokens: PositiveInt = 256
     """Longest reasoning that the model may write in `instruct_cot`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_prompt_asks_for_an_answer(cls, data: Any) -> Any:
+        """The objective `text` has no prompt, and so would ignore these keys."""
+        if not isinstance(data, dict):
+            return data
+        is_shaped = data.get("form") == "multiple_choice" or data.get("variant") == "instruct_cot"
+        is_shaped |= any(str(data.get(key, 0)).lower() not in ("0", "false") for key in ("shots", "chat_template"))
+        return {"objective": "answer"} | data if is_shaped else data
 
 
 class QuerySettings(QueryStyle):

@@ -17,6 +17,7 @@ from capprov.study.taxonomy import Taxonomy
 from capprov.study.unlearning import UnlearningSettings
 
 Name = Annotated[str, StringConstraints(min_length=1, max_length=100)]
+_DEFAULTS_OF_TRACKSTAR = {"queries": ("objective", "answer"), "report": ("passages", 0)}
 
 
 class Study(Settings):
@@ -31,7 +32,7 @@ class Study(Settings):
     probes: dict[Name, BenchmarkSettings] = {}
     """Query sets scored from the stored bin sums, with no pass over the corpus."""
     evaluation: EvaluationSettings = Field(default=EvaluationSettings(), validate_default=True)
-    queries: QuerySettings = QuerySettings()
+    queries: QuerySettings = Field(default=QuerySettings(), validate_default=True)
     analysis: AnalysisSettings = AnalysisSettings()
     report: ReportSettings = Field(default=ReportSettings(), validate_default=True)
     unlearning: UnlearningSettings | None = None
@@ -50,13 +51,12 @@ class Study(Settings):
             return sample
         return sample.model_copy(update={"docs_per_bin": first_docs_per_bin(info.data["labels"].build_taxonomy().size)})
 
-    @field_validator("report")
+    @field_validator("queries", "report")
     @classmethod
-    def _suits_the_method(cls, report: ReportSettings, info: ValidationInfo) -> ReportSettings:
+    def _suits_the_method(cls, section: Settings, info: ValidationInfo) -> Settings:
+        key, value = _DEFAULTS_OF_TRACKSTAR[str(info.field_name)]
         is_papers = "attribution" in info.data and info.data["attribution"].method == "trackstar"
-        if is_papers and "passages" not in report.model_fields_set:
-            return report.model_copy(update={"passages": 0})
-        return report
+        return section.model_copy(update={key: value}) if is_papers and key not in section.model_fields_set else section
 
     @field_validator("evaluation")
     @classmethod

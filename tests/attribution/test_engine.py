@@ -11,6 +11,7 @@ from attribution_support import (
     random_examples,
     relative_error,
 )
+from support import paper_settings
 
 from capprov.attribution.decoder import DecoderLoop
 from capprov.attribution.engine import Engine
@@ -21,7 +22,6 @@ from capprov.attribution.projections import Projections
 from capprov.messages import CapprovError
 from capprov.models.own_forward import PACKED_FAMILIES
 from capprov.models.tokens import Example
-from capprov.study.attribution import AttributionSettings
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -29,7 +29,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA d
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_gradients_equal_autograd(kind):
     model, examples = make_model(kind), mixed_examples()
-    loop = Engine(model, AttributionSettings()).loop
+    loop = Engine(model, paper_settings()).loop
     assert ("fast" if isinstance(loop, DecoderLoop) else "padded" if loop.pads else "packed") == ARCHITECTURES[kind][0]
     ours, expected = engine_gradients(model, examples, projections=2), naive_gradients(model, examples, (None, 1))
     assert max(relative_error(a, b) for a, b in zip(ours, expected, strict=True)) < 1e-4
@@ -63,7 +63,7 @@ def test_without_our_kernels_either_of_torchs_equals_autograd(monkeypatch, kind,
     monkeypatch.setattr("capprov.models.products.outruns_torch", lambda: onednn)
     monkeypatch.setattr("capprov.models.native.library", lambda: None)
     model, examples = make_model(kind), mixed_examples()
-    assert isinstance(Engine(model, AttributionSettings()).loop, DecoderLoop)
+    assert isinstance(Engine(model, paper_settings()).loop, DecoderLoop)
     ours, expected = engine_gradients(model, examples, projections=2), naive_gradients(model, examples, (None, 1))
     assert relative_error(ours, expected) < 1e-4
 
@@ -73,7 +73,7 @@ def test_a_model_that_the_fast_loop_misreads_gets_the_general_one(dtype):
     model = make_model("llama").to(dtype)
     for layer in model.model.layers:
         layer.mlp.act_fn = torch.nn.Tanh()
-    assert isinstance(Engine(model, AttributionSettings()).loop, HookedLoop)
+    assert isinstance(Engine(model, paper_settings()).loop, HookedLoop)
 
 
 def test_the_bergson_engine_agrees_and_leaves_the_model_frozen():
@@ -108,7 +108,7 @@ def test_a_gradient_does_not_depend_on_its_batch_or_place(kind):
 @pytest.mark.parametrize("kind", ["olmo3", "gpt_neox", "opt"])
 def test_batches_keep_to_the_token_budget_and_leave_out_what_has_no_loss(kind):
     lengths = [6, 0, 1, 5, 90, *[4] * 60]
-    engine = Engine(make_model(kind), AttributionSettings(batch_tokens=100))
+    engine = Engine(make_model(kind), paper_settings(batch_tokens=100))
     batches = [rows for rows, _ in engine.gradients(random_examples(lengths), [""] * len(lengths))]
     assert sorted(row for rows in batches for row in rows) == [0, *range(3, len(lengths))]
     for rows in batches:

@@ -35,7 +35,7 @@ from capprov.study.attribution import AttributionSettings
 
 fusion._FEWEST_WEIGHTS = 0
 model, examples = make_model(), mixed_examples()
-assert isinstance(Engine(model, AttributionSettings()).loop, DecoderLoop)
+assert isinstance(Engine(model, AttributionSettings(method="trackstar", precision="fp32")).loop, DecoderLoop)
 print(relative_error(engine_gradients(model, examples), naive_gradients(model, examples)))
 """
     bare = {"CXX": "no-such-compiler", "PATH": "", "PYTHONPATH": os.pathsep.join(sys.path)}

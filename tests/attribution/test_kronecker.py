@@ -5,7 +5,7 @@ import pytest
 import scipy.linalg
 import torch
 import torch.nn.functional as F
-from attribution_support import full_gradients, relative_error
+from attribution_support import full_gradients, relative_error, targets
 from support import corpus_rows, question_rows, save_tiny_model, write_jsonl, write_study
 from transformers import AutoConfig, AutoModelForCausalLM, Olmo3Config
 
@@ -29,18 +29,19 @@ def study(folder, model, attribution=(), **sections):
 
 def with_head(model, example):
     """A head that is tied to the embedding has only its own use of the weights."""
-    ids, labelled = torch.tensor(example.ids), slice(example.first_label - 1, -1)
-    hidden, head = model.base_model(ids[None])[0][0, labelled], model.lm_head.weight.clone().requires_grad_()
-    [gradient] = torch.autograd.grad(F.cross_entropy(hidden @ head.T, ids[example.first_label :]), head)
+    hidden = model.base_model(torch.tensor([example.ids]))[0][0, :-1]
+    head = model.lm_head.weight.clone().requires_grad_()
+    [gradient] = torch.autograd.grad(F.cross_entropy(hidden @ head.T, targets(example)), head)
     return full_gradients(model, example) | {"(head)": gradient}
 
 
 class Oracle:
     """The definitions, one example at a time and in fp64."""
 
-    def __init__(self, folder, widest=1024):
+    def __init__(self, folder, widest=1024, documents=None):
         self.model, self.tokenizer = (load(pin_model(str(folder))) for load in (load_fresh_model, load_tokenizer))
-        self.documents = {row["id"]: Example(self.tokenizer(row["text"])["input_ids"][:32]) for row in corpus_rows()}
+        starts = {row["id"]: Example(self.tokenizer(row["text"])["input_ids"][:32]) for row in corpus_rows()}
+        self.documents = documents or starts
         scored = SCORED[self.model.config.model_type]
         layers = {name: layer for name, layer in self.model.base_model.named_modules() if name.endswith(scored)}
         layers["(head)"] = self.model.lm_head
@@ -50,11 +51,11 @@ class Oracle:
         for example in self.documents.values():
             ids = torch.tensor(example.ids)
             embedded = self.model.get_input_embeddings()(ids[None, :-1]).requires_grad_()
-            loss = F.cross_entropy(self.model(inputs_embeds=embedded).logits[0], ids[1:], reduction="sum")
+            loss = F.cross_entropy(self.model(inputs_embeds=embedded).logits[0], targets(example), reduction="sum")
             gradients = torch.autograd.grad(loss, [seen[layer][1] for layer in layers.values()])
             for (name, layer), gradient in zip(layers.items(), gradients, strict=True):
                 rows[name, 0].append(gradient[0])
-                rows[name, 1].append(seen[layer][0][0].detach())
+                rows[name, 1].append(seen[layer][0][0].detach()[gradient[0].any(1)])
         for hook in hooks:
             hook.remove()
         self.roots = {}
@@ -120,6 +121,31 @@ def test_scores_are_cosines_of_whitened_gradients(tmp_path, monkeypatch, family,
     assert relative_error(exact.score.tolist(), oracle.scores(exact.doc_id)) < 1e-3
     maps, sums = (pipeline.table(name)["mean_score"].to_pandas() for name in ("bin_matrices", "bin_sum_scores"))
     assert maps.tolist() == pytest.approx(sums.tolist(), abs=1e-6, nan_ok=True)
+
+
+def test_whitening_scores_exact_scores_and_explanations_have_loss_on_the_replies_alone(tmp_path):
+    folder = save_tiny_model(tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.role }}:{{ m.content }}<eos>{% endfor %}")
+    tokenizer, rows, documents = load_tokenizer(pin_model(str(folder))), [], {}
+    for row in corpus_rows():
+        words, ids, unlabelled, turns = row.pop("text").split(), [], set(), []
+        for at, role in enumerate(["user", "assistant"] * 2):
+            turns.append({"role": role, "content": " " + " ".join(words[2 * at : 2 * at + 2])})
+            header, said = (tokenizer(text)["input_ids"] for text in (f"{role}:", f"{turns[-1]['content']}<eos>"))
+            unlabelled |= set(range(len(ids), len(ids) + len(header) + len(said) * (role == "user")))
+            ids += header + said
+        rows.append(row | {"messages": turns})
+        documents[row["id"]] = Example(ids, unlabelled=frozenset(unlabelled))
+    write_jsonl(tmp_path / "corpus.jsonl", rows)
+    pipeline = study(tmp_path, folder, {"max_tokens": 99, "max_query_tokens": 32}, queries={"chat_template": False})
+    pipeline.run("exact_scores")
+    oracle = Oracle(folder, documents=documents)
+    scores, exact = of_alpha(pipeline, "document_scores"), of_alpha(pipeline, "exact_scores")
+    expected = [oracle.scores(scores.doc_id, sketch=sketch_under(seed)) for seed in (None, 1)]
+    assert relative_error(np.stack(scores.projection_scores).T, expected) < 2e-3
+    assert relative_error(exact.score.tolist(), oracle.scores(exact.doc_id)) < 2e-3
+    pipeline.run("benchmark_gate")
+    assert pipeline.explain(scores.doc_id.iloc[0], "alpha").score == pytest.approx(scores.score.iloc[0], abs=1e-5)
 
 
 def test_exact_scores_follow_a_margin_and_a_second_model(tmp_path, tiny_model):

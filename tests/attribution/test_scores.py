@@ -12,7 +12,16 @@ import pandas as pd
 import pytest
 import torch
 from attribution_support import bergson_scores, naive_gradients, naive_scores, relative_error
-from support import SMOL, corpus_rows, question_rows, save_tiny_model, sentence, write_jsonl, write_study
+from support import (
+    SMOL,
+    corpus_rows,
+    paper_settings,
+    question_rows,
+    save_tiny_model,
+    sentence,
+    write_jsonl,
+    write_study,
+)
 
 from capprov import CapprovError, open_study
 from capprov.attribution.decoder import DecoderLoop
@@ -21,7 +30,6 @@ from capprov.exports import export
 from capprov.models.loading import load_fresh_model, load_tokenizer
 from capprov.models.pins import pin_model
 from capprov.models.tokens import Example, encode_query
-from capprov.study.attribution import AttributionSettings
 
 WHITENED = {"docs": 1000, "docs_per_partition": 20, "downweight_components": 50}
 BENCHMARKS = {name: {"kind": "jsonl", "path": f"{name}.jsonl"} for name in ("alpha", "beta")}
@@ -114,7 +122,7 @@ def test_scores_on_smollm2_equal_both_oracles(tmp_path):
 
 def test_smollm2_keeps_the_fast_loop_in_bf16():
     model = load_fresh_model(pin_model(SMOL), "bf16")
-    assert isinstance(Engine(model, AttributionSettings(precision="bf16")).loop, DecoderLoop)
+    assert isinstance(Engine(model, paper_settings(precision="bf16")).loop, DecoderLoop)
 
 
 def test_scores_do_not_depend_on_engine_batch_size_shard_size_or_order(tmp_path, tiny_model):

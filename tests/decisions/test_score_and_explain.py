@@ -14,7 +14,7 @@ from analysis_support import simulate
 from attribution_support import make_model, random_examples, relative_error
 from decisions_support import command, documents, planted_study, words_of
 from scipy import stats
-from support import write_jsonl
+from support import paper_settings, write_jsonl
 
 from capprov import CapprovError
 from capprov.analysis.candidates import SetScores, mean_with_interval
@@ -25,7 +25,6 @@ from capprov.attribution.passages import token_rows
 from capprov.attribution.tokenwise import token_parts
 from capprov.operations import new_documents
 from capprov.report.explanation import explanation_html, explanation_text
-from capprov.study.attribution import AttributionSettings
 
 METHODS = {
     "trackstar": {"preconditioner": {"docs": 40}},
@@ -74,7 +73,7 @@ def test_the_parts_and_the_queries_come_to_the_studys_score(study):
 @pytest.mark.parametrize("kind", ["olmo3", "gpt_neox", "opt"])
 def test_a_tokens_part_is_its_positions_term_in_autograds_gradient(kind):
     model, [example] = make_model(kind), random_examples([20])
-    engine = Engine(model, AttributionSettings(projections=1))
+    engine = Engine(model, paper_settings(projections=1))
     query = torch.randn(1, engine.shape[1], 16, 16)
     parts, _ = token_parts(engine, Metric("global"), query.flatten(1), example)
 
