@@ -238,6 +238,11 @@ def test_letters_stay_where_a_prompt_shows_them_and_go_in_a_built_in_kind(tmp_pa
     assert read("tombench", path).items[0].choices == ("red", "blue")
 
 
+def test_mmlus_one_lettered_item_stays_as_published(reference_data):
+    items = read("mmlu_social_sciences", reference_data / "benchmarks/mmlu").items
+    assert sum(item.choices[0].startswith("(A) ") for item in items) == 1
+
+
 @pytest.mark.parametrize(
     ("row", "others"),
     [

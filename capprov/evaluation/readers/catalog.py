@@ -11,6 +11,7 @@ from capprov.evaluation.items import SHOTS_KEPT, Item, ItemSet
 from capprov.evaluation.readers import layouts
 from capprov.evaluation.readers.answers import counts_from_one
 from capprov.evaluation.readers.cells import required_text
+from capprov.evaluation.readers.choices import without_letters
 from capprov.evaluation.readers.columns import is_text, to_item
 from capprov.evaluation.readers.doubts import doubts, unread_columns
 from capprov.evaluation.readers.free_answers import with_free_answers
@@ -105,7 +106,21 @@ def _make_items(kind: Kind, settings: BenchmarkSettings, rows: Sequence[Row]) ->
                 row.refuse(f"the id {query_id!r} is also at {places[query_id]}. Name a unique column in columns.id.")
             places[query_id] = row.place
             items.append(replace(item, query_id=query_id, subset=item.subset or question.subset or part))
-    return items, left_out
+    return items if kind.make_item is to_item else _without_letters(items), left_out
+
+
+def _without_letters(items: list[Item]) -> list[Item]:
+    """Takes their own letters off a built-in benchmark's choices, unless under 1% of its items have them.
+
+    Such strays, of which MMLU has one, stay as OLMES asks them.
+    """
+    lettered = {}
+    for position, item in enumerate(items):
+        if not item.verbatim and (bare := tuple(without_letters(list(item.choices)))) != item.choices:
+            lettered[position] = replace(item, choices=bare, answer=bare[item.gold])
+    if 100 * len(lettered) < len(items):
+        return items
+    return [lettered.get(position, item) for position, item in enumerate(items)]
 
 
 def _subset_names(items: Sequence[Item]) -> dict[str, str]:

@@ -67,7 +67,7 @@ def to_item(row: Row, columns: Columns, default_id: str, own: bool = True) -> It
     present = [i for i, text in enumerate(texts) if text.strip()]
     require_choice_count(row, len(present))
     is_listed = verbatim and all(text.strip() in question for text in texts)  # the prompt shows the letters too
-    bare = texts if is_listed else without_letters(texts)
+    bare = without_letters(texts) if (own or columns.shuffle) and not is_listed else texts
     answer = str(field(row.record, columns.answer or "answer")).casefold()
     is_quoted = any(texts[i].strip().casefold() in answer for i in present)
     right = right_choices(row, columns, texts if is_quoted else bare, labels, own)
