@@ -46,10 +46,12 @@ def page(number, **fields):
 
 def open_corpus(folder, corpus=None, sample=None, **sections):
     """A study over `folder`/data that needs no model."""
+    is_drawn_otherwise = {"tokens_per_bin", "proportional_docs"} & set(sample or {})
     study = {
         "name": "corpus",
         "corpus": {"paths": ["data"], "token_count": "estimate"} | (corpus or {}),
-        "sample": {"min_tokens": 0} | (sample or {}),
+        "labels": {},
+        "sample": {"min_tokens": 0} | ({} if is_drawn_otherwise else {"docs_per_bin": 500}) | (sample or {}),
         "model": {"documents": "unused"},
         "benchmarks": {"unused": {"kind": "jsonl", "path": "unused.jsonl"}},
     }

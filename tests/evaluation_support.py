@@ -9,7 +9,7 @@ from capprov.study.benchmarks import BenchmarkSettings, EvaluationSettings
 
 
 def read(kind, path=None, **settings):
-    return read_items(BenchmarkSettings(kind=kind, path=path and str(path), **settings))
+    return read_items(BenchmarkSettings(kind=kind, path=path and str(path), **{"limit": None} | settings))
 
 
 def benchmark_of(kind, path=None, evaluation=None, **settings):

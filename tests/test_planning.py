@@ -182,7 +182,7 @@ def test_init_passes_over_a_broken_line_and_a_rare_label_and_says_so(tmp_path):
     corpus = write_jsonl(tmp_path / "a.jsonl", [{"id": i, "text": "Hello.", "topic": "games"} for i in range(3)])
     corpus.write_text(corpus.read_text() + '{"id": 3,\n{"id": 4, "text": "Hello.", "format": "pdf"}\n')
     result = CliRunner().invoke(app, ["init", str(tmp_path), "--corpus", str(corpus)], catch_exceptions=False)
-    assert re.search(r"a\.jsonl:4: .*skip_bad_rows.*\n.*most have no 'format'", result.stderr)
+    assert re.search(r"a\.jsonl:4: .*skip_bad_rows.*most have no 'format'", result.stderr, re.DOTALL)
     assert list(load_study(tmp_path / "study.yaml").labels.axes()) == ["topic"]
 
 
@@ -266,7 +266,7 @@ def test_a_run_refuses_an_adapter_that_does_not_fit_before_any_gradient(tmp_path
 
 
 def test_plan_warns_of_an_empty_sample_and_counts_every_benchmarks_top_topics(tmp_path, tiny_model):
-    study = write_study(tmp_path, tiny_model, sample={}, unlearning={"top_topics": 3, "guides": "alpha"})
+    study = write_study(tmp_path, tiny_model, sample={"min_tokens": 512}, unlearning={"top_topics": 3, "guides": "alpha"})
     plan = plan_study(open_study(study, tmp_path / "store"), tflops=1)
     assert plan.notes[-1].startswith("Warning: sample.min_tokens is 512, but the longest of 54 documents")
     assert plan.stages[-1].partitions == 1 + 2 * 3

@@ -142,6 +142,8 @@ def with_changelog_keys(study):
     written = yaml.safe_load(study.read_text())
     if "proportional_docs" in written["sample"]:
         del keys["sample"]["docs_per_bin"]
+    if written["attribution"].get("method") == "kronecker":
+        keys["attribution"]["max_query_tokens"] = written["attribution"]["max_tokens"]
     if not written.get("unlearning"):
         keys.pop("unlearning", None)
     study.write_text(yaml.safe_dump(filled(written, keys), sort_keys=False))

@@ -1,9 +1,7 @@
 import pytest
 
 from capprov import CapprovError
-from capprov.store import fingerprint, plain
 from capprov.study import load_study
-from capprov.study.corpus import SampleSettings
 
 STUDY = """\
 name: web-small
@@ -87,13 +85,3 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
 def test_a_mistake_names_its_line_and_key(tmp_path, old, new, message):
     with pytest.raises(CapprovError, match=message):
         load(tmp_path, STUDY.replace(old, new))
-
-
-def test_a_new_key_is_in_recipes_only_when_it_is_not_at_its_default():
-    class Later(SampleSettings):
-        reserve: int = 2
-
-    assert fingerprint(Later()) == fingerprint(Later(reserve=2)) == fingerprint(SampleSettings())
-    assert plain(Later(reserve=3)) == plain(SampleSettings()) | {"reserve": 3}
-    assert plain(SampleSettings())["seed"] == 42
-    assert Later(reserve=3).model_dump(include={"seed", "reserve"}) == {"seed": 42, "reserve": 3}

@@ -1,5 +1,6 @@
 """Chats and records of token ids, as the documents' model reads them and as a labelling model does."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -92,7 +93,7 @@ class Renderer:
         return Tokenized(text, ids, self._replies_in_template(chat, text, len(ids)) if marks else None)
 
     def _suited_to_template(self, chat: dict[str, Any]) -> tuple[dict[str, Any], str]:
-        """Calls' arguments go in as they are written, unless the template refuses that or quotes them again."""
+        """Calls' arguments go in as they are written, unless the template refuses that, or does not write them so."""
         turns, refusals = chat["messages"], []
         for form in (turns, with_arguments(turns, unpacked), with_arguments(turns, as_text)):
             try:
@@ -102,7 +103,7 @@ class Renderer:
                 continue
             calls = [call for turn in form for call in turn.get("tool_calls", ())]
             strings = [one for call in calls if unpacked(one := record_field(call, "function.arguments")) != one]
-            if refusals or not any(orjson.dumps(one).decode() in text for one in strings):
+            if form is not turns or all(one in text and json.dumps(one) not in text for one in strings):
                 return chat | {"messages": form}, text
         raise refusals[0]
 

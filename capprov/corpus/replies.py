@@ -28,7 +28,8 @@ def tokens_of_turns(
     marks = {index for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
     found, reached = np.zeros(len(ids), bool), np.maximum.accumulate(ends)  # an added EOS has no place in the text
     for begin, end in _spans(text, turns, chosen, write):
-        first, after = np.searchsorted(reached, begin, "right"), np.searchsorted(reached, end) + 1
+        first, after = np.searchsorted(reached, [begin, end], "right").tolist()
+        after += bool(after < len(ids) and starts[after] < end)  # a token that lies across the end
         while after < len(ids) and ids[after] not in marks and not text[starts[after] : ends[after]].strip():
             after += 1
         found[first : after + (after < len(ids) and ids[after] in marks)] = True

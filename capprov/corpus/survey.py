@@ -83,8 +83,11 @@ def holds_chats(contents: list[list[Content]]) -> bool:
     return 2 * sum(own[0].is_chat for own in contents if own) > sum(map(bool, contents))
 
 
-def id_keys(records: list[Record], contents: list[list[Content]]) -> dict[str, Any]:
-    """A document's id is the hash of its text, if no field tells the documents apart."""
+def id_keys(records: list[Record], contents: list[list[Content]], hashes_any: bool = False) -> dict[str, Any]:
+    """A document's id is the hash of its text, if no field tells the documents apart.
+
+    With `hashes_any`, even a single record that lacks its id gets one.
+    """
     if not (path := _most_filled(_few(records), ID_FIELDS)):
         return {"corpus.fields.id": None}
     texts = defaultdict(set)
@@ -96,7 +99,8 @@ def id_keys(records: list[Record], contents: list[list[Content]]) -> dict[str, A
     if sum(map(len, texts.values())) - len(texts) >= few:  # such as row numbers, which restart in each file
         console.print(f"Different texts share a value of {path!r}, so a document's id is the hash of its text.")
         return {"corpus.fields.id": None}
-    keys = {"corpus.missing_ids": "hash"} if len(records) - _filled(records, path) >= few else {}
+    lacking = len(records) - _filled(records, path)
+    keys = {"corpus.missing_ids": "hash"} if lacking >= (1 if hashes_any else few) else {}
     return keys | ({} if path == "id" else {"corpus.fields.id": path})
 
 

@@ -13,7 +13,6 @@ import pyarrow.parquet as pq
 from capprov.files.storage import explaining_full_disk
 from capprov.graph.keys import look_up
 from capprov.graph.lineage import Lineage
-from capprov.graph.migration import ChangedDefaults, as_stored, observed_content
 from capprov.graph.stage import Check, CheckResult, Reader, Stage
 from capprov.messages import (
     CapprovError,
@@ -27,6 +26,7 @@ from capprov.messages import (
 )
 from capprov.store import DamagedOutput, Output, Store, fingerprint, plain, table_files
 from capprov.store.ledger import Ledger
+from capprov.store.migration import ChangedDefaults, as_stored, observed_content
 from capprov.study import Study
 from capprov.study.limits import require_few_partitions
 

@@ -8,13 +8,13 @@ import pyarrow as pa
 
 from capprov.files.storage import DiskFull
 from capprov.graph.graph import Built, Graph
-from capprov.graph.migration import earlier_output
 from capprov.graph.planner import Failure, Planner, Step
 from capprov.graph.stage import Reader, Stage
 from capprov.graph.walk import Launcher, Walk
 from capprov.messages import CapprovError, console, suggest
 from capprov.store import Output
 from capprov.store.ledger import Ledger
+from capprov.store.migration import earlier_output
 
 
 class Pipeline(Graph):

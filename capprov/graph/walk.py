@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from capprov.graph.graph import Built, Graph
-from capprov.graph.migration import ChangedDefaults
 from capprov.graph.planner import Failure, Planner, Step
 from capprov.messages import CapprovError
+from capprov.store.migration import ChangedDefaults
 
 _POLL_SECONDS = 2
 _MOST_TRIES = 3

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from capprov.graph.graph import Graph
-from capprov.graph.migration import LEFT_OUT
 from capprov.messages import CapprovError, NotBuilt, first_few
 from capprov.operations.inputs import MOST_CHANGES, look, quiet_unless_slow, read_only
 from capprov.store import DamagedOutput, Output
+from capprov.store.migration import LEFT_OUT
 
 
 @dataclass

@@ -62,7 +62,7 @@ def starter_files(
         entries = {"sample": {"kind": "jsonl", "path": "sample_benchmark.jsonl"}}
     models = {"model": _model(model, folder), "query_model": query_model and _model(query_model, folder)}
     fields, contents = _documents(records, text_field, group_by)
-    keys = text_keys(fields) | id_keys(records, contents)
+    keys = text_keys(fields) | id_keys(records, contents, hashes_any=True)
     source = _absolute(model) if os.path.isdir(_absolute(model)) else model
     renderer = Renderer(cache(lambda: load_tokenizer(pin_model(source))))
     documents = list(chain.from_iterable(contents))

@@ -7,13 +7,13 @@ from importlib import import_module
 from pathlib import Path
 
 from capprov.graph import Stage
-from capprov.graph.migration import ChangedDefaults, changed_defaults
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, suggest
 from capprov.stages import example
 from capprov.stages.findings import findings
 from capprov.store import Store
 from capprov.store.ledger import Ledger
+from capprov.store.migration import ChangedDefaults, changed_defaults
 from capprov.study.loading import StudyFile
 
 DEFAULT_ROOT = ".capprov"

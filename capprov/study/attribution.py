@@ -82,7 +82,7 @@ class AttributionSettings(Settings):
     window: Literal["random", "start"] = "random"
     """Which stretch of a longer document is scored: one drawn by `sample.seed` and its id, or the paper's `start`."""
     max_query_tokens: int | None = Field(default=None, ge=2)
-    """A longer query loses the start of its prompt. Default: `max_tokens` where that is written, and otherwise 256."""
+    """A longer query loses the start of its prompt. Default: `max_tokens`, and under `kronecker` at least 256."""
     projections: PositiveInt = 4
     """Independent random projections, computed in the same pass and averaged."""
     projection_dim: ProjectionDim = "auto"
@@ -113,8 +113,6 @@ class AttributionSettings(Settings):
     def _defaults_that_follow(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        if "max_tokens" not in data:
-            data = _with_defaults(data, max_query_tokens=256)
         if any(key in data and data[key] == value for key, value in _NEED_TRACKSTAR.items()):
             data = _with_defaults(data, method="trackstar")
         if data.get("method") == "trackstar":
@@ -139,4 +137,4 @@ class AttributionSettings(Settings):
 
     @property
     def query_token_limit(self) -> int:
-        return self.max_query_tokens or self.max_tokens
+        return self.max_query_tokens or max(self.max_tokens, 256 if self.method == "kronecker" else 0)

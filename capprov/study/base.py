@@ -36,7 +36,7 @@ class Settings(BaseModel):
             if key not in cls.model_fields:
                 raise KeyMistake(f"unknown key. {cls._hint(str(key))}", key)
             field = cls.model_fields[key]
-            if value != "" or field.default in (None, "", [], {}):
+            if value != "" or field.default_factory or field.default in (None, "", [], {}):
                 continue
             if type(None) in get_args(field.annotation):
                 raise KeyMistake("no value. Write `null` to turn it off, or remove the line for the default", key)

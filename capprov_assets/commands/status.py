@@ -1,9 +1,9 @@
 """`capprov status`."""
 
 from capprov import open_study
-from capprov.graph.migration import ChangedDefaults
 from capprov.operations.status import study_status
 from capprov.operations.summary import bracketed
+from capprov.store.migration import ChangedDefaults
 from capprov_assets.commands.options import RootOption, StudyArgument
 
 

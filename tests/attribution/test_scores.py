@@ -240,7 +240,8 @@ def test_short_documents_are_excluded_and_counted_and_ids_stay_aligned(tmp_path,
     rows.append({"id": "lonely", "text": " a", "topic": "games", "format": "faq"})
     write_jsonl(tmp_path / "all" / "corpus.jsonl", rows)
     write_jsonl(tmp_path / "long" / "corpus.jsonl", [rows[2], rows[0]])
-    pipeline, long_only = (study(tmp_path / name, tiny_model, sample={"min_tokens": 0}) for name in ("all", "long"))
+    sample = {"min_tokens": 0, "docs_per_bin": 9}
+    pipeline, long_only = (study(tmp_path / name, tiny_model, sample=sample) for name in ("all", "long"))
     assert_same(scores(pipeline), scores(long_only))
     assert sorted(pipeline.table("excluded_documents")["doc_id"].to_pylist()) == ["lonely", "one"]
     pipeline.run("query_bin_scores")

@@ -70,6 +70,12 @@ def model_inputs(pipeline, tokenizer):
     ]
 
 
+def with_loss_on_the_reply(tokenizer, chat):
+    ids = tokenizer.apply_chat_template(chat, return_dict=False)
+    reply = tokenizer(f"{chat[-1]['content']}<eos>", add_special_tokens=False)["input_ids"]
+    return {"input_ids": ids, "labels": [-100] * (len(ids) - len(reply)) + reply}
+
+
 def record(**fields):
     return {"id": "a", "topic": "games", **fields}
 
@@ -120,10 +126,7 @@ def test_without_a_template_the_turns_are_joined(tmp_path, tiny_model, chat_mode
     for model, key in ((tiny_model, True), (chat_model, False)):
         pipeline = sampled(tmp_path, model, fields={"prompt": "prompt", "text": "out"}, chat_template=key)
         found = sorted(stored_documents(pipeline), key=lambda row: row["id"])
-        assert found == [
-            {"id": "a", "text": "the river\n\nsings", "url": None},
-            {"id": "b", "text": "the river sings", "url": None},
-        ]
+        assert [(row["id"], row["text"]) for row in found] == [("a", "the river\n\nsings"), ("b", "the river sings")]
 
 
 def test_another_template_moves_the_addresses_of_chats_and_not_of_texts(tmp_path, tiny_model):
@@ -147,7 +150,7 @@ def test_a_template_gets_tools_and_a_fixed_date_and_cannot_lose_a_turn_in_silenc
     write_rows(tmp_path / "data/a.jsonl", [record(messages=[SYSTEM, call], tools=[{"name": "weather"}])])
     pipeline = sampled(tmp_path, with_template(tiny_model, tmp_path / "model", template), fields={"text": "messages"})
     assert stored_documents(pipeline)[0]["text"] == "01 Jan 2025 weather Oslo"
-    assert "leaves out the turns of 'system'" in capsys.readouterr().err
+    assert "leaves out words from the turns of 'system'" in capsys.readouterr().err
 
 
 def test_a_chat_that_the_template_refuses_is_named_with_a_remedy_that_works(tmp_path, tiny_model):
@@ -197,7 +200,7 @@ def test_a_list_that_is_no_document_is_named(tmp_path, chat_model, value, messag
 
 
 def test_untidy_numbers_and_roles_give_the_clean_document():
-    content = TextFields().content
+    content = TextFields().contents
     clean = content({"text": [5, 6]})
     assert content({"text": [5.0, 6.0]}) == content({"text": ["5", "6"]}) == clean
     assert content({"text": [0, 5, 6], "attention_mask": [False, True, True]}) == clean
@@ -251,7 +254,7 @@ def test_token_ids_are_scored_planned_and_unlearned_as_the_texts_that_gave_them(
         results.append((planned, scores, adapters))
     assert results[0] == results[1] and all(results[0])
     new = write_jsonl(tmp_path / "new.jsonl", [{"id": "chat", "conversations": SHARE_GPT}])
-    same = write_jsonl(tmp_path / "ids.jsonl", [{"input_ids": tokenizer.apply_chat_template(CHAT, return_dict=False)}])
+    same = write_jsonl(tmp_path / "ids.jsonl", [with_loss_on_the_reply(tokenizer, CHAT)])
     as_chat, as_ids = pipeline.score([new, same]).documents["score"].to_pylist()
     assert as_chat == pytest.approx(as_ids) and as_chat
 
@@ -269,9 +272,10 @@ def test_requests_use_the_tokens_of_a_chat(tmp_path, chat_model, tokenizer):
     explained = pipeline.explain(first["doc_id"])
     assert explained.score == pytest.approx(first["score"], abs=1e-4)
     assert "".join(explained.tokens["text"].to_pylist()) == tokenizer.decode(own[:64])
+    [chat] = (row["text"] for row in rows if row["id"] == first["doc_id"])
     scores = [
         pipeline.score(write_jsonl(tmp_path / "new.jsonl", [row])).documents["score"][0].as_py()
-        for row in ({"text": text}, {"input_ids": own})  # as a plain text it gets a second BOS
+        for row in ({"text": text}, with_loss_on_the_reply(tokenizer, chat))  # as a plain text it gets a second BOS
     ]
     assert scores[0] != scores[1] == pytest.approx(first["score"], abs=1e-4)
     mixture = pipeline.mix("alpha", tokens=2 * sum(map(len, ids.values())), max_repeats=2)

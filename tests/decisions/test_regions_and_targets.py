@@ -55,7 +55,7 @@ def test_unlearning_gives_texts_a_loss_and_no_gamma_and_refuses_them_as_a_guard(
 def test_a_text_as_a_query_has_the_gradient_of_the_same_text_as_a_document(tmp_path, tiny_model, ending):
     [row, *_] = corpus_rows()
     write_jsonl(tmp_path / "alpha.jsonl", [{"text": row["text"] + ending}])
-    sections = {"sample": {"min_tokens": 2}} | ({"attribution": {"max_tokens": 8}} if ending else {})
+    sections = {"sample": {"docs_per_bin": 9}} | ({"attribution": {"max_tokens": 8}} if ending else {})
     pipeline = open_study(write_study(tmp_path, tiny_model, **sections), tmp_path / "store")
     pipeline.run("document_scores")
     scores = pipeline.table("document_scores").to_pandas().set_index(["benchmark", "doc_id"]).score
@@ -66,8 +66,8 @@ def test_a_text_as_a_query_has_the_gradient_of_the_same_text_as_a_document(tmp_p
     ("rows", "message"),
     [
         ([{"text": "the river"}, *question_rows(1)], r"alpha.jsonl:2: plain texts and questions"),
-        ([{"text": "the river", "label": 1}], r"columns: \{text: NAME\}"),
-        ([{"text": "the river", "target": "yes"}], r"columns: \{text: NAME\}"),
+        ([{"text": "the river", "label": 1}], "`text: NAME` for plain texts"),
+        ([{"text": "the river", "target": "yes"}], "`text: NAME` for plain texts"),
         ([{"text": "the river"}, {"text": " "}], r"alpha.jsonl:2"),
     ],
 )

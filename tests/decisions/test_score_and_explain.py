@@ -167,7 +167,7 @@ def test_explain_prints_and_writes_and_text_stays_text(study, tmp_path):
 def test_passages_end_with_sentences_and_lines():
     text = "One two. Three?\n\nFour 3.5 five"
     ends = [0, *(match.end() for match in re.finditer(r" ?\w+|\n+|\S", text))]
-    rows = list(token_rows(text, ends, [0] * len(ends)))
+    rows = list(token_rows(text, [0, *ends], [0] * len(ends)))
     joined = ["".join(row["text"] for row in rows if row["passage"] == at) for at in range(3)]
     assert joined == ["One two.", " Three?\n\n", "Four 3.5 five"]
 

@@ -80,7 +80,7 @@ def test_the_makers_files_give_the_prompts_of_olmes(tmp_path, kind):
         benchmark = benchmark_of(kind, write_release(tmp_path, kind), {"form": form})
         request = evaluation_request(benchmark, benchmark.items[0])
         assert (request.pairs, request.gold) == (pairs, 1)
-    query = query_request(benchmark, benchmark.items[0], QueryStyle())
+    query = query_request(benchmark, benchmark.items[0], QueryStyle(objective="answer"))
     assert (query.context, query.completion) == cloze[1]
     assert "not those of OLMES" in benchmark.data.notes[0]
 

@@ -73,7 +73,7 @@ def test_mmlu_prompt_has_the_header_and_its_subjects_own_shots(tmp_path):
         "Question: Shot?\n A. a\n B. b\n C. c\n D. d\nAnswer: D\n\n"
         "Question: Two\nlines?\n A. None\n B. N/A\n C. NaN\n D. x\ny\nAnswer:"
     )
-    bare = query_request(benchmark, item, QueryStyle())
+    bare = query_request(benchmark, item, QueryStyle(objective="answer"))
     assert (bare.context, bare.completion) == ("Question: Two\nlines?\nAnswer:", " None")
 
 

@@ -125,7 +125,7 @@ def test_recorded_olmes_requests_import_as_the_built_in_benchmark(reference_data
         kind
     ]  # as each run was set up
     assert (imported.metric, imported.data.recorded_metric) == (metric, None)
-    bare = QueryStyle(form=form, variant="instruct_cot" if kind == "gsm8k" else "base")
+    bare = QueryStyle(objective="answer", form=form, variant="instruct_cot" if kind == "gsm8k" else "base")
     for theirs, ours in zip(imported.items, built_in.items, strict=True):
         assert evaluation_request(imported, theirs) == evaluation_request(built_in, ours)
         assert query_request(imported, theirs, bare) == query_request(built_in, ours, bare)

@@ -11,6 +11,7 @@ from support import question_rows, write_jsonl, write_study
 from capprov import open_study
 from capprov.study import load_study
 from capprov.study.base import Settings
+from capprov.study.benchmarks import QueryStyle
 
 UNLEARNING = {"topics": "software", "trainer": {"max_steps": 1, "batch_size": 2, "check_docs": 2, "max_tokens": 8}}
 STUDIES = {
@@ -29,7 +30,11 @@ def with_defaults(written, section, rng):
         if isinstance(value, Settings) and isinstance(own, dict):
             keys[key] = with_defaults(own, value, rng)
         elif key in ("benchmarks", "probes") and isinstance(value, dict):
-            keys[key] = {name: with_defaults(own[name], settings, rng) for name, settings in value.items()}
+            style = QueryStyle(objective=section.queries.objective)
+            effective = {
+                name: one.model_copy(update={"queries": one.queries.over(style)}) for name, one in value.items()
+            }
+            keys[key] = {name: with_defaults(own[name], settings, rng) for name, settings in effective.items()}
         elif key in written:
             keys[key] = own
         else:
@@ -47,7 +52,7 @@ def edited(written, loaded, model, rng):
     study = with_defaults(written, loaded, rng)
     spelt_out = [
         ("model", "queries", study["model"]["documents"]),
-        ("attribution", "max_query_tokens", study["attribution"]["max_tokens"]),
+        ("attribution", "max_query_tokens", loaded.attribution.query_token_limit),
         ("attribution", "batch_tokens", rng.randint(64, 4096)),
         ("corpus", "paths", "./corpus.jsonl"),
         ("corpus", "files_per_batch", rng.randint(1, 9)),

@@ -108,7 +108,7 @@ def test_aliases_work_and_expand_a_variable_once(tmp_path, monkeypatch):
     text = "probes:\n  a: &a {kind: bbq, split: '${SPLIT}'}\n  b: *a\n  c: {<<: *a, limit: 3}\n"
     (tmp_path / "study.yaml").write_text(yaml.safe_dump(STUDY) + text)
     probes = load_study(tmp_path / "study.yaml").probes
-    assert [(own.split, own.limit) for own in probes.values()] == [(["${NOT_A_VARIABLE}"], n) for n in (None, None, 3)]
+    assert [(own.split, own.limit) for own in probes.values()] == [(["${NOT_A_VARIABLE}"], n) for n in (100, 100, 3)]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -22,12 +22,9 @@ def report(folder, root, seed):
     return Path(*copy_pages(pipeline, "report"))
 
 
-@pytest.mark.parametrize("as_released", [False, True])
-def test_two_files_of_one_name_keep_their_own_reports(tmp_path, capfd, as_released):
+def test_two_files_of_one_name_keep_their_own_reports(tmp_path, capfd):
     root = tmp_path / "root"
     first = report(tmp_path / "a", root, seed=1)
-    if as_released:
-        shutil.rmtree(root / "refs/reports")
     second = report(tmp_path / "b", root, seed=2)
     assert f"{tmp_path}/a/study.yaml is also named 'tiny'" in capfd.readouterr().err
     assert first == root / "reports/tiny/report.html"

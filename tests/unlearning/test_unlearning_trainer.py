@@ -159,7 +159,7 @@ def test_stops_at_the_first_check_where_forget_perplexity_reaches_the_shuffled_l
     assert history.stop_reason == "forget_perplexity"
     assert max(check["forget_loss"] for check in earlier) < history.shuffled_loss <= last["forget_loss"]
     base = AutoModelForCausalLM.from_pretrained(folder)
-    shuffled = [Random(i).sample(ids, len(ids)) for i, ids in enumerate(FORGET)]
+    shuffled = [Example(Random(i).sample(one.ids, len(one.ids))) for i, one in enumerate(FORGET)]
     assert history.shuffled_loss == pytest.approx(plain_loss(base, shuffled).item(), rel=0.1)
     assert earlier[0]["forget_loss"] == pytest.approx(plain_loss(base, FORGET).item(), rel=1e-5)
     assert last["retain_loss"] < last["forget_loss"] / 2

@@ -13,7 +13,6 @@ from safetensors.numpy import load_file, save_file
 
 from capprov.files.tokenized import own_ids, own_labels
 from capprov.graph import STUDY, Input, Inputs, Setting, Uses
-from capprov.graph.migration import as_stored
 from capprov.models.pins import ModelPin
 from capprov.models.windows import WindowReader
 from capprov.stages.attribution.gradients import QueryVectors
@@ -22,6 +21,7 @@ from capprov.stages.corpus.reading import Reading
 from capprov.stages.evaluation.items import query_set_key
 from capprov.stages.models import ModelPins, pinned_model
 from capprov.store import Output, fingerprint, plain
+from capprov.store.migration import as_stored
 
 if TYPE_CHECKING:
     from capprov.attribution.engine import Engine

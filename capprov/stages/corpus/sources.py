@@ -15,11 +15,11 @@ from capprov.files.digests import Digests
 from capprov.files.hub_paths import at_commit, cannot_change
 from capprov.files.records import file_kind
 from capprov.graph import STUDY, Facts, Input, Inputs, Partitions, Reader, Recipe, Setting, Stage, stands_for
-from capprov.graph.migration import observed_content
 from capprov.messages import CapprovError, progress
 from capprov.schemas.corpus import SKIPPED_FILES, SOURCE_SHARDS
 from capprov.stages.example import ExampleInputs
 from capprov.store import Output, fingerprint
+from capprov.store.migration import observed_content
 from capprov.store.revisions import Revisions
 
 _HASHED_TOGETHER = 64

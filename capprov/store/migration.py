@@ -109,6 +109,8 @@ def changed_defaults(file: StudyFile, ledger: Ledger) -> dict[Key, Any]:
         earlier |= {(section, name, "limit"): None for name in getattr(today, section)}
     if not today.unlearning:
         earlier = {key: value for key, value in earlier.items() if key[0] != "unlearning"}
+    if (attribution := file.study(earlier).attribution).query_token_limit != attribution.max_tokens:
+        earlier["attribution", "max_query_tokens"] = attribution.max_tokens
     then = file.study(earlier).model_dump()
     changed = {key: value for key, value in earlier.items() if file.study(_without(earlier, key)).model_dump() != then}
     if today.corpus.fields.may_be_structured:
