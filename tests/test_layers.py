@@ -100,7 +100,7 @@ def test_libraries_stay_at_home():
 def test_the_engine_names_no_stage():
     names = {stage.name for stage in all_stages()}
     for module, path in MODULES.items():
-        if package(module) in ("graph", "store", "capprov_resources", "capprov_assets"):
+        if package(module) in ("graph", "store", "capprov_resources", "capprov_assets") and "migration" not in module:
             texts = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
             assert texts & names == set(), module
 

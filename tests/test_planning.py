@@ -266,7 +266,9 @@ def test_a_run_refuses_an_adapter_that_does_not_fit_before_any_gradient(tmp_path
 
 
 def test_plan_warns_of_an_empty_sample_and_counts_every_benchmarks_top_topics(tmp_path, tiny_model):
-    study = write_study(tmp_path, tiny_model, sample={"min_tokens": 512}, unlearning={"top_topics": 3, "guides": "alpha"})
+    study = write_study(
+        tmp_path, tiny_model, sample={"min_tokens": 512}, unlearning={"top_topics": 3, "guides": "alpha"}
+    )
     plan = plan_study(open_study(study, tmp_path / "store"), tflops=1)
     assert plan.notes[-1].startswith("Warning: sample.min_tokens is 512, but the longest of 54 documents")
     assert plan.stages[-1].partitions == 1 + 2 * 3

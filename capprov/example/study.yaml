@@ -11,6 +11,8 @@ corpus:
 model:
   documents: "${EXAMPLE}/model"        # a small OLMo 3, trained on this corpus and nothing else
 
+sample: {docs_per_bin: 4}              # all that most bins hold; the rest of the method is the defaults
+
 benchmarks:                            # the paper's 2 x 2 design
   social_reasoning:                    # which feeling an action shows
     {kind: jsonl, path: "${EXAMPLE}/benchmarks/social_reasoning.jsonl", domain: social, capability: reasoning}
@@ -23,8 +25,8 @@ benchmarks:                            # the paper's 2 x 2 design
 
 unlearning:                            # a small set of runs, so that the demo stays within minutes
   experiments: [single_topic, within_topic]
-  topics:                              # the four that hold a planted bin; leave this out to forget all 24 in turn
-    [social_life, history_and_geography, industrial, science_math_and_technology]
+  topics:                              # the four that hold a planted bin and two others; leave this out for all 24
+    [social_life, history_and_geography, industrial, science_math_and_technology, games, health]
   guides: [social_reasoning, stem_knowledge]
   rank_topics_by: damage
   guided_topics: 1
