@@ -53,8 +53,10 @@ class Walk:
         self._made: set[str] = set()
 
     def build(self, until: str | None = None) -> WalkResult:
-        if isinstance(self.graph.refusal, ChangedDefaults) and not self.frozen:
-            raise self.graph.refusal
+        graph = self.graph
+        costly = [name for name in graph.order(until) if graph.stage(name).uses_gpu(graph.study)]
+        if isinstance(graph.refusal, ChangedDefaults) and costly and not self.frozen:
+            raise graph.refusal
         for _ in range(_MOST_TRIES):
             self.result = WalkResult()
             self._walk(self.graph.order(until))

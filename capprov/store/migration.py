@@ -28,7 +28,6 @@ LEFT_OUT = {
     "reserve": None,
     "system_field": None,
     "text": None,
-    "top_topics": None,
     "until_reliability": None,
     "window": "start",
 }
