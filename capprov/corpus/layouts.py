@@ -41,7 +41,7 @@ def _is_prose(value: Any) -> bool:
 
 
 def _is_token_ids(value: Any) -> bool:
-    return isinstance(value, list) and all(type(item) is int for item in value[:10])
+    return isinstance(value, list) and all(str(item).removesuffix(".0").isdecimal() for item in value[:10])
 
 
 def known_layout(records: Sequence[Record]) -> TextFields | None:
