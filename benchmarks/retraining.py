@@ -27,12 +27,7 @@ RESAMPLES = 1000
 
 def product_maps(world, targets, variant, options):
     """[pages, targets]: the mean score of each page's bin."""
-    pages = [page | {"ids": None, "later": None} for page in world.corpus]
-    if options.as_trained:
-        pages = [
-            page | {"text": world.tokenizer.decode(own["ids"])} for page, own in zip(pages, world.corpus, strict=True)
-        ]
-    write_lines(world.root / "corpus.jsonl", pages)
+    write_lines(world.root / "corpus.jsonl", [page | {"ids": None, "later": None} for page in world.corpus])
     for target in targets:
         write_lines(world.root / f"{target}.jsonl", world.items(target))
     study = {
@@ -50,6 +45,8 @@ def product_maps(world, targets, variant, options):
     }
     if options.first_run:
         study |= {"sample": {}, "attribution": VARIANTS[variant]["attribution"]}
+    if options.docs_per_bin:
+        study["sample"]["docs_per_bin"] = options.docs_per_bin
     study["sample"]["seed"] = options.sample_seed
     pipeline = open_variant(study, world.root)
     pipeline.run("bin_matrices")
@@ -91,7 +88,8 @@ def estimate(statistic, mixtures):
 
 
 def measure(options):
-    world, targets, count = World(options.data, options.root), TARGETS[options.split], options.mixtures
+    world = World(options.data, options.root, options.anywhere)
+    targets, count = TARGETS[options.split], options.mixtures
     found = world.losses(count, options.seeds, options.workers)
     answered = [at for at, target in enumerate(targets) if "answer" in losses_of(target)]
     beyond_labels = [at for at, target in enumerate(targets) if not target.startswith(("topic", "format"))]
@@ -133,7 +131,8 @@ def main():
     parser.add_argument("--split", choices=TARGETS, default="choosing")
     parser.add_argument("--only", nargs="+", choices=[*BASELINES, *VARIANTS], default=[*BASELINES, *VARIANTS])
     parser.add_argument("--first-run", action="store_true", help="score a sample of the default size")
-    parser.add_argument("--as-trained", action="store_true", help="cut pages to the start that mixtures train on")
+    parser.add_argument("--anywhere", action="store_true", help="train on any stretch of a page; needs its own root")
+    parser.add_argument("--docs-per-bin", type=int)
     parser.add_argument("--sample-seed", type=int, default=42)
     parser.add_argument("--mixtures", type=int, default=32)
     parser.add_argument("--seeds", type=int, default=2)

@@ -54,6 +54,8 @@ TARGETS = {
 class World:
     data: Path
     root: Path
+    anywhere: bool = False
+    """Whether the second phase reads a random stretch of each page, and not its start."""
 
     @cached_property
     def pages(self):
@@ -74,6 +76,10 @@ class World:
         pages = self.pages[TARGET_PAGES:]
         examples = encode_documents(self.tokenizer, [page["text"] for page in pages], 3 * TOKENS)
         split = [{"ids": one.ids[:TOKENS], "later": one.ids[TOKENS:]} for one in examples]
+        for page, tokens in zip(pages, split, strict=True) if self.anywhere else ():
+            ids = self.tokenizer(page["text"], verbose=False)["input_ids"]
+            start = random.Random(page["text"]).randint(0, max(len(ids) - TOKENS, 0))
+            tokens["ids"] = ids[start : start + TOKENS]
         return [page | tokens for page, tokens in zip(pages, split, strict=True) if tokens["later"]]
 
     def items(self, target):

@@ -11,8 +11,6 @@ corpus:
 model:
   documents: "${EXAMPLE}/model"        # a small OLMo 3, trained on this corpus and nothing else
 
-sample: {docs_per_bin: 4}              # all that most bins hold; the rest of the method is the defaults
-
 benchmarks:                            # the paper's 2 x 2 design
   social_reasoning:                    # which feeling an action shows
     {kind: jsonl, path: "${EXAMPLE}/benchmarks/social_reasoning.jsonl", domain: social, capability: reasoning}

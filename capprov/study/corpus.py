@@ -262,12 +262,12 @@ class LabelSettings(Settings):
 
 def first_docs_per_bin(bins: int) -> int:
     """A map of few bins gets more documents in each, so that it is no noisier as a whole."""
-    return max(2, min(1152 // bins, 48))
+    return max(2, min(2304 // bins, 48))
 
 
 class SampleSettings(Settings):
     docs_per_bin: PositiveInt = 500
-    """Documents drawn from each bin. Default: 1,152 over all bins, from 2 to 48 in each. The paper has 10,000."""
+    """Documents drawn from each bin. Default: 2,304 over all bins, from 2 to 48 in each. The paper has 10,000."""
     tokens_per_bin: PositiveInt | None = None
     """Instead, draws from each bin until it holds this many tokens."""
     proportional_docs: PositiveInt | None = None
