@@ -50,7 +50,7 @@ def open_corpus(folder, corpus=None, sample=None, **sections):
     study = {
         "name": "corpus",
         "corpus": {"paths": ["data"], "token_count": "estimate"} | (corpus or {}),
-        "labels": {},
+        "labels": {"source": "fields"},
         "sample": {"min_tokens": 0} | ({} if is_drawn_otherwise else {"docs_per_bin": 500}) | (sample or {}),
         "model": {"documents": "unused"},
         "benchmarks": {"unused": {"kind": "jsonl", "path": "unused.jsonl"}},

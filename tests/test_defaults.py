@@ -86,3 +86,11 @@ def test_another_parquet_writer_moves_no_address(tmp_path, tiny_model, monkeypat
     monkeypatch.setattr(stage, "write_table", write_otherwise)  # as a later pyarrow would
     built = open_study(tmp_path / "minimal.yaml", tmp_path / "store").run("benchmark_results")
     assert "benchmark_items" in {one.output.stage for one in built} and all(one.reused for one in built)
+
+
+def test_a_field_that_is_named_brings_its_own_labels(tmp_path, tiny_model):
+    rows = [{"text": row["text"], "source": row["topic"][::-1]} for row in corpus_rows()]
+    path = minimal(tmp_path, tiny_model, rows).file
+    path.write_text(path.read_text() + "labels: {topic: source}\n")
+    (pipeline := open_study(path, tmp_path / "store")).run("working_set")
+    assert len(pipeline.table("working_set")) == 54 and pipeline.study.taxonomy.size == 3

@@ -105,7 +105,12 @@ def chats_as_init_wrote_them(folder, model):
         "{% for m in messages %}{{ m.role }} {{ m.content }}<eos>{% endfor %}"
     )
     chats = [
-        row | {"messages": [{"role": "user", "content": row.pop("text")}, {"role": "assistant", "content": row["id"]}]}
+        row
+        | {
+            "uuid": row["id"],
+            "id": None,
+            "text": [{"role": "user", "content": row["text"]}, {"role": "assistant", "content": row["id"]}],
+        }
         for row in corpus_rows()
     ]
     write_jsonl(folder / "corpus.jsonl", chats)
@@ -113,7 +118,7 @@ def chats_as_init_wrote_them(folder, model):
         folder,
         folder / "model",
         recipe={},
-        corpus={"paths": ["corpus.jsonl"], "fields": {"text": "messages"}},
+        corpus={"paths": ["corpus.jsonl"], "missing_ids": "hash"},
         sample={"docs_per_bin": 4, "wave_size": 2, "min_tokens": 2, "until_reliability": 0.99},
         attribution={"method": "kronecker", "precision": "auto", "max_tokens": 32, "preconditioner": {"docs": 20}},
         queries={"objective": "text"},
@@ -202,6 +207,9 @@ def test_changed_defaults_are_named_before_any_work(stored):
     status, run = capprov("status", study, "--root", root), capprov("run", study, "--root", root, ok=False)
     for said in (status.stdout, run.stderr):
         assert 'attribution.window: "start"' in said and "attribution.top_k: 100" in said
+        assert (
+            ('corpus.fields.id: "id"' in said) == ('corpus.loss: "all"' in said) == ("missing_ids" in study.read_text())
+        )
         assert "sample.min_tokens" not in said  # which the study writes out
     assert receipts(root) == before
 
@@ -210,8 +218,8 @@ def test_the_commands_work(stored, tmp_path):
     study, root, tables = stored
     on_store = (study, "--root", root)
     status = capprov("status", *on_store).stdout
-    assert re.search(r"shard_scores +[1-9]\d* +0 +0", status) or "messages" in study.read_text()
-    assert "this version of capprov computes it differently" in status or "messages" in study.read_text()
+    assert re.search(r"shard_scores +[1-9]\d* +0 +0", status) or "missing_ids" in study.read_text()
+    assert "this version of capprov computes it differently" in status or "missing_ids" in study.read_text()
     counted = capprov("sql", *on_store, "--csv", "--query", "SELECT count(*) AS n FROM document_scores")
     assert "older inputs" not in counted.stderr
     assert counted.stdout.split() == ["n", str(pq.read_metadata(tables["document_scores"]).num_rows)]
@@ -234,7 +242,7 @@ def test_with_the_changelogs_keys_nothing_is_paid_for_again(stored, release, mon
     pipeline = package.open_study(study=str(study), root=str(root))
     assert_tables_equal(pipeline, tables)
     built = pipeline.run(until="bin_matrices") + pipeline.run()
-    renewed = RENEWED | (SCANNED_AGAIN if "messages" in study.read_text() else set())
+    renewed = RENEWED | (SCANNED_AGAIN if "missing_ids" in study.read_text() else set())
     assert {one.output.stage for one in built if not one.reused} <= renewed
     if release.name.startswith(RELEASES[-1]):
         assert_tables_equal(pipeline, tables)

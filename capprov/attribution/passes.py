@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orjson
 import torch
-import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from capprov.attribution.engine import Engine
+from capprov.attribution.repeats import DIGESTS, passage_digests
 from capprov.messages import progress
 from capprov.models.batching import read_ahead
 from capprov.models.memory import upload
@@ -49,10 +48,6 @@ def example_windows(names: list[str], examples: Sequence[Example]) -> Iterator[W
         yield names[start : start + WINDOW], examples[start : start + WINDOW]
 
 
-def _digest(example: Example) -> int:
-    return xxhash.xxh3_64_intdigest(orjson.dumps([example.ids, example.label_places])) >> 1
-
-
 def write_part(folder: Path, rows: Tensor, values: Tensor) -> None:
     save_file({"rows": rows, "values": values}, folder / f"{int(rows.min()):09d}.safetensors")
 
@@ -72,7 +67,7 @@ class GradientPass:
         # Both are 0 until an example has been through the model, and stay 0 for one too short to have a loss.
         self.tokens = np.zeros(count, np.int32)
         self.labelled = np.zeros(count, np.int32)
-        self.digests = np.zeros(count, np.int64)
+        self.digests = np.zeros((count, DIGESTS), np.int64)
         """Of what the model reads of each example, so that repeats can be counted once."""
         self._unwritten: list[tuple[Tensor, Tensor]] = []
         self._saved_parts: dict[str, str] = {}
@@ -94,7 +89,7 @@ class GradientPass:
         offset = 0
         with progress(self.title, self.count - resumed, self.unit) as advance:
             for names, examples in read_ahead(windows):
-                self.digests[offset : offset + len(examples)] = [_digest(example) for example in examples]
+                self.digests[offset : offset + len(examples)] = list(map(passage_digests, examples))
                 todo = [i for i in range(len(examples)) if not self.tokens[offset + i]]
                 for batch, gradients in engine.gradients([examples[i] for i in todo], [names[i] for i in todo]):
                     self._add([offset + todo[i] for i in batch], [examples[todo[i]] for i in batch], gradients)

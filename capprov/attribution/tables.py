@@ -1,7 +1,6 @@
 """Score arrays as tables. This module imports no torch."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -52,22 +51,3 @@ def write_extremes(scores: Path, out: Path, k: int, only: str | None = None) -> 
                 rows = db.sql(query, params={"side": side, "benchmark": benchmark, "k": k}).to_arrow_table()
                 tables.append(rows.cast(TOP_DOCUMENTS))
     pq.write_table(pa.concat_tables(tables), out, compression="zstd")
-
-
-_REPEATS = """
-SELECT bin_id, avg(copies) AS repeats FROM (
-    SELECT bin_id, greatest(
-        count(*) OVER (PARTITION BY digest, bin_id),
-        count(*) FILTER (topic <> 'all') OVER (PARTITION BY digest, topic),
-        count(*) FILTER (format <> 'all') OVER (PARTITION BY digest, format)
-    ) AS copies
-    FROM documents WHERE scored_tokens > 0
-) GROUP BY bin_id HAVING repeats > 1 ORDER BY bin_id
-"""
-
-
-def repeats_by_bin(documents: pa.Table) -> list[dict[str, Any]]:
-    """A text counts as repeated within its topic and within its format, since a verdict can name either."""
-    with connect() as db:
-        db.register("documents", documents)
-        return db.sql(_REPEATS).to_arrow_table().to_pylist()

@@ -12,8 +12,12 @@ from capprov.files.records import field
 from capprov.files.records.fields import spelling, unpacked
 
 _ALWAYS_LISTS = {"messages", "conversations", "inputids", "tokenids"}
-CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_answer", "chosen_completion", "chosen_output")
+CHOSEN = (
+    "chosen", "chosen_response", "response_chosen", "chosen_answer", "chosen_completion", "chosen_output",
+    "preferred_output", "response_j",
+)  # fmt: skip
 """The fields in which preference data has the better answer."""
+_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ")
 _BARE_NUMBERS = re.compile(r"[\d\s,]+")
 
 
@@ -58,7 +62,11 @@ class TextFields:
 
     @property
     def may_be_plain(self) -> bool:
-        return not (self.prompt or self.system or names_a_list(self.text))
+        return not (self.prompt or self.system or names_a_list(self.text) or self._is_preferred)
+
+    @property
+    def _is_preferred(self) -> bool:
+        return spelling(self.text.rpartition(".")[2]) in map(spelling, CHOSEN)
 
     @property
     def optional(self) -> tuple[str, ...]:
@@ -68,7 +76,7 @@ class TextFields:
     @property
     def paths(self) -> list[str]:
         """All that `contents` may read."""
-        return [self.text, *self.optional, *map(self._beside, ("tools", *token_records.COLUMNS, *CHOSEN))]
+        return [self.text, *self.optional, *map(self._beside, ("tools", "label", *token_records.COLUMNS, *CHOSEN))]
 
     @property
     def named(self) -> str:
@@ -85,6 +93,9 @@ class TextFields:
         value = _value(record, self.text)
         if value is None:
             raise ValueError(f"{absent(record, self.text)}. Name the text's field in corpus.fields.text")
+        if self.as_trained and isinstance(value, str) and _SPEAKER.match(value) and self._is_preferred:
+            _, *said = _SPEAKER.split(value)  # a transcript, as HH-RLHF has it
+            value = [{"role": role, "content": text} for role, text in zip(said[::2], said[1::2], strict=True)]
         if not (self.prompt or self.system):
             if isinstance(value, str | bytes):
                 return [Content(utf8(value, "text"))]
@@ -123,14 +134,17 @@ class TextFields:
             else:
                 asked += turns
         answered = turns_of(value, self.text, "assistant", self.as_trained)
-        is_preferred = spelling(self.text.rpartition(".")[2]) in map(spelling, CHOSEN)
+        is_preferred = self._is_preferred
         if answered and answered[-1]["role"] == "user":  # preference data may keep the answer beside the chat
             for path in [path for path in map(self._beside, CHOSEN) if field(record, path)][:1]:
                 chosen = turns_of(field(record, path), path, "assistant", self.as_trained)
                 asked, answered, is_preferred = asked + answered, chosen, True
-        turns = answered if answered[: len(asked)] == asked else asked + answered  # or it repeats the prompt
-        if self.as_trained:  # earlier replies are then only part of the question
-            for at, turn in enumerate(turns[: -1 if is_preferred else len(asked)]):
+        turns = answered if asked and asked[-1] in answered else asked + answered  # it may repeat the prompt
+        question = turns[: -1 if is_preferred else len(asked)]
+        if spelling(self.text) == "completion" and field(record, "label") is False:  # an answer that KTO trains against
+            question = turns
+        if self.as_trained:
+            for at, turn in enumerate(question):
                 turns[at] = turn | {"weight": 0} if turn["role"] == "assistant" else turn
         if self.system and (system := field(record, self.system)) and not (turns and turns[0]["role"] == "system"):
             return turns_of(system, self.system, "system") + turns

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from capprov.corpus.contents import CHOSEN, TextFields, names_a_list
+from capprov.corpus.token_records import LOSS_MASKS
 from capprov.files.chats import is_chat
 from capprov.files.records import field
 from capprov.files.records.fields import unpacked
@@ -15,11 +16,13 @@ Record = dict[str, Any]
 
 _CHATS = ("messages", "conversations", "conversation")
 _TOKENS = ("input_ids", "token_ids", "tokens")
-_PROMPTS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs")
+_PROMPTS = ("instruction", "prompt", "question", "query", "problem", "input.messages", "input", "inputs")
 _ANSWERS = (*CHOSEN, "output", "completion", "response", "solution", "answer", "targets", "target", "outputs")
 _CONTEXTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|guid|key|hash|digest|url|uri|path|file_?name))$|[a-z]I[dD]$")
+_REJECTED = re.compile(r"(?i)reject|(non|dis)_?preferred")
+_RIVAL = re.compile(r"(?i)_[0-9ab]$")
 _LONGEST_ID = 200
 _LONGEST_NAME = 12
 """Words in a title or a label."""
@@ -27,7 +30,7 @@ _LONGEST_NAME = 12
 
 def leaves(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """A rejected answer is never a document."""
-    for key, value in (item for item in record.items() if "reject" not in item[0].casefold()):
+    for key, value in (item for item in record.items() if not _REJECTED.search(item[0])):
         yield from leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
@@ -45,7 +48,10 @@ def _is_token_ids(value: Any) -> bool:
 
 
 def known_layout(records: Sequence[Record]) -> TextFields | None:
-    """A text, a chat, token ids or an instruction with its answer, in that order, under their usual names."""
+    """A text, a chat, token ids or an instruction with its answer, in that order, under their usual names.
+
+    A field that says where the loss lies comes before a text, which is then only its written form.
+    """
 
     def most_have(paths: Sequence[str], test: Callable[[Any], bool]) -> str | None:
         def has(record: Record, path: str) -> bool:
@@ -61,7 +67,12 @@ def known_layout(records: Sequence[Record]) -> TextFields | None:
         return _is_string(value) or is_chat(value) or is_chat([value])
 
     system = next(iter(any_has(_SYSTEMS)), None)
-    if path := most_have(TEXT_FIELDS[:1], _is_string) or most_have(TEXT_FIELDS, _is_prose):
+    has_labels = any_has(["labels", *LOSS_MASKS], lambda value: isinstance(unpacked(value), list))
+    if has_labels and (path := most_have(_TOKENS[:2], _is_token_ids)):
+        return TextFields(path)
+    has_chats = any_has(_CHATS, lambda value: is_chat(unpacked(value)))
+    path = most_have(TEXT_FIELDS[:1], _is_string) or most_have(TEXT_FIELDS, _is_prose)
+    if path and not most_have(has_chats, is_chat):
         return TextFields(path)
     if path := most_have(_CHATS, is_chat):
         return TextFields(path, system=system)
@@ -93,6 +104,8 @@ def fullest_field(records: Sequence[Record], labels: Sequence[str]) -> str | Non
                 short[path] += 1
                 entries[path] += len(items) if is_list and not any(type(item) is float for item in items) else 0
     fullest = next((path for path, _ in sizes.most_common() if 2 * short[path] <= len(records)), None)
+    if fullest and sum(_RIVAL.sub("", path) == _RIVAL.sub("", fullest) for path in sizes) > 1:
+        return None  # such as `response_0` and `response_1`, of which either may be the rejected one
     if fullest and words[fullest] < _LONGEST_NAME * len(records):
         is_constant = len(records) > 2 and len({str(field(record, fullest)) for record in records}) == 1
         return None if is_constant or max(entries.values(), default=0) > words[fullest] else fullest

@@ -1,7 +1,7 @@
 """Finds a corpus's text, ids and labels, as values of a study's keys. They are its defaults, and `init` writes them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from capprov.corpus.contents import Content, TextFields
@@ -26,15 +26,15 @@ MOST_LABELLED = 50_000
 
 def read_some(
     everywhere: Sequence[FoundFile], encoding: str | None, briefly: bool = False
-) -> tuple[list[Record], bool, list[BadRow]]:
+) -> tuple[list[Record], list[BadRow]]:
     """All of a small corpus, and the starts of files from all over a large one, since it may be sorted by label.
 
-    Also says whether that was all of it, and gives the rows that cannot be read.
+    Also gives the rows that cannot be read.
     """
     most_files, most_records = (_FEW_FILES, _FEW_RECORDS) if briefly else (_FILES, _RECORDS)
     files = everywhere[:: -(-len(everywhere) // most_files)]
     records: list[Record] = []
-    characters, bad_rows, is_whole = 0, list[BadRow](), len(files) == len(everywhere)
+    characters, bad_rows = 0, list[BadRow]()
     for done, file in enumerate(files if briefly else tracked("Reading the corpus", files, "files"), 1):
         if file_kind(file.path) == "text":
             start = read_whole(file.path, ReadPolicy(encoding=encoding)) or b""
@@ -45,11 +45,10 @@ def read_some(
             records.append(record)
             characters += len(str(record))
             if max(len(records) / most_records, characters / _CHARACTERS) >= done / len(files):
-                is_whole = False
                 break
     if not records:
         raise bad_rows[0] if bad_rows else CapprovError(f"{files[0].path} holds no record")
-    return records, is_whole, bad_rows
+    return records, bad_rows
 
 
 def _few(records: list[Record]) -> list[Record]:
@@ -104,26 +103,42 @@ def id_keys(records: list[Record], contents: list[list[Content]], hashes_any: bo
     return keys | ({} if path == "id" else {"corpus.fields.id": path})
 
 
-def label_keys(records: list[Record], is_whole: bool) -> dict[str, Any]:
-    """An axis comes from the records' own labels, or else from a small model. It prints why it passes over a field."""
-    few, keys, taxonomy = _few(records), dict[str, Any](), dict[str, Any]()
+def label_keys(records: list[Record], written: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """An axis comes from the records' own labels, or else from a small model. It prints why it passes over a field.
+
+    `written` is the study's `labels`. Beside it, a few strange values among WebOrganizer's are mistakes.
+    """
+    few, keys, taxonomy, written = _few(records), dict[str, Any](), dict[str, Any](), written or {}
+    is_named = names_an_axis(written)
     for axis, dolma3 in zip((WEB_ORGANIZER.topics, WEB_ORGANIZER.formats), DOLMA3_LABELS.values(), strict=True):
-        path = _most_filled(few, (axis.name, f"metadata.{axis.name}", dolma3))
+        path = written.get(axis.name, _most_filled(few, (axis.name, f"metadata.{axis.name}", dolma3)))
         try:
-            if path and path != dolma3 and 2 * _filled(few, path) < len(few):
+            if path and path != dolma3 and not is_named and 2 * _filled(few, path) < len(few):
                 raise ValueError(f"most have no {path!r}")
-            own = _own_labels(axis, (field(record, path) for record in records), path) if path else []
+            counts = label_counts((field(record, path) for record in records if path), path)
+            own = _own_labels(axis, counts, path, tolerated=counts.total() / 2 if written else 0)
         except ValueError as error:
+            if is_named:  # the run names the row
+                return {}
             console.print(f"The {axis.name}s are not taken from the records: {error}.")
             path, own = None, []
         has_topics = isinstance(keys.get("labels.topic"), str)  # then a map of topics alone needs no model
         keys[f"labels.{axis.name}"] = path or (None if has_topics else {"source": "zero_shot"})
         taxonomy[f"{axis.name}s"] = own or "weborganizer"
-    if set(map(type, taxonomy.values())) != {str}:
-        keys |= {"labels.taxonomy": taxonomy} | ({} if is_whole else {"labels.skip_unknown": True})
-    if not has_topics:
-        keys |= {"labels.scope": "sample", "labels.max_docs": MOST_LABELLED}
+    has_own = set(map(type, taxonomy.values())) != {str}
+    if is_named and not (has_own and has_topics):
+        return {}
+    keys |= {"labels.taxonomy": taxonomy} if has_own else {}
+    keys |= (
+        {}
+        if has_topics or written.get("scope") == "all"
+        else {"labels.scope": "sample", "labels.max_docs": MOST_LABELLED}
+    )
     return keys | ({"corpus.preset": "dolma3"} if _filled(few, DOLMA3_LABELS["topic"]) else {})
+
+
+def names_an_axis(labels: Mapping[str, Any]) -> bool:
+    return not labels.keys().isdisjoint({"source", "topic", "format"})
 
 
 def _filled(records: list[Record], path: str) -> int:
@@ -135,10 +150,9 @@ def _most_filled(records: list[Record], paths: Sequence[str]) -> str | None:
     return max(filled, key=filled.__getitem__) if any(filled.values()) else None
 
 
-def _own_labels(standard: Axis, values: Iterable[Any], path: str) -> list[str]:
-    """Each label in its commonest spelling, or none if all are the standard axis's."""
-    counts = label_counts(values, path)
-    if all(standard.find(text) is not None for text in counts):
+def _own_labels(standard: Axis, counts: Counter[str], path: str, tolerated: float) -> list[str]:
+    """Each label in its commonest spelling, or none if all but `tolerated` records have the standard axis's."""
+    if sum(count for text, count in counts.items() if standard.find(text) is None) <= tolerated:
         return []
     if len(names := commonest_labels(counts)) > MOST_OWN_LABELS:
         raise ValueError(f"the field {path!r} has more than {MOST_OWN_LABELS} different values")

@@ -9,8 +9,8 @@ import numpy as np
 
 from capprov.files.tokenized import NO_LOSS
 
-_LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "label_mask")
-COLUMNS = ("attention_mask", "labels", "seq_lengths", "position_ids", *_LOSS_MASKS)
+LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "label_mask")
+COLUMNS = ("attention_mask", "labels", "seq_lengths", "cu_seqlens", "position_ids", *LOSS_MASKS)
 _WHOLE = re.compile(r"-?\d{1,10}(\.0)?")
 Column = Callable[[str], Any]
 """Gives the record's value in a column beside the ids, or None."""
@@ -29,7 +29,7 @@ def as_trained(path: str, values: list[Any], column: Column) -> list[dict[str, A
     kept = np.ones(len(values), bool) if attended is None else attended > 0
     ids = np.zeros(len(values), np.int64)
     ids[kept] = _whole_numbers(list(compress(values, kept)), path, "no token id")
-    masks = [mask > 0 for name in _LOSS_MASKS if (mask := _per_token(column, name, len(ids))) is not None]
+    masks = [mask > 0 for name in LOSS_MASKS if (mask := _per_token(column, name, len(ids))) is not None]
     if isinstance(column("labels"), list):  # and not a class's name or number
         masks.append(_labelled(path, ids, kept, _per_token(column, "labels", len(ids), NO_LOSS)))
     columns = {"input_ids": ids} | ({"trained": np.all(masks, 0)} if masks else {})
@@ -50,11 +50,12 @@ def _labelled(path: str, ids: np.ndarray, kept: np.ndarray, labels: Any) -> np.n
 
 def _ends(column: Column, length: int, attended: np.ndarray | None) -> np.ndarray:
     """Where each packed document ends. What follows the last is padding."""
-    if isinstance(lengths := column("seq_lengths"), list) and lengths:
-        ends = np.cumsum(_whole_numbers(lengths, "seq_lengths", "no length"))
-        if ends[-1] > length:
-            raise ValueError(f"seq_lengths add up to {ends[-1]}, and the record has {length} tokens")
-        return ends
+    for name, to_ends in (("seq_lengths", np.cumsum), ("cu_seqlens", np.unique)):
+        if isinstance(values := column(name), list) and values:
+            ends = to_ends(_whole_numbers(values, name, "no length"))
+            if ends[-1] > length:
+                raise ValueError(f"{name} add up to {ends[-1]}, and the record has {length} tokens")
+            return ends[ends > 0]
     is_last = np.zeros(max(length - 1, 0), bool)
     if (positions := _per_token(column, "position_ids", length)) is not None:
         is_last = np.diff(positions) <= 0

@@ -67,7 +67,7 @@ def _write_documents(pipeline: Pipeline, sources: list[Source], kind: type[TextF
         if found["labelled"] < found["documents"]:
             raise CapprovError(
                 f"choosing a mixture's documents needs the labels of all {found['documents']:,}, and "
-                f"{found['labelled']:,} have them. Remove labels.scope and labels.max_docs, and run the study again."
+                f"{found['labelled']:,} have them. Set labels.scope: all, with no max_docs, and run the study again."
             )
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CapprovError(f"{folder} exists and is no empty folder. Name a new one for the documents.")

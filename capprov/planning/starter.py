@@ -47,11 +47,11 @@ def starter_files(
 ) -> dict[Path, str]:
     """The study's text, and that of a made-up corpus or benchmark where the user named none."""
     folder, files = path.absolute().parent, {}
-    patterns, sizes, is_whole = [_absolute(pattern) for pattern in corpus], {}, True
+    patterns, sizes = [_absolute(pattern) for pattern in corpus], {}
     if patterns:
         listed = list_corpus(patterns, text_field or "text", encoding).files
         sizes = {file.name: file.size for file in listed}
-        records, is_whole, bad_rows = read_some(listed, encoding)
+        records, bad_rows = read_some(listed, encoding)
         if bad_rows:  # not an error, since the remedy is a key of the study that is yet to be written
             console.print(f"warning: {bad_rows[0]}. {_UNLESS_SKIPPED}")
     else:
@@ -74,7 +74,7 @@ def starter_files(
         if group_by or clusters:
             keys |= chosen_regions(records, list(sizes), readable, group_by, clusters)
         else:
-            keys |= label_keys(records, is_whole)
+            keys |= label_keys(records)
     except ValueError as error:
         raise CapprovError(f"--corpus: {error}") from None
     given = {"corpus.encoding": encoding, "corpus.file_share": _file_share(sizes)}

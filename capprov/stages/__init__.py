@@ -51,15 +51,14 @@ def study_on(store: Store, study: str | Path | None, offline: bool = False) -> P
     """With `offline`, a remote corpus that nothing has looked at yet stays unread."""
     path = Path(os.path.abspath(study)) if study else None
     file = StudyFile(study or example.STUDY_FILE, lambda section: example.folder(store, section))
-    outline, refusal = file.outline(), None
-    defaults = changed_defaults(file, Ledger(store, outline.name, str(path)).or_namesake()) if path else {}
+    outline, defaults, refusal = file.outline(), {}, None
     try:
-        if defaults:
-            raise ChangedDefaults(defaults)
         if file.leaves_out(("example",)):  # the example's corpus is yet to be generated
             defaults = findings(file, outline.corpus, store, offline)
     except CapprovError as error:
         refusal = error
+    if path and (earlier := changed_defaults(file, Ledger(store, outline.name, str(path)).or_namesake(), defaults)):
+        defaults, refusal = earlier, ChangedDefaults(earlier)
     settings = file.study(defaults)
     names = [stage.name for stage in all_stages()]
     if unknown := next((name for name in settings.compute.stages if name not in names), None):

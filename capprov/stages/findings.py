@@ -6,22 +6,33 @@ from typing import Any
 
 from capprov.corpus.contents import TextFields
 from capprov.corpus.listing import FoundFile, choose_files, list_corpus
-from capprov.corpus.survey import contents_of, find_text, holds_chats, id_keys, label_keys, read_some, text_keys
+from capprov.corpus.survey import (
+    contents_of,
+    find_text,
+    holds_chats,
+    id_keys,
+    label_keys,
+    names_an_axis,
+    read_some,
+    text_keys,
+)
 from capprov.messages import CapprovError, console
 from capprov.store import Store, fingerprint
 from capprov.study.corpus import CorpusSettings
 from capprov.study.loading import Key, StudyFile
 
+_Section = dict[str, Any]
+
 
 def findings(file: StudyFile, corpus: CorpusSettings, store: Store, offline: bool) -> dict[Key, Any]:
     """Values for keys that the study leaves out. The store keeps them until a local file of the corpus changes."""
-    finds_labels = file.leaves_out(("labels",)) and not corpus.preset
+    labels = None if corpus.preset else _open_labels(file)
     written = corpus.model_dump(include={"paths", "exclude", "encoding", "fields"}, exclude_unset=True)
-    ref = f"findings/{fingerprint([written, corpus.chat_template, finds_labels])}"
+    ref = f"findings/{fingerprint([written, corpus.chat_template, labels])}"
     known, is_remote = store.read_ref(ref), any("://" in path for path in corpus.paths)
     if not (is_remote and offline) and not (known and (is_remote or os.environ.get("CAPPROV_CHECK_INPUTS") == "0")):
         try:
-            known = _renewed(known, corpus, finds_labels, is_remote)
+            known = _renewed(known, corpus, labels, is_remote)
         except CapprovError:
             if not known:  # otherwise its results stay readable, whatever became of the corpus
                 raise
@@ -34,17 +45,28 @@ def findings(file: StudyFile, corpus: CorpusSettings, store: Store, offline: boo
     return found
 
 
-def _renewed(known: dict[str, Any] | None, corpus: CorpusSettings, finds_labels: bool, is_remote: bool) -> Any:
+def _open_labels(file: StudyFile) -> _Section | None:
+    """The section as it is written, unless it lists the labels or has them from elsewhere than plain fields."""
+    labels = file.written.get("labels") or {}
+    if not isinstance(labels, dict) or labels.get("taxonomy") or labels.get("source") not in (None, "", "fields"):
+        return None
+    named = {key: value for key, value in labels.items() if value != ""}
+    return None if any(isinstance(value, dict | list) for value in named.values()) else named
+
+
+def _renewed(known: _Section | None, corpus: CorpusSettings, labels: _Section | None, is_remote: bool) -> _Section:
     listing = list_corpus(corpus.paths, corpus.fields.text, corpus.encoding)
     files = choose_files(listing, corpus.exclude, share=1, seed=0).files
     stamp = None if is_remote else fingerprint([[one.name, one.size, os.stat(one.path).st_mtime_ns] for one in files])
     if known and known["stamp"] == stamp:
         return known
-    return {"stamp": stamp, "keys": _look(files, corpus, finds_labels)}
+    return {"stamp": stamp, "keys": _look(files, corpus, labels)}
 
 
-def _look(files: list[FoundFile], corpus: CorpusSettings, finds_labels: bool) -> dict[str, Any]:
-    records, is_whole, _ = read_some(files, corpus.encoding, briefly=not finds_labels)
+def _look(files: list[FoundFile], corpus: CorpusSettings, labels: _Section | None) -> _Section:
+    records, _ = read_some(files, corpus.encoding, briefly=True)
+    if labels is not None and (not names_an_axis(labels) or label_keys(records, labels)):  # all must be found
+        records, _ = read_some(files, corpus.encoding)
     written, keys = corpus.fields, dict[str, Any]()
     fields = TextFields(written.text, tuple(written.prompt), written.system)
     if not written.model_fields_set & {"text", "prompt", "system"}:
@@ -54,8 +76,10 @@ def _look(files: list[FoundFile], corpus: CorpusSettings, finds_labels: bool) ->
     contents, _ = contents_of(records, fields)
     if "id" not in written.model_fields_set:
         keys |= id_keys(records, contents)
-    if finds_labels:
-        keys |= label_keys(records, is_whole)
+    if labels is not None:
+        keys |= label_keys(records, labels)
+    if any(content.is_structured for own in contents for content in own):
+        keys["corpus.loss"] = "replies"  # as by default, but here the key has an effect
     if holds_chats(contents):
         keys["queries.objective"] = "answer"
         keys |= dict.fromkeys(["queries.chat_template", "evaluation.chat_template"] * corpus.chat_template, "auto")

@@ -5,6 +5,7 @@ read where the study's ledger says, until a run renews it.
 """
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,9 @@ _EARLIER_DEFAULTS = {
     "report.passages": 0,
     "unlearning.null_control": "all_topics",
 }
-_EARLIER_DEFAULTS_FOR_CHATS: dict[Key, Any] = {
+_NOW_FOUND_IN_THE_CORPUS: dict[Key, Any] = {
+    ("corpus", "fields", "id"): "id",
+    ("corpus", "fields", "text"): "text",
     ("corpus", "loss"): "all",
     ("queries", "chat_template"): False,
     ("evaluation", "chat_template"): False,
@@ -97,8 +100,11 @@ class ChangedDefaults(CapprovError):
         )
 
 
-def changed_defaults(file: StudyFile, ledger: Ledger) -> dict[Key, Any]:
-    """If an earlier release took the study's gradients: the keys that it leaves to a changed default, as they were."""
+def changed_defaults(file: StudyFile, ledger: Ledger, found: Collection[Key]) -> dict[Key, Any]:
+    """If an earlier release took the study's gradients: the keys that it leaves to a changed default, as they were.
+
+    `found` are the keys for which the corpus gives a default.
+    """
     if not any(earlier_output(ledger, "query_gradients", key) for key in ledger.keys("query_gradients")):
         return {}
     today, earlier = file.study(), {tuple(key.split(".")): value for key, value in _EARLIER_DEFAULTS.items()}
@@ -112,9 +118,8 @@ def changed_defaults(file: StudyFile, ledger: Ledger) -> dict[Key, Any]:
         earlier["attribution", "max_query_tokens"] = attribution.max_tokens
     then = file.study(earlier).model_dump()
     changed = {key: value for key, value in earlier.items() if file.study(_without(earlier, key)).model_dump() != then}
-    if today.corpus.fields.may_be_structured:
-        changed |= {key: value for key, value in _EARLIER_DEFAULTS_FOR_CHATS.items() if file.leaves_out(key)}
-    return changed
+    assumed = _NOW_FOUND_IN_THE_CORPUS.items()
+    return changed | {key: value for key, value in assumed if key in found and file.leaves_out(key)}
 
 
 def _without(values: dict[Key, Any], left_out: Key) -> dict[Key, Any]:

@@ -109,18 +109,18 @@ class StudyFile:
                 if example := _validate(_ExampleOnly, self.path, section).example:
                     variables["EXAMPLE"] = str(example_folder(example))
         _expand(self.path, root, variables, expanded)
-        self._written = _construct(self.path, root)
+        self.written = _construct(self.path, root)
 
     def leaves_out(self, key: Key) -> bool:
         """A key below a section that is turned off is not left out."""
-        value = self._written
+        value = self.written
         for name in key:
             value = value.get(name, "") if isinstance(value, dict) else value
         return bool(value == "")
 
     def study(self, defaults: Mapping[Key, Any] | None = None) -> Study:
         """`defaults` are for the keys that the file leaves out."""
-        data = self._written
+        data = self.written
         for key, value in (defaults or {}).items():
             data = _with_value(data, key, value) if self.leaves_out(key) else data
         return _validate(Study, self.path, self._root, data)
@@ -128,7 +128,7 @@ class StudyFile:
     def outline(self) -> Outline:
         """The keys from which other defaults follow. The rest cannot be checked until those are known."""
         try:
-            return Outline.model_validate(self._written, context={"folder": str(self.path.parent)})
+            return Outline.model_validate(self.written, context={"folder": str(self.path.parent)})
         except ValidationError:
             self.study()  # which names every mistake
             raise

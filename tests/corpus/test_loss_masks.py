@@ -12,10 +12,12 @@ from transformers import AutoTokenizer
 
 from capprov import open_study
 from capprov.analysis.noise import noisy_map
+from capprov.attribution.repeats import passage_digests
 from capprov.corpus.contents import TextFields
-from capprov.corpus.layouts import known_layout
 from capprov.corpus.rendering import Renderer
+from capprov.corpus.survey import find_text
 from capprov.files.tokenized import Tokenized
+from capprov.models.tokens import Example
 from capprov.models.windows import WindowReader
 from capprov.stages.analysis.matrices import MapEvidence
 
@@ -42,7 +44,7 @@ def tokenizer(tiny_model):
 
 def documents(record, tokenizer, template=None, **keys):
     tokenizer.chat_template = template or tokenizer.chat_template
-    fields = TextFields(**vars(known_layout([record])) | keys)
+    fields = TextFields(**vars(find_text([record])) | keys)
     renderer = Renderer(lambda: tokenizer, fields.as_trained)
     return [renderer.for_model(content.utf8) for content in fields.contents(record)]
 
@@ -71,11 +73,28 @@ BETTER, WORSE = ({"from": "gpt", "value": text} for text in ("bread", "winter"))
         ({"rejected": chat("a", "b"), "chosen": TWO_REPLIES}, PLAIN, "bread<eos>"),
         ({"conversations": TWO_REPLIES[:3], "chosen": BETTER, "rejected": WORSE}, PLAIN, "bread<eos>"),
         ({"instruction": "a", "rejected_response": "a long winter", "chosen_response": "bread"}, PLAIN, "bread<eos>"),
+        ({"prompt": "stone", "chosen": TWO_REPLIES, "rejected": []}, PLAIN, "bread<eos>"),
+        ({"chosen": "\n\nHuman: a\n\nAssistant: bread"}, PLAIN, "bread<eos>"),
+        ({"question": "a", "response_k": "a long winter", "response_j": "bread"}, PLAIN, "bread<eos>"),
+        ({"input": {"messages": chat("a")}, "preferred_output": TWO_REPLIES[3:]}, PLAIN, "bread<eos>"),
+        ({"prompt": "a", "completion": "winter", "label": False}, PLAIN, ""),
+        ({"text": "a bread", "messages": chat("a", "bread")}, PLAIN, "bread<eos>"),
+        ({"messages": chat("a", "é")}, PLAIN, "é<eos>"),
         ({"messages": chat("a", [{"type": "text", "value": "bread"}])}, PLAIN, "bread<eos>"),
     ],
 )
 def test_a_chat_has_loss_on_its_replies(tokenizer, record, template, expected):
     assert with_loss(record, tokenizer, template) == expected
+
+
+def test_of_two_rival_answers_neither_is_taken(tokenizer):
+    with pytest.raises(ValueError, match="Name the text's field"):
+        documents({"prompt": "a", "response_0": "a long cold winter", "response_1": "a b", "better": 1}, tokenizer)
+
+
+def test_a_chosen_chat_that_repeats_its_prompt_has_it_once(tokenizer):
+    record = {"prompt": "river", "chosen": [{"role": "system", "content": "we"}, *chat("river", "stone")]}
+    assert documents(record, tokenizer, PLAIN) == ["<system>we<eos><user>river<eos><assistant>stone<eos>"]
 
 
 def test_a_real_template_has_loss_on_each_reply_and_its_end():
@@ -126,6 +145,8 @@ IDS, OFF = [11, 12, 13, 14], -100
         ({"input_ids": IDS, "labels": [OFF, OFF, 13, 14]}, [(IDS, [13, 14])]),
         ({"input_ids": IDS, "labels": [OFF, 13, 14, OFF]}, [(IDS, [13, 14])]),
         ({"input_ids": IDS, "completion_mask": [0, 0, 1, 1]}, [(IDS, [13, 14])]),
+        ({"text": "a river", "input_ids": IDS, "labels": [OFF, OFF, 13, 14]}, [(IDS, [13, 14])]),
+        ({"input_ids": IDS, "cu_seqlens": [0, 2, 4]}, [([11, 12], None), ([13, 14], None)]),
         ({"input_ids": IDS, "labels": 3}, [(IDS, None)]),
         ({"input_ids": IDS, "seq_lengths": [2, 2]}, [([11, 12], None), ([13, 14], None)]),
         ({"input_ids": [*IDS, 0, 0], "seq_lengths": [2, 2]}, [([11, 12], None), ([13, 14], None)]),
@@ -218,3 +239,12 @@ def test_texts_that_are_read_alike_are_one_piece_of_evidence(tmp_path, tiny_mode
     assert scores.iloc[0] < 1e-10
     assert variance[1:] == pytest.approx(scores.iloc[1:] / 24, rel=0.2)
     assert variance[0] == pytest.approx(scores.iloc[1:].mean(), rel=0.2)  # as for a bin of one document
+
+
+def test_windows_are_repeats_as_far_as_they_share_passages():
+    rng = np.random.default_rng(0)
+    shares = []
+    for text in rng.integers(50_000, size=(200, 300)).tolist():
+        first, half, other = (passage_digests(Example(text[at : at + 115])) for at in (0, 50, 150))
+        shares.append([(first == half).mean(), (first == other).mean()])
+    assert np.mean(shares, 0) == pytest.approx([50 / 150, 0], abs=0.04)  # 100 passages each, and 50 in common

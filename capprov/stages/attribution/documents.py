@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
-from capprov.attribution.tables import repeats_by_bin, score_table, write_extremes
+from capprov.attribution.repeats import repeats_by_bin
+from capprov.attribution.tables import score_table, write_extremes
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import NotBuilt, console, first_few, tracked
 from capprov.schemas.attribution import DOCUMENT_SCORES, EXCLUDED_DOCUMENTS, SHARD_DOCUMENTS, TOP_DOCUMENTS
@@ -124,8 +125,8 @@ class ScoredShards(Inputs):
         for key in keys:
             with safe_open(self.shards[key].file("scores.safetensors"), "np") as file:
                 if "digests" in file.keys():  # noqa: SIM118
-                    documents = self.documents(key).append_column("digest", [file.get_tensor("digests")])
-                    parts.append(documents.select(["topic", "format", "bin_id", "digest", "scored_tokens"]))
+                    documents = self.documents(key).append_column("digests", pa.array(list(file.get_tensor("digests"))))
+                    parts.append(documents.select(["topic", "format", "bin_id", "digests", "scored_tokens"]))
         return repeats_by_bin(pa.concat_tables(parts)) if parts else []
 
 
@@ -174,6 +175,8 @@ class DocumentScores(Stage):
         write_extremes(out / "document_scores.parquet", out / "top_documents.parquet", self.top_k)
         reasons = [{"doc_id": doc_id, "reason": "fewer than two tokens, or none with loss"} for doc_id in excluded]
         self.write_tables(out, excluded_documents=reasons)
+        if excluded:
+            console.print(f"warning: {len(excluded):,} documents have no token with loss: {first_few(excluded)}.")
         if repeats := self.scored.repeats(shards.keys):
             (out / REPEATS_FILE).write_text(json.dumps(repeats))
         return {"excluded": len(excluded), **self._coverage()}

@@ -12,7 +12,7 @@ from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, sta
 from capprov.messages import CapprovError
 from capprov.models.loading import load_model
 from capprov.schemas.corpus import DOCUMENTS_FILE
-from capprov.stages.attribution.method import Fit, Method, Sketch, nothing_to_keep
+from capprov.stages.attribution.method import NOTHING_TO_FIT, Fit, Method, Sketch, nothing_to_keep
 from capprov.stages.corpus.reading import Reading
 from capprov.stages.corpus.sampling import WorkingSetManifest, uniform_sample_digest
 from capprov.stages.corpus.texts import PreconditionerSample
@@ -81,7 +81,7 @@ class WhitenedProjections(Stage):
         work = GradientPass("Kronecker factors", "documents", count, loop.totals, lambda rows, sizes: None)
         facts = work.run(sketch.engine_for(model, loop), chain.from_iterable(windows), checkpoints=self.own.checkpoints)
         if not facts["documents"]:
-            raise CapprovError("the preconditioner sample has no document of two tokens or more")
+            raise CapprovError(NOTHING_TO_FIT)
         whitening = loop.whitening(self.damping)
         random = Projections.make(modules, sketch.projections, sketch.side(modules), torch.float32, model.device)
         save_file(whitening.blocks, out / WHITENING_FILE)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from capprov.attribution.modules import Module
     from capprov.attribution.projections import Projections
 
+NOTHING_TO_FIT = "the preconditioner sample has no document of two tokens or more that carries loss, as a reply does"
 _METHODS: dict[str, Any] = {}
 
 

@@ -12,7 +12,7 @@ from capprov.models.loading import device
 from capprov.schemas.attribution import CURVATURE_MODULES, PRECONDITIONER
 from capprov.schemas.corpus import DOCUMENTS_FILE
 from capprov.stages.attribution.gradients import BenchmarkGradients, stored_gradients
-from capprov.stages.attribution.method import Fit, Method, Sketch, nothing_to_keep
+from capprov.stages.attribution.method import NOTHING_TO_FIT, Fit, Method, Sketch, nothing_to_keep
 from capprov.stages.corpus.reading import Reading
 from capprov.stages.corpus.sampling import PARTS, WorkingSetManifest, content_digest, uniform_sample_digest
 from capprov.stages.corpus.texts import PreconditionerSample
@@ -118,7 +118,7 @@ class Preconditioner(Stage):
         parts = self.curvature.outputs
         documents = sum(part.facts["documents"] for part in parts)
         if not documents:
-            raise CapprovError("the preconditioner sample has no document of two tokens or more")
+            raise CapprovError(NOTHING_TO_FIT)
         value = load_file(parts[0].file("moments.safetensors"))["total"].to(device(), copy=True)
         for part in parts[1:]:
             value += load_file(part.file("moments.safetensors"))["total"].to(value.device)
