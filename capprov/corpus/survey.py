@@ -129,11 +129,8 @@ def label_keys(records: list[Record], written: Mapping[str, Any] | None = None) 
     if is_named and not (has_own and has_topics):
         return {}
     keys |= {"labels.taxonomy": taxonomy} if has_own else {}
-    keys |= (
-        {}
-        if has_topics or written.get("scope") == "all"
-        else {"labels.scope": "sample", "labels.max_docs": MOST_LABELLED}
-    )
+    if not has_topics and written.get("scope") != "all":
+        keys |= {"labels.scope": "sample", "labels.max_docs": MOST_LABELLED}
     return keys | ({"corpus.preset": "dolma3"} if _filled(few, DOLMA3_LABELS["topic"]) else {})
 
 

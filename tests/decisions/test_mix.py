@@ -71,7 +71,7 @@ def test_a_mixture_of_part_of_the_corpus_says_so_and_needs_every_label_for_docum
     assert written[0] == written[1] != {}
     capped = part(max_docs=len(documents()) * 3 // 4)
     assert any("labels.scope" in note for note in capped.notes)
-    with pytest.raises(CapprovError, match=r"Remove labels\.scope and labels\.max_docs"):
+    with pytest.raises(CapprovError, match=r"Set labels\.scope: all"):
         capped.export(documents=tmp_path / "capped")
 
 

@@ -140,7 +140,7 @@ def test_a_study_that_saw_part_of_the_corpus_says_what_that_does(tmp_path, tiny_
     short = [row["bin_id"] for row in pipeline.table("underfilled_bins").to_pylist()]
     assert rest.count('<td class="short">yes</td></tr>') == len(short)
     assert re.search(r"left these bins short: [^.]*Software × Creative Writing", rest)
-    with pytest.raises(CapprovError, match=r"Remove labels\.scope"):
+    with pytest.raises(CapprovError, match=r"Set labels\.scope: all"):
         pipeline.mix("alpha", 100).export(documents=tmp_path / "chosen")
 
 
