@@ -223,10 +223,10 @@ def test_the_commands_work(stored, tmp_path):
     counted = capprov("sql", *on_store, "--csv", "--query", "SELECT count(*) AS n FROM document_scores")
     assert "older inputs" not in counted.stderr
     assert counted.stdout.split() == ["n", str(pq.read_metadata(tables["document_scores"]).num_rows)]
-    assert "shard_scores" in capprov("plan", *on_store, "--tflops", "1").stdout
     before = receipts(root)
     capprov("clean", "--root", root, "--remove")
     assert receipts(root) == before
+    assert "shard_scores" in capprov("plan", *on_store, "--tflops", "1").stdout
     said = [capprov("export", *on_store, "--what", what, "--out", tmp_path) for what in ("bins", "tables", "report")]
     assert "an earlier capprov's results" in said[-1].stderr
     assert {path.stem for path in tmp_path.glob("*.parquet")} == {*tables, "model_weights"}  # which `plan` made

@@ -26,7 +26,9 @@ _Section = dict[str, Any]
 
 def findings(file: StudyFile, corpus: CorpusSettings, store: Store, offline: bool) -> dict[Key, Any]:
     """Values for keys that the study leaves out. The store keeps them until a local file of the corpus changes."""
-    labels = None if corpus.preset else _open_labels(file)
+    if corpus.preset:  # it says where everything is
+        return {}
+    labels = _open_labels(file)
     written = corpus.model_dump(include={"paths", "exclude", "encoding", "fields"}, exclude_unset=True)
     ref = f"findings/{fingerprint([written, corpus.chat_template, labels])}"
     known, is_remote = store.read_ref(ref), any("://" in path for path in corpus.paths)

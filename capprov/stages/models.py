@@ -146,6 +146,12 @@ class _ModelCheck(Stage):
         adapter = self.trainer and self.trainer.model_dump(include={"lora_modules", "gradient_checkpointing"})
         return {**models, "adapter": adapter} if adapter else models
 
+    @stands_for(max_query_tokens)
+    def _query_length(self) -> Recipe:
+        """A short limit that repeats `max_tokens` is checked with it."""
+        is_repeated = self.method == "kronecker" and self.max_query_tokens == self.max_tokens < 256
+        return {"max_query_tokens": None if is_repeated else self.max_query_tokens}
+
     @stands_for(preconditioner)
     def _fit(self) -> Recipe:
         return {"preconditioner": self.preconditioner and self.preconditioner.model_copy(update={"keep": None})}
