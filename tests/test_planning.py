@@ -91,7 +91,7 @@ def test_init_with_no_files_gives_a_study_that_runs(tmp_path, tiny_model):
     capprov("init", tmp_path / "new", "--model", tiny_model)
     pipeline = open_study(tmp_path / "new/study.yaml", tmp_path / "store")
     pipeline.run("document_scores")
-    assert len(pipeline.table("document_scores")) == 12
+    assert len(pipeline.table("document_scores")) == 18
     with pytest.raises(CapprovError, match="exists"):
         capprov("init", tmp_path / "new")
 
