@@ -246,7 +246,7 @@ def test_the_papers_studies_have_its_sizes(monkeypatch):
     [
         ({"unlearning": {"trainer": {"lora_modules": ["q_proj", "vproj"]}}}, r"lora_modules.*'vproj'.*'v_proj'"),
         ({"model": {"documents": "./none"}}, r"model\.documents: .*none is not a model folder"),
-        ({"labels": {"topic": "format"}}, r"corpus\.jsonl:1: unknown topic"),
+        ({"labels": {"topic": "format", "taxonomy": {"topics": "weborganizer"}}}, r"corpus\.jsonl:1: unknown topic"),
         ({"labels": {"format": "genre"}}, r"labels\.format: none of the 54 documents .* field 'genre'"),
         ({"labels": {"topic": {"source": "zero_shot", "model": "./none"}}}, r"labels\.topic\.model: .*none"),
     ],
