@@ -70,9 +70,10 @@ class CandidateWriter:
         held: list[pa.RecordBatch] = []
         flushes = 0
         for read in batch.reread(batch.files, rows):  # a packed row also brings documents of a later priority
-            documents = read.take(np.flatnonzero(within(priorities(read.ids, str(self.seed)), share)))
+            order = priorities(read.ids, str(self.seed))
+            documents = read.take(kept := np.flatnonzero(within(order, share)))
             columns = self.enricher.measure(documents) | self.enricher.label(documents)
-            columns["priority"] = priorities(documents.ids, str(self.seed))
+            columns["priority"] = order[kept]
             if self.with_texts:
                 texts = self.enricher.renderer.for_labels(documents).texts
                 columns |= {"url": documents.urls(self.url_paths), "text": texts}

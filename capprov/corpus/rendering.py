@@ -116,9 +116,10 @@ class Renderer:
             return of_turns(_trained(turns))
         options = {"return_assistant_tokens_mask": True, "return_dict": True, "tokenizer_kwargs": {"verbose": False}}
         own = np.array(self._in_template(chat, tokenize=True, **options)["assistant_masks"], bool)
+        if not (untrained := [at for at, turn in enumerate(turns) if turn.get("weight") == 0]):
+            return own
         runs = np.cumsum(np.diff(own, prepend=False))  # each reply is one run of the mask
-        untrained = of_turns([at for at, turn in enumerate(turns) if turn.get("weight") == 0])
-        return own & ~np.isin(runs, runs[untrained])
+        return own & ~np.isin(runs, runs[of_turns(untrained)])
 
     def _of_turns(self, text: str, tokens: int, turns: list[Turn], chosen: Sequence[int], write: Write) -> np.ndarray:
         """Only the start of a very long chat is searched, since places in a text take much memory."""

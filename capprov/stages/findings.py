@@ -66,8 +66,9 @@ def _renewed(known: _Section | None, corpus: CorpusSettings, labels: _Section | 
 
 
 def _look(files: list[FoundFile], corpus: CorpusSettings, labels: _Section | None) -> _Section:
-    records, _ = read_some(files, corpus.encoding, briefly=True)
-    if labels is not None and (not names_an_axis(labels) or label_keys(records, labels)):  # all must be found
+    finds_axes = labels is not None and not names_an_axis(labels)
+    records, _ = read_some(files, corpus.encoding, briefly=not finds_axes)
+    if labels and not finds_axes and label_keys(records, labels):  # they are the corpus's own, and all must be found
         records, _ = read_some(files, corpus.encoding)
     written, keys = corpus.fields, dict[str, Any]()
     fields = TextFields(written.text, tuple(written.prompt), written.system)
