@@ -1,4 +1,4 @@
-"""All that today's code knows of the stores that earlier releases wrote. Nothing in them is rewritten.
+"""How the stores of earlier releases are read. Nothing in them is rewritten.
 
 Costly outputs keep their addresses, through `LEFT_OUT` and `observed_content`. A cheap one whose address has moved is
 read where the study's ledger says, until a run renews it.
