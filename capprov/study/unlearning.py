@@ -47,7 +47,7 @@ class TrainerSettings(Settings):
     batch_size: PositiveInt = 16
     """Forget documents in a step, and retain documents too."""
     max_tokens: int = Field(default=2048, ge=2)
-    """How many tokens of a document are read, or to the model's context length if that is less."""
+    """How many tokens of a document are read, up to the model's context length."""
     max_steps: PositiveInt = 5000
     """A run stops here at the latest."""
     check_every: PositiveInt = 10
