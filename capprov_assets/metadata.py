@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from capprov.graph.pipeline import Pipeline
 from capprov.graph.stage import Check, Stage
+from capprov.messages.secrets import masked, masked_cell
 from capprov.operations.previews import preview
 from capprov.store import Output, table_files
 from capprov_resources.pages import page_url
@@ -47,7 +48,7 @@ def output_metadata(pipeline: Pipeline, output: Output) -> dict[str, Any]:
         if first != _VERDICTS:  # they are shown whole, and a wide table would cut them off
             metadata["preview"] = dg.MetadataValue.md(_first_rows(output, first))
         metadata |= {f"{table} rows": rows for table, rows in receipt["rows"].items() if table != first}
-    path = dg.MetadataValue.path(f"{pipeline.store.files.url}/{output.prefix}")
+    path = dg.MetadataValue.path(masked(f"{pipeline.store.files.url}/{output.prefix}"))
     return {
         "study": pipeline.study.name + (" (synthetic)" if pipeline.study.example else ""),
         **metadata,
@@ -85,13 +86,14 @@ def _first_rows(output: Output, table: str) -> str:
     with pq.ParquetFile(output.file(table_files(output.names, table)[0])) as file:
         columns = file.schema_arrow.names
         batch = next(file.iter_batches(batch_size=_PREVIEW_ROWS), None)
-    rows = [[_cell(value) for value in row.values()] for row in batch.to_pylist()] if batch else []
+    rows = [[_cell(*cell) for cell in row.items()] for row in batch.to_pylist()] if batch else []
     lines = [[_escaped(name) for name in columns], ["---"] * len(columns), *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def _cell(value: Any) -> str:
+def _cell(column: str, value: Any) -> str:
     text = "" if value is None else f"{value:.5g}" if isinstance(value, float) else " ".join(str(value).split())
+    text = masked_cell(column, text)
     return _escaped(text if len(text) <= _CELL_CHARACTERS else text[:_CELL_CHARACTERS] + "…")
 
 

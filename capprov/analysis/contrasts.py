@@ -6,16 +6,16 @@ cover the three sources of noise, and so do `p_value` and `q_value`.
 """
 
 from collections.abc import Iterator, Mapping
-from itertools import combinations_with_replacement
 
 import numpy as np
+from scipy import sparse
 
-from capprov.analysis.correlation import FEWEST_BINS, correlation_matrices, pearson, spearman
+from capprov.analysis.correlation import FEWEST_BINS, pearson, spearman, summed_correlations
 from capprov.analysis.intervals import adjusted, intervals
 from capprov.analysis.maps import Array, Bins, Row, nullable, values_at
-from capprov.analysis.noise import NoisyMap, combine
+from capprov.analysis.noise import NoisyMap, combine, each_and_the_rest
 from capprov.analysis.resampling import chunks
-from capprov.analysis.true_maps import difference_q_values, true_deltas, true_difference
+from capprov.analysis.true_maps import difference_q_values, reliability_roots, true_deltas
 
 Maps = Mapping[str, Array]
 """z by name, over the same bins."""
@@ -61,15 +61,17 @@ def _stack(maps: Maps) -> tuple[list[str], Array, Array]:
 
 def correlations(maps: Maps, draws: int = 1000, seed: int = 0, halves: Maps | None = None) -> list[Row]:
     """Every ordered pair; with no draws, no intervals. `halves` holds each map [2, bins] from disjoint documents."""
+    names, found = sorted(maps), {}
+    z, split = np.array([maps[name] for name in names]), halves and np.array([halves[name] for name in names])
     weights = [chunk.astype(np.uint8) for chunk in _bin_weights(_bin_count(maps), draws, seed)]
-    found = {}
-    for a, b in combinations_with_replacement(sorted(maps), 2):
-        row = {"pearson": nullable(pearson(maps[a], maps[b])), "spearman": nullable(spearman(maps[a], maps[b]))}
-        if weights and a != b:
-            row |= _percentiles(np.concatenate([_resampled_pearson(maps[a], maps[b], chunk) for chunk in weights]))
-        if halves:
-            row["cross_half"] = nullable(pearson(halves[a], halves[b][::-1]).mean())
-        found[a, b] = found[b, a] = row
+    for at, name in enumerate(names):
+        columns = {"pearson": pearson(z[at], z[at:]), "spearman": spearman(z[at], z[at:])}
+        if isinstance(split, np.ndarray):
+            columns["cross_half"] = pearson(split[at], split[at:, ::-1]).mean(1)
+        spreads = np.concatenate([_resampled_pearson(z[at], z[at:], chunk) for chunk in weights]) if weights else None
+        for offset, other in enumerate(names[at:]):
+            ends = _percentiles(spreads[:, offset]) if offset and spreads is not None else {}
+            found[name, other] = found[other, name] = values_at(columns, offset) | ends
     return [{"benchmark": a, "other": b, **found[a, b]} for a in maps for b in maps]
 
 
@@ -77,28 +79,30 @@ def _bin_count(maps: Maps) -> int:
     return len(next(iter(maps.values())))
 
 
-def _resampled_pearson(first: Array, second: Array, weights: Array) -> Array:
-    """From weighted moments, which takes one matrix product. z is centred already, so nothing cancels."""
-    both = np.isfinite(first) & np.isfinite(second)
-    x, y = np.where(both, first, 0), np.where(both, second, 0)
-    count, sx, sy, sxx, syy, sxy = (weights @ np.array([both, x, y, x * x, y * y, x * y]).T).T
+def _resampled_pearson(first: Array, others: Array, weights: Array) -> Array:
+    """[draws, others], from weighted moments, which take one matrix product. z is centred, so nothing cancels."""
+    both = np.isfinite(first) & np.isfinite(others)
+    x, y = np.where(both, first, 0), np.where(both, others, 0)
+    moments = np.concatenate([both, x, y, x * x, y * y, x * y]).T
+    count, sx, sy, sxx, syy, sxy = np.split(weights @ moments, 6, axis=1)
     with np.errstate(invalid="ignore", divide="ignore"):
         r = (count * sxy - sx * sy) / np.sqrt((count * sxx - sx**2) * (count * syy - sy**2))
-    return np.where(np.count_nonzero(weights[:, both], axis=1) >= FEWEST_BINS, np.clip(r, -1, 1), np.nan)
+    return np.where((weights > 0) @ both.T.astype(np.float32) >= FEWEST_BINS, np.clip(r, -1, 1), np.nan)
 
 
-def _delta(z: Array, weights: Array, members: Array | None = None) -> Array:
+def _delta(z: Array, weights: Array, members: sparse.csr_array | None = None) -> Array:
     """Delta [draws, maps] of `z` [(draws,) maps, bins] under bin weights, on the grid or on the members' marginal."""
     if members is not None:
         sizes = weights @ members
-        z, weights = (z * weights[:, None]) @ members / np.maximum(sizes, 1)[:, None], sizes > 0
+        sums = ((weighted := z * weights[:, None]).reshape(-1, z.shape[-1]) @ members).reshape(*weighted.shape[:2], -1)
+        z, weights = sums / np.maximum(sizes, 1)[:, None], sizes > 0
     count = z.shape[-2]
-    own = correlation_matrices(z, weights).sum(-1) - 1
+    own = summed_correlations(z, weights)
     among_others = (own.sum(-1, keepdims=True) - 2 * own) / ((count - 1) * (count - 2))
     return among_others - own / (count - 1)
 
 
-def _levels(bins: Bins) -> dict[str, Array | None]:
+def _levels(bins: Bins) -> dict[str, sparse.csr_array | None]:
     """The grid, and the members of each marginal that has enough labels for a correlation."""
     marginals = {axis: bins.members(axis)[1] for axis in ("topic", "format")}
     return {"grid": None} | {axis: members for axis, members in marginals.items() if members.shape[1] >= FEWEST_BINS}
@@ -164,7 +168,7 @@ def gaps(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row]:
     rows: dict[str, list[Row]] = {name: [] for name in maps}
     for axis in ("topic", "format"):
         labels, members = bins.members(axis)
-        for label, inside in zip(labels, members.T > 0, strict=True):
+        for label, inside in zip(labels, members.T.tolil().rows, strict=True):
             if len(labels) > 1:
                 spread = _resampled_mean(differences[inside], draws, rng)
                 for at, name in enumerate(names):
@@ -176,13 +180,17 @@ def gaps(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row]:
 def gap_noise(maps: Mapping[str, NoisyMap], bins: Bins) -> dict[tuple[str, str, str], Row]:
     """By map, axis and label: the interval and test of each gap. `maps` hold z over the filled `bins`."""
     found: dict[tuple[str, str, str], Row] = {}
-    for name in maps if len(maps) > 1 else ():
-        weights = {other: 1 if other == name else -1 / (len(maps) - 1) for other in maps}
-        observed, true = combine([(weights[other], z) for other, z in maps.items()]), true_difference(weights, maps)
-        for axis in ("topic", "format"):
-            labels, members = bins.members(axis)
-            gap = observed.averaged(members)
-            q_values = difference_q_values(gap.values, true.averaged(members))
+    if (count := len(maps)) < 2:
+        return found
+    roots, with_errors = reliability_roots(list(maps.values()))
+    shifts = (roots - (roots.sum() - roots) / (count - 1)) / (roots.sum() or 1)  # as in `true_terms`
+    for axis in ("topic", "format"):
+        labels, members = bins.members(axis)
+        sides = (each_and_the_rest([z.averaged(members) for z in side]) for side in (maps.values(), with_errors))
+        for name, shift, observed, true in zip(maps, shifts, *sides, strict=True):
+            weights = np.array([1, -1 / (count - 1)])
+            gap = combine(list(zip(weights, observed, strict=True)))
+            q_values = difference_q_values(gap.values, combine(list(zip(weights - shift, true, strict=True))))
             columns = {**intervals(gap).ends("noise_"), "q_value": q_values}
             found |= {(name, axis, label): values_at(columns, at) for at, label in enumerate(labels)}
     return found

@@ -20,17 +20,22 @@ def pearson(first: Array, second: Array) -> Array:
     return np.where(count[..., 0] >= FEWEST_BINS, np.clip(r, -1, 1), np.nan)
 
 
-def spearman(first: Array, second: Array) -> float:
+def spearman(first: Array, second: Array) -> Array:
+    """Like `pearson`."""
     both = np.isfinite(first) & np.isfinite(second)
-    return float(pearson(stats.rankdata(first[both]), stats.rankdata(second[both])))
+    return pearson(
+        *(stats.rankdata(np.where(both, side, np.nan), axis=-1, nan_policy="omit") for side in (first, second))
+    )
 
 
-def correlation_matrices(maps: Array, weights: Array) -> Array:
-    """Pearson r [draws, maps, maps] of complete `maps` [(draws,) maps, bins] under bin weights [draws, bins]."""
+def summed_correlations(maps: Array, weights: Array) -> Array:
+    """Each map's Pearson r with all the others, summed: [draws, maps].
+
+    `maps` [(draws,) maps, bins] are complete, and `weights` [draws, bins] say how often each bin counts.
+    """
     shares = (weights / weights.sum(-1, keepdims=True))[:, None]
-    residuals = maps - (maps * shares).sum(-1, keepdims=True)
-    covariance = (residuals * shares) @ residuals.swapaxes(1, 2)
-    spread = np.sqrt(np.einsum("dii->di", covariance))
+    residuals = (maps - (maps * shares).sum(-1, keepdims=True)) * np.sqrt(shares)
     with np.errstate(invalid="ignore", divide="ignore"):
-        r = covariance / (spread[:, :, None] * spread[:, None, :])
-    return np.where(((weights > 0).sum(-1) >= FEWEST_BINS)[:, None, None], r, np.nan)
+        units = residuals / np.linalg.norm(residuals, axis=-1, keepdims=True)
+    sums = np.einsum("dmb,db->dm", units, units.sum(1)) - 1
+    return np.where(((weights > 0).sum(-1) >= FEWEST_BINS)[:, None], sums, np.nan)

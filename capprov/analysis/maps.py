@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 from capprov.files.database import connect
 from capprov.messages import CapprovError
@@ -58,11 +59,17 @@ class Bins:
         """A table's row for each bin."""
         return [{**constants, **self.row(at), **values_at(columns, at)} for at in range(len(self))]
 
-    def members(self, axis: str) -> tuple[list[str], Array]:
+    def members(self, axis: str) -> tuple[list[str], sparse.csr_array]:
         """The labels of an axis that occur, and which bins [bins, labels] each has."""
         labels = self.topics if axis == "topic" else self.formats
-        distinct = list(dict.fromkeys(labels))
-        return distinct, (labels[:, None] == np.array(distinct, dtype=object)).astype(float)
+        positions = {label: at for at, label in enumerate(dict.fromkeys(labels))}
+        return list(positions), membership(np.array([positions[label] for label in labels], int))
+
+
+def membership(groups: Array) -> sparse.csr_array:
+    """[bins, groups] of 0 and 1, from each bin's group. It is sparse, since there can be as many groups as bins."""
+    count = len(groups)
+    return sparse.csr_array((np.ones(count), (np.arange(count), groups)), (count, groups.max(initial=-1) + 1))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from capprov.analysis.intervals import LEVEL, intervals
-from capprov.analysis.maps import Bins, values_at
+from capprov.analysis.maps import Bins, membership, values_at
 from capprov.analysis.noise import Evidence, noisy_map
 from capprov.analysis.reliability import assess
 from capprov.messages import CapprovError
@@ -37,9 +37,7 @@ def movement(first: Evidence, second: Evidence, bins: Bins, draws: int, seed: in
         paired = replace(paired, cells=difference(first.cells, second.cells))
     bins, noisy = bins[first.filled], noisy_map(paired, draws, seed).rescaled(1)
     before = first.blocks.sums.sum(0)[first.filled] / first.blocks.counts.sum(0)[first.filled] / units[0]
-    levels = {
-        "bin": ([{"topic": t, "format": f} for t, f in zip(bins.topics, bins.formats, strict=True)], np.eye(len(bins)))
-    }
+    levels = {"bin": ([bins.row(at) for at in range(len(bins))], membership(np.arange(len(bins))))}
     for axis in ("topic", "format"):
         labels, members = bins.members(axis)
         if 1 < len(labels) < len(bins):

@@ -1,11 +1,12 @@
 """A map with its three sources of noise: the sample of documents, the sample of queries and the random projections."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
 from capprov.analysis.maps import Array
 from capprov.analysis.resampling import Blocks, resample_documents, resample_rows
@@ -111,7 +112,7 @@ class NoisyMap:
         """The map of z. The observed standard deviation is its unit, and is not itself resampled."""
         return self.rescaled(float(self.values.std(ddof=1)))
 
-    def averaged(self, members: Array) -> "NoisyMap":
+    def averaged(self, members: sparse.csr_array) -> "NoisyMap":
         """The unweighted mean over each group of bins. `members` [bins, groups] holds 0 or 1."""
         return self.weighted(members / members.sum(0))
 
@@ -146,6 +147,20 @@ def combine(terms: Sequence[tuple[float, NoisyMap]]) -> NoisyMap:
             # Each map has its own queries, so those variances add, and the rest can cancel.
             crossings[key] = np.concatenate(parts) if "queries" in key else np.sum(parts, axis=0)
     return NoisyMap(np.sum([weight * term.values for weight, term in terms], axis=0), sources, crossings)
+
+
+def each_and_the_rest(maps: Sequence[NoisyMap]) -> Iterator[tuple[NoisyMap, NoisyMap]]:
+    """Each map with the sum of the others, at a cost that grows with their number and not with its square.
+
+    Such a sum keeps only the variance of its interactions with queries, so average its bins beforehand.
+    """
+    total = combine([(1, one) for one in maps])
+    squares = {key: (rows**2).sum(0, keepdims=True) for key, rows in total.crossings.items() if "queries" in key}
+    for own in maps:
+        sources = {name: replace(one, draws=one.draws - own.sources[name].draws) for name, one in total.sources.items()}
+        crossings = {key: rows - own.crossings[key] for key, rows in total.crossings.items() if key not in squares}
+        crossings |= {key: np.sqrt((sums - (own.crossings[key] ** 2).sum(0)).clip(0)) for key, sums in squares.items()}
+        yield own, NoisyMap(total.values - own.values, sources, crossings)
 
 
 def shared_source(rows: Array, draws: int, rng: np.random.Generator) -> Source:

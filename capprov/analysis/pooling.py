@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special, stats
 
 from capprov.analysis.intervals import LEVEL, moderated_variance
-from capprov.analysis.maps import Array, Bins
+from capprov.analysis.maps import Array, Bins, membership
 from capprov.analysis.noise import Evidence, NoisyMap, noisy_map
 
 _AXIS_SIZES, _OWN_SIZES = np.geomspace(0.005, 2, 10), np.geomspace(0.003, 1.5, 32)  # in the map's standard deviations
@@ -56,7 +56,7 @@ def _components(rows: Array, bins: Bins) -> Array:
 
     def within(groups: Array) -> Array:
         """The summed covariance of the pairs of different bins that share a group, and their number."""
-        members = np.eye(groups.max() + 1)[groups]
+        members = membership(groups)
         return np.array([((rows @ members) ** 2).sum() - squares, (members.sum(0) ** 2).sum() - len(bins)])
 
     squares = (rows**2).sum()

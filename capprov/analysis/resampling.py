@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from capprov.analysis.maps import Array
 from capprov.files.database import connect
@@ -46,16 +47,16 @@ class Blocks:
             return np.array([self.sums[half::2].sum(0) / self.counts[half::2].sum(0) for half in (0, 1)])
 
 
-def read_blocks(files: Sequence[Path], bins: int) -> dict[str, Blocks]:
-    """Each benchmark's blocks, from Parquet files with benchmark, bin_id, rank and score."""
+def read_blocks(files: Sequence[Path], bins: int, left_out: Sequence[str] = ()) -> dict[str, Blocks]:
+    """Each benchmark's blocks, from Parquet files with doc_id, benchmark, bin_id, rank and score."""
     with connect({"scores": files}) as db:
+        db.register("left_out", pa.table({"doc_id": pa.array(left_out, pa.string())}))
         found = db.sql(
             f"SELECT benchmark, rank % {BLOCKS} AS block, bin_id, count(*) AS count, sum(score) AS total "
-            "FROM scores GROUP BY ALL"
-        ).fetchnumpy()
+            "FROM scores ANTI JOIN left_out USING (doc_id) GROUP BY ALL"
+        ).df()
     blocks = {}
-    for name in sorted(set(found["benchmark"])):
-        own = {column: values[found["benchmark"] == name] for column, values in found.items()}
+    for name, own in found.groupby("benchmark"):
         counts, sums = np.zeros((2, BLOCKS, bins))
         counts[own["block"], own["bin_id"] - 1] = own["count"]
         sums[own["block"], own["bin_id"] - 1] = own["total"]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+from scipy import sparse, stats
 
 from capprov.analysis.intervals import intervals, p_values
 from capprov.analysis.maps import Array, Bins
@@ -21,9 +21,7 @@ class Support:
     named: dict[str, Array]
     """For each filled bin or label, whether it is clearly above or below the average."""
     usable: dict[str, bool]
-    """Whether the map differs from noise there, in one region or as a whole, so that a mixture may follow it."""
-    has_finding: bool = False
-    """Whether a named region, at any level, is above the average."""
+    """Whether the map differs from noise there, in one region or as a whole."""
 
 
 def find_support(evidence: Evidence, bins: Bins) -> Support:
@@ -37,7 +35,6 @@ def find_support(evidence: Evidence, bins: Bins) -> Support:
     z = noisy.standardized()
     named["bin"] = (intervals(z).q_value < STRICT) | _leading_bins(evidence, noisy)
     of_bins = bool(named["bin"].any() or noise_p_value(z) < STRICT)
-    supporting = [named["bin"] & (z.values > 0)]
     for axis, own in members.items():
         if own.shape[1] == len(bins):  # its labels are the bins
             named[axis], usable[axis] = named["bin"] @ own > 0, of_bins
@@ -45,9 +42,8 @@ def find_support(evidence: Evidence, bins: Bins) -> Support:
             clear = intervals(centred := marginal.standardized()).q_value < STRICT
             usable[axis] = bool(clear.any() or noise_p_value(centred) < STRICT)
             named[axis] = clear & _hold_without_a_bin(z, own, named["bin"], np.sign(centred.values))
-            supporting.append(named[axis] & (marginal.values > 0))
     usable["bin"] = of_bins or any(usable.values())
-    return Support(named, usable, any(own.any() for own in supporting))
+    return Support(named, usable)
 
 
 def _varies(noisy: NoisyMap) -> bool:
@@ -72,11 +68,13 @@ def _leading_bins(evidence: Evidence, noisy: NoisyMap) -> Array:
     return far & (p_values(centred) < STRICT)
 
 
-def _hold_without_a_bin(z: NoisyMap, members: Array, named: Array, signs: Array) -> Array:
+def _hold_without_a_bin(z: NoisyMap, members: sparse.csr_array, named: Array, signs: Array) -> Array:
     """One strong bin lifts its whole topic and format. Those are named too only if their other bins bear it out."""
-    strength = members * (named * z.values)[:, None] * signs  # [bins, labels]
-    lifted, has_others = strength.max(0) > 0, members.sum(0) > 1
-    rest, tested = members.copy(), lifted & has_others
-    rest[strength.argmax(0)[tested], np.flatnonzero(tested)] = 0
+    labels = members.indices  # each bin's row has one entry
+    strength, has_others = named * z.values * signs[labels], members.sum(0) > 1
+    order = np.lexsort((-strength, labels))
+    strongest = order[np.searchsorted(labels[order], np.arange(len(signs)))]
+    lifted, rest = strength[strongest] > 0, members.copy()
+    rest.data[strongest[lifted & has_others]] = 0
     without = z.averaged(rest)
     return (np.sign(without.values) == signs) & (~lifted | (has_others & (p_values(without) < STRICT)))

@@ -16,17 +16,21 @@ from capprov.analysis.noise import SOURCES, NoisyMap, combine
 from capprov.analysis.reliability import STRICT, noise_p_value
 
 
-def _true_covariance(first: NoisyMap, second: NoisyMap) -> float:
-    """Their covariance over bins, less that of their noise. Two maps share documents and projections, not queries."""
-    shared = {name for name in first.sources if name in second.sources and (first is second or name != "queries")}
-    noise = sum(
-        np.vdot(first.sources[name].draws, second.sources[name].draws) / len(first.sources[name].draws)
-        for name in sorted(shared)
-    )
-    for key, rows in first.crossings.items():
-        if key in second.crossings and shared.issuperset(key):
-            noise -= (-1) ** len(key) * np.vdot(rows, second.crossings[key])
-    return float(first.values @ second.values - noise) / (len(first.values) - 1)
+def _true_covariances(maps: Sequence[NoisyMap]) -> Array:
+    """[maps, maps] over bins, less those of their noise. Two maps share documents and projections, not queries."""
+
+    def products(arrays: list[Array], shared: bool) -> Array:
+        if not shared:
+            return np.diag([np.vdot(rows, rows) for rows in arrays])
+        stacked = np.array([rows.ravel() for rows in arrays])
+        return stacked @ stacked.T
+
+    total = products([z.values for z in maps], shared=True)
+    for name, source in maps[0].sources.items():
+        total -= products([z.sources[name].draws for z in maps], name != "queries") / len(source.draws)
+    for key in (key for key in maps[0].crossings if all(key in z.crossings for z in maps)):
+        total += (-1) ** len(key) * products([z.crossings[key] for z in maps], "queries" not in key)
+    return total / (len(maps[0].values) - 1)
 
 
 def true_deltas(maps: Sequence[NoisyMap]) -> list[Row]:
@@ -37,23 +41,25 @@ def true_deltas(maps: Sequence[NoisyMap]) -> list[Row]:
     if any(len(z.sources) < len(SOURCES) or not z.values.std() > 0 for z in maps):
         return []
     maps = [z.standardized() for z in maps]
-    covariance = np.array([[_true_covariance(a, b) for b in maps] for a in maps])
+    covariance = _true_covariances(maps)
     if covariance.diagonal().min() <= 0 or max(map(noise_p_value, maps)) >= STRICT:
         return []
     count, spread, values = len(maps), np.sqrt(covariance.diagonal()), np.array([z.values for z in maps])
-    r, rows = covariance / np.outer(spread, spread), []
-    for own in range(count):
+    r, deltas, terms = covariance / np.outer(spread, spread), np.zeros(count), []
+    for at, z in enumerate(maps):
+        # The weight of this map's correlation with each map (columns) in each map's Delta (rows).
         weights = np.full((count, count), 1 / ((count - 1) * (count - 2)))
-        weights[own] = weights[:, own] = -1 / (2 * (count - 1))
-        np.fill_diagonal(weights, 0)
-        # Delta's slope in each bin of each map. Taken at the noisy maps, it also covers the noise of the correction.
-        slopes = (weights - np.diag((weights * r).sum(1))) / np.outer(spread, spread) @ values
-        slopes *= 2 / (values.shape[1] - 1)
-        error = combine([(1, z.weighted(slope[:, None])) for z, slope in zip(maps, slopes, strict=True)])
-        delta = float((weights * r).sum())
-        tail = p_values(replace(error, values=np.array([delta])))[0] / 2
-        rows.append({"true_delta": delta, "p_value": float(tail if delta > 0 else 1 - tail)})
-    return rows
+        weights[at] = weights[np.diag_indices(count)] = -1 / (2 * (count - 1))
+        weights[:, at] = 0
+        deltas += (parts := weights @ r[at])
+        weights[:, at] = -parts
+        # Each Delta's slope in each bin of this map. Taken at the noisy maps, it also covers the correction's noise.
+        slopes = weights / (spread[at] * spread) @ values * 2 / (values.shape[1] - 1)
+        terms.append((1, z.weighted(slopes.T)))
+    errors = replace(combine(terms), values=deltas, crossings={})
+    tails = np.array([p_values(errors.without(np.arange(count) != own))[0] / 2 for own in range(count)])
+    tests = zip(deltas.tolist(), np.where(deltas > 0, tails, 1 - tails).tolist(), strict=True)
+    return [{"true_delta": delta, "p_value": p_value} for delta, p_value in tests]
 
 
 def true_difference(weights: Mapping[str, float], maps: Mapping[str, NoisyMap]) -> NoisyMap:
@@ -67,16 +73,18 @@ def true_terms(weights: Mapping[str, float], maps: Mapping[str, NoisyMap]) -> li
     Each z is its true map times the root of its reliability. The weights are shifted alike until those roots cancel.
     Dividing by the roots would do the same, but one map of pure noise would then drown the others.
     """
-    used = [maps[name] for name in weights]
+    (roots, used), given = reliability_roots([maps[name] for name in weights]), np.array(list(weights.values()))
+    return list(zip(given - given @ roots / (roots.sum() or 1), used, strict=True))
+
+
+def reliability_roots(maps: Sequence[NoisyMap]) -> tuple[Array, list[NoisyMap]]:
+    """The root of each map's reliability, and the maps with that root's error added to their noise."""
+    reliabilities = np.array([max(_true_covariances([z]).item(), 0) for z in maps])
     # A reliability within its own error of zero would make the slope of its root endless.
-    floor = np.sqrt(2 / len(used[0].values))
-    reliabilities = np.array([max(_true_covariance(z, z), 0) for z in used])
-    roots, given = np.sqrt(reliabilities), np.array(list(weights.values()))
-    shifted = given - given @ roots / roots.sum() if roots.any() else given
-    common = np.sum([z.values for z in used], axis=0) / np.sqrt(np.maximum(reliabilities, floor)).sum()
-    return [
-        (weight, _with_error_of_root(z, common / np.sqrt(max(reliability, floor))))
-        for weight, z, reliability in zip(shifted, used, reliabilities, strict=True)
+    floored = np.sqrt(np.maximum(reliabilities, np.sqrt(2 / len(maps[0].values))))
+    common = np.sum([z.values for z in maps], axis=0) / floored.sum()
+    return np.sqrt(reliabilities), [
+        _with_error_of_root(z, common / root) for z, root in zip(maps, floored, strict=True)
     ]
 
 

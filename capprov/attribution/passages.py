@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 
+from capprov.messages.secrets import masked
 from capprov.schemas.rows import Row
 
 _BREAK = re.compile(r"\n\s*|[.!?][\"')”’]*\s+|[。！？]")
@@ -13,7 +14,7 @@ _LONGEST_PASSAGE = 64  # in tokens
 
 def token_rows(text: str, bounds: Sequence[int], parts: Sequence[float]) -> Iterator[Row]:
     """Their texts join to the window's. A special token, or the rest of a character that is split, has none."""
-    (start, *ends), passage, length = bounds, 0, 0
+    text, (start, *ends), passage, length = masked(text), bounds, 0, 0
     breaks = [match.end() for match in _BREAK.finditer(text, start, max(ends))][::-1]
     for end, part in zip(ends, parts, strict=True):
         piece = text[start : max(end, start)]

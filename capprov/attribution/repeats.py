@@ -1,4 +1,7 @@
-"""How far the windows that were read repeat each other, so that a shared text counts as one piece of evidence."""
+"""Which scored documents repeat each other or a benchmark, so that they do not count as new evidence."""
+
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +23,15 @@ SELECT bin_id, avg(copies) AS repeats FROM (
     FROM (SELECT topic, format, bin_id, unnest(digests) AS digest FROM documents WHERE scored_tokens > 0)
 ) GROUP BY bin_id HAVING repeats > 1 ORDER BY bin_id
 """
+_LEFT_OUT = """
+SELECT doc_id, topic, format, bin_id, token_count,
+       doc_id IN (SELECT doc_id FROM contamination) AS holds_item,
+       nullif(first(doc_id) OVER (PARTITION BY bin_id, text_hash ORDER BY rank), doc_id) AS copy_of
+FROM plan
+WHERE "sample" = 'working_set' AND doc_id IN (SELECT doc_id FROM scored WHERE scored_tokens > 0)
+QUALIFY holds_item OR copy_of IS NOT NULL
+ORDER BY bin_id, rank
+"""
 
 
 def passage_digests(example: Example) -> np.ndarray:
@@ -35,3 +47,9 @@ def repeats_by_bin(documents: pa.Table) -> list[Row]:
     with connect() as db:
         db.register("documents", documents)
         return db.sql(_REPEATS).to_arrow_table().to_pylist()
+
+
+def left_out_documents(plan: Sequence[Path], contamination: Sequence[Path], scored: Sequence[Path]) -> pa.Table:
+    """The rows of `left_out_documents`, from the files of `sampling_plan`, `contamination` and `shard_documents`."""
+    with connect({"plan": plan, "contamination": contamination, "scored": scored}) as db:
+        return db.sql(_LEFT_OUT).to_arrow_table()

@@ -52,7 +52,7 @@ class BloomFilter:
             for piece in file.iter_batches(2**17, columns=["doc_id"], use_threads=False):
                 answers.append(self.add(piece["doc_id"].to_pylist()))
                 advance(len(piece))
-        np.packbits(np.concatenate(answers)).tofile(out)
+        out.write_bytes(np.packbits(np.concatenate(answers)).tobytes())
 
 
 def new_in_any(answers: Sequence[Path]) -> np.ndarray:

@@ -29,6 +29,8 @@ from capprov.files.records.fields import folder_fields, spelling, with_folder_fi
 from capprov.files.records.json_lines import parse_lines, read_array, starts_an_array
 from capprov.files.records.streams import NotUtf8, read_blocks, read_whole
 
+WHOLE_RECORD = "."
+"""Among a layout's `values`, this path gives the record itself."""
 _CHUNK_ROWS = 4096
 _CHUNK_BYTES = 2**24
 _Record = tuple[int, dict[str, Any]]
@@ -154,7 +156,7 @@ class _Reader:
                 if end - start < count:
                     rows, every_line = self.wanted_rows[start:end], block.split(b"\n")
                     lines = b"\n".join([every_line[i] for i in (rows - line).tolist()])
-            columns = read_json_block(lines, len(rows), self._paths(), self.layout.optional_values)
+            columns = self._columns_of(read_json_block, lines, len(rows))
             if regular := self._regular(rows, columns):
                 yield replace(regular, records=partial(self._parse_some, rows, lines))
             else:
@@ -175,7 +177,7 @@ class _Reader:
     def _columnar(self, kind: str) -> Iterator[Documents]:
         row = 1
         for batch in read_batches(self.file.path, kind, self._needed_columns):
-            columns = table_columns(batch, self._paths(), self.layout.optional_values)
+            columns = self._columns_of(table_columns, batch)
             if regular := self._regular(np.arange(row, row + len(batch)), columns):
                 yield replace(regular, records=partial(self._convert_some, row, batch))
             else:
@@ -186,7 +188,7 @@ class _Reader:
         """All of a file that lacks the text, so that the error can list them."""
         text = self.layout.text
         holders = [column for column in schema if spelling(column.name) == spelling(text.text.partition(".")[0])]
-        if not holders:
+        if not holders or WHOLE_RECORD in self.layout.values:
             return schema.names
         is_plain = text.may_be_plain and all(map(_holds_text, holders))
         paths = [*self._paths(), *self.layout.optional_values, *self.layout.spare_values]
@@ -212,6 +214,11 @@ class _Reader:
         in_folders = (path for path in self.layout.optional_values if field(folder_fields(self.file.name), path))
         paths = (self.layout.id, self.layout.text.text, *self.layout.values, *in_folders)
         return tuple(path for path in paths if path is not None)
+
+    def _columns_of(self, read: Callable[..., Columns | None], *block: Any) -> Columns | None:
+        if WHOLE_RECORD in self.layout.values:
+            return None
+        return read(*block, self._paths(), self.layout.optional_values)
 
     def _regular(self, rows: np.ndarray, columns: Columns | None) -> Documents | None:
         if columns is None or not self.layout.text.may_be_plain:
@@ -239,7 +246,8 @@ class _Reader:
             try:
                 contents = self.layout.text.contents(record)
                 whole = b"".join(content.utf8 for content in contents)
-                doc_id, values = _id_of(record, self.layout, whole), [field(record, path) for path in paths]
+                doc_id = _id_of(record, self.layout, whole)
+                values = [record if path == WHOLE_RECORD else field(record, path) for path in paths]
                 for number, content in enumerate(contents, 1):
                     own_id = f"{doc_id}/{number}-of-{len(contents)}" if len(contents) > 1 else doc_id
                     found.append((row, own_id, content, values, record if self.layout.spare_values else {}))

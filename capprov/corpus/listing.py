@@ -69,6 +69,7 @@ class Listing:
     """The reason, by name."""
     facts: dict[str, int] | None = None
     """What `corpus.exclude` and `corpus.file_share` left out."""
+    folder_scales: dict[str, float] | None = None
 
     def print_skipped(self) -> None:
         for reason, count in Counter(self.skipped.values()).items():
@@ -92,16 +93,19 @@ def choose_files(listing: Listing, exclude: Sequence[str], share: float, seed: i
         raise CapprovError(f"corpus.exclude leaves out all {len(excluded):,} files")
     skipped = listing.skipped | dict.fromkeys(sorted(excluded), "in corpus.exclude")
     facts = {"excluded_files": len(excluded)} if exclude else {}
+    scales = {}
     if share < 1:
         counts = Counter(posixpath.dirname(file.name) for file in listing.files)
-        folders: dict[str, list[str]] = defaultdict(list)
+        folders: dict[str, list[FoundFile]] = defaultdict(list)
         for file in sorted(usable, key=lambda file: _lot(seed, file)):
-            folders[posixpath.dirname(file.name)].append(file.name)
-        for folder, names in folders.items():
-            skipped |= dict.fromkeys(names[max(round(share * counts[folder]), 1) :], "outside corpus.file_share")
+            folders[posixpath.dirname(file.name)].append(file)
+        for folder, files in sorted(folders.items()):
+            read, sizes = max(round(share * counts[folder]), 1), [file.size for file in files]
+            skipped |= dict.fromkeys((file.name for file in files[read:]), "outside corpus.file_share")
+            scales[folder] = sum(sizes) / max(sum(sizes[:read]), 1)
         facts |= {"listed_files": len(usable), "listed_bytes": sum(file.size for file in usable)}
         facts |= {"folders": len(folders), "folders_rounded_up": sum(not round(share * counts[one]) for one in folders)}
-    return Listing([file for file in usable if file.name not in skipped], dict(sorted(skipped.items())), facts)
+    return Listing([file for file in usable if file.name not in skipped], dict(sorted(skipped.items())), facts, scales)
 
 
 def _lot(seed: int, file: FoundFile) -> bytes:

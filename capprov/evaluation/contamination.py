@@ -56,6 +56,9 @@ class QueryFinder:
         words = _words(_TEMPLATE.sub("", item.question) if item.verbatim else item.question)
         if item.is_text:  # found by its start
             words = _words(item.answer)[: 4 * DISTINCTIVE_WORDS]
+        elif len(words) < _ANCHOR_WORDS and len(whole := words + _words(_answer_text(item))) >= DISTINCTIVE_WORDS:
+            self._seek(whole, _Sought(benchmark, item.query_id, _spaced(whole), "", needs_answer=False))
+            return
         if len(words) < _ANCHOR_WORDS:
             self.too_short += 1
             return

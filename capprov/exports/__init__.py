@@ -1,29 +1,103 @@
 """Files for other tools."""
 
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from capprov.exports import data, products
+from capprov.exports.destinations import require_apart_from_inputs
+from capprov.files.publishing import draft_folder, publish
 from capprov.graph.pipeline import Pipeline
-from capprov.messages import CapprovError, suggest
+from capprov.messages import CapprovError, first_few, suggest
 from capprov.operations.freshness import reading
+from capprov.stages import all_stages
+from capprov.store import Store, fingerprint
 
+
+@dataclass(frozen=True)
+class Export:
+    write: Callable[[Pipeline, Path], list[Path]]
+    description: str
+    """For `capprov export --help`."""
+    files: tuple[str, ...] = ()
+    """Globs for the files that an earlier export of this kind may have left."""
+
+
+_TABLES = tuple(f"{table}.parquet" for stage in all_stages() for table in stage.tables)
 EXPORTS = {
-    "tables": (data.export_tables, "every finished table as Parquet"),
-    "adapters": (products.export_adapters, "each unlearning run's LoRA adapter, in peft's format"),
-    "bins": (data.export_bins, "each map as a CSV in the published layout"),
-    "figures": (products.export_figures, "every figure as PNG and PDF"),
-    "report": (products.export_report, "the HTML report"),
-    "queries": (data.export_queries, "each benchmark's queries as JSONL that Bergson reads"),
-    "scores": (data.export_scores, "one wide Parquet file: a row for each document, a score column for each benchmark"),
-    "documents": (data.export_documents, "the working set as round-robin {id, text} JSONL shards"),
+    "tables": Export(data.export_tables, "every finished table as Parquet", _TABLES),
+    "adapters": Export(
+        products.export_adapters, "each unlearning run's LoRA adapter, in peft's format", ("*/adapter_config.json",)
+    ),
+    "bins": Export(data.export_bins, "each map as a CSV in the published layout", ("zscored_*.csv",)),
+    "figures": Export(products.export_figures, "every figure as PNG and PDF", ("*.png", "*.pdf")),
+    "report": Export(products.export_report, "the HTML report"),
+    "queries": Export(
+        data.export_queries, "each benchmark's queries as JSONL that Bergson reads", ("queries_*.jsonl",)
+    ),
+    "scores": Export(
+        data.export_scores,
+        "one wide Parquet file: a row for each document, a score column for each benchmark",
+        ("scores.parquet", "scores_partial.parquet"),
+    ),
+    "documents": Export(
+        data.export_documents, "the working set as round-robin {id, text} JSONL shards", ("documents/shard_*.jsonl",)
+    ),
 }
-"""Each kind's function, and what `capprov export --help` says of it."""
 
 
 def export(pipeline: Pipeline, kind: str, out: Path) -> list[Path]:
-    """Writes one kind of export into the folder `out`, which is made if need be, and returns the files."""
+    """Writes one kind of export into the folder `out`, which is made if need be, and returns the files.
+
+    They appear only once all are written, and take the place of the study's earlier export of that kind.
+    """
     if kind not in EXPORTS:
         raise CapprovError(f"unknown export {kind!r}. {suggest(kind, EXPORTS)}")
-    out.mkdir(parents=True, exist_ok=True)
-    with reading(pipeline):
-        return EXPORTS[kind][0](pipeline, out)
+    require_apart_from_inputs(pipeline, [out])
+    with reading(pipeline), draft_folder(out) as draft:
+        names = [file.relative_to(draft).as_posix() for file in EXPORTS[kind].write(pipeline, draft)]
+        require_apart_from_inputs(pipeline, (out / name for name in names))
+        folder, origin = _ExportFolder(pipeline.store, out), [pipeline.study.name, kind]
+        outdated = folder.outdated(origin, names)
+        for name in names:
+            publish(draft / name, out / name)
+        for name in outdated:
+            (out / name).unlink()
+        folder.remember(origin, names)
+    return [out / name for name in names]
+
+
+class _ExportFolder:
+    """The store remembers which study and kind each exported file is of, so only those are ever deleted."""
+
+    def __init__(self, store: Store, path: Path) -> None:
+        self._store, self._path, self._ref = store, path, f"exports/{fingerprint(os.path.realpath(path))}"
+        known = store.read_ref(self._ref) or {}
+        self._origins = {name: origin for name, (origin, stamp) in known.items() if stamp == self._stamp(name)}
+
+    def _stamp(self, name: str) -> list[int] | None:
+        """It changes when someone edits the file."""
+        file = self._path / name
+        return [file.stat().st_size, file.stat().st_mtime_ns] if file.is_file() else None
+
+    def outdated(self, origin: list[str], names: list[str]) -> set[str]:
+        """The files of the earlier export that the new one lacks. Refuses a folder with others that would mix in."""
+        study, kind = origin
+        own = {name for name, earlier in self._origins.items() if earlier == origin}
+        alike = {
+            file.relative_to(self._path).as_posix() for glob in EXPORTS[kind].files for file in self._path.glob(glob)
+        }
+        foreign = {name for name, earlier in self._origins.items() if earlier[0] != study}
+        if strays := sorted((alike | foreign) - own - set(names)):
+            raise CapprovError(
+                f"{self._path} holds {first_few(strays)}, which would pass for part of this export. Name another "
+                "folder with --out, or remove them."
+            )
+        return own - set(names)
+
+    def remember(self, origin: list[str], names: list[str]) -> None:
+        origins = self._origins | dict.fromkeys(names, origin)
+        with suppress(OSError, CapprovError):  # the reader may have no right to write
+            self._store.write_ref(self._ref, {name: [own, self._stamp(name)] for name, own in origins.items()})

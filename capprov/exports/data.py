@@ -1,27 +1,30 @@
 """A study's data, in the layouts that other tools read."""
 
-import json
 from contextlib import ExitStack
 from itertools import cycle
 from pathlib import Path
 
 import orjson
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from capprov.evaluation.contamination import QueryFinder
 from capprov.files.database import connect
-from capprov.files.storage import atomic_file
+from capprov.files.records.json_lines import as_line
 from capprov.files.tokenized import as_record
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
-from capprov.messages import CapprovError, NotBuilt, console, first_few, progress
+from capprov.messages import CapprovError, NotBuilt, console, first_few, tracked
+from capprov.messages.secrets import masked, masked_cell
 from capprov.models.loading import load_tokenizer
 from capprov.models.tokens import encode_query
 from capprov.operations.previews import study_report_inputs
 from capprov.operations.sql import complete_tables, table_names
 from capprov.operations.status import why_missing
 from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
-from capprov.stages.evaluation.items import query_set_key
+from capprov.stages.evaluation.contamination import SoughtItems, UndrawnItems
+from capprov.stages.evaluation.items import BenchmarkItems, query_set_key
 from capprov.stages.evaluation.results import stored_queries
 from capprov.stages.models import ModelPins, pinned_model
 
@@ -39,15 +42,13 @@ def export_tables(pipeline: Pipeline, out: Path) -> list[Path]:
         )
     if problems:
         console.print(f"Not built, so not exported: {first_few(list(problems))}.{why_missing(pipeline, lacking)}")
-    if older := [f"{table}.parquet" for table in problems if (out / f"{table}.parquet").exists()]:
-        console.print(f"warning: {out} still holds these from an earlier export: {first_few(older)}.")
     for table, parts in files.items():
         schema = pq.read_schema(parts[0]) if parts else pipeline.table(table).schema  # a release's may lack columns
-        with atomic_file(out / f"{table}.parquet") as path, pq.ParquetWriter(path, schema, compression="zstd") as to:
+        with pq.ParquetWriter(out / f"{table}.parquet", schema, compression="zstd") as writer:
             for part in parts:
                 with pq.ParquetFile(part) as source:
                     for batch in source.iter_batches():
-                        to.write_batch(batch.cast(schema))
+                        writer.write_batch(_without_secrets(batch.cast(schema)))
     return [out / f"{table}.parquet" for table in files]
 
 
@@ -58,13 +59,13 @@ def export_scores(pipeline: Pipeline, out: Path) -> list[Path]:
         files, names = files + pipeline.table_files("probe_scores"), list(pipeline.study.query_sets)
     columns = ", ".join("max(score) FILTER (benchmark = ?)" for _ in names)
     path = out / ("scores_partial.parquet" if pipeline.output("document_scores").facts["partial"] else "scores.parquet")
-    with connect({"scores": files}) as db, atomic_file(path) as temporary:
+    with connect({"scores": files}) as db:
         query = f"SELECT {', '.join(_LABELS)}, {columns} FROM scores GROUP BY ALL ORDER BY bin_id, doc_id"
         batches = db.sql(query, params=names).to_arrow_reader()
         schema = pa.schema(zip(_LABELS + [f"score_{name}" for name in names], batches.schema.types, strict=True))
-        with pq.ParquetWriter(temporary, schema, compression="zstd") as writer:
+        with pq.ParquetWriter(path, schema, compression="zstd") as writer:
             for batch in batches:
-                writer.write_batch(batch.rename_columns(schema.names))
+                writer.write_batch(_without_secrets(batch.rename_columns(schema.names)))
     return [path]
 
 
@@ -76,8 +77,7 @@ def export_bins(pipeline: Pipeline, out: Path) -> list[Path]:
     for name in pipeline.study.query_sets:
         rows = inputs.rows("bin_matrices", benchmark=name)
         paths.append(out / f"zscored_{inputs.stem(name)}{label}.csv")
-        with atomic_file(paths[-1]) as temporary:
-            write_bin_file(temporary, rows)
+        write_bin_file(paths[-1], rows)
     # The layout has no place for these.
     for note in [*inputs.notices, *(f"{name}: {warning}" for name, warning in inputs.warnings.items())]:
         console.print(f"note: {note}")
@@ -94,8 +94,9 @@ def export_queries(pipeline: Pipeline, out: Path) -> list[Path]:
     for name, queries in sets.items():
         tokenizer = load_tokenizer(pinned_model(pins, pipeline.study.query_sets[name].model_role))
         paths.append(out / f"queries_{query_set_key(name)}.jsonl")
-        with atomic_file(paths[-1]) as temporary, temporary.open("wb") as file:
+        with paths[-1].open("wb") as file:
             for query in queries:
+                query |= {part: _masked_like(query[part]) for part in ("prompt", "completion")}
                 example = encode_query(tokenizer, query["prompt"], query["completion"], limit, "is_text" in query)
                 tokens = {"input_ids": example.ids, "labels": example.labels, "length": len(example.ids)}
                 file.write(orjson.dumps(query | tokens) + b"\n")
@@ -103,17 +104,46 @@ def export_queries(pipeline: Pipeline, out: Path) -> list[Path]:
 
 
 def export_documents(pipeline: Pipeline, out: Path) -> list[Path]:
-    """As the paper's scoring jobs read it, in as many files as the study has shards, up to 128."""
-    shards = pipeline.outputs("working_set")
+    """As the paper's scoring jobs read it, in as many files as the study has shards, up to 128.
+
+    Someone may train on it, so it has no document that holds a test item.
+    """
+    shards, finder, left_out = pipeline.outputs("working_set"), _finder(pipeline), []
     count = min(len(shards), _MOST_FILES)
     paths = [out / "documents" / f"shard_{index:03d}_of_{count:03d}.jsonl" for index in range(count)]
-    with ExitStack() as stack, progress("Exporting documents", len(shards), "shards") as advance:
-        temporaries = [stack.enter_context(atomic_file(path)) for path in paths]
-        files = cycle([stack.enter_context(path.open("w", encoding="utf-8")) for path in temporaries])
-        for shard in shards:
+    (out / "documents").mkdir()
+    with ExitStack() as stack:
+        files = cycle([stack.enter_context(path.open("wb")) for path in paths])
+        for shard in tracked("Exporting documents", shards, "shards"):
             for record in stored_documents(shard.file(DOCUMENTS_FILE)):
-                next(files).write(json.dumps(as_record(record["id"], record["text"])) + "\n")
-            advance(1)
-    for earlier in set((out / "documents").glob("shard_???_of_???.jsonl")) - set(paths):
-        earlier.unlink()  # of an export with another number of files, whose documents would be there twice
+                if finder.find(record["text"]):
+                    left_out.append(masked(record["id"]))
+                else:
+                    next(files).write(as_line(as_record(masked(record["id"]), _masked_like(record["text"]))))
+    if left_out:
+        console.print(f"Documents left out, since they hold a test item: {len(left_out):,} ({first_few(left_out)}).")
     return paths
+
+
+def _finder(pipeline: Pipeline) -> QueryFinder:
+    """A run that ended at the working set has not read the benchmarks."""
+    for name in (name for name in (BenchmarkItems.name, UndrawnItems.name) if name in pipeline.stages):
+        for key in pipeline.keys(name):
+            if not pipeline.find(name, key):
+                pipeline.build(name, key)
+    return SoughtItems(pipeline).finder()
+
+
+def _masked_like(text: str) -> str:
+    """A text without a secret stays what it was. One with a secret loses its own tokens, which spell it too."""
+    return text if (hidden := masked(text)) == text else hidden
+
+
+def _without_secrets(batch: pa.RecordBatch) -> pa.RecordBatch:
+    for at, field in enumerate(batch.schema):
+        if field.type in (pa.string(), pa.large_string()) and (
+            field.name == "url" or pc.match_substring(batch[at], "://").true_count
+        ):
+            cells = [cell and masked_cell(field.name, cell) for cell in batch[at].to_pylist()]
+            batch = batch.set_column(at, field, pa.array(cells, field.type))
+    return batch

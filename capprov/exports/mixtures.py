@@ -1,35 +1,37 @@
-"""Writes a mixture for a trainer, and the documents that it chose."""
+"""Writes a mixture for a trainer, and its documents. Read once, the folder has the weights' shares and the budget."""
 
 import io
-import tempfile
-from collections import Counter, defaultdict
-from dataclasses import replace
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from capprov.corpus.enrichment import rows_by_file
+from capprov.exports.destinations import require_apart_from_inputs
+from capprov.exports.drawing import Draw
 from capprov.files.database import connect
+from capprov.files.publishing import published
 from capprov.files.tables import CsvWriter
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
-from capprov.messages import CapprovError, console, progress, suggest
-from capprov.mixing.trainers import TRAINERS, Source, TextFiles, source_name
+from capprov.messages import CapprovError, console, suggest, tracked
+from capprov.mixing import filling
+from capprov.mixing.forms import Lines
+from capprov.mixing.regions import DRAWABLE
+from capprov.mixing.trainers import MERGED, SEQUENCE_LENGTH, TRAINERS, Blend, Source, file_name, to_merge, weborganizer
 from capprov.models.loading import load_tokenizer
-from capprov.stages.corpus.rendering import Rendering
-from capprov.stages.corpus.sources import BATCHES, SourceBatch, SourceShards
+from capprov.schemas.mixing import WEIGHTS
+from capprov.schemas.rows import Row
+from capprov.stages.mixing import Mixer, MixtureRows
 from capprov.stages.models import ModelPins, pinned_model
+from capprov.study.mixing import MixtureSettings
 
-FORMATS = ("csv", *TRAINERS)
-_CHOOSE = """
-    CREATE TABLE chosen AS SELECT doc_id, source_file, source_row, region FROM (
-        SELECT *, sum(token_count) OVER (
-            PARTITION BY region ORDER BY md5($seed || doc_id), doc_id ROWS UNBOUNDED PRECEDING
-        ) - token_count AS before
-        FROM manifest JOIN regions ON coalesce(manifest.bin_id, 0) = regions.bin
-    )
-    WHERE before < greatest(wanted, 1) AND token_count > 0
-"""
+FORMATS = ("csv", *TRAINERS, "weborganizer")
+_NOTABLE_SHARE = 0.02
 
 
 def format_named(name: str) -> str:
@@ -39,74 +41,179 @@ def format_named(name: str) -> str:
     return format
 
 
-def mixture_text(pipeline: Pipeline, weights: pa.Table, max_repeats: float, format: str, documents: Path | None) -> str:
-    """The mixture in one of `FORMATS`. With `documents`, a new or empty folder, it first writes them there."""
-    trainer, folder = TRAINERS.get(format_named(format)), documents.absolute() if documents else Path("documents")
-    named = [(row, source_name(row, at)) for at, row in enumerate(weights.to_pylist())]
-    sources = [Source(row, name, folder / name) for row, name in named if row["weight"] > 0]
-    if trainer and documents:
-        with console.capture():
-            trainer.describe(sources, max_repeats)  # so that a refusal comes before the long work
-    if documents:
-        counts = _write_documents(pipeline, sources, trainer.files if trainer else TextFiles, folder)
-        sources = [replace(source, written_tokens=counts[at]) for at, source in enumerate(sources)]
-    elif trainer and trainer.names_files:
-        console.print("note: the files that it names do not exist yet. --documents DIR writes them.")
-    if trainer:
-        return trainer.describe(sources, max_repeats)
-    if documents:
-        weights = weights.append_column("file", pa.array([f"{folder / name}.jsonl" for _, name in named]))
-    CsvWriter(text := io.StringIO(), weights.column_names).add_table(weights)
-    return text.getvalue()
+@dataclass(frozen=True)
+class _Written:
+    """Each by part, as in `Regions.tokens.flat`."""
+
+    tokens: NDArray
+    records: NDArray
 
 
-def _write_documents(pipeline: Pipeline, sources: list[Source], kind: type[TextFiles], folder: Path) -> Counter[int]:
-    """A seeded draw of each region's tokens, or all of it where it repeats. A document is written once."""
-    if pipeline.study.labels.only_sample:
-        (found,) = pipeline.table("label_summary").to_pylist()
-        if found["labelled"] < found["documents"]:
+class MixtureExport:
+    def __init__(self, pipeline: Pipeline, settings: MixtureSettings, format: str, sequence_length: int | None) -> None:
+        self.pipeline, self.settings, self.format = pipeline, settings, format_named(format)
+        self.trainer, self.length = TRAINERS.get(self.format), sequence_length or SEQUENCE_LENGTH
+        if sequence_length is not None and not 0 < sequence_length < settings.tokens:
             raise CapprovError(
-                f"choosing a mixture's documents needs the labels of all {found['documents']:,}, and "
-                f"{found['labelled']:,} have them. Set labels.scope: all, with no max_docs, and run the study again."
+                f"the sequence length must be above 0 and below the budget of {settings.tokens:,} tokens"
             )
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise CapprovError(f"{folder} exists and is no empty folder. Name a new one for the documents.")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    files = kind(lambda: load_tokenizer(pinned_model(Reader(pipeline, ModelPins), "documents")))
-    renderer = Rendering(pipeline).renderer()
-    counts, views = Counter[int](), {"manifest": pipeline.table_files("corpus_manifest")}
-    with (
-        tempfile.TemporaryDirectory(".part", f".{folder.name}.", folder.parent) as work,
-        connect(views, Path(work)) as db,
-    ):
-        (draft := Path(work, "documents")).mkdir()
-        db.register("regions", _regions_by_bin(pipeline, sources))
-        db.execute(_CHOOSE, {"seed": f"{pipeline.study.sample.seed}/"})
-        [(total,)] = db.execute("SELECT count(*) FROM chosen").fetchall()
-        with progress("Writing documents", total, "documents") as advance:
-            for key in BATCHES.keys(Reader(pipeline, SourceShards)):
-                batch = SourceBatch(pipeline, key).open()
-                query = "SELECT * FROM chosen WHERE source_file IN (SELECT unnest(?))"
-                chosen = db.sql(query, params=[[file.name for file in batch.files]]).to_arrow_table()
-                regions = dict(zip(chosen["doc_id"].to_pylist(), chosen["region"].to_pylist(), strict=True))
-                for found in batch.reread(batch.files, rows_by_file(chosen.to_batches())):
-                    groups = defaultdict(list)
-                    for doc_id, text in zip(found.ids.to_pylist(), renderer.texts(found), strict=True):
-                        if doc_id in regions:  # a packed row brings others too
-                            groups[regions[doc_id]].append((doc_id, text))
-                    for region, own in groups.items():
-                        counts[region] += files.add(draft / sources[region].name, *zip(*own, strict=True))
-                    advance(len(found))
-        for source in sources:
-            files.finish(draft / source.name)
-        draft.rename(folder)
-    return counts
+        self.made = Mixer(pipeline).mixture(settings)
+        structured = bool(pipeline.output("dedup_manifest").facts.get("chats_and_token_records"))
+        tokenizer = cache(lambda: load_tokenizer(pinned_model(Reader(pipeline, ModelPins), "documents")))
+        self.form = (self.trainer.form if self.trainer else Lines)(
+            tokenizer, pipeline.study.corpus.fields.text, structured
+        )
 
+    def text(self, documents: Path | None, out: Path | None) -> str:
+        """The mixture in its format. It also goes to the file `out`, and its data to the new folder `documents`."""
+        folder = documents.absolute() if documents else Path("documents")
+        require_apart_from_inputs(self.pipeline, filter(None, [documents, out]))
+        with console.capture():  # a format's refusal comes before the long work
+            planned = self._whole_sequences(self.made.tokens.ravel(), np.inf)
+            text, advice = self._describe(folder, planned)
+        with ExitStack() as stack:
+            is_inside = bool(out and documents and folder in out.absolute().parents)
+            out_draft = stack.enter_context(published(out)) if out and not is_inside else None
+            if documents:
+                self._require_writable(folder)
+                (draft := stack.enter_context(published(folder))).mkdir()
+                written = self._write_documents(draft, folder.name)
+                require_apart_from_inputs(self.pipeline, (folder / file.name for file in draft.iterdir()))
+                text, advice = self._describe(folder, written.tokens, written.records)
+                out_draft = draft / out.absolute().relative_to(folder) if out and is_inside else out_draft
+            else:
+                text, advice = self._describe(folder, planned)
+                advice += " The files that it names do not exist yet. --documents DIR writes them." * bool(advice)
+            if out_draft:
+                out_draft.parent.mkdir(parents=True, exist_ok=True)
+                out_draft.write_text(text, encoding="utf-8")
+        if advice:
+            console.print(advice)
+        return text
 
-def _regions_by_bin(pipeline: Pipeline, sources: list[Source]) -> pa.Table:
-    """Bin 0 stands for the documents that have none."""
-    positions = {(source.row["topic"], source.row["format"]): at for at, source in enumerate(sources)}
-    keys: list[list[tuple[str | None, str | None]]] = [[(None, None)]]
-    keys += [[(t, f), (t, None), (None, f)] for t, f in pipeline.study.taxonomy.bins]
-    found = [(bin_id, positions[key]) for bin_id, own in enumerate(keys) for key in own if key in positions]
-    return pa.Table.from_pylist([{"bin": b, "region": at, "wanted": sources[at].row["tokens"]} for b, at in found])
+    def _file_names(self) -> list[str]:
+        """For each region."""
+        names = [file_name(row, at) for at, row in enumerate(self.made.weights)]
+        merged = to_merge(self.made.tokens.sum(1), self.length) & bool(self.trainer)
+        return [MERGED if is_merged else name for name, is_merged in zip(names, merged, strict=True)]
+
+    def _whole_sequences(self, wanted: NDArray, most: NDArray | float) -> NDArray:
+        """Whole tokens for each part. Where records are cut, a region that has its own file gets whole sequences."""
+        tokens = np.minimum(np.diff(wanted.cumsum().round(), prepend=0), np.floor(most)).astype(int).reshape(-1, 2)
+        room = np.broadcast_to(most, wanted.shape).reshape(-1, 2) - tokens
+        for at, name in enumerate(self._file_names()) if self.trainer and self.form.cuts else ():
+            if name != MERGED and self.trainer:
+                larger, excess = tokens[at].argmax(), (tokens[at].sum() - self.trainer.extra_tokens) % self.length
+                rounds_up = 2 * excess > self.length and self.length - excess <= room[at, larger]
+                tokens[at, larger] += rounds_up * self.length - excess
+        return tokens.ravel()
+
+    def _describe(self, folder: Path, tokens: NDArray, records: NDArray | None = None) -> tuple[str, str]:
+        """The text, and what else a trainer must be told. `records` are there if the documents were written."""
+        rows, names, by_region = self.made.weights, self._file_names(), tokens.reshape(-1, 2).sum(1).tolist()
+        if self.format == "weborganizer":
+            return weborganizer(rows), ""
+        if not self.trainer:
+            table = pa.Table.from_pylist(rows if records is None else self._as_written(tokens, records), WEIGHTS)
+            if records is not None:
+                files = [
+                    f"{folder / name}.jsonl" if size else None for name, size in zip(names, by_region, strict=True)
+                ]
+                table = table.append_column("file", pa.array(files, pa.string()))
+            CsvWriter(lines := io.StringIO(), table.column_names).add_table(table)
+            return lines.getvalue(), ""
+        sizes = defaultdict[str, int](int)
+        for name, size in zip(names, by_region, strict=True):
+            sizes[name] += size
+        # A trainer that tokenises for itself has a few more tokens than were counted, so the nearest number will do.
+        slack = -self.trainer.extra_tokens if self.form.cuts else self.length // 2
+        sources = [Source(folder / name, n, max((n + slack) // self.length, 1)) for name, n in sizes.items() if n]
+        text, advice = self.trainer.describe(Blend(sources, self.length, self.settings.tokens, self.form))
+        if merged := names.count(MERGED):
+            advice += f" Regions too small for sequences of that length share the file {MERGED}: {merged:,}."
+        return text, advice
+
+    def _as_written(self, tokens: NDArray, records: NDArray) -> list[Row]:
+        rows = []
+        for row, own, count in zip(self.made.weights, tokens.reshape(-1, 2), records.reshape(-1, 2), strict=True):
+            unscored = own.sum() - own[DRAWABLE] * (row["status"] == "scored")
+            sizes = {"tokens": own.sum(), "documents": count.sum(), "unscored_tokens": unscored}
+            rows.append(row | sizes | {"repeats": own.sum() / max(row["corpus_tokens"], 1)})
+        return rows
+
+    def _require_writable(self, folder: Path) -> None:
+        if self.pipeline.study.labels.only_sample:
+            (found,) = self.pipeline.table("label_summary").to_pylist()
+            if found["labelled"] < found["documents"]:
+                raise CapprovError(
+                    f"choosing a mixture's documents needs the labels of all {found['documents']:,}, and "
+                    f"{found['labelled']:,} have them. Set labels.scope: all, with no max_docs, and run again."
+                )
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise CapprovError(f"{folder} exists and is no empty folder. Name a new one for the documents.")
+
+    def _write_documents(self, draft: Path, name: str) -> _Written:
+        tables = {"manifest": "corpus_manifest", "copies": "text_copies"}
+        views = {view: self.pipeline.table_files(table) for view, table in tables.items()}
+        with connect(views, draft.parent) as db, (draft.parent / "spool").open("w+b") as spool:
+            draw = Draw(self.pipeline, self.made.regions, self.form, db, spool)
+            chosen, starts, by_file = self._choose(draw), draw.starts, defaultdict(list)
+            for part, stem in enumerate(np.repeat(self._file_names(), 2)):
+                by_file[stem].append((starts[part] + chosen[part][0], chosen[part][1]))
+            rng = np.random.default_rng(abs(self.pipeline.study.sample.seed))
+            for stem in tracked("Writing", by_file, "files"):
+                records, tokens = np.concatenate(by_file[stem], axis=1)
+                if len(order := rng.permutation(len(records))):  # so that no repeat follows its original
+                    self.form.write(draft / stem, draw.pieces(records[order], tokens[order]))
+        written = _Written(*np.array([(tokens.sum(), len(tokens)) for _, tokens in chosen]).T)
+        self._summarize(written)
+        draw.records.report(name)
+        return written
+
+    def _choose(self, draw: Draw) -> list[tuple[NDArray, NDArray]]:
+        """For each part: positions among its records, and the tokens of each.
+
+        Test items show only as records are read. If a part then cannot give its tokens, the weights are found again.
+        """
+        cap, measured = self.settings.max_repeats, dict[int, int]()
+        while True:
+            wanted, sizes = self.made.tokens.ravel(), draw.sizes
+            most = cap * np.where(
+                draw.exhausted, draw.tokens, np.maximum(draw.tokens, self.made.regions.tokens.ravel())
+            )
+            if len(short := np.flatnonzero(draw.exhausted & (wanted > most + 0.5))):
+                measured |= {part: int(draw.tokens[part]) for part in short.tolist()}
+                self.made = self._mixed_again(measured, short[0])
+            elif not draw.extend(wanted):
+                targets = (
+                    self._whole_sequences(wanted, most) if self.form.cuts else filling.reachable(sizes, wanted, most)
+                )
+                if not draw.extend(targets):
+                    break
+        if self.form.cuts:
+            return list(map(filling.cut_to_fit, sizes, targets))
+        chosen = filling.whole_records(sizes, targets, most)
+        return [(positions, own[positions]) for own, positions in zip(sizes, chosen, strict=True)]
+
+    def _mixed_again(self, measured: dict[int, int], part: int) -> MixtureRows:
+        if self.pipeline.study.corpus.file_share < 1:
+            raise CapprovError(
+                f"the mixture wants {self.made.tokens.flat[part]:,.0f} tokens of {self._region_name(part // 2)}, and "
+                f"the files that corpus.file_share read hold {measured[part]:,}. Raise that share, or lower the budget."
+            )
+        return Mixer(self.pipeline).mixture(self.settings, measured)
+
+    def _region_name(self, region: int) -> str:
+        return " × ".join(one for one in self.made.regions.labels[region] if one not in (None, "all")) or "no bin"
+
+    def _summarize(self, written: _Written) -> None:
+        if not (total := written.tokens.sum()):
+            raise CapprovError(f"no whole record fits a budget of {self.settings.tokens:,} tokens. Ask for more.")
+        console.print(f"Wrote {total:,} tokens in {written.records.sum():,} records, counting repeats.")
+        gaps = written.tokens.reshape(-1, 2).sum(1) / total - self.made.tokens.sum(1) / self.settings.tokens
+        if (misplaced := np.abs(gaps).sum() / 2) > _NOTABLE_SHARE:
+            console.print(
+                f"warning: records are written whole, and some regions' are too long for their few tokens. So "
+                f"{misplaced:.0%} of the folder is not where the weights put it, most of all for "
+                f"{self._region_name(int(np.abs(gaps).argmax()))}. A larger budget or a format of tokens mends that."
+            )

@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-from capprov.files.storage import Folder, atomic_file
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, tracked
 from capprov.schemas.unlearning import ADAPTER_FOLDER
@@ -15,22 +14,21 @@ _PRINT_SCALE = 4.5  # 300 dots an inch when a map fills the width of a page
 
 
 def export_report(pipeline: Pipeline, out: Path) -> list[Path]:
-    Folder(out).write(REPORT_FILE, pipeline.holding("report").output("report").file(REPORT_FILE).read_bytes())
-    return [out / REPORT_FILE]
+    return [shutil.copyfile(pipeline.holding("report").output("report").file(REPORT_FILE), out / REPORT_FILE)]
 
 
 def export_figures(pipeline: Pipeline, out: Path) -> list[Path]:
     from capprov.report.style import render_figure
 
     figures = json.loads(pipeline.holding("report").output("report").file(FIGURES_FILE).read_text())
-    folder, names, captions = Folder(out), [], []
+    names, captions = [], []
     for figure in tracked("Drawing", figures, "figures"):
         files, least_width = render_figure(figure["spec"], _PRINT_SCALE)
         for suffix, content in files.items():
             names.append(f"{figure['name']}.{suffix}")
-            folder.write(names[-1], content)
+            (out / names[-1]).write_bytes(content)
         captions.append(f"{figure['name']}\n{figure['caption']}\nPrint it at least {least_width} mm wide.\n\n")
-    folder.write("captions.txt", "".join(captions).encode())
+    (out / "captions.txt").write_text("".join(captions), encoding="utf-8")
     return [out / name for name in [*names, "captions.txt"]]
 
 
@@ -46,6 +44,6 @@ def export_adapters(pipeline: Pipeline, out: Path) -> list[Path]:
     if not sources:
         raise CapprovError("no unlearning run has an adapter: see stop_reason in the table unlearning_outcomes")
     for path, source in sources.items():
-        with atomic_file(path) as temporary:
-            shutil.copyfile(source, temporary)
+        path.parent.mkdir(exist_ok=True)
+        shutil.copyfile(source, path)
     return list(sources)

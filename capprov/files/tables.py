@@ -11,7 +11,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from capprov.files.storage import atomic_file
+from capprov.files.publishing import published
 from capprov.messages import CapprovError
 
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
@@ -52,7 +52,7 @@ def table_file(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.Table], N
     """Gives a function that appends rows. The file is CSV or Parquet by its ending, and appears when it is whole."""
     if path.suffix.lower() not in (".csv", ".parquet") or path.is_dir():
         raise CapprovError(f"{path}: name a file that ends in .csv or .parquet")
-    with atomic_file(path) as temporary:
+    with published(path) as temporary:
         if path.suffix.lower() == ".csv":
             with temporary.open("w", newline="", encoding="utf-8") as file:
                 yield CsvWriter(file, schema.names).add_table

@@ -4,6 +4,8 @@ from asyncio import CancelledError
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
+from capprov.messages.secrets import masked
+
 
 class CapprovError(Exception):
     """A mistake in the input or the setup. The message names the cause and place, and prints with no traceback."""
@@ -26,7 +28,7 @@ class NotBuilt(CapprovError):
 
 
 def describe_error(error: BaseException) -> str:
-    return str(error) if isinstance(error, CapprovError) else f"{type(error).__name__}: {error}"
+    return masked(str(error) if isinstance(error, CapprovError) else f"{type(error).__name__}: {error}")
 
 
 def raise_if_interrupted(error: BaseException | None) -> None:

@@ -1,83 +1,135 @@
-"""A mixture, and its documents, in the forms that trainers read."""
+"""Which regions share a file, and what each trainer must be told to read the files."""
 
 import json
 import math
 import re
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import orjson
 import yaml
+from numpy.typing import NDArray
 
-from capprov.files.tokenized import as_record
 from capprov.messages import CapprovError, console
-from capprov.models.tokens import whole_documents
+from capprov.mixing.forms import LEVANTER_IDS, LEVANTER_WEIGHTS, IndexedTokens, LevanterLines, Lines, TokenArrays
 from capprov.schemas.rows import Row
 from capprov.study.taxonomy import CLASSIFIER_ORDER
 
-_LEVANTER_BLOCK = 2**15
-"""It draws whole sequences for a block, so with its default of 2,048 small bins would never be read."""
-_MEGATRON_TYPES = {"uint16": 8, "int32": 4}
+SEQUENCE_LENGTH = 4096
+MERGED = "merged.regions"
+"""The file of the regions that are too small for their own. No slug has a dot."""
+_FEWEST_SEQUENCES = 32
+"""In a file, so that rounding it to whole sequences moves its share by less than 2% of itself."""
+_LEVANTER_BLOCK = 2**16 - 1
+"""The most that it takes. It draws the same number of sequences from a file for each block."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """A region with a weight."""
+    """One file of a mixture."""
 
-    row: Row
-    name: str
     stem: Path
-    """Where its documents are, less the ending."""
-    written_tokens: int | None = None
+    tokens: int
+    sequences: int
 
 
-def source_name(row: Row, position: int) -> str:
-    """Safe in a path, a shell and YAML."""
+@dataclass(frozen=True)
+class Blend:
+    sources: Sequence[Source]
+    sequence_length: int
+    budget: int
+    form: Lines
+
+    @property
+    def sequences(self) -> int:
+        return sum(source.sequences for source in self.sources)
+
+    def weight(self, source: Source) -> float:
+        """At these weights a trainer serves each sequence of each file once. The files hold the repeats."""
+        return source.sequences / self.sequences
+
+
+def file_name(row: Row, position: int) -> str:
+    """Of a region. It is safe in a path, a shell and YAML, and no loader takes it for a hidden file."""
     slugs = [row[axis] for axis in ("topic", "format") if row[axis] is not None]
     plain = all(re.fullmatch(r"[a-z0-9][a-z0-9_]{0,80}", slug) for slug in slugs)
-    return ("-".join(slugs) or "_unlabelled") if plain else f"_region_{position + 1}"
+    return ("-".join(slugs) or "no.bin") if plain else f"region.{position + 1}"
 
 
-def olmo_core(sources: Sequence[Source], max_repeats: float) -> str:
-    """A `SourceMixtureList`. It refuses a source that is short, as one may be where tokens were estimated."""
+def to_merge(tokens: NDArray, sequence_length: int) -> NDArray:
+    """Marks the smallest regions, until each other one and their common file are large enough to stand alone."""
+    least = _FEWEST_SEQUENCES * max(sequence_length, tokens.sum() / _LEVANTER_BLOCK)
+    order, merged = np.argsort(tokens, kind="stable"), np.zeros(len(tokens), bool)
+    before = tokens[order].cumsum() - tokens[order]
+    merged[order] = (tokens[order] < least) | ((before > 0) & (before < least))
+    return merged
+
+
+def olmo_core(blend: Blend) -> tuple[str, str]:
+    """A `SourceMixtureList`. It refuses a source that is short of the request, as one rounded down may be."""
     listed = [
         {
-            "source_name": source.name,
-            "target_ratio": source.row["weight"],
+            "source_name": source.stem.name,
+            "target_ratio": blend.weight(source),
             "paths": [f"{source.stem}.npy"],
             "max_repetition_ratio": max(
-                1.0, max_repeats, math.ceil(100 * source.row["tokens"] / (source.written_tokens or math.inf)) / 100
+                math.ceil(100 * blend.budget * blend.weight(source) / source.tokens) / 100, 1.0
             ),
         }
-        for source in sources
+        for source in blend.sources
     ]
-    return yaml.safe_dump({"sources": listed}, sort_keys=False)
+    assert isinstance(blend.form, TokenArrays)
+    advice = (
+        f"Give OLMo-core requested_tokens={blend.sequences * blend.sequence_length}, "
+        f"sequence_length={blend.sequence_length} and dtype={blend.form.type.name}."
+    )
+    if blend.form.masked:
+        folder = blend.sources[0].stem.parent
+        advice += (
+            " Some tokens carry no loss, and its source mixtures take no masks. To keep them, read the folder as it "
+            f"is: paths={[f'{folder}/*.npy']}, label_mask_paths={[f'{folder}/*.mask']} and expand_glob=True."
+        )
+    return yaml.safe_dump({"sources": listed}, sort_keys=False), advice
 
 
-def megatron(sources: Sequence[Source], max_repeats: float) -> str:
-    if re.search(r"\s", folder := str(sources[0].stem.parent)):
+def megatron(blend: Blend) -> tuple[str, str]:
+    if re.search(r"\s", folder := str(blend.sources[0].stem.parent)):
         raise CapprovError(f"Megatron-LM splits a blend at spaces, so it cannot read from {folder!r}")
-    return " ".join(f"{source.row['weight']!r} {source.stem}" for source in sources) + "\n"
+    advice = (
+        f"Give Megatron-LM --seq-length {blend.sequence_length} --train-samples {blend.sequences} --train-data-path "
+        "and this blend. Do not use --data-path, whose --split takes documents out and hangs on a file that has few."
+    )
+    if blend.form.masked:
+        advice += " Its files hold no loss masks, so it will train on prompts too. The other formats keep the masks."
+    return " ".join(f"{blend.weight(source)!r} {source.stem}" for source in blend.sources) + "\n", advice
 
 
-def levanter(sources: Sequence[Source], max_repeats: float) -> str:
+def levanter(blend: Blend) -> tuple[str, str]:
     """Keys of an `LmDataConfig`."""
+
+    def component(source: Source) -> Row:
+        form = {"type": "text", "text_key": blend.form.text_field}
+        if blend.form.structured:
+            form = {"type": "prebuilt", "input_ids_key": LEVANTER_IDS, "loss_weights_key": LEVANTER_WEIGHTS}
+        return {"source": {"type": "url", "train_urls": [f"{source.stem}.jsonl"]}, "format": form}
+
     data = {
-        "components": {one.name: {"source": {"type": "url", "train_urls": [f"{one.stem}.jsonl"]}} for one in sources},
-        "train_weights": {one.name: one.row["weight"] for one in sources},
-        "mixture_block_size": _LEVANTER_BLOCK,
+        "components": {source.stem.name: component(source) for source in blend.sources},
+        "train_weights": {source.stem.name: blend.weight(source) for source in blend.sources},
+        "mixture_block_size": min(blend.sequences, _LEVANTER_BLOCK),
     }
-    return yaml.safe_dump(data, sort_keys=False)
+    advice = (
+        f"Put these keys under Levanter's `data`, set train_seq_len: {blend.sequence_length}, and make "
+        f"trainer.num_train_steps times trainer.train_batch_size {blend.sequences}."
+    )
+    return yaml.safe_dump(data, sort_keys=False), advice
 
 
-def weborganizer(sources: Sequence[Source], max_repeats: float) -> str:
+def weborganizer(rows: Sequence[Row]) -> str:
     """A `--ref_distribution`. A domain is a class id of its classifiers, or the topic's and the format's."""
     entries = []
-    for row in (source.row for source in sources):
+    for row in (row for row in rows if row["weight"] > 0):
         labels = [(axis, row[axis]) for axis in CLASSIFIER_ORDER if row[axis] not in (None, "all")]
         for axis, slug in labels:
             if slug not in CLASSIFIER_ORDER[axis]:
@@ -92,76 +144,17 @@ def weborganizer(sources: Sequence[Source], max_repeats: float) -> str:
     return json.dumps([{"domain": domain, "weight": weight / total} for domain, weight in entries], indent=1) + "\n"
 
 
-class TextFiles:
-    """Writes each region's documents as `{id, text}` lines. No file stays open, since there may be hundreds."""
-
-    def __init__(self, load_tokenizer: Callable[[], Any]) -> None:
-        self.load_tokenizer = load_tokenizer
-
-    def add(self, stem: Path, ids: Sequence[str], texts: Sequence[str]) -> int:
-        """Gives the number of tokens, or 0 if it does not count them."""
-        with open(f"{stem}.jsonl", "ab") as file:
-            file.writelines(orjson.dumps(as_record(id, text)) + b"\n" for id, text in zip(ids, texts, strict=True))
-        return 0
-
-    def finish(self, stem: Path) -> None:
-        """After the region's last document."""
-
-
-class TokenArrays(TextFiles):
-    """OLMo-core's: bare token ids, with no header, in the narrowest type that holds the vocabulary."""
-
-    def _type(self) -> np.dtype[Any]:
-        return np.min_scalar_type(len(self.load_tokenizer()) - 1)
-
-    def _append(self, path: str, texts: Sequence[str]) -> list[int]:
-        tokenizer = self.load_tokenizer()
-        if (end := tokenizer.eos_token_id) is None:
-            raise CapprovError("the model's tokenizer has no end-of-text token to put between documents")
-        kind = self._type()
-        encoded = (np.asarray(ids, kind) for ids in whole_documents(tokenizer, texts))
-        documents = [ids if end in ids[-1:] else np.append(ids, kind.type(end)) for ids in encoded]
-        with open(path, "ab") as file:
-            np.concatenate(documents).tofile(file)
-        return list(map(len, documents))
-
-    def add(self, stem: Path, ids: Sequence[str], texts: Sequence[str]) -> int:
-        return sum(self._append(f"{stem}.npy", texts))
-
-
-class IndexedTokens(TokenArrays):
-    """Megatron-LM's `.bin` and `.idx`, with one sequence for each document."""
-
-    def _type(self) -> np.dtype[Any]:
-        return np.dtype("uint16" if len(self.load_tokenizer()) <= 2**16 else "int32")
-
-    def add(self, stem: Path, ids: Sequence[str], texts: Sequence[str]) -> int:
-        lengths = self._append(f"{stem}.bin", texts)
-        with open(f"{stem}.idx", "ab") as file:  # until `finish`, it holds the lengths alone
-            np.array(lengths, "<i4").tofile(file)
-        return sum(lengths)
-
-    def finish(self, stem: Path) -> None:
-        lengths, kind = np.fromfile(f"{stem}.idx", "<i4"), self._type()
-        starts = (lengths.cumsum(dtype="<i8") - lengths) * kind.itemsize
-        with open(f"{stem}.idx", "wb") as file:
-            file.write(
-                struct.pack("<9sQBQQ", b"MMIDIDX", 1, _MEGATRON_TYPES[kind.name], len(lengths), len(lengths) + 1)
-            )
-            for array in (lengths, starts, np.arange(len(lengths) + 1, dtype="<i8")):
-                array.tofile(file)
-
-
 @dataclass(frozen=True)
 class Trainer:
-    describe: Callable[[Sequence[Source], float], str]
-    files: type[TextFiles] = TextFiles
-    names_files: bool = True
+    describe: Callable[[Blend], tuple[str, str]]
+    """Gives its configuration, and what else it must be told."""
+    form: type[Lines]
+    extra_tokens: int = 0
+    """What a file needs beyond whole sequences."""
 
 
 TRAINERS = {
     "olmo-core": Trainer(olmo_core, TokenArrays),
-    "megatron": Trainer(megatron, IndexedTokens),
-    "levanter": Trainer(levanter),
-    "weborganizer": Trainer(weborganizer, names_files=False),
+    "megatron": Trainer(megatron, IndexedTokens, extra_tokens=1),  # its last sequence needs a next token
+    "levanter": Trainer(levanter, LevanterLines),
 }

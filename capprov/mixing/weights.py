@@ -5,7 +5,6 @@ natural mixture repeats all regions alike and has no effect, so it meets every c
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,21 +20,18 @@ _MARGIN, _DEAREST = 1e-6, 1e3
 """A protected effect is held this far above 0, so that the solver's tolerance cannot leave it below, at this price."""
 
 
-@dataclass(frozen=True)
-class Standing:
-    """How each region serves one benchmark, against the natural mixture and in standard deviations of the true map.
+def pull_of(lead: Array) -> Array:
+    """Of a lead in standard deviations of the true map. Returns diminish, so the tails are damped."""
+    return STRENGTH * np.arcsinh(lead)
 
-    A region without a score has 0.
+
+def averaged_where_alike(z: Array, available: Array, leads: Sequence[Array]) -> Array:
+    """`z`, with one mean for all regions that have the same `leads`, so that protecting it moves none by its noise.
+
+    Such regions then keep their proportions, and so a mixture has the same effect by either z.
     """
-
-    z: Array
-    error: Array
-
-    @property
-    def pull(self) -> Array:
-        """A region within its own error of the average barely counts. Returns diminish, so the tails are damped."""
-        sure = np.divide(self.z**2, self.z**2 + self.error**2, out=np.zeros(len(self.z)), where=self.z != 0)
-        return STRENGTH * np.arcsinh(sure * self.z)
+    groups = np.unique(np.round(leads, 9), axis=1, return_inverse=True)[1].ravel()
+    return (np.bincount(groups, available * z) / np.bincount(groups, available))[groups]
 
 
 def mixture_weights(

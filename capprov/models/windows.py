@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from capprov.files.tokenized import Tokenized
+from capprov.messages.secrets import masked
 from capprov.models.tokens import LONG_TEXT_CHARS, Example, encode_documents, whole_documents
 
 _CONTEXT_SHARE = 4
@@ -59,9 +60,9 @@ class WindowReader:
         return earliest if self.seed is None else rng.randint(earliest, latest)
 
     def stretch(self, doc_id: str, text: str) -> str:
-        """The text from where its window starts."""
+        """The text from where its window starts, for people to read. A window may start inside a URL's secret."""
         [example] = self.examples([doc_id], [text])
-        return text[self.token_bounds(text, example)[0] :] if example.start else text
+        return masked(text)[self.token_bounds(text, example)[0] if example.start else 0 :]
 
     def token_bounds(self, text: str, example: Example) -> list[int]:
         """Where in the text the window starts, and then where each of its tokens ends.

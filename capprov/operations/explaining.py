@@ -9,6 +9,7 @@ from capprov.files.database import connect
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, suggest
+from capprov.messages.secrets import masked
 from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
 from capprov.schemas.rows import Row
 from capprov.stages.analysis.matrices import Captions
@@ -44,7 +45,7 @@ def explain_document(pipeline: Pipeline, doc_id: str, benchmark: str | None) -> 
         row["query_id"]: row for row in Reader(pipeline, BenchmarkResults)[key].table("benchmark_queries").to_pylist()
     }
     queries = [
-        {"query_id": ids[row], "score": score} | {part: asked[ids[row]][part] for part in ("prompt", "completion")}
+        {"query_id": ids[row], "score": score} | {key: masked(asked[ids[row]][key]) for key in ("prompt", "completion")}
         for rows, stored in stored_gradients(gradients)
         for row, score in zip(
             rows.tolist(), dots(metric.vectors(stored.to(engine.device)), vector).mean((1, 2)).tolist(), strict=True
@@ -60,7 +61,7 @@ def explain_document(pipeline: Pipeline, doc_id: str, benchmark: str | None) -> 
     if example.labelled < len(tokens) - 2:
         notes.append(f"{example.labelled:,} tokens carry loss. The others have a part only as their context.")
     return {
-        "doc_id": doc_id,
+        "doc_id": masked(doc_id),
         "benchmark": name,
         **labels,
         "score": score,

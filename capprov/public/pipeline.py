@@ -13,6 +13,7 @@ import pyarrow as pa
 from pydantic import ValidationError
 
 from capprov import stages
+from capprov.exports.destinations import require_apart_from_inputs
 from capprov.graph import pipeline
 from capprov.messages import CapprovError, NotBuilt, suggest
 from capprov.operations.freshness import reading
@@ -104,6 +105,7 @@ class Pipeline(pipeline.Pipeline):
             path = Path(out).expanduser()
             if os.path.realpath(path) in {os.path.realpath(file.path) for own in data_sets.values() for file in own}:
                 raise CapprovError(f"{out} is among the files to score. Write the scores elsewhere.")
+            require_apart_from_inputs(self, [path])
             with table_file(path, NEW_SCORES) as write:
                 return Scores(None, score_data_sets(self, data_sets, write, text_field, id_field))
 
@@ -112,7 +114,7 @@ class Pipeline(pipeline.Pipeline):
         from capprov.operations.explaining import explain_document
 
         with self._needing_results():
-            return Explanation(explain_document(self, str(doc_id), benchmark))
+            return Explanation(explain_document(self, str(doc_id), benchmark), self)
 
     def compare(self, other: Pipeline | str | Path) -> Comparison:
         """What moved from this study to another of the same sample. A study file is opened on this one's store."""

@@ -8,9 +8,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from capprov.files.storage import Folder
+from capprov.exports.destinations import require_apart_from_inputs
+from capprov.files.publishing import write_text
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, suggest
+from capprov.operations.freshness import reading
 from capprov.schemas.requests import PASSAGE_PARTS, QUERY_SCORES, TOKEN_PARTS
 from capprov.schemas.rows import Row
 from capprov.study.mixing import MixtureSettings
@@ -25,12 +27,22 @@ class Mixture:
     _settings: MixtureSettings = field(repr=False)
     _pipeline: Pipeline = field(repr=False)
 
-    def export(self, format: str = "csv", documents: str | Path | None = None) -> str:
-        """The mixture as a trainer reads it. With `documents`, a new folder, it writes the chosen documents there."""
-        from capprov.exports.mixtures import mixture_text
+    def export(
+        self,
+        format: str = "csv",
+        documents: str | Path | None = None,
+        sequence_length: int | None = None,
+        out: str | Path | None = None,
+    ) -> str:
+        """The mixture as a trainer reads it, which also goes to the file `out`.
 
-        folder = Path(documents).expanduser() if documents else None
-        return mixture_text(self._pipeline, self.weights, self._settings.max_repeats, format, folder)
+        With `documents`, a new folder, it writes the training data there. The default `sequence_length` is 4,096.
+        """
+        from capprov.exports.mixtures import MixtureExport
+
+        folder, file = (Path(path).expanduser() if path else None for path in (documents, out))
+        with reading(self._pipeline, []):  # `mix` has already said whether the inputs have changed
+            return MixtureExport(self._pipeline, self._settings, format, sequence_length).text(folder, file)
 
     def _repr_html_(self) -> str:
         return "".join(f"<p>{escape(note)}</p>" for note in self.notes) + str(self.weights.to_pandas()._repr_html_())
@@ -59,7 +71,8 @@ class Scores:
 
 
 class Explanation:
-    def __init__(self, found: Row) -> None:
+    def __init__(self, found: Row, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
         self._found, self.score, self.percentile = found, found["score"], found["percentile"]
         self.tokens = pa.Table.from_pylist(found["tokens"], TOKEN_PARTS)
         self.passages = pa.Table.from_pylist(found["passages"], PASSAGE_PARTS)
@@ -85,16 +98,17 @@ class Explanation:
 
     def save(self, path: str | Path) -> None:
         """As HTML or JSON, by the file's ending."""
-        path = explanation_path(path)
+        path = explanation_path(self._pipeline, path)
         head = '<!doctype html>\n<meta charset="utf-8">\n<meta name="viewport" content="width=device-width">\n'
         page = f"{head}<title>capprov explain</title>\n{self._repr_html_()}\n"
-        Folder(path.parent).write(path.name, (self.to_json() if path.suffix.lower() == ".json" else page).encode())
+        write_text(path, self.to_json() if path.suffix.lower() == ".json" else page)
 
 
-def explanation_path(path: str | Path) -> Path:
+def explanation_path(pipeline: Pipeline, path: str | Path) -> Path:
     if Path(path).suffix.lower() not in (".html", ".htm", ".json"):
         raise CapprovError(f"{path}: name a file that ends in .html or .json")
-    return Path(path).expanduser()
+    require_apart_from_inputs(pipeline, [path := Path(path).expanduser()])
+    return path
 
 
 @dataclass(frozen=True)

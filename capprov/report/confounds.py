@@ -108,6 +108,7 @@ def _subset_table(inputs: ReportInputs) -> list[Block]:
 
 
 def confounds_section(inputs: ReportInputs) -> Section:
+    left_out = inputs.rows("left_out_documents")
     findings = [f"{name}: {inputs.warnings[name]}" for name in inputs.study.benchmarks if name in inputs.warnings]
     if named := [
         f"{name} (r = {signed(r)})" for name in inputs.study.query_sets if (r := length_confound(inputs, name))
@@ -115,8 +116,15 @@ def confounds_section(inputs: ReportInputs) -> Section:
         findings.append(
             f"Length may confound the map of {listing(named)}: its bins' scores follow their documents' length."
         )
-    if flagged := {row["doc_id"] for row in inputs.rows("contamination")}:
-        findings.append(f"Benchmark items appear in {count(len(flagged), 'scored document')}.")
+    if flagged := sum(row["holds_item"] for row in left_out):
+        findings.append(f"Test items appear in {count(flagged, 'scored document')}.")
+    if copies := len(left_out) - flagged:
+        findings.append(f"The text of another document is repeated by {count(copies, 'scored document')}.")
+    if left_out:
+        findings.append(
+            "These count for nothing in the verdicts, their maps and the mixtures. The paper's figures keep them: "
+            "masses, contrasts, consensus, wording and unlearning. The table left_out_documents lists them."
+        )
     clear = "No benchmark's accuracy is in doubt, no map follows length, and no copy of an item was found."
     templated, template_blocks = _template_check(inputs)
     blocks = [_gate_table(inputs), *_subset_table(inputs), *template_blocks, *score_blocks(inputs)]

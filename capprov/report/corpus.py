@@ -124,7 +124,8 @@ def _scope_findings(inputs: ReportInputs) -> Iterator[str]:
         yield (
             f"{_read_share(inputs)} That is corpus.file_share. Bin sizes and tokens count just those files: the whole "
             f"corpus has {scale:,.1f} times their bytes. Copies in the other files were not seen, so counts of copies "
-            "are too low, and a document with many copies is likelier to be drawn here than from the whole corpus."
+            "are too low, and a document with many copies is likelier to be drawn here than from the whole corpus. "
+            "Only mixtures scale the sizes up to the whole corpus."
         )
         if small:
             yield f"Each folder gives at least one file, which over-represents {count(small, 'small folder')}."

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from capprov.messages.secrets import masked, masked_url
 from capprov.report.sections import Block, Folded, Marked, ReportInputs, Section
 from capprov.report.tables import Columns, tabulate
 from capprov.report.wording import number
@@ -15,6 +16,7 @@ _STRONGEST = 10
 
 
 def _cut(text: str, length: int) -> str:
+    text = masked(text)
     return text if len(text) <= length + 1 else f"{text[:length]}…"
 
 
@@ -27,7 +29,7 @@ def _strongest_documents(inputs: ReportInputs, name: str) -> list[Block]:
     columns: Columns = [
         ("Score", "{score:+.2g}"),
         ("Bin", inputs.bin_name),
-        ("Document", lambda row: row["doc_id"] + " (holds a benchmark item)" * (row["doc_id"] in copies)),
+        ("Document", lambda row: masked(row["doc_id"]) + " (holds a benchmark item)" * (row["doc_id"] in copies)),
         ("It starts", lambda row: _cut(row["excerpt"], inputs.study.report.excerpt_chars)),
     ]
     note = f"The {len(rows):,} strongest candidates, for and against, were scored again without the sketch."
@@ -36,11 +38,12 @@ def _strongest_documents(inputs: ReportInputs, name: str) -> list[Block]:
 
 
 def _marked_documents(inputs: ReportInputs, name: str) -> list[Marked]:
-    marked = []
+    marked, copies = [], {row["doc_id"] for row in inputs.rows("contamination", benchmark=name)}
     for rows in grouped(inputs.rows("passages", benchmark=name), "doc_id").values():
         whole = sum(abs(row["part"]) for row in rows) or 1
-        title = f"{rows[0]['place']}. {inputs.bin_name(rows[0])} · {rows[0]['doc_id']}"
-        marked.append(Marked(title, [(row["text"], row["part"] / whole) for row in rows]))
+        title = f"{rows[0]['place']}. {inputs.bin_name(rows[0])} · {masked(rows[0]['doc_id'])}"
+        title += " (holds a benchmark item)" * (rows[0]["doc_id"] in copies)
+        marked.append(Marked(title, [(masked(row["text"]), row["part"] / whole) for row in rows]))
     return marked
 
 
@@ -85,7 +88,7 @@ def cell_documents(inputs: ReportInputs) -> dict[str, Any]:
     return {
         "cells": cells,
         "documents": [
-            [doc_id, _cut(row["url"] or "", _LONGEST_URL), _cut(row["excerpt"], length)]
+            [masked(doc_id), _cut(masked_url(row["url"] or ""), _LONGEST_URL), _cut(row["excerpt"], length)]
             for doc_id, row in documents.items()
         ],
         "shortened": len(kept) < len(rows) or any(len(row["excerpt"]) > length + 1 for row in kept),

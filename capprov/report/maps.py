@@ -24,7 +24,7 @@ def _z_text(row: Row) -> str:
 
 
 def _map_figure(inputs: ReportInputs, name: str) -> Figure:
-    sizes = {row["bin_id"]: row["doc_count"] for row in inputs.rows("bin_matrices", benchmark=name)}
+    sizes = {row["bin_id"]: row["doc_count"] - row["left_out"] for row in inputs.rows("bin_matrices", benchmark=name)}
 
     def detail(row: Row) -> str:
         clear = "clear of the noise" if row["named"] else "not clear of the noise"

@@ -53,8 +53,8 @@ def mixtures_section(inputs: ReportInputs) -> Section:
         lead = f"moves {moved:.1%} of the tokens" if raised else "is the natural one"
         findings.append(f"The mixture {name}, for {listing(settings.targets)}, {lead}.")
         caption = (
-            "Weight over the corpus's own. 1 is twice as much, and −1 half as much. A mixture hedges: it also leans a "
-            "little towards regions that are not clear of the noise."
+            "Weight over the corpus's own. 1 is twice as much, and −1 half as much. Regions that are not clear "
+            "of the noise all change alike."
         )
         chart, unit = mixture_chart(inputs.taxonomy, weights), "In standard deviations of each map, per token."
         blocks += [

@@ -1,17 +1,15 @@
 """The section that says exactly how the results were made."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import yaml
 
+from capprov.messages.secrets import masked_url
 from capprov.report.sections import Block, Code, Folded, ReportInputs, Section, Table
 from capprov.study import Study
 
 _NO_EFFECT_ON_RESULTS = {"batch_tokens", "checkpoint_seconds"}
-# A secret key may hold a slash. Digits after the colon are a port, and a later @ then starts a revision.
-_CREDENTIALS = re.compile(r"://(?:[^/]*|[^/:]*:(?!\d+/)[^@]*)@")
 
 
 def public_location(text: str, publishing: bool = False) -> str:
@@ -20,7 +18,7 @@ def public_location(text: str, publishing: bool = False) -> str:
     For publishing, a URL loses its host and folders too.
     """
     if "://" in text:
-        text = _CREDENTIALS.sub("://", text).partition("?")[0]
+        text = masked_url(text)
     if text.startswith(("/", "file://")) or (publishing and "://" in text):
         return f"…/{text.rstrip('/').rpartition('/')[2]}"
     return text

@@ -3,18 +3,14 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import median
 
 from capprov.report.confounds import length_confound, template_share
 from capprov.report.forgetting import Ruling, ruling
 from capprov.report.regions import Region, by_level, named_regions, support_text
 from capprov.report.sections import ReportInputs, markdown_text
 from capprov.report.trust import LEVELS, blind_spots, level_rows, remedy, rest_text, unmeasured_text
-from capprov.report.wording import count, grade, listing, printable
+from capprov.report.wording import grade, listing, printable
 from capprov.schemas.rows import Row
-
-_ENOUGH_COPIES = 0.01
-"""Of a bin's documents. Fewer copies of a benchmark's items could hardly move even one bin."""
 
 
 @dataclass(frozen=True)
@@ -89,10 +85,6 @@ def _doubts(inputs: ReportInputs, name: str, grid: Row) -> Iterator[str]:
         yield f"The prompt's template alone gives {share:.0%} of the map."
     if length_confound(inputs, name):
         yield "The scores follow the documents' length."
-    copies = {row["doc_id"] for row in inputs.rows("contamination", benchmark=name)}
-    sizes = [row["doc_count"] for row in inputs.rows("bin_matrices", benchmark=name) if row["doc_count"]]
-    if copies and len(copies) >= _ENOUGH_COPIES * median(sizes):
-        yield f"Its items appear in {count(len(copies), 'scored document')}."
 
 
 def _why_none(inputs: ReportInputs, grid: Row) -> str:

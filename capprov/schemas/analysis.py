@@ -24,6 +24,7 @@ BIN_MATRICES = table(
     real("pooled_score", "The mean, shrunk towards what its topic and format predict. It needs two documents a bin."),
     real("pooled_zscore", "Its distance from the average bin, in standard deviations of the map without noise."),
     *interval("The lower end of the pooled score's interval.", "pooled_"),
+    count("left_out", "Its documents that hold a test item or are copies. Only the pooled columns leave them out."),
 )
 
 DECISIONS = {
@@ -91,7 +92,7 @@ STABILITY = {
         real("projections", "The same for the random projections."),
         text("limited_by", "The noise source to reduce first; null for a reliable map."),
         real("growth", "How many times as many of that source would bring its own figure to 0.8."),
-        column("usable", pa.bool_(), "Whether it differs from noise at this level, so that a mixture follows it."),
+        column("usable", pa.bool_(), "Whether it differs from noise at this level, as a whole or in one region."),
         text("rest", "For `grid`: the verdict on the bins that are not named, without those that are."),
     ),
     "map_agreement": table(

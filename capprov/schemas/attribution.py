@@ -12,6 +12,13 @@ PLACE = column("place", pa.int32(), "1 for the strongest on its side.")
 
 DOCUMENT_SCORES = table(DOC_ID, BENCHMARK, SCORE, *BIN, TOKEN_COUNT, RANK, WAVE, PROJECTION_SCORES)
 EXCLUDED_DOCUMENTS = table(DOC_ID, text("reason", "Why it has no score."))
+LEFT_OUT_DOCUMENTS = table(
+    DOC_ID,
+    *BIN,
+    TOKEN_COUNT,
+    column("holds_item", pa.bool_(), "Whether it holds a test item. The table `contamination` says which."),
+    text("copy_of", "The first scored document of its bin with the same text, if that is another."),
+)
 TOP_DOCUMENTS = table(BENCHMARK, SIDE, PLACE, DOC_ID, SCORE, *BIN)
 QUERY_TOP_DOCUMENTS = table(BENCHMARK, QUERY_ID, SIDE, PLACE, DOC_ID, SCORE, *BIN)
 _EXCERPT = [text("url", "The document's address."), text("excerpt", "The start of what was scored of its text.")]
@@ -78,3 +85,5 @@ halves       [2, bins]        its mean score over the documents of even and of o
 counts       [2, bins]        documents in each half
 cells        [G, P, 2, bins]  the mean score of query group g (row % G, G = min(queries, 8)), by projection and half
 """
+KEPT_BIN_ARRAYS = "kept.safetensors"
+"""The same without the documents of `left_out_documents`. Only a probe has it, and only if there are any."""

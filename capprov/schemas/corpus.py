@@ -1,6 +1,7 @@
 """Tables of the corpus stages."""
 
 from collections.abc import Container, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import orjson
 import pyarrow as pa
 
 from capprov.files.tokenized import with_ids
-from capprov.schemas import AXIS, BIN, DOC_ID, TOKEN_COUNT, TOPIC, column, count, real, table, text
+from capprov.schemas import AXIS, BIN, BIN_ID, DOC_ID, TOKEN_COUNT, TOPIC, column, count, real, table, text
 
 DOCUMENTS_FILE = "documents.jsonl"
 """In each `working_set` and `preconditioner_sample` partition: `{id, text, url}` lines in the order of its table.
@@ -128,6 +129,11 @@ PRECONDITIONER_SAMPLE = table(
 
 _DOC_COUNT = count("doc_count", "Unique documents in the corpus.")
 
+TEXT_COPIES = table(
+    TEXT_HASH,
+    text("first_id", "The first document of the corpus with this text. Mixtures have only that one."),
+    count("copies", "Documents with this text, each under its own id."),
+)
 CORPUS_STATISTICS = {
     "corpus_bins": table(
         *BIN,
@@ -137,6 +143,13 @@ CORPUS_STATISTICS = {
         count("sampled", "Documents in the working set."),
         count("stratified", "Documents that an equal quota for each bin draws."),
         count("proportional", "Documents that a proportional draw of the same total gives."),
+    ),
+    "text_copies": TEXT_COPIES,
+    "corpus_supply": table(
+        BIN_ID,
+        column("drawable", pa.bool_(), "Whether these documents reach the token floor, and so could be scored."),
+        count("doc_count", "Distinct texts in the whole corpus, with the files that `corpus.file_share` left unread."),
+        _TOKENS,
     ),
     "corpus_summary": table(text("statistic", "Its name."), real("value", "Its value.")),
     "corpus_marginals": table(
@@ -168,6 +181,15 @@ CORPUS_STATISTICS = {
         count("max", "The maximum of the tokens in a document."),
     ),
 }
+
+
+@dataclass(frozen=True)
+class Record:
+    """A row of the corpus, on its way into training data."""
+
+    fields: dict[str, Any]
+    texts: list[str]
+    """What the model reads of it: one document, or several if it is packed."""
 
 
 def stored_documents(path: Path, rows: Container[int] | None = None) -> Iterator[dict[str, Any]]:

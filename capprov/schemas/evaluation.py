@@ -65,6 +65,7 @@ BENCHMARK_METRICS = table(
     *WILSON,
     CHANCE,
 )
+UNDRAWN_ITEMS = table(BENCHMARK, QUERY_ID, text("question", "As it was read."), text("answer", "The gold answer."))
 CONTAMINATION = table(
     DOC_ID,
     BENCHMARK,

@@ -7,19 +7,20 @@ from capprov.schemas import BENCHMARK, column, count, real, table, text
 WEIGHTS = table(
     text("topic", "The topic's slug; null in a mixture of formats, and for the documents that have no bin."),
     text("format", "The same for the format."),
-    real("natural_weight", "The region's share of the deduplicated corpus's tokens."),
+    real("natural_weight", "The region's share of the corpus's tokens, with the copies of a text counted once."),
     real("weight", "Its share of the budget. The weights sum to 1."),
     count("tokens", "That share in tokens."),
     real("repeats", "How many times that reads the region."),
     count("documents", "About how many documents that is, counting repeats."),
     count("corpus_tokens", "The region's tokens in the corpus."),
     text("status", "`scored`; or `unsampled` or `unlabelled`, which keep their natural weight."),
+    count("unscored_tokens", "Of `tokens`, those that keep their natural share since no score speaks for them."),
 )
 EFFECTS = table(
     BENCHMARK,
     text("role", "`target`, `protected`, or null."),
     real("effect", "The change in a token's mean pooled score, in standard deviations of the map without noise."),
-    column("too_noisy", pa.bool_(), "Whether the map cannot be told from noise. Such a target moves no weight."),
+    column("too_noisy", pa.bool_(), "Whether no region is clear of the map's noise. Such a target moves no weight."),
 )
 _MIXTURE = text("mixture", "Its name in the study.")
 MIXTURES = {

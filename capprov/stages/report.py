@@ -22,6 +22,7 @@ from capprov.stages.analysis.scores import BinDocuments, ScoreDistributions
 from capprov.stages.analysis.trust import Contrasts, Correctness, Stability
 from capprov.stages.analysis.waves import WaveReliability
 from capprov.stages.attribution.exact import ExactScores
+from capprov.stages.attribution.left_out import LeftOut
 from capprov.stages.attribution.passages import Passages
 from capprov.stages.corpus.estimates import BinEstimates
 from capprov.stages.corpus.sampling import WorkingSetManifest
@@ -89,6 +90,7 @@ class _Sources(Inputs):
     estimates = Input(BinEstimates, optional=True)
     gate = Input(BenchmarkGate)
     contamination = Input(Contamination)
+    left_out = Input(LeftOut)
     maps = Input(BinMatrices)
     stability = Input(Stability)
     contrasts = Input(Contrasts)
@@ -118,7 +120,7 @@ class Report(Stage):
     """
 
     name = "report"
-    version = 5
+    version = 6
     tables = {"verdicts": VERDICTS, "unlearning_verdicts": UNLEARNING_VERDICTS, "findings": FINDINGS}
     pages = (REPORT_FILE,)
     announces = True

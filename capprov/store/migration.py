@@ -16,6 +16,7 @@ from capprov.store.ledger import Ledger
 from capprov.study.loading import Key, StudyFile
 
 LEFT_OUT = {
+    "behaviour": False,
     "blank": "auto",
     "chat_template": True,
     "encoding": None,

@@ -179,6 +179,8 @@ class BenchmarkSettings(Settings):
     """A file of solved examples, used in order: in the benchmark's layout, or `{question, choices, answer}` JSONL."""
     shots_split: str | None = None
     """The split of a Hub data set that holds the solved examples."""
+    behaviour: bool = False
+    """True for examples of a behaviour that you trace. They are no test items, so documents that hold them count."""
     tier: Tier | None = None
     """The highest tier that the gate may give."""
     domain: str | None = None
@@ -249,6 +251,11 @@ class BenchmarkSettings(Settings):
     def variant_of(self) -> str | None:
         """The benchmark that this query set repeats, if `queries.compare_variants` added it."""
         return None
+
+    @property
+    def is_test(self) -> bool:
+        """Whether its items must stay out of training data. A variant only repeats those of its benchmark."""
+        return not (self.behaviour or self.variant_of)
 
     @property
     def is_template(self) -> bool:

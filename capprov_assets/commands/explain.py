@@ -23,8 +23,9 @@ def explain(
     study, ids = (arguments[0], arguments[1:]) if len(arguments) > 1 else study_and_rest(arguments, "DOC_ID")
     if len(ids) > 1:
         raise CapprovError("give one study and one document id. Quote an id that holds spaces.")
-    paths = [explanation_path(path) for path in out or ()]
-    explanation = open_study(study, root).explain(ids[0], benchmark)
+    pipeline = open_study(study, root)
+    paths = [explanation_path(pipeline, path) for path in out or ()]
+    explanation = pipeline.explain(ids[0], benchmark)
     for path in paths:
         explanation.save(path)
     print(explanation.to_json().rstrip() if as_json else explanation)

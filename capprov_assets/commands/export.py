@@ -8,7 +8,7 @@ import typer
 from capprov import exports, open_study
 from capprov_assets.commands.options import RootOption, StudyArgument
 
-_KINDS = "; ".join(f"{kind}: {description}" for kind, (_, description) in exports.EXPORTS.items())
+_KINDS = "; ".join(f"{kind}: {one.description}" for kind, one in exports.EXPORTS.items())
 
 
 def export(

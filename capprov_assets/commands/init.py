@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from capprov import CapprovError
-from capprov.files.storage import atomic_file
+from capprov.files.publishing import write_text
 from capprov.messages import console
 from capprov.stages.example import STUDY_FILE
 from capprov_assets.commands.options import EncodingOption
@@ -54,7 +54,6 @@ def init(
         if path.exists() and (path == study or path.read_bytes() != text.encode()):
             raise CapprovError(f"{path} exists. Name another study file, or remove it.")
     for path, text in files.items():
-        with atomic_file(path) as temporary:
-            temporary.write_text(text, encoding="utf-8")
+        write_text(path, text)
         print(path)
     console.print(f"Next: capprov plan {shlex.quote(str(study))}, then capprov run {shlex.quote(str(study))}")

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from capprov import CapprovError, open_study
-from capprov.files.storage import Folder
 from capprov.messages import console
 from capprov.report.wording import signed, text_table
 from capprov_assets.commands.options import RootOption, StudyArgument
@@ -34,7 +33,11 @@ def mix(
     ] = "csv",
     out: Annotated[Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Default: stdout.")] = None,
     documents: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write the chosen documents to this new folder, in that format.")
+        Path | None, typer.Option(metavar="DIR", help="Write the training data to this new folder, in that format.")
+    ] = None,
+    sequence_length: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The trainer's. Regions too small for it share a file. Default: 4096."),
     ] = None,
     root: RootOption = None,
 ) -> None:
@@ -42,8 +45,6 @@ def mix(
     from capprov.exports.mixtures import format_named
 
     pipeline, format = open_study(study, root), format_named(format)
-    if out and pipeline.file and out.resolve() == pipeline.file.resolve():
-        raise CapprovError(f"--out {out} is the study file. Write the mixture elsewhere.")
     options = {"max_repeats": max_repeats, "protect": protect, "by": by}
     given = {name: value for name, value in options.items() if value is not None}
     if mixture and (given or target or tokens):
@@ -54,10 +55,8 @@ def mix(
         made = pipeline.mix(_weighted(target, pipeline.study.query_sets), tokens, **given)  # type: ignore[arg-type]
     else:
         raise CapprovError(f"give --tokens, and a --target from: {', '.join(pipeline.study.query_sets)}")
-    text = made.export(format, documents)
-    if out:
-        Folder(out.parent).write(out.name, text.encode())
-    else:
+    text = made.export(format, documents, sequence_length, out)
+    if not out:
         print(text, end="")
     effects = [
         [row["benchmark"], row["role"] or "", "too noisy" if row["too_noisy"] else signed(row["effect"])]

@@ -33,9 +33,7 @@ def test_it_is_the_posterior_of_the_dense_model(monkeypatch, shape):
         stats.zscore(rng.normal(size=len(bins))),
         BinNoise(rng.uniform(0.3, 1, len(bins)), np.r_[0.1, 0.3, 0.05]),
     )
-    kinds = [
-        members @ members.T for members in (bins.members("topic")[1], bins.members("format")[1], np.eye(len(bins)))
-    ]
+    kinds = [np.equal.outer(labels, labels).astype(float) for labels in (bins.topics, bins.formats, bins.ids)]
     error = np.diag(noise.documents) + np.tensordot(noise.shared, kinds, 1)
     weights, means, squares = [], [], []
     for chosen in np.stack(np.meshgrid(sizes, sizes, sizes), -1).reshape(-1, 3):

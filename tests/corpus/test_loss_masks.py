@@ -234,7 +234,7 @@ def test_texts_that_are_read_alike_are_one_piece_of_evidence(tmp_path, tiny_mode
     pipeline = open_study(write_study(tmp_path, tiny_model, **sections), tmp_path / "store")
     pipeline.run("bin_matrices")
 
-    variance = noisy_map(MapEvidence(pipeline).of("alpha"), 2000).sources["documents"].variance
+    variance = noisy_map(MapEvidence(pipeline).splits.of("alpha"), 2000).sources["documents"].variance
     scores = pipeline.table("document_scores").to_pandas().query("benchmark == 'alpha'").groupby("bin_id").score.var()
     assert scores.iloc[0] < 1e-10
     assert variance[1:] == pytest.approx(scores.iloc[1:] / 24, rel=0.2)

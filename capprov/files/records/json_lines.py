@@ -1,9 +1,11 @@
 """JSON Lines, and files that hold one JSON array of objects."""
 
+import base64
 import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import date, time
 from typing import Any
 
 import orjson
@@ -95,3 +97,18 @@ def _places(text: str, count: int) -> Sequence[int]:
         lines.append(line)
         end = decoder.raw_decode(text, start)[1]
     return lines
+
+
+def as_line(record: dict[str, Any]) -> bytes:
+    """orjson would turn NaN into null, and refuse an integer beyond 64 bits."""
+    return json.dumps(record, ensure_ascii=False, default=_as_text).encode() + b"\n"
+
+
+def _as_text(value: Any) -> str:
+    """For the types that Parquet has and JSON lacks."""
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, date | time) else str(value)

@@ -42,8 +42,9 @@ def contrast_benchmarks(pipeline: Pipeline, draws: int, seed: int) -> dict[str, 
     maps = {name: z for name, z in evidence.column("zscore").items() if name in pipeline.study.benchmarks}
     if not (maps := {name: z for name, z in maps.items() if np.isfinite(z).any()}):
         raise CapprovError(f"the study {pipeline.study.name!r} has no map with two bins of different scores")
-    noisy = {name: noisy_map(evidence.of(name), analysis.draws, analysis.seed, name).standardized() for name in maps}
-    tests = delta_noise(noisy, evidence.bins[evidence.of(next(iter(maps))).filled])
+    whole = {name: evidence.splits.of(name, keep_all=True) for name in maps}
+    noisy = {name: noisy_map(one, analysis.draws, analysis.seed, name).standardized() for name, one in whole.items()}
+    tests = delta_noise(noisy, evidence.bins[next(iter(whole.values())).filled])
     return compare_maps(maps, evidence.bins, tests, draws, seed)
 
 
@@ -58,7 +59,7 @@ def compare_studies(first: Pipeline, second: Pipeline, draws: int, seed: int) ->
         raise CapprovError("the two studies have no benchmark or probe of the same name")
     sides, rows = [MapEvidence(first), MapEvidence(second)], []
     for name in tracked("Comparing", names, "maps"):
-        before, after = (side.of(name) for side in sides)
+        before, after = (side.splits.of(name) for side in sides)
         try:
             found = movement(before, after, sides[0].bins, draws, seed)
             rows += [{"benchmark": name, **row} for row in found]

@@ -15,10 +15,11 @@ from capprov.analysis.resampling import Blocks, read_blocks
 from capprov.graph import STUDY, Facts, Input, Inputs, Reader, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import tracked
 from capprov.schemas.analysis import BIN_MATRICES
-from capprov.schemas.attribution import QUERY_BIN_ARRAYS
+from capprov.schemas.attribution import KEPT_BIN_ARRAYS, QUERY_BIN_ARRAYS
 from capprov.schemas.rows import Row, grouped, known
 from capprov.stages.analysis.scores import Scores
 from capprov.stages.attribution.documents import REPEATS_FILE, DocumentScores
+from capprov.stages.attribution.left_out import LeftOut
 from capprov.stages.attribution.probes import QueryBinScores
 from capprov.stages.corpus.statistics import CorpusStatistics
 from capprov.stages.evaluation.items import query_set_key
@@ -77,14 +78,37 @@ def topic_marginals(maps: Reader, benchmark: str) -> dict[str, float]:
     return {topic: fmean(known(rows, "zscore")) for (topic,), rows in filled.items()}
 
 
-def _evidence(scores: Scores, bin_scores: Reader, name: str, bins: int) -> Evidence:
-    """A probe without document scores has its documents in two blocks, the halves."""
-    blocks = scores.benchmarks.cached("blocks", lambda: read_blocks(scores.files, bins))
-    arrays = load_file(bin_scores[query_set_key(name)].file(QUERY_BIN_ARRAYS))
-    own = blocks.get(name) or Blocks(arrays["counts"], arrays["halves"].astype(float) * arrays["counts"])
-    if REPEATS_FILE in (output := scores.benchmarks.output).names:
-        own = replace(own, repeats=repeats_array(json.loads(output.file(REPEATS_FILE).read_text()), bins))
-    return Evidence(own, arrays["queries"], arrays["projections"], arrays.get("cells"))
+class _Splits(Inputs):
+    """Each query set's scores, split along the sources of noise."""
+
+    scores = Uses(Scores)
+    bin_scores = Input(QueryBinScores)
+    left_out = Input(LeftOut)
+    sets = Setting(STUDY.query_sets)
+
+    @stands_for(bin_scores, sets)
+    def _by_name(self) -> Recipe:
+        return {"query_sets": [(name, self.bin_scores[query_set_key(name)]) for name in self.sets]}
+
+    def of(self, name: str, keep_all: bool = False) -> Evidence:
+        """Without the left-out documents, unless `keep_all` asks for the paper's definition.
+
+        A probe without document scores has its documents in two blocks, the halves. A benchmark's noise from queries
+        and projections is measured on all documents either way.
+        """
+        stored = self.bin_scores[query_set_key(name)]
+        is_whole = keep_all or KEPT_BIN_ARRAYS not in stored.names
+        arrays = load_file(stored.file(QUERY_BIN_ARRAYS if is_whole else KEPT_BIN_ARRAYS))
+        counts = arrays["counts"]
+        blocks, repeats = self.left_out.cached(("blocks", keep_all), lambda: self._documents(counts.shape[1], keep_all))
+        own = blocks.get(name) or Blocks(counts, arrays["halves"].astype(float) * counts)
+        return Evidence(replace(own, repeats=repeats), arrays["queries"], arrays["projections"], arrays.get("cells"))
+
+    def _documents(self, bins: int, keep_all: bool) -> tuple[dict[str, Blocks], Array]:
+        left_out = [] if keep_all else self.left_out.table(LeftOut.name)["doc_id"].to_pylist()
+        counted = (self.scores.benchmarks if keep_all else self.left_out).output
+        repeats = json.loads(counted.file(REPEATS_FILE).read_text()) if REPEATS_FILE in counted.names else []
+        return read_blocks(self.scores.files, bins, left_out), repeats_array(repeats, bins)
 
 
 class BinMatrices(Stage):
@@ -95,32 +119,27 @@ class BinMatrices(Stage):
     """
 
     name = "bin_matrices"
-    version = 2
+    version = 3
     tables = {"bin_matrices": BIN_MATRICES}
 
-    scores = Uses(Scores)
-    bin_scores = Input(QueryBinScores)
-    sets = Setting(STUDY.query_sets)
+    splits = Uses(_Splits)
     corpus = Input(CorpusStatistics)
     captions = Uses(Captions)
-
-    @stands_for(bin_scores, sets)
-    def _by_name(self) -> Recipe:
-        return {"query_sets": [(name, self.bin_scores[query_set_key(name)]) for name in self.sets]}
 
     def build(self, out: Path) -> Facts:
         from capprov.analysis.pooling import pooled_columns
 
-        taxonomy = self.captions.taxonomy
-        totals = aggregate_scores(self.scores.files, taxonomy.size)
-        for name in self.sets.keys() - totals.keys():
-            sums = self.bin_scores[query_set_key(name)].table("bin_sum_scores").to_pylist()
+        taxonomy, splits = self.captions.taxonomy, self.splits
+        totals = aggregate_scores(splits.scores.files, taxonomy.size)
+        for name in splits.sets.keys() - totals.keys():
+            sums = splits.bin_scores[query_set_key(name)].table("bin_sum_scores").to_pylist()
             counts = np.nan_to_num(per_bin(sums, "doc_count", taxonomy.size)).astype(int)
             totals[name] = BinTotals(counts, counts * per_bin(sums, "mean_score", taxonomy.size))
         bins, rows = Bins.of(taxonomy), []
-        for name in tracked("Pooling", self.sets, "maps"):
+        left_out = np.bincount(splits.left_out.table(LeftOut.name)["bin_id"].to_numpy() - 1, minlength=len(bins))
+        for name in tracked("Pooling", splits.sets, "maps"):
             plain = bin_matrix_rows({name: totals[name]}, bins, corpus_counts(self.corpus))
-            pooled = pooled_columns(_evidence(self.scores, self.bin_scores, name, len(bins)), bins)
+            pooled = pooled_columns(splits.of(name), bins) | {"left_out": left_out}
             rows += [row | values_at(pooled, at) for at, row in enumerate(plain)]
         self.write_tables(out, bin_matrices=rows)
         counts, partial = next(iter(totals.values())).counts, {"partial": True} if self.captions.partial else {}
@@ -138,20 +157,16 @@ class Maps(Inputs):
 
     def column(self, column: str) -> dict[str, Array]:
         """One column of `bin_matrices` for each query set."""
-        rows, size = self.maps.rows("bin_matrices", ["benchmark", "bin_id", column]), self.taxonomy.size
-        return {name: per_bin((row for row in rows if row["benchmark"] == name), column, size) for name in self.sets}
+        by_name = grouped(self.maps.rows("bin_matrices", ["benchmark", "bin_id", column]), "benchmark")
+        return {name: per_bin(by_name[name,], column, self.taxonomy.size) for name in self.sets}
 
 
 class MapEvidence(Maps):
     """The maps, and each one's scores split along the sources of noise."""
 
-    scores = Uses(Scores, through=Maps.maps)
-    bin_scores = Input(QueryBinScores, through=Maps.maps)
+    splits = Uses(_Splits, through=Maps.maps)
 
-    def each(self, title: str) -> Iterator[tuple[str, Evidence]]:
+    def each(self, title: str, keep_all: bool = False) -> Iterator[tuple[str, Evidence]]:
         """One query set at a time."""
         for name in tracked(title, self.sets, "maps"):
-            yield name, self.of(name)
-
-    def of(self, name: str) -> Evidence:
-        return _evidence(self.scores, self.bin_scores, name, self.taxonomy.size)
+            yield name, self.splits.of(name, keep_all)

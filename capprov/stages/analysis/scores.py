@@ -52,6 +52,7 @@ class BinDocuments(Stage):
     """
 
     name = "bin_documents"
+    version = 2
     tables = {"bin_documents": BIN_DOCUMENTS}
     only_if = STUDY.report.include_documents
 

@@ -68,7 +68,7 @@ class Contrasts(_Resampling):
         benchmarks = {name: maps[name] for name in self.benchmarks}
         design = {name: place for name, place in self._places["design"] if any(place) and np.isfinite(maps[name]).any()}
         halves, noisy, registers = {}, {}, {}
-        for name, evidence in self.evidence.each("Contrasting"):
+        for name, evidence in self.evidence.each("Contrasting", keep_all=True):
             halves[name], filled = evidence.blocks.halves(), bins[evidence.filled]
             if np.isfinite(maps[name]).any():
                 z = noisy_map(evidence, draws, seed, name).standardized()
@@ -113,10 +113,10 @@ class Correctness(_Resampling):
         from capprov.analysis.correctness import correctness_tables
 
         bins, parts = self.evidence.bins, []
-        for name, evidence in self.evidence.each("Splitting by correctness"):
+        for name, evidence in self.evidence.each("Splitting by correctness", keep_all=True):
             answers = self.results[query_set_key(name)].table("benchmark_queries", ["query_id", "correct"]).to_pylist()
             by_id = {row["query_id"]: row["correct"] for row in answers}
-            ids = self.evidence.bin_scores[query_set_key(name)].table("query_bin_rows")["query_id"].to_pylist()
+            ids = self.evidence.splits.bin_scores[query_set_key(name)].table("query_bin_rows")["query_id"].to_pylist()
             queries, filled = evidence.queries[:, evidence.filled], bins[evidence.filled]
             parts.append(correctness_tables(name, queries, [by_id[id] for id in ids], filled, self.draws, self.seed))
         self.write_tables(out, **(tables := self._joined(parts)))

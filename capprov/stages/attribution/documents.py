@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from safetensors import safe_open
 from safetensors.numpy import load_file
@@ -119,15 +120,18 @@ class ScoredShards(Inputs):
             raise RuntimeError(f"shard_scores[{key}] does not list the documents of working_set[{key}] in their order")
         return documents.append_column("scored_tokens", scored["scored_tokens"])
 
-    def repeats(self, keys: list[str]) -> list[dict[str, Any]]:
+    def repeats(self, keys: list[str], left_out: pa.ChunkedArray | None = None) -> list[dict[str, Any]]:
         """For the bins of these shards that repeat a text: how often a document's text was read, on average."""
         parts = []
         for key in keys:
             with safe_open(self.shards[key].file("scores.safetensors"), "np") as file:
                 if "digests" in file.keys():  # noqa: SIM118
                     documents = self.documents(key).append_column("digests", pa.array(list(file.get_tensor("digests"))))
-                    parts.append(documents.select(["topic", "format", "bin_id", "digests", "scored_tokens"]))
-        return repeats_by_bin(pa.concat_tables(parts)) if parts else []
+                    parts.append(documents.select(["doc_id", "topic", "format", "bin_id", "digests", "scored_tokens"]))
+        if not parts:
+            return []
+        kept = pa.concat_tables(parts)
+        return repeats_by_bin(kept.filter(~pc.field("doc_id").isin(left_out)) if left_out else kept)
 
 
 class ScoredTexts(Inputs):

@@ -18,6 +18,7 @@ from capprov.models.loading import device, release_model
 from capprov.schemas import attribution as schemas
 from capprov.stages.attribution.documents import ScoredShards
 from capprov.stages.attribution.gradients import QueryGradients, QueryVectors, stored_gradients
+from capprov.stages.attribution.left_out import LeftOutSums
 from capprov.stages.attribution.method import Method
 from capprov.stages.evaluation.items import QUERY_SETS, query_set_name
 from capprov.store import Output
@@ -71,16 +72,27 @@ class QueryBinScores(_AgainstStoredVectors):
     tables = schemas.QUERY_BIN_SCORES
 
     taxonomy = Setting(STUDY.taxonomy)
+    left_out = Input(LeftOutSums, optional=True)
+    benchmarks = Setting(STUDY.benchmarks)
 
     @stands_for(taxonomy)
     def _bins(self) -> Recipe:
         return {"bins": self.taxonomy.bins}
 
+    @stands_for(left_out, benchmarks)
+    def _taken_out(self) -> Recipe:
+        """A benchmark has a score for each document, so it needs no sums to leave some out."""
+        is_probe = query_set_name(self.sets, self.key) not in self.benchmarks
+        return {"left_out": self.left_out.outputs} if is_probe and self.left_out.keys else {}
+
     def build(self, out: Path) -> Facts:
         name = query_set_name(self.sets, self.key)
         shards = tracked(f"Bin sums for {name}", self.scored.shards.outputs, "shards")
-        arrays = bin_arrays(shards, self.vectors.output, self.gradients.output, self.method, self.taxonomy.size)
-        save_file(arrays, out / schemas.QUERY_BIN_ARRAYS)
+        against = self.vectors.output, self.gradients.output, self.method, self.taxonomy.size
+        save_file(arrays := bin_arrays(shards, *against), out / schemas.QUERY_BIN_ARRAYS)
+        if self._taken_out:
+            kept = bin_arrays([*self.scored.shards.outputs, *self.left_out.outputs], *against)
+            save_file(kept, out / schemas.KEPT_BIN_ARRAYS)
 
         topics, formats = (pa.array(axis) for axis in zip(*self.taxonomy.bins, strict=True))
         counts, ids = arrays["counts"].sum(0), self._query_ids()

@@ -1,5 +1,6 @@
 """The stage that lists the corpus, and what the stages that read its files share."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -23,6 +24,7 @@ from capprov.store.migration import observed_content
 from capprov.store.revisions import Revisions
 
 _HASHED_TOGETHER = 64
+_SCALES_FILE = "folder_scales.json"
 _READER_VERSION = 2
 """Of the readers of CSV files, chats and token records. Raising it scans no other corpus again."""
 
@@ -68,7 +70,8 @@ class SourceShards(Stage):
         pinned = {path: revisions.pinned_path(path) for path in self.paths}
         commits = {str(repository): commit for repository, commit in revisions.used.items()}
         with suppress(CapprovError):  # there is no earlier listing, or it is damaged
-            if all(map(cannot_change, pinned.values())) and _commits(self.own) == commits:
+            is_whole = self.file_share == 1 or _SCALES_FILE in self.own.names
+            if all(map(cannot_change, pinned.values())) and _commits(self.own) == commits and is_whole:
                 for path in [self.own.file(name) for name in self.own.names]:
                     shutil.copyfile(path, out / path.name)
                 return self.own.facts
@@ -105,10 +108,17 @@ class SourceShards(Stage):
         ]
         skipped = [{"source_file": name, "reason": reason} for name, reason in listing.skipped.items()]
         self.write_tables(out, source_shards=rows, skipped_files=skipped)
+        if listing.folder_scales:
+            (out / _SCALES_FILE).write_text(json.dumps(listing.folder_scales))
         listing.print_skipped()
         size = sum(file.size for file in files)
         facts = {"files": len(files), "bytes": size, "batches": len(batches), "skipped_files": len(skipped)}
         return facts | (listing.facts or {})
+
+
+def folder_scales(listing: Reader) -> dict[str, float]:
+    """Under `corpus.file_share`: each folder's bytes, over those of its files that are read."""
+    return json.loads(listing.output.file(_SCALES_FILE).read_text()) if _SCALES_FILE in listing.output.names else {}
 
 
 def source_batches(listing: Reader) -> dict[str, list[SourceFile]]:

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from capprov.corpus import statistics
+from capprov.corpus import statistics, supply
 from capprov.files.database import connect
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, stands_for
 from capprov.schemas import corpus as schemas
 from capprov.stages.corpus.enrichment import CorpusManifest
 from capprov.stages.corpus.estimates import BinEstimates, estimated_counts
 from capprov.stages.corpus.sampling import WorkingSetManifest
+from capprov.stages.corpus.sources import BATCHES, SourceShards, folder_scales
 from capprov.store import plain
 
 
@@ -23,10 +24,12 @@ class CorpusStatistics(Stage):
     """
 
     name = "corpus_statistics"
+    version = 2
     tables = schemas.CORPUS_STATISTICS
 
     plan = Input(WorkingSetManifest)
     corpus = Input(CorpusManifest, through=plan)
+    listing = Input(SourceShards, through=plan)
     estimates = Input(BinEstimates, optional=True)
     sample = Setting(STUDY.sample, through=plan)
     taxonomy = Setting(STUDY.taxonomy, through=plan)
@@ -38,12 +41,16 @@ class CorpusStatistics(Stage):
         del recipe["sample"]["wave_size"], recipe["code"]
         return recipe
 
+    @stands_for()
+    def _unread(self) -> Recipe:
+        return {"folder_scales": folder_scales(self.listing)}
+
     def build(self, out: Path) -> Facts:
         taxonomy, settings = self.taxonomy, self.sample
+        manifests = [self.corpus.output.file(f"corpus_manifest/{key}.parquet") for key in BATCHES.keys(self.listing)]
         if self.estimates.on:
             counts, lengths = estimated_counts(self.estimates)
         else:
-            manifests = self.corpus.table_files("corpus_manifest")
             counts = statistics.count_bins(manifests, taxonomy.size, settings.min_tokens)
             lengths = statistics.lengths(manifests)
         sampled = np.zeros(taxonomy.size, np.int64)
@@ -75,8 +82,12 @@ class CorpusStatistics(Stage):
         bins: dict[str, Any] = {"topic": topics, "format": formats, "bin_id": range(1, taxonomy.size + 1)}
         bins |= {"doc_count": counts.documents, "token_count": counts.tokens, "eligible": counts.eligible}
         bins |= {"sampled": sampled, "stratified": stratified, "proportional": proportional}
+        supply.write_text_copies(manifests, copies := out / "text_copies.parquet")
+        names = self.listing.table("source_shards")["source_file"].to_pylist()
+        scales = supply.file_scales(names, folder_scales(self.listing))
         self.write_tables(
             out,
+            corpus_supply=supply.supply_rows(manifests, copies, scales, counts, lengths[0], settings.min_tokens),
             corpus_bins=bins,
             corpus_summary=[{"statistic": name, "value": float(value)} for name, value in summary.items()],
             corpus_marginals=statistics.marginals(counts, taxonomy),

@@ -64,7 +64,7 @@ class BenchmarkItems(Stage):
     @stands_for(sets)
     def _source(self) -> Recipe:
         name = query_set_name(self.sets, self.key)
-        later = {"tier", "domain", "capability", "evaluation", "queries", "original"}
+        later = {"behaviour", "tier", "domain", "capability", "evaluation", "queries", "original"}
         source = {"name": name, "source": self.sets[name].model_dump(mode="json", exclude=later)}
         return source | ({"template": True} if self.sets[name].is_template else {})
 

@@ -1,0 +1,58 @@
+"""Refuses to write over a study's inputs, or among them."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from fsspec.utils import glob_translate
+
+from capprov.corpus.listing import match_files
+from capprov.graph import Reader
+from capprov.graph.graph import Graph
+from capprov.messages import CapprovError
+from capprov.stages.corpus.labelling import named_models
+from capprov.stages.models import ModelPins, pinned_model
+
+
+def require_apart_from_inputs(graph: Graph, paths: Iterable[Path]) -> None:
+    """A path may not be an input, lie in an input's folder, or be one that an input's glob would match."""
+    places = {path: {Path(os.path.abspath(path)), Path(os.path.realpath(path))} for path in paths}
+    existing = {os.path.realpath(path): path for path in places if path.is_file()}
+    for what, pattern in _local_inputs(graph):
+        is_glob = not os.path.exists(pattern)
+        forms = "|".join(map(glob_translate if is_glob else re.escape, {pattern, os.path.realpath(pattern)}))
+        clashes = [
+            path
+            for path, own in places.items()
+            if any(re.fullmatch(forms, str(one)) for place in own for one in (place, *place.parents))
+        ]
+        if existing and not clashes:
+            with suppress(CapprovError):  # an input's folder may hold links to files elsewhere
+                clashes = [
+                    existing[real] for real in map(os.path.realpath, match_files(pattern)[1]) if real in existing
+                ]
+        if clashes:
+            relation = "is" if os.path.isfile(pattern) else "lies in"
+            raise CapprovError(f"{clashes[0]} {relation} {what} ({pattern}). Write it elsewhere.")
+
+
+def _local_inputs(graph: Graph) -> Iterator[tuple[str, str]]:
+    study = graph.study
+    models = [study.model.documents, study.model.queries, *(model for _, _, model in named_models(study.labels))]
+    with suppress(CapprovError):  # an adapter's base is known once the study has looked at it
+        pins = (pinned_model(Reader(graph, ModelPins), role) for role in ("documents", "queries"))
+        models += [pin.base.name for pin in pins if pin.base]
+    inputs: dict[str, Iterable[str | None]] = {
+        "the study file": [str(graph.file or "")],
+        "the study's corpus": study.corpus.paths,
+        "the study's model": models,
+        "the study that the report is compared with": [study.report.compare_with],
+        "the store's results": [str(graph.store.root / "outputs")],
+    }
+    for name, own in study.query_sets.items():
+        inputs[f"the benchmark {name}"] = [own.path, own.shots_path, own.dataset]
+    for what, patterns in inputs.items():
+        paths = (pattern.removeprefix("file://") for pattern in patterns if pattern)
+        yield from ((what, path) for path in paths if os.path.isabs(path))

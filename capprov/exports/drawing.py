@@ -1,0 +1,97 @@
+"""Draws records from each part of a mixture's regions, in a seeded order and only as far as they are needed."""
+
+from collections.abc import Iterator
+from typing import IO
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from capprov.exports.records import CleanRecords
+from capprov.graph.pipeline import Pipeline
+from capprov.mixing.filling import SPARE_RECORDS
+from capprov.mixing.forms import Encoded, Lines
+from capprov.mixing.regions import Regions
+
+# The documents of a packed record share a row, and are written together. `before` lags, to draw some spare records.
+_ORDER = f"""
+CREATE TABLE candidates AS
+SELECT *, row_number() OVER drawn AS place,
+    coalesce(sum(tokens) OVER (drawn ROWS BETWEEN UNBOUNDED PRECEDING AND {SPARE_RECORDS + 1} PRECEDING), 0) AS before
+FROM (
+    SELECT source_file::VARCHAR AS source_file, source_row, sum(token_count)::BIGINT AS tokens,
+           max(2 * region + (token_count >= $floor)::INT) AS part, md5_number($seed || min(doc_id)) AS lot
+    FROM manifest JOIN regions ON coalesce(bin_id, 0) = bin LEFT JOIN copies USING (text_hash)
+    GROUP BY source_file, source_row
+    HAVING tokens > 0 AND bool_and(coalesce(first_id, doc_id) = doc_id)
+)
+WINDOW drawn AS (PARTITION BY part ORDER BY lot, source_file, source_row)
+"""
+_NEXT = """
+SELECT source_file, source_row, tokens, part, place FROM candidates JOIN reach USING (part)
+WHERE before >= reach.old AND before < reach.new
+"""
+_MARGIN, _MOST_GROWTH = 1.1, 10
+
+
+class Draw:
+    """Parts are numbered as in `Regions.tokens.flat`. The records that are drawn wait in `spool`, encoded."""
+
+    def __init__(
+        self, pipeline: Pipeline, regions: Regions, form: Lines, db: duckdb.DuckDBPyConnection, spool: IO[bytes]
+    ) -> None:
+        """`db` has the views `manifest` and `copies`."""
+        self.records, self._form, self._db, self._spool = CleanRecords(pipeline), form, db, spool
+        bins, sample = np.flatnonzero(regions.of_bin >= 0), pipeline.study.sample
+        db.register("regions", pa.table({"bin": bins, "region": regions.of_bin[bins]}))
+        db.execute(_ORDER, {"seed": f"{sample.seed}/", "floor": sample.min_tokens})
+        self._reach, self._last = np.zeros(regions.tokens.size), np.full(regions.tokens.size, -1)
+        for part, last in db.execute("SELECT part, max(before) FROM candidates GROUP BY part").fetchall():
+            self._last[part] = last
+        self._index = np.zeros((0, 5), np.int64)  # each record's part, place, tokens, offset and bytes, sorted
+
+    @property
+    def exhausted(self) -> NDArray:
+        """For each part, whether all its records are drawn."""
+        return self._reach > self._last
+
+    @property
+    def starts(self) -> NDArray:
+        """The number of each part's first record."""
+        return np.searchsorted(self._index[:, 0], np.arange(len(self._reach)))
+
+    @property
+    def sizes(self) -> list[NDArray]:
+        """For each part, the tokens of its records."""
+        return np.split(self._index[:, 2], self.starts[1:])
+
+    @property
+    def tokens(self) -> NDArray:
+        return np.bincount(self._index[:, 0], self._index[:, 2], len(self._reach))
+
+    def extend(self, wanted: NDArray) -> bool:
+        """Draws more for the parts that lack tokens and have some left. False if there is none."""
+        lacking = (self.tokens < wanted) & ~self.exhausted
+        if not lacking.any():
+            return False
+        # The part's yield so far says how far to go, so that a second pass over the files is nearly always the last.
+        growth = np.minimum(wanted / self.tokens.clip(1), _MOST_GROWTH)
+        reach = np.where(lacking, _MARGIN * np.maximum(wanted, growth * self._reach), self._reach)
+        self._db.register("reach", pa.table({"part": np.arange(len(reach)), "old": self._reach, "new": reach}))
+        places, self._reach = self._db.sql(_NEXT).to_arrow_table(), reach
+        parts, ranks, counts = (places[name].to_numpy() for name in ("part", "place", "tokens"))
+        index = [self._index]
+        for chunk in filter(None, self.records.read(places)):
+            encoded = self._form.encode(list(chunk.values()), counts[list(chunk)].tolist())
+            stored = [(tokens, self._spool.tell(), self._spool.write(data)) for data, tokens in encoded]
+            index.append(np.column_stack([parts[list(chunk)], ranks[list(chunk)], stored]))
+        self._index = np.concatenate(index)
+        self._index = self._index[np.lexsort((self._index[:, 1], self._index[:, 0]))]
+        return True
+
+    def pieces(self, records: NDArray, tokens: NDArray) -> Iterator[Encoded]:
+        """The bytes of the records with these numbers, each with the tokens to keep of it."""
+        for record, kept in zip(records, tokens, strict=True):
+            self._spool.seek(self._index[record, 3])
+            yield self._spool.read(self._index[record, 4]), int(kept)
