@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # Two test processes with a thread each beat one with two: the models are tiny.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
-.PHONY: demo ui lint test test-slow test-cluster
+.PHONY: demo ui lint test test-slow test-cluster test-trainers
 
 demo: .venv/installed
 	@$(BIN)/capprov run
@@ -27,6 +27,10 @@ test-slow: .venv/installed-dev
 
 test-cluster: .venv/installed-dev
 	$(PYTEST) -m cluster
+
+test-trainers: .venv/installed-dev
+	$(PIP) --editable '.[trainers]'
+	$(PYTEST) -m trainers -rP
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "capprov needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -2,30 +2,34 @@
 
     python benchmarks/growth.py --root DIR [--only NAME...] [--json]
 
-Studies of generated text run with a tiny random model. Then each CPU stage is built again, once for its processor time
-and once for the peak of what Python and NumPy allocate. DuckDB has a limit of its own. A time under 0.1 s or a peak
-under 4 MB counts as that much, since below those the ratio is noise.
+Studies of generated text run with a tiny random model. Then each CPU stage is built again in a process of its own,
+with its libraries loaded, for its processor time and the memory that it adds. A time under 0.1 s or a peak under 20 MB
+counts as that much, since below those the ratio is noise.
 """
 
 import argparse
 import json
+import multiprocessing
+import pkgutil
 import random
-import shutil
+import resource
 import tempfile
 import time
-import tracemalloc
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import psutil
 import tokenizers
 import torch
 import transformers
 from signal_sets import open_variant, write_lines
 
+import capprov
 from capprov.messages import console
 
 WORDS = [f"w{number}" for number in range(500)]
-LEAST_SECONDS, LEAST_MEGABYTES = 0.1, 4
+LEAST_SECONDS, LEAST_MEGABYTES = 0.1, 20
+MIXES = {"mix": None, "mix --documents": "csv", "mix --format megatron": "megatron"}
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,10 @@ class Size:
     benchmarks: int = 4
 
 
-BASE, ONE_AXIS = Size(), Size(topics=200, formats=1, docs_per_bin=4)
+BASE, ONE_AXIS = Size(), Size(topics=100, formats=1, docs_per_bin=4)
 PAIRS = {
     "bins": (BASE, replace(BASE, topics=76, formats=76)),
-    "bins of one axis": (ONE_AXIS, replace(ONE_AXIS, topics=2000)),
+    "bins of one axis": (ONE_AXIS, replace(ONE_AXIS, topics=1000)),
     "documents": (BASE, replace(BASE, docs_per_bin=20)),
     "benchmarks": (BASE, replace(BASE, benchmarks=40)),
 }
@@ -86,43 +90,34 @@ def built_study(root, size):
         "benchmarks": {f"b{n}": {"kind": "jsonl", "path": f"b{n}.jsonl"} for n in range(size.benchmarks)},
     }
     (pipeline := open_variant(study, folder)).run()
-    return pipeline, 24 * len(documents)
+    return pipeline
 
 
-def cost(work):
-    start = time.process_time()
-    work()
-    seconds = time.process_time() - start
-    tracemalloc.start()
-    work()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return {"seconds": round(seconds, 3), "megabytes": round(peak / 1e6, 1)}
+def cost(folder, job):
+    """Of a stage or one of `MIXES`."""
+    console.quiet = True
+    pipeline = capprov.open_study(folder / "study.yaml", folder / "store")
+    tokens = pipeline.output("corpus_manifest").facts["tokens"]
+    held, start = psutil.Process().memory_info().rss, time.process_time()
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        if job in MIXES:
+            mixture = pipeline.mix("b0", tokens, protect="b1")
+            if MIXES[job]:
+                mixture.export(MIXES[job], Path(scratch, "mixed"), 64)
+        for key in () if job in MIXES else pipeline.keys(job):
+            pipeline.stage(job)(pipeline, key).build(Path(tempfile.mkdtemp(dir=scratch)))
+        seconds, peak = time.process_time() - start, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {"seconds": round(seconds, 2), "megabytes": round((peak - held) / 1e6)}
 
 
-def costs(root, size, stages):
-    pipeline, tokens = built_study(root, size)
-
-    def build(name):
-        pipeline.refresh()
-        for key in pipeline.keys(name):
-            with tempfile.TemporaryDirectory(dir=root) as out:
-                pipeline.stage(name)(pipeline, key).build(Path(out))
-
-    def mix(format=None):
-        pipeline.refresh()
-        mixture = pipeline.mix("b0", tokens, protect="b1")
-        if format:
-            mixture.export(format, root / "mixed", 64)
-            shutil.rmtree(root / "mixed")
-
-    jobs = {
-        name: lambda name=name: build(name)
-        for name, stage in pipeline.stages.items()
-        if not stage.uses_gpu(pipeline.study)
-    }
-    jobs |= {"mix": mix, "mix --documents": lambda: mix("csv"), "mix --format megatron": lambda: mix("megatron")}
-    return {name: cost(job) for name, job in jobs.items() if not stages or name in stages}
+def costs(root, size, only):
+    pipeline = built_study(root, size)
+    jobs = [*(name for name, stage in pipeline.stages.items() if not stage.uses_gpu(pipeline.study)), *MIXES]
+    jobs = [job for job in jobs if not only or job in only]
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([module.name for module in pkgutil.walk_packages(capprov.__path__, "capprov.")])
+    with context.Pool(1, maxtasksperchild=1) as pool:
+        return {job: pool.apply(cost, (pipeline.file.parent, job)) for job in jobs}
 
 
 def ratios(small, large):
@@ -155,7 +150,10 @@ def main():
         print(f"Ten times the {name}")
         for stage, row in sorted(rows.items(), key=lambda pair: -max(pair[1]["seconds"], pair[1]["megabytes"])):
             sizes = "{seconds} s and {megabytes} MB".format(**row["large"])
-            print(f"  {stage:24}{row['seconds']:6} times the time{row['megabytes']:6} times the memory, to {sizes}")
+            print(
+                f"  {stage:24}{row['seconds']:6} times the time{row['megabytes']:6} times the memory, to {sizes}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A study whose bins differ by more than noise, for the commands that act on maps."""
 
+import json
 import random
 
 from support import WORDS, write_jsonl, write_study
@@ -29,10 +30,10 @@ def documents():
     return rows + [{"id": f"bare-{i}", "text": words_of("stubs", rng, 20)} for i in range(3)]
 
 
-def planted_study(folder, model, root=None, **sections):
+def planted_study(folder, model, root=None, corpus_rows=None, **sections):
     """The benchmark `alpha` has the words of rivers, and `beta`, which is plain texts, those of gardens."""
     rng = random.Random(1)
-    write_jsonl(folder / "corpus.jsonl", documents())
+    write_jsonl(folder / "corpus.jsonl", corpus_rows or documents())
     alpha = [{"prompt": words_of("rivers", rng, 5), "completion": " " + words_of("rivers", rng, 9)} for _ in range(16)]
     write_jsonl(folder / "alpha.jsonl", alpha)
     write_jsonl(folder / "beta.jsonl", [{"text": words_of("gardens", rng, 14)} for _ in range(16)])
@@ -51,3 +52,7 @@ def command(name, pipeline, *arguments):
     done = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
     assert done.exit_code == 0, done.output
     return done
+
+
+def written_records(folder):
+    return [json.loads(line) for file in sorted(folder.rglob("*.jsonl")) for line in file.read_bytes().splitlines()]

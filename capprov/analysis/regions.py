@@ -3,12 +3,15 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, stats
 
 from capprov.analysis.maps import Array, Bins
 from capprov.analysis.noise import Evidence, noisy_map
 from capprov.analysis.pooling import NORMAL_MARGIN, POOLING_DRAWS, BinNoise, pool
+from capprov.analysis.reliability import STRICT
 from capprov.analysis.support import AXES, Support, find_support
+
+_NEARLY_AS_FAR = 0.9
 
 
 @dataclass(frozen=True)
@@ -48,19 +51,23 @@ def region_scores(evidence: Evidence, bins: Bins, tokens: sparse.csr_array, leve
 
 def _bin_leads(scores: Array, variance: Array, support: Support, bins: Bins) -> Array:
     """A bin that the verdict's rule names has its own lead. Any other has those of its topic and format, if named."""
-    own, inherited = _leads(scores, variance, support.named["bin"]), np.zeros(len(bins))
+    own, inherited = _leads(scores, variance, support.named["bin"], scores.mean()), np.zeros(len(bins))
     for axis in AXES:
         members = bins.members(axis)[1]
         others = (own == 0) @ members
         means, of_means = ((own == 0) * values @ members / others.clip(1) for values in (scores, variance))
         if (known := others > 0).any() and members.shape[1] < len(bins):
-            leads = np.zeros(len(means))
-            leads[known] = _leads(means[known], of_means[known] / others[known], support.named[axis][known])
+            leads, named = np.zeros(len(means)), support.named[axis][known]
+            leads[known] = _leads(means[known], of_means[known] / others[known], named, scores.mean())
             inherited += members @ leads
     return np.where(own == 0, inherited, own)
 
 
-def _leads(scores: Array, variance: Array, named: Array) -> Array:
-    """One strong region puts all others below the mean, which is no reason to tell those apart. So it is the median."""
+def _leads(scores: Array, variance: Array, named: Array, mean: float) -> Array:
+    """From the median. A region is named for its distance from the mean, and one strong region can put all others
+    below that. So one that is much nearer the median must be clear of that too."""
     leads = scores - np.median(scores)
-    return np.where(named & (np.abs(leads) > NORMAL_MARGIN * np.sqrt(variance)), leads, 0)
+    least = np.minimum(
+        _NEARLY_AS_FAR * np.abs(scores - mean), stats.norm.isf(STRICT / 2 / len(scores)) * np.sqrt(variance)
+    )
+    return np.where(named & (np.abs(leads) > least), leads, 0)

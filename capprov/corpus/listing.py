@@ -10,7 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import islice, takewhile
+from pathlib import Path
 from typing import Any
+
+from fsspec.utils import glob_translate
 
 from capprov.files.hub_paths import HubPath, gone_commit_advice
 from capprov.files.opening import explaining, filesystem_of
@@ -173,6 +176,14 @@ def _as_written(pattern: str, searched: str) -> Callable[[str], str]:
 def match_files(pattern: str) -> tuple[str | None, _Matches]:
     """The folder that was searched, or None for a file named outright, and the files."""
     return _match_remote(pattern) if "://" in pattern else _match_local(pattern)
+
+
+def would_hold(pattern: str, path: Path) -> bool:
+    """Whether `path` is, or would once it is written, among the files that a local file, folder or glob names."""
+    escape = re.escape if os.path.exists(pattern) else glob_translate
+    forms = re.compile("|".join(map(escape, {pattern, os.path.realpath(pattern)})))
+    places = {Path(os.path.abspath(path)), Path(os.path.realpath(path))}
+    return any(forms.fullmatch(str(one)) for place in places for one in (place, *place.parents))
 
 
 def _match_local(pattern: str) -> tuple[str | None, _Matches]:

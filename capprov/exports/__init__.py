@@ -58,7 +58,7 @@ def export(pipeline: Pipeline, kind: str, out: Path) -> list[Path]:
     require_apart_from_inputs(pipeline, [out])
     with reading(pipeline), draft_folder(out) as draft:
         names = [file.relative_to(draft).as_posix() for file in EXPORTS[kind].write(pipeline, draft)]
-        require_apart_from_inputs(pipeline, (out / name for name in names))
+        require_apart_from_inputs(pipeline, [out / name for name in names])
         folder, origin = _ExportFolder(pipeline.store, out), [pipeline.study.name, kind]
         outdated = folder.outdated(origin, names)
         for name in names:

@@ -1,14 +1,11 @@
 """Refuses to write over a study's inputs, or among them."""
 
 import os
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fsspec.utils import glob_translate
-
-from capprov.corpus.listing import match_files
+from capprov.corpus.listing import match_files, would_hold
 from capprov.graph import Reader
 from capprov.graph.graph import Graph
 from capprov.messages import CapprovError
@@ -16,18 +13,11 @@ from capprov.stages.corpus.labelling import named_models
 from capprov.stages.models import ModelPins, pinned_model
 
 
-def require_apart_from_inputs(graph: Graph, paths: Iterable[Path]) -> None:
+def require_apart_from_inputs(graph: Graph, paths: Sequence[Path]) -> None:
     """A path may not be an input, lie in an input's folder, or be one that an input's glob would match."""
-    places = {path: {Path(os.path.abspath(path)), Path(os.path.realpath(path))} for path in paths}
-    existing = {os.path.realpath(path): path for path in places if path.is_file()}
+    existing = {os.path.realpath(path): path for path in paths if path.is_file()}
     for what, pattern in _local_inputs(graph):
-        is_glob = not os.path.exists(pattern)
-        forms = "|".join(map(glob_translate if is_glob else re.escape, {pattern, os.path.realpath(pattern)}))
-        clashes = [
-            path
-            for path, own in places.items()
-            if any(re.fullmatch(forms, str(one)) for place in own for one in (place, *place.parents))
-        ]
+        clashes = [path for path in paths if would_hold(pattern, path)]
         if existing and not clashes:
             with suppress(CapprovError):  # an input's folder may hold links to files elsewhere
                 clashes = [

@@ -67,7 +67,7 @@ class MixtureExport:
     def text(self, documents: Path | None, out: Path | None) -> str:
         """The mixture in its format. It also goes to the file `out`, and its data to the new folder `documents`."""
         folder = documents.absolute() if documents else Path("documents")
-        require_apart_from_inputs(self.pipeline, filter(None, [documents, out]))
+        require_apart_from_inputs(self.pipeline, [path for path in (documents, out) if path])
         with console.capture():  # a format's refusal comes before the long work
             planned = self._whole_sequences(self.made.tokens.ravel(), np.inf)
             text, advice = self._describe(folder, planned)
@@ -78,7 +78,7 @@ class MixtureExport:
                 self._require_writable(folder)
                 (draft := stack.enter_context(published(folder))).mkdir()
                 written = self._write_documents(draft, folder.name)
-                require_apart_from_inputs(self.pipeline, (folder / file.name for file in draft.iterdir()))
+                require_apart_from_inputs(self.pipeline, [folder / file.name for file in draft.iterdir()])
                 text, advice = self._describe(folder, written.tokens, written.records)
                 out_draft = draft / out.absolute().relative_to(folder) if out and is_inside else out_draft
             else:

@@ -59,7 +59,8 @@ def stands_apart(inputs: ReportInputs, delta: Row) -> bool:
 
 
 def _finding(inputs: ReportInputs, names: Sequence[str]) -> list[str]:
-    r = [value for pair in combinations(names, 2) if (value := pairs(inputs)[pair]["pearson"]) is not None]
+    found = pairs(inputs)
+    r = [value for pair in combinations(names, 2) if (value := found[pair]["pearson"]) is not None]
     if not r:
         return []
     span = signed(r[0]) if len(r) == 1 else f"{signed(min(r))} to {signed(max(r))}"

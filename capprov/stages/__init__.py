@@ -6,6 +6,7 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
+from capprov.corpus.listing import would_hold
 from capprov.graph import Stage
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, suggest
@@ -52,6 +53,7 @@ def study_on(store: Store, study: str | Path | None, offline: bool = False) -> P
     path = Path(os.path.abspath(study)) if study else None
     file = StudyFile(study or example.STUDY_FILE, lambda section: example.folder(store, section))
     outline, defaults, refusal = file.outline(), {}, None
+    _require_apart(store.root, outline.corpus.paths)
     try:
         if file.leaves_out(("example",)):  # the example's corpus is yet to be generated
             defaults = findings(file, outline.corpus, store, offline)
@@ -64,3 +66,11 @@ def study_on(store: Store, study: str | Path | None, offline: bool = False) -> P
     if unknown := next((name for name in settings.compute.stages if name not in names), None):
         raise CapprovError(f"{study}: compute.stages.{unknown}: there is no such asset. {suggest(unknown, names)}")
     return Pipeline(settings, store, all_stages(), path, refusal)
+
+
+def _require_apart(root: Path, corpus: list[str]) -> None:
+    """The store's tables would be read as documents, unless they lie in a hidden folder."""
+    for pattern in filter(os.path.isabs, corpus):
+        is_hidden = "/." in str(root).removeprefix(os.path.commonpath([root, pattern]))
+        if not is_hidden and any(would_hold(pattern, root / "outputs/a/b" / name) for name in ("c.jsonl", "c.parquet")):
+            raise CapprovError(f"the root {root} lies in the study's corpus ({pattern}). Choose another --root.")

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
+from decisions_support import written_records
 from hub_support import local_hub
 from operations_support import REPOSITORY, capprov
 from support import WORDS, sentence
@@ -57,4 +58,5 @@ def test_the_study_of_the_readme_runs_from_the_hub_to_a_mixture(tmp_path, tiny_m
         options = ["--target", "medicine", "--tokens", "15K", "--documents", "chosen"]
         rows = list(csv.DictReader(capprov("mix", study, *options, cwd=tmp_path, env=environment).stdout.splitlines()))
     assert {row["topic"] for row in rows} == {"pile_cc", "wikipedia_en", "pubmed_abstracts", "gutenberg_pg_19"}
-    assert sum(len(file.read_text().splitlines()) for file in (tmp_path / "chosen").iterdir()) == len(pile)
+    records = written_records(tmp_path / "chosen")
+    assert len(records) == sum(int(row["documents"]) for row in rows) and all(one in pile for one in records)

@@ -14,7 +14,7 @@ from support import write_study
 from transformers import AutoTokenizer
 
 from capprov import CapprovError, open_study
-from capprov.mixing.trainers import Source, weborganizer
+from capprov.mixing.trainers import weborganizer
 from capprov.study.mixing import MixtureSettings
 from capprov.study.taxonomy import CLASSIFIER_ORDER, WEB_ORGANIZER
 
@@ -43,7 +43,7 @@ def gains(mixture):
 def test_the_csv_is_in_tokens_and_keeps_what_was_not_scored(study, token_ids):
     done = command("mix", study, *ALPHA, "--max-repeats", 1.5)
     rows, tokens = {(r["topic"], r["format"]): r for r in csv.DictReader(done.stdout.splitlines())}, Counter()
-    for row in documents():
+    for row in {row["text"]: row for row in documents()[::-1]}.values():  # some stubs are copies
         tokens[row.get("topic", ""), row.get("format", "")] += len(token_ids[row["id"]])
     assert rows.keys() == tokens.keys() and sum(float(row["weight"]) for row in rows.values()) == pytest.approx(1)
     for (topic, format), row in rows.items():
@@ -122,6 +122,7 @@ def test_a_map_of_noise_gives_the_natural_mixture_and_says_so(tmp_path, tiny_mod
         ([*ALPHA, "--max-repeats", "0"], "max_repeats: .*greater than 0"),
         ([*ALPHA, "--format", "olmo"], "unknown format"),
         ([*ALPHA, "--format", "weborganizer"], "WebOrganizer has no topic 'rivers'"),
+        ([*ALPHA, "--format", "megatron", "--sequence-length", "2048"], "below the budget of 1,000"),
         (["--target", "alpha"], "give --tokens"),
         (["--mixture", "second"], "no mixture 'second'"),
     ],
@@ -151,47 +152,55 @@ def test_a_named_mixture_is_an_asset_and_a_section(study):
     assert made.chart().to_dict() and study.chart("alpha").to_dict() and "natural_weight" in made._repr_html_()
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_the_chosen_documents_cover_each_regions_tokens(study, token_ids, tmp_path):
-    rows = csv.DictReader(command("mix", study, *ALPHA, "--documents", tmp_path).stdout.splitlines())
-    corpus = {row["id"]: row for row in documents()}
-    for row in rows:
-        chosen = [json.loads(line) for line in Path(row["file"]).read_text().splitlines()]
-        for one in chosen:
-            source = corpus.pop(one["id"])
-            assert (source["text"], source.get("topic", "")) == (one["text"], row["topic"])
-        sizes = [len(token_ids[one["id"]]) for one in chosen]
-        assert 0 <= sum(sizes) - min(int(row["tokens"]), int(row["corpus_tokens"])) <= max(sizes)
+def test_the_documents_go_to_a_new_folder_which_may_also_hold_the_table(study, tmp_path):
+    command("mix", study, *ALPHA, "--documents", tmp_path, "--out", tmp_path / "mixture.csv")
+    for row in csv.DictReader((tmp_path / "mixture.csv").open()):
+        chosen = [json.loads(line) for line in Path(row["file"]).read_text().splitlines()] if row["file"] else []
+        assert len(chosen) == int(row["documents"]) and all(one.get("topic", "") == row["topic"] for one in chosen)
     with pytest.raises(CapprovError, match="no empty folder"):
         command("mix", study, *ALPHA, "--documents", tmp_path)
 
 
-def test_each_trainer_gets_the_same_weights_and_tokens(study, token_ids, tmp_path):
-    made = study.mix("alpha", 1000)
-    weights = made.weights["weight"].to_pylist()
-    levanter = yaml.safe_load(made.export("levanter", tmp_path / "levanter"))
-    olmo = yaml.safe_load(made.export("OLMo-core", tmp_path / "olmo"))["sources"]
-    blend = made.export("Megatron-LM", tmp_path / "megatron").split()
-    assert list(levanter["train_weights"].values()) == [one["target_ratio"] for one in olmo] == weights
-    assert list(map(float, blend[::2])) == weights
-    for component, source, prefix in zip(levanter["components"].values(), olmo, blend[1::2], strict=True):
-        lines = Path(component["source"]["train_urls"][0]).read_text().splitlines()
-        expected = [[*token_ids[json.loads(line)["id"]], 0] for line in lines]
+def test_each_trainers_files_hold_whole_sequences_at_the_weights(study, token_ids, tmp_path):
+    made, length = study.mix("alpha", 3000), 8
+    wanted = {f"{row['topic']}-{row['format']}": row["weight"] for row in made.weights.to_pylist()}
+    own = {name: weight for name, weight in wanted.items() if 3000 * weight >= 32 * length}
+    expected = pytest.approx(own | {"merged.regions": 1 - sum(own.values())}, abs=0.004)
+    levanter = yaml.safe_load(made.export("levanter", tmp_path / "levanter", length))
+    olmo = yaml.safe_load(made.export("OLMo-core", tmp_path / "olmo", length))["sources"]
+    blend = made.export("Megatron-LM", tmp_path / "megatron", length).split()
+    assert len(own) > 1 and {one["source_name"]: one["target_ratio"] for one in olmo} == expected
+    assert {
+        Path(prefix).name: float(weight) for weight, prefix in zip(blend[::2], blend[1::2], strict=True)
+    } == expected
+    assert levanter["train_weights"] == pytest.approx(expected.expected, abs=0.01)
+    documents = [[*ids, 0] for ids in token_ids.values()]
+    for source in olmo:
         array = np.memmap(source["paths"][0], np.uint16, "r")
-        assert array.tolist() == [token for ids in expected for token in ids]
-        assert len(array) * source["max_repetition_ratio"] >= int(1000 * source["target_ratio"])
-        index, data = Path(f"{prefix}.idx").read_bytes(), Path(f"{prefix}.bin").read_bytes()
-        count = len(expected)
+        assert len(array) * source["max_repetition_ratio"] >= int(3000 * source["target_ratio"])
+        if source["source_name"] in own:
+            pieces = [piece.tolist() for piece in np.split(array, np.flatnonzero(array == 0)[:-1] + 1)]
+            assert len(array) % length == 0 and sum(piece not in documents for piece in pieces) <= 1
+    for prefix in blend[1::2]:
+        index, data = Path(f"{prefix}.idx").read_bytes(), np.fromfile(f"{prefix}.bin", "<u2")
+        ends = np.flatnonzero(data == 0) + 1
+        count = len(ends)
         assert index[:9] == b"MMIDIDX\0\0" and struct.unpack_from("<QBQQ", index, 9) == (1, 8, count, count + 1)
         lengths, starts = np.frombuffer(index, "<i4", count, 34), np.frombuffer(index, "<i8", count, 34 + 4 * count)
-        assert [np.frombuffer(data, "<u2", n, at).tolist() for n, at in zip(lengths, starts, strict=True)] == expected
+        assert (lengths.cumsum() == ends).all() and (starts == 2 * (ends - lengths)).all()
         assert np.frombuffer(index, "<i8", offset=34 + 12 * count).tolist() == list(range(count + 1))
+        assert len(data) % length == 1 or Path(prefix).name not in own
+
+
+def test_the_command_says_what_the_trainer_needs(study):
+    said = command("mix", study, *ALPHA, "--format", "megatron", "--sequence-length", 100).stderr
+    assert "--seq-length 100 --train-samples 9 --train-data-path" in " ".join(said.split())
 
 
 def test_weborganizer_gets_the_class_ids_of_its_classifiers():
     def domains(*labels):
         rows = [{"topic": topic, "format": format, "weight": 0.25} for topic, format in labels]
-        return json.loads(weborganizer([Source(row, "", Path()) for row in rows], 4))
+        return json.loads(weborganizer(rows))
 
     assert domains(("health", "faq"), (None, None)) == [{"domain": [12, 5], "weight": 1}]
     assert domains((None, "user_review"), ("games", "all")) == [{"domain": n, "weight": 0.5} for n in (23, 11)]

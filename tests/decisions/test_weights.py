@@ -9,7 +9,7 @@ from scipy import optimize, special
 
 from capprov import CapprovError
 from capprov.analysis.regions import region_scores
-from capprov.mixing.weights import Standing, mixture_weights
+from capprov.mixing.weights import averaged_where_alike, mixture_weights
 
 
 @st.composite
@@ -58,11 +58,6 @@ def test_a_budget_past_the_repeats_is_refused_with_the_most_that_fits():
         mixture_weights(np.array([100, 200]), 601, 2, np.zeros(2), np.ones(2, bool))
 
 
-def test_less_sure_scores_pull_less():
-    pulls = Standing(np.array([2.0, 2, 2, 0]), np.array([0.0, 1, 8, 0])).pull
-    assert pulls[0] > pulls[1] > 5 * pulls[2] > pulls[3] == 0
-
-
 def scores_of(seed, truth, level="bin"):
     bins, evidence = grid(6, 6), evidence_of(simulate(np.random.default_rng(seed), truth))
     members = np.eye(36) if level == "bin" else bins.members(level)[1]
@@ -74,11 +69,23 @@ def test_pure_noise_is_rarely_acted_on(level):
     assert sum(not scores_of(seed, np.zeros(36), level).too_noisy for seed in range(40)) <= 3
 
 
-def test_one_bin_that_stands_out_is_acted_on_and_leads():
-    found = scores_of(0, 8.0 * (np.arange(36) == 7))
-    assert not found.too_noisy and Standing(found.z, found.error).pull.argmax() == 7
+@pytest.mark.parametrize("sign", [1, -1])
+def test_only_the_bin_that_stands_out_has_a_lead(sign):
+    leads = [scores_of(seed, sign * 8.0 * (np.arange(36) == 7)).lead for seed in range(10)]
+    assert all(sign * lead[7] > 3 for lead in leads) and sum(np.count_nonzero(lead) > 1 for lead in leads) <= 1
 
 
-def test_a_map_whose_one_clear_bin_is_below_the_average_is_acted_on_without_a_finding():
-    above, below = (scores_of(0, sign * 8.0 * (np.arange(36) == 7)) for sign in (1, -1))
-    assert above.has_finding and not below.has_finding and not below.too_noisy
+def test_the_bins_of_a_topic_that_stands_out_lead_alike():
+    lead = scores_of(0, np.repeat([0, 3.0, 0, 0, 0, 0], 6)).lead.reshape(6, 6)
+    assert (lead[1] > 1).all() and not np.delete(lead, 1, axis=0).any()
+
+
+def test_protection_moves_regions_without_a_lead_alike():
+    rng = np.random.default_rng(0)
+    available, pull, z = rng.integers(100, 1000, 12), np.array([2.0, 2, 1] + [0] * 9), rng.normal(size=12)
+    z[:2] = -2
+    weights = mixture_weights(
+        available, 1000, 40, pull, np.ones(12, bool), [averaged_where_alike(z, available, [pull])]
+    )
+    ratios = weights / (natural := available / available.sum())
+    assert np.ptp(ratios[3:]) < 1e-9 < np.ptp(ratios) and 0 <= (weights - natural) @ z < 1e-4

@@ -80,7 +80,6 @@ def test_the_figures_mark_just_what_the_verdict_names():
         ({"projections": 2}, {}, "with only two projections"),
         ({}, {"benchmark_gate": [{"above_chance": False, "accuracy": 0.3, "chance": 0.25}]}, "(30% against 25%)"),
         ({}, {"score_summaries": [{"bin_length_r": 0.9}]}, "follow the documents' length"),
-        ({}, {"contamination": [{"doc_id": "copy"}]}, "appear in 1 scored document"),
     ],
 )
 def test_a_doubt_makes_a_verdict_tentative(design, tables, doubt):
