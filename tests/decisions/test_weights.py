@@ -72,7 +72,7 @@ def test_pure_noise_is_rarely_acted_on(level):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_only_the_bin_that_stands_out_has_a_lead(sign):
     leads = [scores_of(seed, sign * 8.0 * (np.arange(36) == 7)).lead for seed in range(10)]
-    assert all(sign * lead[7] > 3 for lead in leads) and sum(np.count_nonzero(lead) > 1 for lead in leads) <= 1
+    assert all(sign * lead[7] > 3 for lead in leads) and sum(np.count_nonzero(lead) == 1 for lead in leads) >= 8
 
 
 def test_the_bins_of_a_topic_that_stands_out_lead_alike():

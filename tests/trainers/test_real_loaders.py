@@ -22,7 +22,7 @@ from capprov import open_study
 pytestmark = pytest.mark.trainers
 ENVIRONMENTS = {
     "olmo-core": ["--with", "ai2-olmo-core==3.0.0"],
-    "megatron": ["--with", "megatron-core==0.16.1", "--with", "setuptools"],
+    "megatron": ["--with", "megatron-core==0.16.1", "--with", "torch<2.14", "--with", "setuptools"],
     "levanter": ["--python", "3.12", "--prerelease", "allow", "--with", "marin-levanter==0.2.227.*"],
 }
 LABELS, BINS, WORDS_IN_A_BIN, CORPUS_TOKENS, LENGTH = [f"l{n}" for n in range(24)], 576, 4, 12_000_000, 4096
