@@ -25,12 +25,13 @@ RENEWED = {
     "bin_matrices", "stability", "contrasts", "correctness", "consensus", "lexical_profiles", "planted_ranks",
     "model_shapes", "preflight", "benchmark_gate", "unlearning_outcomes", "report",
     "id_buckets", "first_copies", "bloom_slices", "draw_candidates", "model_files", "label_model_files",
-    "held_out_items",
+    "held_out_items", "undrawn_items", "contamination", "left_out_documents", "corpus_statistics", "bin_documents",
+    "mixtures", "unlearning_plan",
 }  # fmt: skip
 """Checks and statistics that have grown or were corrected since, and what reads them. None scores a document."""
 SCANNED_AGAIN = {
     "source_shards", "id_scan", "dedup_manifest", "enriched_sidecars", "corpus_manifest", "working_set_manifest",
-    "sampled_texts", "corpus_statistics", "mixtures",
+    "sampled_texts",
 }  # fmt: skip
 """For a corpus of chats or CSV files."""
 
