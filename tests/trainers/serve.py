@@ -41,7 +41,6 @@ def megatron(mixture, model, length, count):
         random_seed=0,
         sequence_length=length,
         blend_per_split=[blend, None, None],  # as --train-data-path sets it
-        path_to_cache="cache",
         tokenizer=SimpleNamespace(eod=0, vocab_size=vocabulary_size(model), unique_identifiers={}),
         reset_position_ids=False,
         reset_attention_mask=False,
