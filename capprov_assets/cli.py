@@ -12,6 +12,7 @@ from capprov_assets.commands import (
     compare,
     explain,
     export,
+    forecast,
     init,
     mix,
     pins,
@@ -33,7 +34,7 @@ def _start() -> None:
     quiet_libraries()
 
 
-for module in (init, plan, query, run, status, sql, mix, score, explain, compare, ui, export, pins, clean):
+for module in (init, plan, query, run, status, sql, forecast, mix, score, explain, compare, ui, export, pins, clean):
     app.command()(getattr(module, module.__name__.rpartition(".")[2]))
 
 

@@ -76,7 +76,7 @@ def check_inputs(study: Study, generated: Path) -> str:
 
 def _inputs(study: Study) -> Iterator[tuple[str, str, bool]]:
     """Each one's key in the study, its place, and whether it is a model."""
-    models = {"model.documents": study.model.documents, "model.queries": study.model.queries}
+    models: dict[str, str | None] = {f"model.{role}": name for role, name in study.model_names.items()}
     for axis, its in study.labels.axes().items():
         models |= {f"labels.{axis}.model": its.model, f"labels.{axis}.url_model": its.url_model}
     yield from ((key, name, True) for key, name in models.items() if name)

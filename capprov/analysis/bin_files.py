@@ -1,8 +1,6 @@
 """Bin-score CSVs in the paper's published layout: topic_label, format_label, mean_score, zscore, doc_count."""
 
-import math
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -15,6 +13,7 @@ import numpy as np
 from capprov.analysis.maps import Array, Bins, Row, standardize
 from capprov.files.records import ReadPolicy, field, read_records
 from capprov.files.records.fields import spelling
+from capprov.files.records.numbers import EMPTY_CELLS, column_numbers
 from capprov.files.tables import FORMULA, CsvWriter
 from capprov.messages import CapprovError
 from capprov.study.limits import MOST_BINS, MOST_LABELS, MOST_MAPS
@@ -23,9 +22,6 @@ from capprov.study.taxonomy import WEB_ORGANIZER, Axis
 PUBLISHED_COLUMNS = ("topic_label", "format_label", "mean_score", "zscore", "doc_count")
 _ONLY_LABEL = "all"
 _MOST_ROWS = 300_000
-_EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
-_PLAIN_SIGNS = str.maketrans("−－＋．，", "--+.,")
 _SUFFIXES = re.compile(r"(\.(csv|tsv|txt|jsonl?|parquet))?(\.(gz|zst|bz2))?$", re.IGNORECASE)
 
 Scores = dict[tuple[str, str], float]
@@ -122,7 +118,7 @@ def _read_file(path: str, encoding: str | None, notes: list[str]) -> dict[str | 
         raise CapprovError(f"{path}: the header has no column {lacking}. It has: {', '.join(first)}")
     found: dict[str | None, Scores] = {}
     lines: dict[tuple[str | None, str, str], int] = {}
-    values = _numbers(path, score, [(line, record.get(score)) for line, record in records])
+    values = column_numbers(path, score, [(line, record.get(score)) for line, record in records])
     for (line, record), value in zip(records, values, strict=True):
         name = _text(field(record, "benchmark")) or None
         where = f"{path}:{line}"
@@ -136,7 +132,7 @@ def _read_file(path: str, encoding: str | None, notes: list[str]) -> dict[str | 
             continue
         if value is not None:
             scores[label] = value
-        elif documents.casefold() not in _EMPTY:
+        elif documents.casefold() not in EMPTY_CELLS:
             raise CapprovError(f"{where}: this bin has {documents} documents but no {score}")
     if not any(found.values()):
         raise CapprovError(f"{path}: no bin has a {score}")
@@ -159,23 +155,3 @@ def _label(where: str, record: dict[str, Any], column: str | None, known: Axis) 
         raise CapprovError(f"{where}: {column} is empty. Each row needs its labels, so remove any totals or notes.")
     position = None if FORMULA.match(text) else known.find(text)  # `+games` and `-games` are not `games`
     return text if position is None else known.labels[position].slug
-
-
-def _numbers(path: str, column: str, cells: list[tuple[int, Any]]) -> list[float | None]:
-    """A column's numbers, with a decimal point or a decimal comma but not both."""
-    values: list[float | None] = []
-    marks: Counter[str] = Counter()
-    for line, cell in cells:
-        text = _text(cell).removeprefix("'").translate(_PLAIN_SIGNS)
-        if text.casefold() in _EMPTY:
-            values.append(None)
-            continue
-        text = re.sub(r"^(?:\((.+)\)|(.+)-)$", r"-\1\2", text)  # the accounting styles
-        value = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else math.nan
-        if not math.isfinite(value):
-            raise CapprovError(f"{path}:{line}: {column} is {cell!r}, which is not a finite number")
-        marks.update(mark for mark in ".," if mark in text)
-        if len(marks) > 1:
-            raise CapprovError(f"{path}:{line}: {column} is {cell!r}, but earlier rows use the other decimal mark")
-        values.append(value)
-    return values

@@ -46,12 +46,14 @@ class Renderer:
     """Whether a document says which of its tokens carry loss, and loses its padding."""
     marks_replies: bool = True
     """False for a reader that only counts a chat's tokens."""
+    has_model: bool = True
+    """Without one, a chat is its turns as plain text."""
     _chats: Iterator[int] = field(default_factory=count)
     _lost: set[str] = field(default_factory=set)
 
     def texts(self, documents: Documents) -> list[str]:
         """For the documents' model. Token ids and chats are `Tokenized`."""
-        return list(self._each(documents, self.for_model))
+        return list(self._each(documents, self.for_model if self.has_model else self.readable))
 
     def for_labels(self, documents: Documents) -> Documents:
         """Without a template's markup or special tokens, which say nothing of a topic."""

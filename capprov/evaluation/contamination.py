@@ -1,15 +1,19 @@
 """Finds documents that contain a query's text, whatever their letter case, punctuation and spacing."""
 
 import re
-import unicodedata
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from capprov.evaluation.items import Item
+from capprov.files.words import Words, words_of
 
 DISTINCTIVE_WORDS = 8
 """A shorter question is too common to mean anything, so it counts only where its answer is in the document too."""
 _ANCHOR_WORDS = 3
-_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")
+_PIECE_CHARS, _OVERLAP_CHARS = 2**21, 2**17
+_FILTER_BITS = 22
 _TEMPLATE = re.compile(r"\A(?:Question|Q): |(?:\n ?[A-Z]\. .*)*\n(?:Answer|A):\s*\Z")
 
 
@@ -24,18 +28,15 @@ class Match:
 class _Sought:
     benchmark: str
     query_id: str
-    question: str
-    answer: str
+    question: bytes
+    answer: bytes | None
+    """Both are their words' hashes. None is never found."""
     needs_answer: bool
 
 
-def _words(text: str) -> list[str]:
-    """Chinese and Japanese have no spaces, so each of their characters is a word."""
-    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
-
-
-def _spaced(words: list[str]) -> str:
-    return f" {' '.join(words)} "
+def _anchors(words: NDArray) -> NDArray:
+    """A hash of each three words in a row."""
+    return words[:-2] * np.uint32(0x9E3779B1) + words[1:-1] * np.uint32(0x85EBCA6B) + (words[2:] >> np.uint32(1))
 
 
 def _answer_text(item: Item) -> str:
@@ -48,40 +49,45 @@ class QueryFinder:
     """Looks each document's word triples up among the queries' longest triples, and then checks the few that hit."""
 
     def __init__(self) -> None:
-        self._by_anchor: dict[tuple[str, ...], list[_Sought]] = {}
+        self._by_anchor: dict[int, list[_Sought]] = {}
+        self._may_be_anchor = np.zeros(2**_FILTER_BITS, bool)
         self.too_short = 0
-        """Queries of under three words, which are not looked for."""
+        """Queries of too few words, which are not looked for."""
 
     def add(self, benchmark: str, item: Item) -> None:
-        words = _words(_TEMPLATE.sub("", item.question) if item.verbatim else item.question)
-        if item.is_text:  # found by its start
-            words = _words(item.answer)[: 4 * DISTINCTIVE_WORDS]
-        elif len(words) < _ANCHOR_WORDS and len(whole := words + _words(_answer_text(item))) >= DISTINCTIVE_WORDS:
-            self._seek(whole, _Sought(benchmark, item.query_id, _spaced(whole), "", needs_answer=False))
-            return
-        if len(words) < _ANCHOR_WORDS:
-            self.too_short += 1
-            return
-        answer = _spaced(_words(_answer_text(item)))
-        self._seek(words, _Sought(benchmark, item.query_id, _spaced(words), answer, len(words) < DISTINCTIVE_WORDS))
-        if item.blank:  # the whole sentence holds its answer
-            filled = _words(item.blank.filled(item.answer))
-            self._seek(filled, _Sought(benchmark, item.query_id, _spaced(filled), "", needs_answer=False))
+        def seek(words: Words, answer: bytes | None, needs_answer: bool = False, most: int | None = None) -> None:
+            hashes, lengths = words.hashes[:most], words.lengths[:most]
+            anchor = int(_anchors(hashes)[(lengths[:-2] + lengths[1:-1] + lengths[2:]).argmax()])
+            self._may_be_anchor[anchor >> 32 - _FILTER_BITS] = True
+            sought = _Sought(benchmark, item.query_id, hashes.tobytes(), answer, needs_answer)
+            self._by_anchor.setdefault(anchor, []).append(sought)
 
-    def _seek(self, words: list[str], sought: _Sought) -> None:
-        anchor = max(zip(words, words[1:], words[2:], strict=False), key=lambda triple: sum(map(len, triple)))
-        self._by_anchor.setdefault(anchor, []).append(sought)
+        question, answer = _TEMPLATE.sub("", item.question) if item.verbatim else item.question, _answer_text(item)
+        asked, answered = words_of([item.answer if item.is_text else question]), words_of([answer]).hashes.tobytes()
+        if len(asked.hashes) >= _ANCHOR_WORDS:
+            most = 4 * DISTINCTIVE_WORDS if item.is_text else None  # a text is found by its start
+            seek(asked, answered or None, len(asked.hashes) < DISTINCTIVE_WORDS and not item.is_text, most)
+            if item.blank:  # the whole sentence holds its answer
+                seek(words_of([item.blank.filled(item.answer)]), b"")
+        elif len((whole := words_of([question, answer])).hashes) >= DISTINCTIVE_WORDS:
+            seek(whole, b"")
+        else:
+            self.too_short += 1
 
     def find(self, text: str) -> list[Match]:
-        words = _words(text)
-        anchors = self._by_anchor.keys() & zip(words, words[1:], words[2:], strict=False)
-        spaced = _spaced(words) if anchors else ""
+        """A very long text is searched in pieces that overlap."""
+        starts = range(0, max(len(text) - _OVERLAP_CHARS, 1), _PIECE_CHARS - _OVERLAP_CHARS)
+        pieces = (words_of([text[start : start + _PIECE_CHARS]]).hashes for start in starts)
+        return list({(one.benchmark, one.query_id): one for words in pieces for one in self.find_among(words)}.values())
+
+    def find_among(self, words: NDArray) -> list[Match]:
+        """In one text's hashed words."""
+        anchors, text = _anchors(words), words.tobytes()
         found: dict[tuple[str, str], bool] = {}
-        for anchor in sorted(anchors):
-            for sought in self._by_anchor[anchor]:
-                if sought.question in spaced:
-                    with_answer = sought.answer in spaced.replace(sought.question, " | ")
-                    if with_answer or not sought.needs_answer:
-                        key = (sought.benchmark, sought.query_id)
-                        found[key] = with_answer or found.get(key, False)
+        for anchor in dict.fromkeys(anchors[self._may_be_anchor[anchors >> np.uint32(32 - _FILTER_BITS)]].tolist()):
+            for sought in (one for one in self._by_anchor.get(anchor, ()) if one.question in text):
+                with_answer = sought.answer is not None and sought.answer in text.replace(sought.question, bytes(4))
+                if with_answer or not sought.needs_answer:
+                    key = (sought.benchmark, sought.query_id)
+                    found[key] = with_answer or found.get(key, False)
         return [Match(*key, with_answer) for key, with_answer in found.items()]

@@ -102,6 +102,11 @@ class Item:
         return self.verbatim and not self.question
 
     @property
+    def whole_text(self) -> str:
+        """What it says, with its right answer and without the wrong ones."""
+        return "\n".join([self.passage, self.question, self.rationale, self.answer])
+
+    @property
     def needs_reasoning(self) -> bool:
         """A problem with a gold chain of thought needs none from the model, which reasons in its samples."""
         return not (self.is_text or (self.sampled and self.rationale))

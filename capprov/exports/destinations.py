@@ -30,7 +30,7 @@ def require_apart_from_inputs(graph: Graph, paths: Sequence[Path]) -> None:
 
 def _local_inputs(graph: Graph) -> Iterator[tuple[str, str]]:
     study = graph.study
-    models = [study.model.documents, study.model.queries, *(model for _, _, model in named_models(study.labels))]
+    models = [*study.model_names.values(), *(model for _, _, model in named_models(study.labels))]
     with suppress(CapprovError):  # an adapter's base is known once the study has looked at it
         pins = (pinned_model(Reader(graph, ModelPins), role) for role in ("documents", "queries"))
         models += [pin.base.name for pin in pins if pin.base]

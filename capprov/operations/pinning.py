@@ -51,7 +51,7 @@ def _used(view: Graph) -> Iterator[tuple[HubPath, str]]:
         corpus.pinned_path(path)
     yield from corpus.used.items()
     labellers = [model for _, _, model in named_models(study.labels)]
-    for stage, names in ((ModelPins, [study.model.documents, study.model.queries]), (LabelModels, labellers)):
+    for stage, names in ((ModelPins, list(study.model_names.values())), (LabelModels, labellers)):
         revisions = model_revisions(stage(view))
         for name in () if study.example and stage is ModelPins else filter(None, names):
             with suppress(PinnedCommitGone), remembering_digests(view.store):

@@ -14,9 +14,8 @@ def frozen_stages(graph: Graph) -> set[str]:
     A new look at a changed corpus would put every score out of date, with no way to renew them.
     """
     fixed = {name for name, stage in graph.stages.items() if stage.observes or stage.uses_gpu(graph.study)}
-    return fixed | {
-        name for name in graph.order(ShardScores.name) if ShardScores.partitions not in graph.stage(name).limits
-    }
+    scoring = graph.order(ShardScores.name) if graph.study.model else graph.order()
+    return fixed | {name for name in scoring if ShardScores.partitions not in graph.stage(name).limits}
 
 
 def reason_to_skip(graph: Graph) -> str | None:

@@ -49,6 +49,7 @@ def fit_budget(pipeline: Pipeline, plan: Plan, hours: float) -> Budget:
     """Only scoring grows with the sample, so every other stage counts as it stands."""
     if not 0 < hours < 1e9:
         raise CapprovError("the budget must be a positive number of hours")
+    pipeline.stage(SCORING)  # a study without a model has no sample to fit
     scoring = next(cost for cost in plan.stages if cost.stage == SCORING)
     fixed, each = (plan.total.seconds or 0) - (scoring.seconds or 0), (scoring.seconds or 0) / (scoring.documents or 1)
     eligible = _eligible(pipeline, plan)

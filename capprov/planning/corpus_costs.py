@@ -8,6 +8,7 @@ import numpy as np
 
 from capprov.corpus.bloom import filter_bytes
 from capprov.corpus.candidates import slice_count as priority_slices
+from capprov.corpus.census import CENSUS_TOKENS
 from capprov.corpus.reserve import UNIFORM_BYTES, reserve_share
 from capprov.files.records import file_kind
 from capprov.planning.stage_cost import StageCost
@@ -29,6 +30,8 @@ _ROWS_PER_SECOND = {
     "working_set_manifest": 0.3e6,
 }
 """Of one core, with the stage's check, rounded down from `benchmarks/corpus_scale.py`."""
+_COUNTED_BYTES_PER_SECOND, _CENSUS_BYTES = 20e6, 2.5
+"""Of text on one core, and the stored bytes for each of its tokens."""
 _HASH, _PLACE_LZ4, _PLACE_ZSTD, _LABELS, _PROBABILITY = 8, 4, 1.5, 4, 3.8
 """Stored bytes of a row's other columns."""
 _DRAWN_ROW, _DRAW_COPIES = 150, 4
@@ -56,7 +59,9 @@ class CorpusCosts:
             yield from self._hunt() if self.study.labels.only_sample else self._label_all()
             yield self._rows("corpus_manifest", 1, self.documents, self.documents * self.manifest_row)
             yield from self._draw()
-        yield from self._texts()
+            yield from self._census()
+        if self.study.model:
+            yield from self._texts()
 
     def _rows(self, stage: str, partitions: int, rows: float, disk: float) -> StageCost:
         return StageCost(stage, partitions, rows, seconds=rows / _ROWS_PER_SECOND[stage], disk_bytes=disk)
@@ -147,6 +152,16 @@ class CorpusCosts:
         joined = self._rows("working_set_manifest", 1, offered, drawn * self.manifest_row)
         checking = self.documents / 3e6
         yield replace(joined, documents=drawn, seconds=(joined.seconds or 0) + checking, memory_bytes=drawn * row)
+
+    def _census(self) -> Iterator[StageCost]:
+        """It keeps to the reserve, where there is one."""
+        length = max(self.corpus.lengths.mean(), 1)
+        documents = min(self.looked_at, (self.reserve or 1) * self.documents, CENSUS_TOKENS / length)
+        text = documents * self.corpus.mean_text_bytes
+        cost = self._reading("census", documents, _CENSUS_BYTES * documents * length, self.reserve > 0)
+        choosing = self.looked_at / _ROWS_PER_SECOND["draw_candidates"]
+        yield replace(cost, seconds=(cost.seconds or 0) + choosing + text / _COUNTED_BYTES_PER_SECOND)
+        yield StageCost("word_counts", 1, documents, seconds=text / _COUNTED_BYTES_PER_SECOND)
 
     def _texts(self) -> Iterator[StageCost]:
         sample = self.sample

@@ -68,6 +68,8 @@ def plan_study(
     if len(given) + h100 > 1 or not all(0 < rate < float("inf") for rate in given):
         raise CapprovError("give only one of --tflops, --tokens-per-second and --h100, and a rate as a positive number")
     study = pipeline.study
+    if not study.model:
+        return _plan_without_model(pipeline, tflops, h100, sizes)
     if sizes:
         corpus, model, queries = sizes.corpus_of(study), sizes.model_of(study), sizes.queries_of(study)
     else:
@@ -116,6 +118,25 @@ def plan_study(
     warnings = [*passed_limits(pods, volume, study.compute), *corpus.warnings]
     notes += [f"Warning: {warning}" for warning in [*warnings, *(() if sizes else _lacking_weights(pipeline))]]
     return Plan(costs, rate, notes, pods, volume, np.minimum(corpus.eligible(study), 1e15).tolist())
+
+
+def _plan_without_model(pipeline: Pipeline, tflops: float | None, h100: bool, sizes: Sizes | None) -> Plan:
+    """Only the corpus's stages, of which labelling may still run a model."""
+    study, rates = pipeline.study, Rates(pipeline, h100, stated=bool(tflops))
+    corpus = sizes.corpus_of(study) if sizes else peek_corpus(pipeline)
+    costs = []
+    for cost in CorpusCosts(study, corpus, expected_sample(study, corpus), rates.labelling).stages():
+        rate = cost.flops and ((tflops or 0) * 1e12 or rates.estimated(cost.stage, rates.labelling, None))
+        seconds = (cost.seconds or 0) + ((cost.flops or 0) / rate if rate else 0)
+        costs.append(replace(cost, seconds=seconds, gpu=bool(rate), precision=cost.precision if rate else None))
+    in_bucket = pipeline.store.bucket is not None
+    pods, volume = plan_pods(costs, study.compute, in_bucket), volume_bytes(costs, study.compute, in_bucket)
+    notes = [
+        "The study has no `model`, so it takes no gradient and gives only forecasts.",
+        *_corpus_notes(corpus, sizes),
+    ]
+    notes += [f"Warning: {warning}" for warning in [*passed_limits(pods, volume, study.compute), *corpus.warnings]]
+    return Plan(costs, 0, notes, pods, volume, [])
 
 
 def _corpus_notes(corpus: Corpus, sizes: Sizes | None) -> Iterator[str]:
@@ -179,7 +200,7 @@ class _Estimate:
 
     def model_files(self) -> Iterator[StageCost]:
         """At two bytes a weight, as most are published."""
-        if names := {name for name in (self.study.model.documents, self.study.model.queries) if _is_on_hub(name)}:
+        if names := {name for name in self.study.model_names.values() if _is_on_hub(name)}:
             size = 2 * len(names) * (self.size.body_weights + 2 * self.size.head_weights)
             yield StageCost("model_files", 1, disk_bytes=size, download_bytes=size, requests=10 * len(names))
 

@@ -81,7 +81,7 @@ class Rates:
             yield "`precision: auto` is counted as fp32, since bf16 would be no faster for this model on this device."
 
     def _finished(self, stage: str) -> list[Facts]:
-        if stage in _SHARE_OF_MATMUL and not (self._h100 or self._stated):
+        if stage in _SHARE_OF_MATMUL and stage in self._pipeline.stages and not (self._h100 or self._stated):
             with suppress(NotBuilt):
                 facts = [output.facts for output in self._pipeline.outputs(stage) if output.exists]
                 return [own for own in facts if own["tokens_per_second"]]

@@ -18,8 +18,8 @@ from capprov.graph import pipeline
 from capprov.messages import CapprovError, NotBuilt, suggest
 from capprov.operations.freshness import reading
 from capprov.operations.status import why_missing
-from capprov.public.results import Comparison, Explanation, Mixture, Scores, rows_of
-from capprov.schemas.mixing import EFFECTS, WEIGHTS
+from capprov.public.results import Comparison, Explanation, Forecast, Mixture, Scores, rows_of
+from capprov.schemas.mixing import EFFECTS, FORECAST_FITS, FORECAST_LOSSES, WEIGHTS
 from capprov.stages.mixing import Mixer
 from capprov.study.base import KeyMistake
 from capprov.study.mixing import MixtureSettings
@@ -82,6 +82,18 @@ class Pipeline(pipeline.Pipeline):
             hint = suggest(name, named) if named else "It has no `mixtures` section."
             raise CapprovError(f"this study has no mixture {name!r}. {hint}")
         return self.mix(**vars(named[name]))
+
+    def forecast(self, mixtures: Any, runs: Any = None, encoding: str | None = None) -> Forecast:
+        """Each benchmark's loss for a new model under each mixture. It builds what it needs, and takes no gradient.
+
+        Each table is a file, a DataFrame or an Arrow table with a column `run`. The other columns of `mixtures` are
+        regions, and those of `runs` are benchmarks.
+        """
+        from capprov.operations.forecasting import forecast_losses
+
+        made = forecast_losses(self, mixtures, runs, encoding)
+        tables = pa.Table.from_pylist(made.losses, FORECAST_LOSSES), pa.Table.from_pylist(made.fits, FORECAST_FITS)
+        return Forecast(*tables, made.notes)
 
     def score(
         self,

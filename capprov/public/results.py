@@ -54,6 +54,14 @@ class Mixture:
 
 
 @dataclass(frozen=True)
+class Forecast:
+    losses: pa.Table
+    fits: pa.Table
+    """For each benchmark that the runs have: how well a run that is left out is predicted."""
+    notes: list[str]
+
+
+@dataclass(frozen=True)
 class Scores:
     documents: pa.Table | None
     """None if they went to a file."""

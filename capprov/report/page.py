@@ -63,7 +63,7 @@ def _byline(inputs: ReportInputs) -> str:
     study = inputs.study
     sizes = [row["doc_count"] for row in inputs.rows("bin_matrices", benchmark=next(iter(study.benchmarks)))]
     parts = [
-        f"Model {public_location(study.model.documents)}" if not study.example else "A small generated model",
+        f"Model {public_location(study.model_names['documents'])}" if not study.example else "A small generated model",
         f"{count(sum(sizes), 'document')} in {sum(size > 0 for size in sizes):,} of {count(len(sizes), 'bin')}",
         count(len(study.benchmarks), "benchmark"),
         *([count(len(study.probes), "probe")] if study.probes else []),

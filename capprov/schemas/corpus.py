@@ -9,7 +9,7 @@ import orjson
 import pyarrow as pa
 
 from capprov.files.tokenized import with_ids
-from capprov.schemas import AXIS, BIN, BIN_ID, DOC_ID, TOKEN_COUNT, TOPIC, column, count, real, table, text
+from capprov.schemas import AXIS, BENCHMARK, BIN, BIN_ID, DOC_ID, TOKEN_COUNT, TOPIC, column, count, real, table, text
 
 DOCUMENTS_FILE = "documents.jsonl"
 """In each `working_set` and `preconditioner_sample` partition: `{id, text, url}` lines in the order of its table.
@@ -129,6 +129,12 @@ PRECONDITIONER_SAMPLE = table(
 
 _DOC_COUNT = count("doc_count", "Unique documents in the corpus.")
 
+CENSUS = table(BIN_ID, count("doc_count", "Its documents that were counted."), count("words", "Their words."))
+WORD_COVERAGE = table(
+    BENCHMARK,
+    count("characters", "In the words of its items."),
+    real("lacking", "The share of those that are in words which the census does not have."),
+)
 TEXT_COPIES = table(
     TEXT_HASH,
     text("first_id", "The first document of the corpus with this text. Mixtures have only that one."),

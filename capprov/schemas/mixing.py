@@ -28,3 +28,19 @@ MIXTURES = {
     "mixture_effects": table(_MIXTURE, *EFFECTS),
     "mixture_notes": table(_MIXTURE, text("note", "What a user of the mixture should know.")),
 }
+_RUN = text("run", "The mixture's name in the user's table.")
+FORECAST_LOSSES = table(
+    _RUN,
+    BENCHMARK,
+    real(
+        "loss", "The forecast: in the units of the user's runs if they have this benchmark, and otherwise only a rank."
+    ),
+    real("measured", "The user's own result for this run."),
+)
+FORECAST_FITS = table(
+    BENCHMARK,
+    count("runs", "The runs that have its loss."),
+    real("spearman", "Of their losses with what the other runs and the word counts predict of each."),
+    real("error", "The root mean square error of those predictions."),
+    real("without_runs", "The Spearman correlation of their losses with the forecast from word counts alone."),
+)

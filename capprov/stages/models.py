@@ -59,8 +59,9 @@ class ModelPins(Stage):
     tables = {"model_pins": MODEL_PINS}
     after = (ExampleInputs,)
     observes = True
+    only_if = STUDY.model
 
-    model = Setting(STUDY.model)
+    model = Setting(when_on(STUDY.model))
 
     def build(self, out: Path) -> Facts:
         revisions = model_revisions(self)
@@ -119,6 +120,9 @@ def _notes_ref(pin: ModelPin) -> str:
 
 
 def pinned_model(pins: Reader, role: Role) -> ModelPin:
+    if not pins.on:
+        raise CapprovError("this needs a tokenizer or a model, and the study has no `model`")
+
     def remembered(pin: ModelPin) -> ModelPin:
         read = pin.is_local and pins.output.store.read_ref(_notes_ref(pin))
         return replace(pin, without_notes=read or "", base=pin.base and remembered(pin.base))
@@ -199,7 +203,7 @@ class ModelFiles(Stage):
 
     @classmethod
     def enabled(cls, study: Study) -> bool:
-        return any(map(needs_the_hub, filter(None, [study.model.documents, study.model.queries])))
+        return any(map(needs_the_hub, study.model_names.values()))
 
     def build(self, out: Path) -> Facts:
         return fetch_models(pinned_model(self.pins, role) for role in ("documents", "queries"))

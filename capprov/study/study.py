@@ -24,7 +24,8 @@ class Study(Settings):
     name: Name
     corpus: CorpusSettings
     labels: LabelSettings = LabelSettings()
-    model: ModelSettings
+    model: ModelSettings | None = None
+    """Without one there are no gradients and no maps, and only forecasts."""
     sample: SampleSettings = Field(default=SampleSettings(), validate_default=True)
     attribution: AttributionSettings = AttributionSettings()
     benchmarks: dict[Name, BenchmarkSettings] = Field(min_length=1)
@@ -64,6 +65,13 @@ class Study(Settings):
         """Beside any other precision, evaluation is in fp32."""
         follows = "attribution" in info.data and info.data["attribution"].precision == "auto"
         return evaluation.over(EvaluationSettings(precision="auto")) if follows else evaluation
+
+    @model_validator(mode="after")
+    def _model_is_there(self) -> Self:
+        for section in ("unlearning", "mixtures") if self.model is None else ():
+            if getattr(self, section):
+                raise KeyMistake("it needs maps, and so the section `model`", section)
+        return self
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:
@@ -121,6 +129,12 @@ class Study(Settings):
     @property
     def taxonomy(self) -> Taxonomy:
         return self.labels.build_taxonomy()
+
+    @property
+    def model_names(self) -> dict[str, str]:
+        """By role, those that the study names."""
+        names = {"documents": self.model.documents, "queries": self.model.queries} if self.model else {}
+        return {role: name for role, name in names.items() if name}
 
     @property
     def unlearning_guides(self) -> list[str]:

@@ -21,7 +21,7 @@ class Measuring(Inputs):
     labelling = Uses(Labelling)
     rendering = Uses(Rendering)
     firsts = Input(DedupManifest)
-    pins = Input(ModelPins)
+    pins = Input(ModelPins, optional=True)
     token_count = Setting(STUDY.corpus.token_count)
 
     @stands_for(firsts, pins, token_count)
@@ -32,7 +32,7 @@ class Measuring(Inputs):
 
     @property
     def _tokenizer(self) -> ModelPin | None:
-        return pinned_model(self.pins, "documents") if self.token_count == "tokenizer" else None
+        return pinned_model(self.pins, "documents") if self.token_count == "tokenizer" and self.pins.on else None
 
     @property
     def first_copies(self) -> Path:

@@ -13,13 +13,14 @@ class Rendering(Inputs):
     """What decides the text and tokens of chats and of records of token ids. Plain texts depend on no model."""
 
     scanned = Input(DedupManifest)
-    pins = Input(ModelPins)
+    pins = Input(ModelPins, optional=True)
     loss = Setting(STUDY.corpus.loss)
 
     @stands_for(scanned, pins, loss)
     def _model(self) -> Recipe:
-        needed = self.scanned.output.facts.get("chats_and_token_records")
+        needed = self.pins.on and self.scanned.output.facts.get("chats_and_token_records")
         return {"rendered_by": pinned_model(self.pins, "documents"), "loss": self.loss} if needed else {}
 
     def renderer(self) -> Renderer:
-        return Renderer(cache(lambda: load_tokenizer(pinned_model(self.pins, "documents"))), self.loss == "replies")
+        tokenizer = cache(lambda: load_tokenizer(pinned_model(self.pins, "documents")))
+        return Renderer(tokenizer, self.loss == "replies", has_model=self.pins.on)

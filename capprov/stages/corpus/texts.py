@@ -27,6 +27,7 @@ class SampledTexts(Stage):
     name = "sampled_texts"
     tables = {"sampled_texts": schemas.SAMPLED_TEXTS}
     partitions = BATCHES
+    only_if = STUDY.model
 
     batch = Uses(ScannedBatch)
     rendering = Uses(Rendering)

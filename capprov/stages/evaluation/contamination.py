@@ -67,7 +67,7 @@ class SoughtItems(Inputs):
 
     @stands_for(benchmarks)
     def _items(self) -> Recipe:
-        return {"items": [self.benchmarks.items[query_set_key(name)] for name in self._tests]}
+        return {"items": [self.benchmarks.output(name) for name in self._tests]}
 
     def finder(self) -> QueryFinder:
         finder = QueryFinder()

@@ -14,7 +14,7 @@ from capprov.graph import STUDY, Facts, Input, Inputs, Partitions, Recipe, Setti
 from capprov.messages import CapprovError, console
 from capprov.schemas.evaluation import BENCHMARK_ITEMS
 from capprov.stages.example import ExampleInputs
-from capprov.store import fingerprint
+from capprov.store import Output, fingerprint
 from capprov.study.benchmarks import FILE_KINDS, QueryStyle
 
 _ITEMS_FILE = "items.json"
@@ -104,8 +104,11 @@ class Benchmarks(Inputs):
     sets = Setting(STUDY.query_sets)
     evaluation = Setting(STUDY.evaluation)
 
+    def output(self, name: str) -> Output:
+        return self.items[query_set_key(name)]
+
     def __getitem__(self, name: str) -> Benchmark:
-        output = self.items[query_set_key(name)]
+        output = self.output(name)
 
         def load() -> Benchmark:
             data = ITEM_SET.validate_json(output.file(_ITEMS_FILE).read_bytes())

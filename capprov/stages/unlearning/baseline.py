@@ -72,7 +72,7 @@ class Examination(Inputs):
     held_out = Input(HeldOutItems, optional=True)
     always_asked = Setting(STUDY.benchmarks)
     probes = Setting(when_on(STUDY.unlearning).probes)
-    query_model = Setting(STUDY.model.queries)
+    query_model = Setting(when_on(STUDY.model).queries)
     written_precision = Setting(STUDY.unlearning_precision)
     auto = Uses(AutoPrecision)
 

@@ -1,0 +1,105 @@
+"""The census of a corpus: the words of a bounded sample of each bin, and how often each bin has some of them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from capprov.corpus.enrichment import Batch, rows_by_file
+from capprov.corpus.rendering import Renderer
+from capprov.corpus.writing import TableWriter, streamed
+from capprov.files.words import terms_of, words_of
+from capprov.messages import Advance
+from capprov.study.draws import priorities
+
+CENSUS_TOKENS = 200_000_000
+"""In all bins together. A stored word takes at most four bytes."""
+_LONGEST_TEXT = 200_000  # in characters
+_PIECE_DOCUMENTS = 256
+_WORDS = pa.schema({"bin_id": pa.int32(), "text_hash": pa.uint64(), "words": pa.list_(pa.uint32())})
+
+
+def census_shares(tokens: NDArray, most: int = CENSUS_TOKENS) -> NDArray:
+    """The share of each bin's documents to count. Small bins are whole, and the others get equal parts of the rest.
+
+    Shares are powers of two, so that a few more files seldom change them.
+    """
+    ordered = np.sort(tokens)
+    quotas = (most - (ordered.cumsum() - ordered)) / np.arange(len(ordered), 0, -1)
+    quota = quotas[ordered > quotas][:1].min(initial=np.inf)
+    return 2 ** np.floor(np.log2(np.minimum(quota / tokens.clip(1), 1)))
+
+
+def chosen_documents(manifest: Path, seed: int, shares: NDArray) -> pa.Table:
+    """Of a file of `corpus_manifest`. Those first in priority are the ones whose texts a scan keeps."""
+    with streamed(manifest) as file:
+        pieces = [file.schema_arrow.empty_table()]
+        for piece in file.iter_batches(2**18):
+            piece = piece.filter(piece["bin_id"].is_valid())
+            lots = priorities(piece["doc_id"], str(seed)) / 2**64
+            pieces.append(pa.table(piece.filter(lots <= shares[piece["bin_id"].to_numpy() - 1])))
+    return pa.concat_tables(pieces)
+
+
+def write_words(batch: Batch, chosen: pa.Table, renderer: Renderer, out: Path, advance: Advance) -> NDArray:
+    """Keeps each document's words in order, so that a later benchmark's items can be found. Gives their numbers."""
+    positions = {doc_id: at for at, doc_id in enumerate(chosen["doc_id"].to_pylist())}
+    labels, counts = chosen.select(["bin_id", "text_hash"]).combine_chunks(), np.zeros(len(chosen), np.int64)
+    with TableWriter(out, _WORDS, "lz4") as writer:
+        for found in batch.reread(batch.files, rows_by_file(chosen.to_batches())):
+            texts = zip(found.ids.to_pylist(), renderer.for_labels(found).texts.to_pylist(), strict=True)
+            wanted = [(positions[doc_id], text[:_LONGEST_TEXT]) for doc_id, text in texts if doc_id in positions]
+            for start in range(0, len(wanted), _PIECE_DOCUMENTS):
+                rows, own = map(list, zip(*wanted[start : start + _PIECE_DOCUMENTS], strict=True))
+                words, columns = words_of(own), labels.take(rows).to_pydict()
+                writer.write(
+                    columns | {"words": pa.ListArray.from_arrays(words.offsets.astype(np.int32), words.hashes)}
+                )
+                counts[rows] = np.diff(words.offsets)
+                advance(len(rows))
+    return counts
+
+
+@dataclass(frozen=True)
+class Tally:
+    counts: NDArray  # [bins, terms]
+    words: NDArray  # [bins], of any kind
+    left_out: int
+    """Documents that hold a test item."""
+
+
+def tally(files: Iterable[Path], terms: NDArray, bins: int, holds_item: Callable[[NDArray], object]) -> Tally:
+    """Counts the sorted `terms` in the files that `write_words` wrote. A text counts once."""
+    counts, totals, left_out = np.zeros((bins, len(terms)), np.uint32), np.zeros(bins, np.int64), 0
+    for bin_id, words in _distinct_documents(files):
+        if holds_item(words):
+            left_out += 1
+            continue
+        own = np.sort(terms_of(words))  # sorted keys are found several times as fast
+        places = np.searchsorted(terms, own).clip(max=len(terms) - 1)
+        np.add.at(counts[bin_id - 1], places[terms[places] == own], np.uint32(1))
+        totals[bin_id - 1] += len(words)
+    return Tally(counts, totals, left_out)
+
+
+def _distinct_documents(files: Iterable[Path]) -> Iterator[tuple[int, NDArray]]:
+    seen = set[int]()
+    for path in files:
+        with streamed(path) as file:
+            for piece in file.iter_batches(_PIECE_DOCUMENTS):
+                words, offsets = piece["words"].values.to_numpy(), piece["words"].offsets.to_pylist()
+                keys = zip(piece["bin_id"].to_pylist(), piece["text_hash"].to_pylist(), strict=True)
+                for at, (bin_id, text_hash) in enumerate(keys):
+                    if text_hash not in seen:
+                        seen.add(text_hash)
+                        yield bin_id, words[offsets[at] : offsets[at + 1]]
+
+
+def target_terms(texts: Sequence[str]) -> tuple[NDArray, NDArray]:
+    """The distinct terms of a benchmark's texts, sorted, and how many of its characters each makes up."""
+    words = words_of(texts)
+    terms, places = np.unique(terms_of(words.hashes), return_inverse=True)
+    return terms, np.bincount(places, words.lengths, len(terms))

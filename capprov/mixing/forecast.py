@@ -1,0 +1,72 @@
+"""A benchmark's loss under a mixture, from how often each region has its words.
+
+The constants were chosen by `benchmarks/outside_runs.py`, on its tasks for choosing.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse, special
+
+_OWN_SHARE = 0.5
+"""Of a region's word frequencies. The rest are those of the mean region, since text on one subject teaches others."""
+_FLOOR = 1e-6
+_PENALTIES = np.geomspace(1e-2, 1e2, 9)
+_FREE = 1e4
+"""The prior variance of a coefficient that is not penalised."""
+_CHUNK_CELLS = 2**23
+
+
+@dataclass(frozen=True)
+class WordModel:
+    """A word's chance under a mixture is the root of the weighted mean of its squared frequencies in the regions.
+
+    The region that has a word most thus counts most, more of it helps less and less, and the loss is convex.
+    """
+
+    squares: NDArray  # [regions, terms]
+    weights: NDArray  # [benchmarks, terms], each row summing to 1
+
+    @classmethod
+    def of(cls, counts: NDArray, words: NDArray, tokens: sparse.csr_array, characters: NDArray) -> "WordModel":
+        """`counts` [bins, terms] and `words` [bins] are the census's. `tokens` [bins, regions] are the corpus's.
+
+        `characters` [benchmarks, terms] says how much of each benchmark's text a term makes up.
+        """
+        tokens = sparse.csr_array(tokens * (words > 0)[:, None])
+        sizes, shares = words @ (tokens > 0), tokens / tokens.sum(0).clip(1)
+        frequencies = (shares / words.clip(1)[:, None]).T.astype(np.float32) @ counts
+        usual = np.median(sizes[sizes > 0])
+        mean = np.average(frequencies, 0, np.minimum(sizes, usual))
+        own = np.minimum(sizes / (sizes + usual), _OWN_SHARE)[:, None]  # a small region's counts are mostly chance
+        weights = characters * -np.log(mean + _FLOOR)  # rare words are the ones that a model must learn
+        return cls((own * frequencies + (1 - own) * mean + _FLOOR) ** 2, weights / weights.sum(1, keepdims=True))
+
+    def losses(self, mixtures: NDArray) -> NDArray:
+        """[mixtures, benchmarks], from shares [mixtures, regions]."""
+        pieces = np.array_split(mixtures, -(-len(mixtures) * self.squares.shape[1] // _CHUNK_CELLS))
+        return np.concatenate([-np.log(piece @ self.squares) @ self.weights.T / 2 for piece in pieces])
+
+
+def fitted_to_runs(mixtures: NDArray, forecast: NDArray, measured: NDArray) -> tuple[NDArray, NDArray]:
+    """Each mixture's loss in the runs' units, and for each run what the other runs predict of it.
+
+    `measured` is NaN for a mixture that was not trained. The fit is a line in `forecast`, plus a ridge regression on
+    the roots of the shares for what that misses. It is averaged over penalties by how well each explains the runs.
+    """
+    runs, roots = np.isfinite(measured), np.sqrt(mixtures)
+    line = np.column_stack([np.ones(len(forecast)), (forecast - forecast.mean()) / (forecast.std() or 1)])
+    centre = measured[runs].mean()
+    losses, evidences, predictions, left_out = measured[runs] - centre, [], [], []
+    for penalty in _PENALTIES:
+        features = np.column_stack([np.sqrt(_FREE) * line, roots / np.sqrt(penalty)])
+        covariance = features[runs] @ features[runs].T + np.eye(len(losses))
+        precision = np.linalg.inv(covariance)
+        solved = precision @ losses
+        misfit = max(losses @ solved, 1e-300)
+        evidences.append(-(np.linalg.slogdet(covariance)[1] + (len(losses) - 2) * np.log(misfit)) / 2)
+        predictions.append(features @ (features[runs].T @ solved))
+        left_out.append(losses - solved / precision.diagonal())
+    shares = special.softmax(evidences)
+    return centre + shares @ predictions, centre + shares @ left_out

@@ -1,0 +1,101 @@
+"""Each benchmark's loss under any mixtures, from the census and from the user's own training runs."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file
+from scipy import sparse, stats
+
+from capprov.graph.pipeline import Pipeline
+from capprov.messages import CapprovError, first_few
+from capprov.mixing.forecast import WordModel, fitted_to_runs
+from capprov.mixing.regions import Regions
+from capprov.mixing.runs import FEWEST_RUNS, MOST_MIXTURES, MOST_RUNS, Mixtures, RunTable, read_losses, read_mixtures
+from capprov.schemas.rows import Row
+from capprov.stages.corpus.census import COUNTS_FILE, WordCounts
+from capprov.stages.corpus.statistics import CorpusStatistics
+
+_FEW_WORDS, _MUCH_LACKING = 20_000, 0.1
+
+
+@dataclass(frozen=True)
+class ForecastRows:
+    losses: list[Row]
+    fits: list[Row]
+    notes: list[str]
+
+
+def forecast_losses(pipeline: Pipeline, mixtures: Any, runs: Any, encoding: str | None) -> ForecastRows:
+    """The user's tables are read first, so that a mistake in them shows before any long work."""
+    study = pipeline.study
+    names = [name for name, own in study.query_sets.items() if not own.variant_of]
+    asked = read_mixtures(RunTable.read(mixtures, "mixtures", MOST_MIXTURES, encoding), study.taxonomy)
+    measured = {} if runs is None else read_losses(RunTable.read(runs, "runs", MOST_RUNS, encoding), asked.runs, names)
+    for name, own in measured.items():
+        if (count := np.isfinite(own).sum()) < FEWEST_RUNS:
+            raise CapprovError(f"{name} has a loss for {count} runs, and learning from them takes {FEWEST_RUNS}")
+    for stage in (CorpusStatistics, WordCounts):
+        pipeline.run(stage.name)
+    census, tokens = load_file(pipeline.output(WordCounts.name).file(COUNTS_FILE)), _tokens_by_bin(pipeline, asked)
+    if not (words := census["words"] @ (tokens > 0)).any():
+        raise CapprovError("the corpus has no words in any region of these mixtures")
+    if not (sizes := census["characters"].sum(1)).all():
+        raise CapprovError(f"the items of {names[sizes.argmin()]} have no words to count")
+    model = WordModel.of(census["counts"], census["words"], tokens, census["characters"])
+    losses, fits = [], []
+    for name, forecast in zip(names, model.losses(asked.shares).T, strict=True):
+        own = measured.get(name, np.full(len(forecast), np.nan))
+        if name in measured:
+            unfitted, (forecast, left_out) = forecast, fitted_to_runs(asked.shares, forecast, own)
+            fits.append({"benchmark": name, **_fit(own[np.isfinite(own)], unfitted[np.isfinite(own)], left_out)})
+        losses += [
+            {"run": run, "benchmark": name, "loss": loss, "measured": None if np.isnan(known) else known}
+            for run, loss, known in zip(asked.runs, forecast.tolist(), own.tolist(), strict=True)
+        ]
+    return ForecastRows(losses, fits, list(_notes(pipeline, asked, words, measured)))
+
+
+def _tokens_by_bin(pipeline: Pipeline, asked: Mixtures) -> sparse.csr_array:
+    """[bins, the regions that were asked for], in the corpus."""
+    supply = [
+        row | {"drawable": True} for row in pipeline.output(CorpusStatistics.name).table("corpus_supply").to_pylist()
+    ]
+    regions = Regions.of(pipeline.study.taxonomy, asked.level, supply)
+    positions, bins = {label: at for at, label in enumerate(regions.labels)}, regions.drawable_by_bin.shape[0]
+    with_empty = sparse.hstack([regions.drawable_by_bin, sparse.csr_array((bins, 1), dtype=np.int64)], "csr")
+    return with_empty[:, [positions.get(label, -1) for label in asked.regions]]
+
+
+def _fit(measured: NDArray, unfitted: NDArray, left_out: NDArray) -> Row:
+    def spearman(predicted: NDArray) -> float | None:
+        return float(stats.spearmanr(predicted, measured).statistic) if np.ptp(predicted) and np.ptp(measured) else None
+
+    error = float(np.sqrt(np.mean((left_out - measured) ** 2)))
+    return {"runs": len(measured), "spearman": spearman(left_out), "error": error, "without_runs": spearman(unfitted)}
+
+
+def _notes(pipeline: Pipeline, asked: Mixtures, words: NDArray, measured: Mapping[str, NDArray]) -> Iterator[str]:
+    counted = pipeline.output(WordCounts.name)
+    coverage = counted.table("word_coverage").to_pylist()
+    if unfitted := [row["benchmark"] for row in coverage if row["benchmark"] not in measured]:
+        which = f" of {first_few(unfitted)}, which the runs lack," if measured else ""
+        yield f"The losses{which} come from word counts alone. They rank the mixtures, and are not a model's."
+    yield "Counting knows nothing of quality, of repeats, or of a skill that shares no words with its text."
+    if asked.rescaled:
+        yield f"These runs' shares did not sum to 1 or 100, and were scaled to: {first_few(asked.rescaled)}."
+    names, used = np.array(["-".join(filter(None, label)) for label in asked.regions]), asked.shares.any(0)
+    if (empty := used & (words == 0)).any():
+        runs, most = asked.shares[:, empty].any(1).sum(), asked.shares[:, empty].sum(1).max()
+        yield (
+            f"The corpus has no text of {first_few(names[empty].tolist())}, so that counts as the mean region. "
+            f"Runs that have some: {runs:,}, with up to {most:.0%}."
+        )
+    if (small := used & (words > 0) & (words < _FEW_WORDS)).any():
+        yield f"Under {_FEW_WORDS:,} words were counted of {first_few(names[small].tolist())}, so much is chance there."
+    for row in (row for row in coverage if row["lacking"] >= _MUCH_LACKING):
+        yield f"{row['lacking']:.0%} of the text of {row['benchmark']} is in words that no region was found to have."
+    if flagged := counted.facts["hold_test_items"]:
+        yield f"Documents that hold a test item, and so were not counted: {flagged:,}."

@@ -1,0 +1,125 @@
+"""The stages that count each bin's words."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from safetensors.numpy import save_file
+
+from capprov.corpus import census
+from capprov.corpus.statistics import count_bins
+from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
+from capprov.messages import progress, tracked
+from capprov.schemas import corpus as schemas
+from capprov.stages.corpus.enrichment import CorpusManifest
+from capprov.stages.corpus.estimates import BinEstimates
+from capprov.stages.corpus.rendering import Rendering
+from capprov.stages.corpus.scan import ScannedBatch
+from capprov.stages.corpus.sources import BATCHES
+from capprov.stages.evaluation.contamination import SoughtItems
+
+COUNTS_FILE = "counts.safetensors"
+"""`counts` [bins, terms] and `words` [bins] of the census, and `characters` [query sets, terms] of their items."""
+_SHARES_FILE, _WORDS_FILE = "shares.json", "words.parquet"
+
+
+class CensusShares(Stage):
+    """How much of each bin the census counts."""
+
+    name = "census_shares"
+    interim = True
+
+    corpus = Input(CorpusManifest)
+    estimates = Input(BinEstimates, optional=True)
+    taxonomy = Setting(STUDY.taxonomy, through=corpus)
+
+    def build(self, out: Path) -> Facts:
+        tokens = count_bins(self.corpus.table_files("corpus_manifest"), self.taxonomy.size, 0).tokens
+        shares = census.census_shares(tokens)
+        for row in self.estimates.rows("label_summary"):  # the labelled documents fill only this range of priorities
+            shares = np.where(shares < 1, shares * row["looked_at"] / row["documents"], 1)
+        (out / _SHARES_FILE).write_text(json.dumps(shares.tolist()))
+        return {"sampled_bins": int((shares < 1).sum())}
+
+
+class Census(Stage):
+    """The words of each bin.
+
+    One row for each bin in a batch of source files: how many of its documents and words were counted. The words are
+    kept as hashes, and serve any benchmark.
+    """
+
+    name = "census"
+    tables = {name: schemas.CENSUS}
+    partitions = BATCHES
+
+    batch = Uses(ScannedBatch)
+    rendering = Uses(Rendering)
+    corpus = Input(CorpusManifest)
+    shares = Input(CensusShares)
+    seed = Setting(STUDY.sample.seed)
+
+    @stands_for(corpus, shares)
+    def _chosen(self) -> Recipe:
+        """By content, so that files of other batches seldom change it. It stays within the texts that the scan kept."""
+        return {
+            "labels": self.corpus.output.receipt["files"][self._manifest],
+            "shares": self.shares.output.receipt["files"][_SHARES_FILE],
+            "reserve": self.batch.scan.output.facts.get("reserve", {}).get("share", 1),
+        }
+
+    @property
+    def _manifest(self) -> str:
+        return f"corpus_manifest/{self.key}.parquet"
+
+    def build(self, out: Path) -> Facts:
+        shares = np.minimum(json.loads(self.shares.output.file(_SHARES_FILE).read_text()), self._chosen["reserve"])
+        chosen, batch = (
+            census.chosen_documents(self.corpus.output.file(self._manifest), self.seed, shares),
+            self.batch.open(),
+        )
+        with progress(f"Counting the words of {self.key}", len(chosen), "documents") as advance:
+            words = census.write_words(batch, chosen, self.rendering.renderer(), out / _WORDS_FILE, advance)
+        by_bin = pa.table({"bin_id": chosen["bin_id"], "words": words}).group_by("bin_id", use_threads=False)
+        sums = by_bin.aggregate([("words", "count"), ("words", "sum")]).sort_by("bin_id")
+        self.write_tables(out, census=sums.rename_columns(schemas.CENSUS.names).to_pydict())
+        return {"documents": len(chosen), "words": int(words.sum()), "files_read": len(batch.opened)}
+
+
+class WordCounts(Stage):
+    """How often each bin has the benchmarks' words.
+
+    One row for each benchmark or probe: how much of its text the census has words for. Documents that hold a test item
+    do not count.
+    """
+
+    name = "word_counts"
+    tables = {"word_coverage": schemas.WORD_COVERAGE}
+
+    census = Input(Census)
+    items = Uses(SoughtItems)
+    taxonomy = Setting(STUDY.taxonomy)
+
+    @stands_for(taxonomy)
+    def _counted(self) -> Recipe:
+        benchmarks = self.items.benchmarks
+        sets = [(name, benchmarks.output(name)) for name, own in benchmarks.sets.items() if not own.variant_of]
+        return {"bins": self.taxonomy.size, "sets": sets}
+
+    def build(self, out: Path) -> Facts:
+        names = [name for name, _ in self._counted["sets"]]
+        targets = [
+            census.target_terms([item.whole_text for item in self.items.benchmarks[name].items]) for name in names
+        ]
+        terms = np.unique(np.concatenate([np.zeros(1, np.uint32), *(own for own, _ in targets)]))
+        characters = np.zeros((len(names), len(terms)))
+        for row, (own, weights) in zip(characters, targets, strict=True):
+            row[np.searchsorted(terms, own)] = weights
+        files = (output.file(_WORDS_FILE) for output in tracked("Counting", self.census.outputs, "batches"))
+        found = census.tally(files, terms, self.taxonomy.size, self.items.finder().find_among)
+        save_file({"counts": found.counts, "words": found.words, "characters": characters}, out / COUNTS_FILE)
+        sizes = characters.sum(1)
+        lacking = characters @ ~found.counts.any(0) / sizes.clip(1)
+        self.write_tables(out, word_coverage={"benchmark": names, "characters": sizes.astype(int), "lacking": lacking})
+        return {"words": int(found.words.sum()), "terms": len(terms), "hold_test_items": found.left_out}
