@@ -24,13 +24,16 @@ SELECT bin_id, avg(copies) AS repeats FROM (
 ) GROUP BY bin_id HAVING repeats > 1 ORDER BY bin_id
 """
 _LEFT_OUT = """
-SELECT doc_id, topic, format, bin_id, token_count,
-       doc_id IN (SELECT doc_id FROM contamination) AS holds_item,
-       nullif(first(doc_id) OVER (PARTITION BY bin_id, text_hash ORDER BY rank), doc_id) AS copy_of
-FROM plan
-WHERE "sample" = 'working_set' AND doc_id IN (SELECT doc_id FROM scored WHERE scored_tokens > 0)
+SELECT *, coalesce(sum(token_count) FILTER (copy_of IS NULL) OVER (PARTITION BY bin_id), 0)::BIGINT AS sample_tokens
+FROM (
+    SELECT doc_id, topic, format, bin_id, token_count, doc_id IN (SELECT doc_id FROM contamination) AS holds_item,
+           IF(first_bin <> bin_id, first_id, nullif(first(doc_id) OVER alike, doc_id)) AS copy_of
+    FROM plan LEFT JOIN copies USING (text_hash)
+    WHERE "sample" = 'working_set' AND doc_id IN (SELECT doc_id FROM scored WHERE scored_tokens > 0)
+    WINDOW alike AS (PARTITION BY bin_id, text_hash ORDER BY rank)
+)
 QUALIFY holds_item OR copy_of IS NOT NULL
-ORDER BY bin_id, rank
+ORDER BY bin_id, doc_id
 """
 
 
@@ -49,7 +52,7 @@ def repeats_by_bin(documents: pa.Table) -> list[Row]:
         return db.sql(_REPEATS).to_arrow_table().to_pylist()
 
 
-def left_out_documents(plan: Sequence[Path], contamination: Sequence[Path], scored: Sequence[Path]) -> pa.Table:
-    """The rows of `left_out_documents`, from the files of `sampling_plan`, `contamination` and `shard_documents`."""
-    with connect({"plan": plan, "contamination": contamination, "scored": scored}) as db:
+def left_out_documents(**files: Sequence[Path]) -> pa.Table:
+    """That table's rows, from the files of the sampling `plan`, `contamination`, text `copies` and `scored` shards."""
+    with connect(files) as db:
         return db.sql(_LEFT_OUT).to_arrow_table()

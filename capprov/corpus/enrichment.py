@@ -18,6 +18,7 @@ from capprov.corpus.sources import SourceFile, unchanged
 from capprov.corpus.writing import TableWriter, streamed
 from capprov.files.digests import Digests
 from capprov.files.tokenized import Tokenized
+from capprov.files.words import words_of
 from capprov.messages import Advance, console
 from capprov.models.batching import read_ahead
 from capprov.models.tokens import LONG_TEXT_CHARS, whole_documents
@@ -32,6 +33,12 @@ _CHUNK_BYTES = 2**26
 
 def estimate_tokens(texts: list[str]) -> list[int]:
     return [round(TOKENS_PER_WORD * count_words(text)) for text in texts]
+
+
+def estimate_tokens_in_any_script(texts: list[str]) -> list[int]:
+    """A character of a script without spaces counts as a word. A long text is taken to go on as it starts."""
+    heads = (words_of([text[:LONG_TEXT_CHARS]]).offsets[1] * max(len(text) / LONG_TEXT_CHARS, 1) for text in texts)
+    return [round(TOKENS_PER_WORD * words) for words in heads]
 
 
 def count_words(text: str) -> int:

@@ -14,8 +14,10 @@ from capprov.schemas.corpus import TEXT_COPIES
 from capprov.schemas.rows import Row
 
 _COPIES = """
-SELECT text_hash, arg_min(doc_id, (file_index::BIGINT << 40) + file_row_number) AS first_id, count(*) AS copies
-FROM read_parquet($files, hive_partitioning = false)
+SELECT text_hash, arg_min(doc_id, place) AS first_id, arg_min_null(bin_id, place) AS first_bin, count(*) AS copies
+FROM (
+    SELECT *, (file_index::BIGINT << 40) + file_row_number AS place FROM read_parquet($files, hive_partitioning = false)
+)
 WHERE text_hash IN (SELECT text_hash FROM manifest GROUP BY ALL HAVING count(*) > 1)
 GROUP BY text_hash ORDER BY text_hash
 """

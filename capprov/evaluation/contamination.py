@@ -2,6 +2,8 @@
 
 import re
 from dataclasses import dataclass
+from itertools import groupby
+from os.path import commonprefix
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +12,11 @@ from capprov.evaluation.items import Item
 from capprov.files.words import Words, words_of
 
 DISTINCTIVE_WORDS = 8
-"""A shorter question is too common to mean anything, so it counts only where its answer is in the document too."""
+"""A shorter question is too common to mean anything, so it counts only where its answer is in the document too.
+A stem that points to "the following" choices must be twice as long."""
 _ANCHOR_WORDS = 3
 _PIECE_CHARS, _OVERLAP_CHARS = 2**21, 2**17
-_FILTER_BITS = 22
+_FILTER_BITS, _WHOLE = 22, slice(None)
 _TEMPLATE = re.compile(r"\A(?:Question|Q): |(?:\n ?[A-Z]\. .*)*\n(?:Answer|A):\s*\Z")
 
 
@@ -39,6 +42,10 @@ def _anchors(words: NDArray) -> NDArray:
     return words[:-2] * np.uint32(0x9E3779B1) + words[1:-1] * np.uint32(0x85EBCA6B) + (words[2:] >> np.uint32(1))
 
 
+def _question_text(item: Item) -> str:
+    return item.answer if item.is_text else _TEMPLATE.sub("", item.question) if item.verbatim else item.question
+
+
 def _answer_text(item: Item) -> str:
     """An imported multiple-choice item has only a letter for an answer, and the text in its prompt."""
     listed = re.search(rf"\n ?{re.escape(item.answer.strip())}\. (.*)", item.question) if item.verbatim else None
@@ -54,19 +61,32 @@ class QueryFinder:
         self.too_short = 0
         """Queries of too few words, which are not looked for."""
 
-    def add(self, benchmark: str, item: Item) -> None:
-        def seek(words: Words, answer: bytes | None, needs_answer: bool = False, most: int | None = None) -> None:
-            hashes, lengths = words.hashes[:most], words.lengths[:most]
+    def add(self, benchmark: str, *items: Item) -> None:
+        """Words that open or close all the questions of a subset are a template, which a document need not have."""
+        for _, members in groupby(sorted(items, key=lambda item: item.subset), lambda item: item.subset):
+            questions = [(item, words_of([_question_text(item)])) for item in members]
+            own = [words.hashes.tolist() for _, words in questions]
+            ends = [len(commonprefix([one[::way] for one in own])) * (len(own) > 2) for way in (1, -1)]  # noqa: RUF071
+            for item, words in questions:
+                self._add(benchmark, item, words, slice(ends[0], len(words.hashes) - ends[1]))
+
+    def _add(self, benchmark: str, item: Item, asked: Words, own_part: slice) -> None:
+        def seek(words: Words, answer: bytes | None, needs_answer: bool = False, part: slice = _WHOLE) -> None:
+            hashes, lengths = words.hashes[part], words.lengths[part]
             anchor = int(_anchors(hashes)[(lengths[:-2] + lengths[1:-1] + lengths[2:]).argmax()])
             self._may_be_anchor[anchor >> 32 - _FILTER_BITS] = True
             sought = _Sought(benchmark, item.query_id, hashes.tobytes(), answer, needs_answer)
             self._by_anchor.setdefault(anchor, []).append(sought)
 
-        question, answer = _TEMPLATE.sub("", item.question) if item.verbatim else item.question, _answer_text(item)
-        asked, answered = words_of([item.answer if item.is_text else question]), words_of([answer]).hashes.tobytes()
-        if len(asked.hashes) >= _ANCHOR_WORDS:
-            most = 4 * DISTINCTIVE_WORDS if item.is_text else None  # a text is found by its start
-            seek(asked, answered or None, len(asked.hashes) < DISTINCTIVE_WORDS and not item.is_text, most)
+        question, answer = _question_text(item), _answer_text(item)
+        answered, count = words_of([answer]).hashes.tobytes() or None, len(asked.hashes)
+        if item.is_text and count >= _ANCHOR_WORDS:
+            seek(asked, answered, part=slice(4 * DISTINCTIVE_WORDS))  # a text is found by its start
+        elif count >= _ANCHOR_WORDS:
+            least = DISTINCTIVE_WORDS * (2 if item.choices and "the following" in question else 1)
+            seek(asked, answered, count < least)
+            if DISTINCTIVE_WORDS <= len(asked.hashes[own_part]) < count:
+                seek(asked, answered, len(asked.hashes[own_part]) < least, own_part)
             if item.blank:  # the whole sentence holds its answer
                 seek(words_of([item.blank.filled(item.answer)]), b"")
         elif len((whole := words_of([question, answer])).hashes) >= DISTINCTIVE_WORDS:

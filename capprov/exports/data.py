@@ -3,28 +3,28 @@
 from contextlib import ExitStack
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from capprov.evaluation.contamination import QueryFinder
+from capprov.exports.records import current_finder
 from capprov.files.database import connect
 from capprov.files.records.json_lines import as_line
 from capprov.files.tokenized import as_record
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, NotBuilt, console, first_few, tracked
-from capprov.messages.secrets import masked, masked_cell
+from capprov.messages.secrets import URL_START, masked, masked_cell
 from capprov.models.loading import load_tokenizer
 from capprov.models.tokens import encode_query
 from capprov.operations.previews import study_report_inputs
 from capprov.operations.sql import complete_tables, table_names
 from capprov.operations.status import why_missing
 from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
-from capprov.stages.evaluation.contamination import SoughtItems, UndrawnItems
-from capprov.stages.evaluation.items import BenchmarkItems, query_set_key
+from capprov.stages.evaluation.items import query_set_key
 from capprov.stages.evaluation.results import stored_queries
 from capprov.stages.models import ModelPins, pinned_model
 
@@ -99,7 +99,7 @@ def export_queries(pipeline: Pipeline, out: Path) -> list[Path]:
                 query |= {part: _masked_like(query[part]) for part in ("prompt", "completion")}
                 example = encode_query(tokenizer, query["prompt"], query["completion"], limit, "is_text" in query)
                 tokens = {"input_ids": example.ids, "labels": example.labels, "length": len(example.ids)}
-                file.write(orjson.dumps(query | tokens) + b"\n")
+                file.write(masked(orjson.dumps(query | tokens).decode()).encode() + b"\n")
     return paths
 
 
@@ -108,7 +108,7 @@ def export_documents(pipeline: Pipeline, out: Path) -> list[Path]:
 
     Someone may train on it, so it has no document that holds a test item.
     """
-    shards, finder, left_out = pipeline.outputs("working_set"), _finder(pipeline), []
+    shards, finder, left_out = pipeline.outputs("working_set"), current_finder(pipeline), []
     count = min(len(shards), _MOST_FILES)
     paths = [out / "documents" / f"shard_{index:03d}_of_{count:03d}.jsonl" for index in range(count)]
     (out / "documents").mkdir()
@@ -125,25 +125,20 @@ def export_documents(pipeline: Pipeline, out: Path) -> list[Path]:
     return paths
 
 
-def _finder(pipeline: Pipeline) -> QueryFinder:
-    """A run that ended at the working set has not read the benchmarks."""
-    for name in (name for name in (BenchmarkItems.name, UndrawnItems.name) if name in pipeline.stages):
-        for key in pipeline.keys(name):
-            if not pipeline.find(name, key):
-                pipeline.build(name, key)
-    return SoughtItems(pipeline).finder()
-
-
 def _masked_like(text: str) -> str:
     """A text without a secret stays what it was. One with a secret loses its own tokens, which spell it too."""
     return text if (hidden := masked(text)) == text else hidden
 
 
 def _without_secrets(batch: pa.RecordBatch) -> pa.RecordBatch:
+    def hidden(column: str, cell: Any) -> Any:
+        return [hidden(column, one) for one in cell] if isinstance(cell, list) else cell and masked_cell(column, cell)
+
     for at, field in enumerate(batch.schema):
-        if field.type in (pa.string(), pa.large_string()) and (
-            field.name == "url" or pc.match_substring(batch[at], "://").true_count
+        texts = batch[at].flatten() if pa.types.is_list(field.type) else batch[at]
+        if texts.type in (pa.string(), pa.large_string()) and (
+            field.name == "url" or pc.match_substring_regex(texts, URL_START).true_count
         ):
-            cells = [cell and masked_cell(field.name, cell) for cell in batch[at].to_pylist()]
+            cells = [hidden(field.name, cell) for cell in batch[at].to_pylist()]
             batch = batch.set_column(at, field, pa.array(cells, field.type))
     return batch

@@ -15,17 +15,22 @@ from capprov.stages.models import ModelPins, pinned_model
 
 def require_apart_from_inputs(graph: Graph, paths: Sequence[Path]) -> None:
     """A path may not be an input, lie in an input's folder, or be one that an input's glob would match."""
-    existing = {os.path.realpath(path): path for path in paths if path.is_file()}
     for what, pattern in _local_inputs(graph):
-        clashes = [path for path in paths if would_hold(pattern, path)]
-        if existing and not clashes:
-            with suppress(CapprovError):  # an input's folder may hold links to files elsewhere
-                clashes = [
-                    existing[real] for real in map(os.path.realpath, match_files(pattern)[1]) if real in existing
-                ]
+        clashes = [path for path in paths if would_hold(pattern, path)] or _behind_links(pattern, paths)
         if clashes:
             relation = "is" if os.path.isfile(pattern) else "lies in"
             raise CapprovError(f"{clashes[0]} {relation} {what} ({pattern}). Write it elsewhere.")
+
+
+def _behind_links(pattern: str, paths: Sequence[Path]) -> list[Path]:
+    """An input's folder may hold links to files and folders elsewhere."""
+    try:
+        files = match_files(pattern)[1]
+    except CapprovError:
+        return []
+    folders = {os.path.dirname(file) for file in files} if os.path.isdir(pattern) else set()
+    read = {Path(os.path.realpath(one)) for one in (*files, *folders)}
+    return [path for path in paths if not read.isdisjoint([path.resolve(), *path.resolve().parents])]
 
 
 def _local_inputs(graph: Graph) -> Iterator[tuple[str, str]]:

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from capprov.exports.records import CleanRecords
 from capprov.graph.pipeline import Pipeline
-from capprov.mixing.filling import SPARE_RECORDS
+from capprov.mixing.filling import SPARE_RECORDS, sure_to_fit
 from capprov.mixing.forms import Encoded, Lines
 from capprov.mixing.regions import Regions
 
-# The documents of a packed record share a row, and are written together. `before` lags, to draw some spare records.
+# The documents of a packed record share a row, and are written together unless half is copies.
+# `before` lags, so that some spare records are drawn.
 _ORDER = f"""
 CREATE TABLE candidates AS
 SELECT *, row_number() OVER drawn AS place,
@@ -24,7 +25,7 @@ FROM (
            max(2 * region + (token_count >= $floor)::INT) AS part, md5_number($seed || min(doc_id)) AS lot
     FROM manifest JOIN regions ON coalesce(bin_id, 0) = bin LEFT JOIN copies USING (text_hash)
     GROUP BY source_file, source_row
-    HAVING tokens > 0 AND bool_and(coalesce(first_id, doc_id) = doc_id)
+    HAVING 2 * sum(token_count) FILTER (coalesce(first_id, doc_id) = doc_id) > tokens
 )
 WINDOW drawn AS (PARTITION BY part ORDER BY lot, source_file, source_row)
 """
@@ -33,6 +34,8 @@ SELECT source_file, source_row, tokens, part, place FROM candidates JOIN reach U
 WHERE before >= reach.old AND before < reach.new
 """
 _MARGIN, _MOST_GROWTH = 1.1, 10
+_INDEX = np.dtype([(name, np.int64) for name in ("part", "place", "counted", "tokens", "offset", "bytes")])
+"""Of a drawn record. `counted` are its tokens in the corpus manifest, and `tokens` those in the form to write."""
 
 
 class Draw:
@@ -49,7 +52,7 @@ class Draw:
         self._reach, self._last = np.zeros(regions.tokens.size), np.full(regions.tokens.size, -1)
         for part, last in db.execute("SELECT part, max(before) FROM candidates GROUP BY part").fetchall():
             self._last[part] = last
-        self._index = np.zeros((0, 5), np.int64)  # each record's part, place, tokens, offset and bytes, sorted
+        self._index = np.zeros(0, _INDEX)
 
     @property
     def exhausted(self) -> NDArray:
@@ -59,39 +62,41 @@ class Draw:
     @property
     def starts(self) -> NDArray:
         """The number of each part's first record."""
-        return np.searchsorted(self._index[:, 0], np.arange(len(self._reach)))
+        return np.searchsorted(self._index["part"], np.arange(len(self._reach)))
 
     @property
     def sizes(self) -> list[NDArray]:
         """For each part, the tokens of its records."""
-        return np.split(self._index[:, 2], self.starts[1:])
+        return np.split(self._index["tokens"], self.starts[1:])
 
-    @property
-    def tokens(self) -> NDArray:
-        return np.bincount(self._index[:, 0], self._index[:, 2], len(self._reach))
+    def totals(self, column: str) -> NDArray:
+        """For each part, the sum of its records' `tokens` or `counted`."""
+        return np.bincount(self._index["part"], self._index[column], len(self._reach))
 
     def extend(self, wanted: NDArray) -> bool:
         """Draws more for the parts that lack tokens and have some left. False if there is none."""
-        lacking = (self.tokens < wanted) & ~self.exhausted
+        held = np.array(list(map(sure_to_fit, self.sizes)))
+        lacking = (held < wanted) & ~self.exhausted
         if not lacking.any():
             return False
         # The part's yield so far says how far to go, so that a second pass over the files is nearly always the last.
-        growth = np.minimum(wanted / self.tokens.clip(1), _MOST_GROWTH)
+        growth = np.divide(wanted, held, out=np.full(len(held), np.inf), where=held > 0).clip(1, _MOST_GROWTH)
         reach = np.where(lacking, _MARGIN * np.maximum(wanted, growth * self._reach), self._reach)
         self._db.register("reach", pa.table({"part": np.arange(len(reach)), "old": self._reach, "new": reach}))
         places, self._reach = self._db.sql(_NEXT).to_arrow_table(), reach
-        parts, ranks, counts = (places[name].to_numpy() for name in ("part", "place", "tokens"))
-        index = [self._index]
+        known, index = np.column_stack([places[name] for name in ("part", "place", "tokens")]), [self._index]
         for chunk in filter(None, self.records.read(places)):
-            encoded = self._form.encode(list(chunk.values()), counts[list(chunk)].tolist())
+            own = known[list(chunk)]
+            encoded = self._form.encode(list(chunk.values()), own[:, -1].tolist())
             stored = [(tokens, self._spool.tell(), self._spool.write(data)) for data, tokens in encoded]
-            index.append(np.column_stack([parts[list(chunk)], ranks[list(chunk)], stored]))
-        self._index = np.concatenate(index)
-        self._index = self._index[np.lexsort((self._index[:, 1], self._index[:, 0]))]
+            index.append(np.column_stack([own, stored]).view(_INDEX).ravel())
+        drawn = np.concatenate(index)
+        self._index = drawn[np.lexsort((drawn["place"], drawn["part"]))]
         return True
 
     def pieces(self, records: NDArray, tokens: NDArray) -> Iterator[Encoded]:
         """The bytes of the records with these numbers, each with the tokens to keep of it."""
+        offsets, sizes = self._index["offset"], self._index["bytes"]
         for record, kept in zip(records, tokens, strict=True):
-            self._spool.seek(self._index[record, 3])
-            yield self._spool.read(self._index[record, 4]), int(kept)
+            self._spool.seek(offsets[record])
+            yield self._spool.read(sizes[record]), int(kept)

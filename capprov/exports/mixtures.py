@@ -26,7 +26,7 @@ from capprov.mixing.trainers import MERGED, SEQUENCE_LENGTH, TRAINERS, Blend, So
 from capprov.models.loading import load_tokenizer
 from capprov.schemas.mixing import WEIGHTS
 from capprov.schemas.rows import Row
-from capprov.stages.mixing import Mixer, MixtureRows
+from capprov.stages.mixing import Mixer
 from capprov.stages.models import ModelPins, pinned_model
 from capprov.study.mixing import MixtureSettings
 
@@ -52,7 +52,8 @@ class _Written:
 class MixtureExport:
     def __init__(self, pipeline: Pipeline, settings: MixtureSettings, format: str, sequence_length: int | None) -> None:
         self.pipeline, self.settings, self.format = pipeline, settings, format_named(format)
-        self.trainer, self.length = TRAINERS.get(self.format), sequence_length or SEQUENCE_LENGTH
+        self.trainer = TRAINERS.get(self.format)
+        self.length = sequence_length or min(SEQUENCE_LENGTH, 2 ** max((settings.tokens - 1).bit_length() - 1, 0))
         if sequence_length is not None and not 0 < sequence_length < settings.tokens:
             raise CapprovError(
                 f"the sequence length must be above 0 and below the budget of {settings.tokens:,} tokens"
@@ -68,11 +69,13 @@ class MixtureExport:
         """The mixture in its format. It also goes to the file `out`, and its data to the new folder `documents`."""
         folder = documents.absolute() if documents else Path("documents")
         require_apart_from_inputs(self.pipeline, [path for path in (documents, out) if path])
+        if out and (out.is_dir() or (documents and out.resolve() in folder.resolve().parents)):
+            raise CapprovError(f"{out} is a folder. Name a file for the mixture.")
         with console.capture():  # a format's refusal comes before the long work
             planned = self._whole_sequences(self.made.tokens.ravel(), np.inf)
             text, advice = self._describe(folder, planned)
         with ExitStack() as stack:
-            is_inside = bool(out and documents and folder in out.absolute().parents)
+            is_inside = bool(out and documents and out.resolve().is_relative_to(folder.resolve()))
             out_draft = stack.enter_context(published(out)) if out and not is_inside else None
             if documents:
                 self._require_writable(folder)
@@ -80,7 +83,8 @@ class MixtureExport:
                 written = self._write_documents(draft, folder.name)
                 require_apart_from_inputs(self.pipeline, [folder / file.name for file in draft.iterdir()])
                 text, advice = self._describe(folder, written.tokens, written.records)
-                out_draft = draft / out.absolute().relative_to(folder) if out and is_inside else out_draft
+                if out and is_inside and (out_draft := draft / out.resolve().relative_to(folder.resolve())).exists():
+                    raise CapprovError(f"{out} is where the documents go. Name another file for the mixture.")
             else:
                 text, advice = self._describe(folder, planned)
                 advice += " The files that it names do not exist yet. --documents DIR writes them." * bool(advice)
@@ -173,35 +177,47 @@ class MixtureExport:
     def _choose(self, draw: Draw) -> list[tuple[NDArray, NDArray]]:
         """For each part: positions among its records, and the tokens of each.
 
-        Test items show only as records are read. If a part then cannot give its tokens, the weights are found again.
+        Test items show only as records are read. If a part proves to have another size, the weights are found again.
         """
-        cap, measured = self.settings.max_repeats, dict[int, int]()
+        first, measured = self.made, dict[int, int]()
         while True:
-            wanted, sizes = self.made.tokens.ravel(), draw.sizes
-            most = cap * np.where(
-                draw.exhausted, draw.tokens, np.maximum(draw.tokens, self.made.regions.tokens.ravel())
-            )
-            if len(short := np.flatnonzero(draw.exhausted & (wanted > most + 0.5))):
-                measured |= {part: int(draw.tokens[part]) for part in short.tolist()}
-                self.made = self._mixed_again(measured, short[0])
+            wanted, sizes, tokens = self.made.tokens.ravel(), draw.sizes, draw.totals("tokens")
+            most = self.settings.max_repeats * np.where(draw.exhausted, tokens, self.made.regions.tokens.ravel())
+            if found := self._other_sizes(draw, most, measured):
+                measured |= found
+                self.made = Mixer(self.pipeline).mixture(self.settings, measured)
             elif not draw.extend(wanted):
                 targets = (
                     self._whole_sequences(wanted, most) if self.form.cuts else filling.reachable(sizes, wanted, most)
                 )
                 if not draw.extend(targets):
                     break
+        if (moved := np.abs(self.made.tokens - first.tokens).sum() / 2 / self.settings.tokens) > _NOTABLE_SHARE / 10:
+            console.print(
+                f"Some regions proved to have other sizes, so the weights were found again. That moved "
+                f"{moved:.1%} of the tokens, and what is written has the new weights.",
+                *(note for note in self.made.notes if note not in first.notes),
+                sep="\n",
+            )
         if self.form.cuts:
             return list(map(filling.cut_to_fit, sizes, targets))
         chosen = filling.whole_records(sizes, targets, most)
         return [(positions, own[positions]) for own, positions in zip(sizes, chosen, strict=True)]
 
-    def _mixed_again(self, measured: dict[int, int], part: int) -> MixtureRows:
+    def _other_sizes(self, draw: Draw, most: NDArray, measured: dict[int, int]) -> dict[int, int]:
+        """The tokens of the parts that were read to their end, and differ from what the weights assume."""
+        wanted, tokens, counted = self.made.tokens.ravel(), draw.totals("tokens"), draw.totals("counted")
+        short = np.flatnonzero(draw.exhausted & (wanted > most + 0.5)).tolist()
         if self.pipeline.study.corpus.file_share < 1:
-            raise CapprovError(
-                f"the mixture wants {self.made.tokens.flat[part]:,.0f} tokens of {self._region_name(part // 2)}, and "
-                f"the files that corpus.file_share read hold {measured[part]:,}. Raise that share, or lower the budget."
-            )
-        return Mixer(self.pipeline).mixture(self.settings, measured)
+            for part in short:
+                raise CapprovError(
+                    f"the mixture wants {wanted[part]:,.0f} tokens of {self._region_name(part // 2)}, and the "
+                    f"files that corpus.file_share read hold {tokens[part]:,.0f}. Raise that share or lower the budget."
+                )
+            return {}
+        differs = draw.exhausted & ~np.isclose(counted, self.made.regions.tokens.ravel(), _NOTABLE_SHARE)
+        sizes = {part: int(counted[part]) for part in np.flatnonzero(differs).tolist() if part not in measured}
+        return sizes or {part: int(tokens[part]) for part in short}
 
     def _region_name(self, region: int) -> str:
         return " × ".join(one for one in self.made.regions.labels[region] if one not in (None, "all")) or "no bin"
@@ -209,11 +225,14 @@ class MixtureExport:
     def _summarize(self, written: _Written) -> None:
         if not (total := written.tokens.sum()):
             raise CapprovError(f"no whole record fits a budget of {self.settings.tokens:,} tokens. Ask for more.")
-        console.print(f"Wrote {total:,} tokens in {written.records.sum():,} records, counting repeats.")
+        records = written.records.sum()
+        console.print(
+            f"Wrote {total:,} tokens for a budget of {self.settings.tokens:,}, in {records:,} records with repeats."
+        )
         gaps = written.tokens.reshape(-1, 2).sum(1) / total - self.made.tokens.sum(1) / self.settings.tokens
-        if (misplaced := np.abs(gaps).sum() / 2) > _NOTABLE_SHARE:
+        if (misplaced := np.abs(gaps).sum() / 2) > _NOTABLE_SHARE and not self.form.cuts:
             console.print(
                 f"warning: records are written whole, and some regions' are too long for their few tokens. So "
                 f"{misplaced:.0%} of the folder is not where the weights put it, most of all for "
-                f"{self._region_name(int(np.abs(gaps).argmax()))}. A larger budget or a format of tokens mends that."
+                f"{self._region_name(int(np.abs(gaps).argmax()))}. The formats of tokens cut a record to fit."
             )

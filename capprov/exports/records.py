@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from io import StringIO
 from itertools import groupby
 from typing import Any
@@ -10,21 +11,27 @@ import pyarrow as pa
 
 from capprov.corpus.documents import WHOLE_RECORD
 from capprov.corpus.enrichment import rows_by_file
+from capprov.evaluation.contamination import QueryFinder
+from capprov.files.records.fields import unpacked
 from capprov.files.tables import CsvWriter
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
-from capprov.messages import console, first_few, progress
+from capprov.messages import CapprovError, console, first_few, progress
 from capprov.messages.secrets import masked
+from capprov.operations.inputs import look, quiet_unless_slow, read_only
 from capprov.schemas.corpus import Record
 from capprov.stages.corpus.rendering import Rendering
 from capprov.stages.corpus.sources import BATCHES, SourceBatch, SourceShards
-from capprov.stages.evaluation.contamination import SoughtItems
+from capprov.stages.evaluation.contamination import SoughtItems, UndrawnItems
+from capprov.stages.evaluation.items import BenchmarkItems
 from capprov.store.ledger import slug
 
 _LEFT_OUT_COLUMNS = ["doc_id", "source_file", "source_row", "benchmark", "query_id"]
 
 
 def _strings(value: Any) -> Iterator[str]:
+    """All text in it, also in bytes and in JSON that is kept as a string."""
+    value = unpacked(value.decode(errors="replace") if isinstance(value, bytes) else value)
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict) or (isinstance(value, list | tuple) and value and type(value[0]) is not int):
@@ -32,11 +39,23 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(child)
 
 
+def current_finder(pipeline: Pipeline) -> QueryFinder:
+    """For the study's test items. It refuses if their files have changed, since new items would not be found."""
+    for name in (name for name in (BenchmarkItems.name, UndrawnItems.name) if name in pipeline.stages):
+        for key in pipeline.keys(name):
+            seen, change = pipeline.find(name, key) or pipeline.build(name, key).output, None
+            with quiet_unless_slow(), suppress(CapprovError):  # if they cannot be read now, the stored ones hold
+                change = look(read_only(pipeline), name, key, seen).change
+            if change:
+                raise CapprovError(f"the test items have changed since the study ran ({seen}: {change}). Run it again.")
+    return SoughtItems(pipeline).finder()
+
+
 class CleanRecords:
     """Reads records from the corpus's files, and remembers those that it had to leave out."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._finder = pipeline, SoughtItems(pipeline).finder()
+        self._pipeline, self._finder = pipeline, current_finder(pipeline)
         self._renderer = Rendering(pipeline).renderer()
         self._left_out: list[tuple[str, str, int, str, str]] = []
 

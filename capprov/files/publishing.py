@@ -20,7 +20,7 @@ def draft_folder(place: Path) -> Iterator[Path]:
     """A hidden folder in `place`, or in its nearest parent that exists, from which a rename can publish files."""
     home = next(folder for folder in (place, *place.parents) if folder.exists())
     try:
-        for abandoned in home.glob(f"{_DRAFT}*"):
+        for abandoned in (draft for folder in (home, *home.absolute().parents) for draft in folder.glob(f"{_DRAFT}*")):
             with suppress(OSError), FileLock(abandoned / "lock", timeout=0):  # a killed process holds no lock
                 shutil.rmtree(abandoned)
         with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=home) as work, FileLock(Path(work, "lock")):
@@ -34,9 +34,10 @@ def draft_folder(place: Path) -> Iterator[Path]:
 @contextmanager
 def published(path: Path) -> Iterator[Path]:
     """Gives a name for a file or a folder, which takes the place of `path` if the block succeeds."""
-    path = Path(os.path.realpath(path))
-    if path.exists() and not (path.is_file() or path.is_dir()):
+    is_stream = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))  # it may lead to a user's log
+    if is_stream or (path.exists() and not (path.is_file() or path.is_dir())):
         raise CapprovError(f"{path} is a device or a pipe. Name a file.")
+    path = Path(os.path.realpath(path))
     with draft_folder(path.parent) as work:
         yield (draft := work / "draft")
         publish(draft, path)

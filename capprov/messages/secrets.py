@@ -2,24 +2,35 @@
 
 import re
 
-_URL = re.compile(r"://[^\s\"<>]+")
-# A secret key may hold a slash. Digits after the colon are a port, and a later @ then starts a revision.
-_CREDENTIALS = re.compile(r"(?<=://)(?:[^/]*|[^/:]*:(?!\d+/)[^@]*)(?=@)")
-_SECRET_NAMES = r"[\w.-]{0,40}(?:token|key|sig|signature|secret|password|passwd|pass|pwd|auth|authorization|credential"
-_SECRET_NAMES += r"|credentials|session|sessionid|session_id|sid|jwt|hmac|ticket)|code"
-_SECRET_VALUE = re.compile(rf"([?&;#](?:{_SECRET_NAMES})=)([^&;#]*)", re.IGNORECASE)
+URL_START = r":\\?/\\?/"
+"""JSON may put a backslash before each slash."""
+_URL = re.compile(rf"({URL_START})([^\s\"<>]+)")
+_LOGIN = re.compile(
+    r"""^ (?: [^/]* | [^/:]*:(?!\d+/)[^@]* ) (?=@)  # A key may hold a slash. Digits are a port.
+    | (?<=%2F%2F) [^/&]* (?=%40)                      # That of a URL in the query.""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_VALUE = r"(?:(?!%26)[^&;#,)'\\])"
+_SECRET_VALUE = re.compile(
+    rf"""(?: [?&;\#] | %3F | %26 ) [\w.-]{{0,40}}
+    (?: (?:token|secret|password|passwd|pwd|signature|credentials?|authorization|api_?key|jwt|hmac) (?:=|%3D)
+      | (?:key|sig|pass|auth|code|ticket|sid|session|session_?id) (?:=|%3D) (?={_VALUE}{{8}}) (?!\d+\b)
+    ) ({_VALUE}*)""",
+    re.VERBOSE | re.IGNORECASE,
+)
+"""The names of the second line also have ordinary values, which are short or are numbers."""
 _QUERY = re.compile(r"[?#].*", re.DOTALL)
 
 
 def masked(text: str) -> str:
-    """In each URL of the text, stars replace the login and the value of any parameter that is named like a secret.
+    """In each URL of the text, stars replace the login and the value of any parameter that looks like a secret.
 
     The length stays the same, so places in the text still hold.
     """
 
     def of_url(found: re.Match[str]) -> str:
-        url = _CREDENTIALS.sub(lambda login: "*" * len(login[0]), found[0], count=1)
-        return _SECRET_VALUE.sub(lambda pair: pair[1] + "*" * len(pair[2]), url)
+        rest = _LOGIN.sub(lambda login: "*" * len(login[0]), found[2])
+        return found[1] + _SECRET_VALUE.sub(lambda pair: pair[0].removesuffix(pair[1]) + "*" * len(pair[1]), rest)
 
     return _URL.sub(of_url, text)
 

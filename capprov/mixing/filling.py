@@ -13,6 +13,11 @@ SPARE_RECORDS = 16
 _COARSE_SHARE, _COARSE_RATIO = 0.01, 10
 
 
+def sure_to_fit(sizes: NDArray) -> int:
+    """A part's tokens, less those of a few records that are far longer than the rest."""
+    return int(sizes[sizes <= _COARSE_RATIO * np.median(sizes)].sum()) if len(sizes) else 0
+
+
 def cut_to_fit(sizes: NDArray, tokens: int) -> tuple[NDArray, NDArray]:
     """Positions of records, and the tokens to take of each. Only the last is cut."""
     if not (tokens and len(sizes)):
@@ -60,9 +65,8 @@ def _fitted(sizes: NDArray, tokens: float) -> tuple[NDArray, float, int]:
     if not len(sizes):
         return np.zeros(0, int), 0, 0
     passes, gap = divmod(round(tokens), sizes.sum())
-    copies = passes + (sizes.cumsum() <= gap)
-    gap -= sizes[copies > passes].sum()
-    for at in np.flatnonzero(copies == passes)[:SPARE_RECORDS]:
-        if sizes[at] <= gap:
-            copies[at], gap = passes + 1, gap - sizes[at]
-    return copies, gap, sizes[copies == passes][:SPARE_RECORDS].min()
+    is_due = np.ones(len(sizes), bool)
+    while len(fitting := np.flatnonzero(is_due & (sizes <= gap))):  # a record that does not fit is passed over
+        taken = fitting[sizes[fitting].cumsum() <= gap]
+        is_due[taken], gap = False, gap - sizes[taken].sum()
+    return passes + ~is_due, gap, sizes[is_due].min()

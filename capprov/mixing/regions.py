@@ -32,7 +32,6 @@ class Regions:
         sizes = np.zeros((2, taxonomy.size + 1, 2), np.int64)
         for row in supply:
             sizes[:, row["bin_id"] or 0, int(row["drawable"])] += row["token_count"], row["doc_count"]
-        sizes *= (sizes > 0).all(0)
         keys = [(t if level != "format" else None, f if level != "topic" else None) for t, f in taxonomy.bins]
         keys = [(None, None), *keys]
         filled = {keys[bin_id] for bin_id in np.flatnonzero(sizes[0].any(1))}

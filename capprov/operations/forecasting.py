@@ -1,7 +1,7 @@
 """Each benchmark's loss under any mixtures, from the census and from the user's own training runs."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -39,12 +39,14 @@ def forecast_losses(pipeline: Pipeline, mixtures: Any, runs: Any, encoding: str 
             raise CapprovError(f"{name} has a loss for {count} runs, and learning from them takes {FEWEST_RUNS}")
     for stage in (CorpusStatistics, WordCounts):
         pipeline.run(stage.name)
-    census, tokens = load_file(pipeline.output(WordCounts.name).file(COUNTS_FILE)), _tokens_by_bin(pipeline, asked)
-    if not (words := census["words"] @ (tokens > 0)).any():
+    census = load_file(pipeline.output(WordCounts.name).file(COUNTS_FILE))
+    tokens, columns = _tokens_by_bin(pipeline, asked)
+    if not (words := (census["words"] @ (tokens > 0))[columns]).any():
         raise CapprovError("the corpus has no words in any region of these mixtures")
     if not (sizes := census["characters"].sum(1)).all():
         raise CapprovError(f"the items of {names[sizes.argmin()]} have no words to count")
     model = WordModel.of(census["counts"], census["words"], tokens, census["characters"])
+    model = replace(model, squares=model.squares[columns])
     losses, fits = [], []
     for name, forecast in zip(names, model.losses(asked.shares).T, strict=True):
         own = measured.get(name, np.full(len(forecast), np.nan))
@@ -58,15 +60,15 @@ def forecast_losses(pipeline: Pipeline, mixtures: Any, runs: Any, encoding: str 
     return ForecastRows(losses, fits, list(_notes(pipeline, asked, words, measured)))
 
 
-def _tokens_by_bin(pipeline: Pipeline, asked: Mixtures) -> sparse.csr_array:
-    """[bins, the regions that were asked for], in the corpus."""
+def _tokens_by_bin(pipeline: Pipeline, asked: Mixtures) -> tuple[sparse.csr_array, list[int]]:
+    """The corpus's tokens [bins, regions], with an empty region last, and the positions of those asked for."""
     supply = [
         row | {"drawable": True} for row in pipeline.output(CorpusStatistics.name).table("corpus_supply").to_pylist()
     ]
     regions = Regions.of(pipeline.study.taxonomy, asked.level, supply)
     positions, bins = {label: at for at, label in enumerate(regions.labels)}, regions.drawable_by_bin.shape[0]
     with_empty = sparse.hstack([regions.drawable_by_bin, sparse.csr_array((bins, 1), dtype=np.int64)], "csr")
-    return with_empty[:, [positions.get(label, -1) for label in asked.regions]]
+    return with_empty, [positions.get(label, -1) for label in asked.regions]
 
 
 def _fit(measured: NDArray, unfitted: NDArray, left_out: NDArray) -> Row:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from capprov.corpus.candidates import Reach, reach
 from capprov.corpus.documents import Documents, read_documents
-from capprov.corpus.enrichment import estimate_tokens
+from capprov.corpus.enrichment import estimate_tokens_in_any_script
 from capprov.corpus.labels import NO_LABEL, FieldLabeller
 from capprov.corpus.listing import list_study_corpus
 from capprov.corpus.reserve import reserve_share
@@ -196,7 +196,7 @@ def _stored_bytes(column: pa.Array, compression: str) -> float:
 def _token_counts(pipeline: Pipeline, texts: list[str]) -> tuple[np.ndarray, float]:
     """Each text's length, taking a long one to go on as it starts, and the tokenizer's rate."""
     if not pipeline.study.model:
-        return np.array(estimate_tokens(texts)), np.inf
+        return np.array(estimate_tokens_in_any_script(texts)), np.inf
     heads = [text[:_TOKENISED_CHARS] for text in texts]
     tokenizer = load_tokenizer(pinned_model(Reader(pipeline, ModelPins), "documents"))
     start = time.perf_counter()

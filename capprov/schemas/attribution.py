@@ -17,7 +17,8 @@ LEFT_OUT_DOCUMENTS = table(
     *BIN,
     TOKEN_COUNT,
     column("holds_item", pa.bool_(), "Whether it holds a test item. The table `contamination` says which."),
-    text("copy_of", "The first scored document of its bin with the same text, if that is another."),
+    text("copy_of", "Another document that stands for its text: an earlier one of its bin, or the first, in another."),
+    count("sample_tokens", "The tokens of its bin's scored documents that are no copies."),
 )
 TOP_DOCUMENTS = table(BENCHMARK, SIDE, PLACE, DOC_ID, SCORE, *BIN)
 QUERY_TOP_DOCUMENTS = table(BENCHMARK, QUERY_ID, SIDE, PLACE, DOC_ID, SCORE, *BIN)

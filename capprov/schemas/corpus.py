@@ -138,6 +138,7 @@ WORD_COVERAGE = table(
 TEXT_COPIES = table(
     TEXT_HASH,
     text("first_id", "The first document of the corpus with this text. Mixtures have only that one."),
+    column("first_bin", pa.int32(), "That document's bin, which the text counts for."),
     count("copies", "Documents with this text, each under its own id."),
 )
 CORPUS_STATISTICS = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from capprov.graph import STUDY, Facts, Input, Inputs, Setting, Stage, Uses
 from capprov.messages import CapprovError, first_few, tracked
 from capprov.mixing.regions import DRAWABLE, TOO_SHORT, Regions
 from capprov.schemas.mixing import MIXTURES
-from capprov.schemas.rows import Row
+from capprov.schemas.rows import Row, grouped
 from capprov.stages.analysis.matrices import Captions, MapEvidence
 from capprov.stages.attribution.left_out import LeftOut
 from capprov.stages.corpus.estimates import BinEstimates
@@ -43,7 +44,7 @@ class Mixer(Inputs):
     estimates = Input(BinEstimates, optional=True)
 
     def mixture(self, settings: MixtureSettings, measured: Mapping[int, int] | None = None) -> MixtureRows:
-        """`measured` holds the tokens of parts that proved smaller when read, by position in `Regions.tokens.flat`."""
+        """`measured` holds the tokens of parts that proved other when read, by position in `Regions.tokens.flat`."""
         regions, maps = self._regions(settings.by), self._maps(settings.by)
         if len(regions.labels) - ((None, None) in regions.labels) < 2:
             raise CapprovError(f"the corpus has only one {settings.by}, so there is nothing to mix")
@@ -86,13 +87,19 @@ class Mixer(Inputs):
         return MixtureRows(rows, effects, notes, regions, tokens)
 
     def _regions(self, level: Level) -> Regions:
-        """Without the sampled documents that hold a test item. The others are found when documents are written."""
-        test_items = [
-            {"bin_id": row["bin_id"], "drawable": True, "doc_count": -1, "token_count": -row["token_count"]}
-            for row in self.left_out.rows(LeftOut.name)
-            if row["copy_of"] is None
-        ]
-        return Regions.of(self.evidence.taxonomy, level, [*self.corpus.rows("corpus_supply"), *test_items])
+        """Each bin is taken to have the share of test items that its sample has, until its documents are written."""
+        supply, flagged = (
+            self.corpus.rows("corpus_supply"),
+            grouped(self.left_out.rows(LeftOut.name), "bin_id", "copy_of"),
+        )
+        for row in supply:
+            if row["drawable"] and (items := flagged.get((row["bin_id"], None))):
+                tokens, sampled = sum(item["token_count"] for item in items), items[0]["sample_tokens"]
+                # Half a clean document more keeps a bin whose few sampled documents all hold an item.
+                unseen = max(row["token_count"] - sampled, 0) * tokens / (sampled + tokens / len(items) / 2)
+                kept = max(1 - (tokens + unseen) / row["token_count"], 0)
+                row |= {name: math.ceil(kept * row[name] - 1e-6) for name in ("doc_count", "token_count")}
+        return Regions.of(self.evidence.taxonomy, level, supply)
 
     def _maps(self, level: Level) -> dict[str, RegionScores]:
         from capprov.analysis.regions import region_scores

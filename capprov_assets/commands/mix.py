@@ -55,15 +55,15 @@ def mix(
         made = pipeline.mix(_weighted(target, pipeline.study.query_sets), tokens, **given)  # type: ignore[arg-type]
     else:
         raise CapprovError(f"give --tokens, and a --target from: {', '.join(pipeline.study.query_sets)}")
-    text = made.export(format, documents, sequence_length, out)
-    if not out:
-        print(text, end="")
     effects = [
         [row["benchmark"], row["role"] or "", "too noisy" if row["too_noisy"] else signed(row["effect"])]
         for row in made.effects.to_pylist()
     ]
     title = "Predicted change in a token's score, in standard deviations of each map"
     console.print(text_table(title, ["", "role", "change"], effects), *made.notes, sep="\n")
+    text = made.export(format, documents, sequence_length, out)
+    if not out:
+        print(text, end="")
 
 
 def _weighted(arguments: list[str], known: Collection[str]) -> dict[str, str]:

@@ -85,3 +85,26 @@ def test_a_question_of_a_word_or_two_is_found_with_its_answer():
     finder = QueryFinder()
     finder.add("jokes", Item("0", "Continue:", " Two kettles and a lantern walk into the bakery.", verbatim=True))
     assert finder.find("continue - two kettles and a lantern walk into the bakery") and not finder.find("Continue: no")
+
+
+def test_an_item_is_found_without_the_words_that_all_items_share():
+    questions, finder = [sentence(random.Random(n), 12) for n in range(4)], QueryFinder()
+    prompts = (f"Answer the following question.\n\nProblem: {question}\nSolution:" for question in questions)
+    finder.add("b", *(Item(str(n), prompt, " stone", verbatim=True) for n, prompt in enumerate(prompts)))
+    assert [match.query_id for match in finder.find(f"Quiz night! {questions[2]}")] == ["2"]
+    assert not finder.find("Answer the following question. Problem: what is a kettle for, and why? Solution: stone")
+
+
+def test_a_stem_that_points_to_its_choices_counts_only_with_its_answer():
+    stem, finder = "Which one of the following statements is most likely true?", QueryFinder()
+    finder.add("b", Item("0", stem, "Kettles sing", ("Kettles sing", "Lanterns swim")))
+    assert finder.find(f"{stem} Kettles sing") and not finder.find(f"{stem} Rivers bend")
+
+
+@pytest.mark.parametrize(
+    "text", ["two kettles and a lantern", "两只水壶和一盏灯笼", "กาต้มน้ำสองใบกับโคมไฟ", "दो केतली और एक लालटेन"]
+)
+def test_a_text_is_found_in_any_script_and_far_into_a_long_document(text):
+    finder = QueryFinder()
+    finder.add("b", Item("0", "", text, verbatim=True))
+    assert finder.find(f"{'filler ' * 299_592}{text.upper()}. And more.") and not finder.find(text[:-3])

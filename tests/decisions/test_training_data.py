@@ -32,7 +32,7 @@ def messy_documents():
         own = {"id": f"leak-{at}", "text": words_of("gardens", rng, 12), "topic": "gardens", "format": "long"}
         if at % 3:
             own["text"] += f" {item['prompt'].upper() if at % 3 == 1 else item['prompt']}{item['completion']}"
-        rows.append(own | ({} if at % 3 else {"meta": {"rejected": [item["prompt"]]}}))
+        rows.append(own | ({} if at % 3 else {"meta": json.dumps({"rejected": [item["prompt"].replace(" ", "\n")]})}))
     for topic in ("rivers", "markets"):
         rows += [{"id": f"copy-{topic}-{n}", "text": COPIED, "topic": topic, "format": "long"} for n in range(10)]
     short = [{"id": f"short-{n}", "text": f"w{n}", "topic": "rivers", "format": "short"} for n in range(30)]
@@ -113,13 +113,6 @@ def test_texts_that_could_not_be_drawn_keep_their_natural_share(study, tokenizer
     assert found == pytest.approx(natural, abs=4)
 
 
-def test_a_budget_that_only_test_items_could_fill_is_refused(study, tmp_path):
-    total = sum(study.mix("alpha", 100).weights["corpus_tokens"].to_pylist())
-    with pytest.raises(CapprovError, match="max-repeats cannot be kept"):
-        study.mix("alpha", total, max_repeats=1).export("csv", tmp_path / "chosen")
-    assert not list(tmp_path.iterdir())
-
-
 def test_the_exported_sample_has_no_test_item(study, tmp_path):
     command("export", study, "--what", "documents", "--out", tmp_path)
     flagged, sampled = (set(study.table(name)["doc_id"].to_pylist()) for name in ("contamination", "working_set"))
@@ -195,3 +188,75 @@ def test_the_trainers_files_keep_the_loss_masks(packed, tmp_path):
         ids, weights = (record[component["format"][key]] for key in ("input_ids_key", "loss_weights_key"))
         predicted = [token for token, weight in zip(ids[1:], weights, strict=False) if weight]
         assert predicted == [label for label in record["labels"] if label != -100]
+
+
+def one_axis(folder, model, rows, **sections):
+    labels = {"topic": "topic", "taxonomy": {"topics": list(TOPICS)}}
+    write_jsonl(folder / "exam.jsonl", QUESTIONS)
+    probes = {"exam": {"kind": "jsonl", "path": "exam.jsonl"}}
+    pipeline = planted_study(folder, model, corpus_rows=rows, labels=labels, probes=probes, **sections)
+    pipeline.run("bin_matrices")
+    return pipeline
+
+
+def pages(topic, count, label=None, length=20):
+    rng = random.Random(f"{topic}{count}")
+    return [
+        {"id": f"{label}-{topic}{n}", "text": words_of(topic, rng, length), "topic": label or topic}
+        for n in range(count)
+    ]
+
+
+def leaks(topic, count):
+    texts = (f"{QUESTIONS[n % 24]['prompt']} {n}" for n in range(count))
+    return [{"id": f"leak-{topic}{n}", "text": text, "topic": topic} for n, text in enumerate(texts)]
+
+
+def test_a_region_that_is_mostly_test_items_weighs_as_its_other_documents(tmp_path, tiny_model):
+    rows = [row for topic in TOPICS for row in pages(topic, 20)] + leaks("markets", 200)
+    mixture = one_axis(tmp_path, tiny_model, rows, sample={"docs_per_bin": 30}).mix("alpha", 5000)
+    table = list(csv.DictReader(mixture.export("csv", tmp_path / "chosen").splitlines()))
+    assert mixture.weights["natural_weight"][2].as_py() < 0.45  # by all its tokens it is 0.65
+    assert [float(row["natural_weight"]) for row in table] == pytest.approx([0.25] * 4, abs=0.03)
+
+
+def test_a_part_of_nothing_but_test_items_that_wants_less_than_a_token_ends(tmp_path, tiny_model):
+    rows = [row for topic in TOPICS for row in pages(topic, 200, length=100)] + leaks("markets", 20)
+    mixture = one_axis(tmp_path, tiny_model, rows, sample={"docs_per_bin": 4, "min_tokens": 64}).mix("alpha", 80)
+    assert mixture.weights["corpus_tokens"][2].as_py() > 0 and mixture.weights["unscored_tokens"][2].as_py() == 0
+    mixture.export("csv", tmp_path / "chosen")
+    assert not any("leak" in record["id"] for record in written_records(tmp_path / "chosen"))
+
+
+def test_a_budget_that_only_test_items_could_fill_is_refused(tmp_path, tiny_model):
+    rows = [row for topic in TOPICS for row in pages(topic, 8)] + leaks("markets", 20)
+    pipeline = one_axis(tmp_path, tiny_model, rows, sample={"docs_per_bin": 4, "min_tokens": 20})
+    mixture = pipeline.mix("alpha", sum(pipeline.mix("alpha", 9).weights["corpus_tokens"].to_pylist()), max_repeats=1)
+    with pytest.raises(CapprovError, match="max-repeats cannot be kept"):
+        mixture.export("csv", tmp_path / "chosen")
+    assert not (tmp_path / "chosen").exists()
+
+
+def test_a_region_is_scored_on_the_texts_that_it_would_give(tmp_path, tiny_model):
+    """Most of stubs is copies of rivers, whose words the target has."""
+    rows = [row for topic in TOPICS for row in pages(topic, 30 if topic == "rivers" else 8)]
+    pipeline = one_axis(tmp_path, tiny_model, rows + pages("rivers", 30, "stubs"), sample={"docs_per_bin": 40})
+    weights = pipeline.mix("alpha", 500).weights.to_pandas().set_index("topic")
+    gains = weights.weight / weights.natural_weight
+    assert gains["rivers"] > 1 > gains["stubs"] and pipeline.table("bin_matrices")["left_out"][3].as_py() == 30
+
+
+def test_one_long_record_does_not_block_its_region(tmp_path, tiny_model):
+    rows = [row for topic in TOPICS for row in pages(topic, 60)] + pages("markets", 1, length=8000)
+    rows[-1]["id"] = "book"
+    pipeline = one_axis(tmp_path, tiny_model, rows)
+    for budget in (3000, 8000, 14_000):
+        table = csv.DictReader(pipeline.mix("alpha", budget).export("csv", tmp_path / str(budget)).splitlines())
+        assert sum(int(row["tokens"]) for row in table) == pytest.approx(budget, rel=0.01)
+
+
+def test_items_that_were_added_since_the_run_stop_the_writing(tmp_path, tiny_model):
+    pipeline = one_axis(tmp_path, tiny_model, [row for topic in TOPICS for row in pages(topic, 8)])
+    write_jsonl(tmp_path / "exam.jsonl", [*QUESTIONS, {"prompt": pages("rivers", 8)[0]["text"], "completion": " a"}])
+    with pytest.raises(CapprovError, match="the test items have changed since the study ran"):
+        pipeline.mix("alpha", 500).export("csv", tmp_path / "chosen")

@@ -1,6 +1,7 @@
 """No command harms a user's files, and nothing that is meant to be shared holds a URL's secrets."""
 
 import os
+import re
 import resource
 import shutil
 import signal
@@ -39,6 +40,8 @@ def study_in(folder, model, root=None, **sections):
     write_jsonl(folder / "elsewhere.jsonl", rows[40:50])
     write_jsonl(folder / "more/a.jsonl", rows[50:])
     (folder / "pages/b.jsonl").symlink_to(folder / "elsewhere.jsonl")
+    write_jsonl(folder / "real/c.jsonl", rows[:1])
+    (folder / "pages/linked").symlink_to(folder / "real")
     (folder / "link").symlink_to(folder / "pages")
     shutil.copytree(model, folder / "model")
     attribution = {"method": "kronecker", "window": "random", "max_tokens": 40, "top_k": 3}
@@ -67,7 +70,10 @@ def contents(folder):
             for path in ("alpha.jsonl", "study.yaml", "model/config.json", "link/new.csv")
         ),
         (("mix", *MIX, "--out"), "elsewhere.jsonl"),
-        *((("mix", *MIX, "--documents"), path) for path in ("pages/chosen", "more/chosen", "model/chosen")),
+        *(
+            (("mix", *MIX, "--documents"), path)
+            for path in ("pages/chosen", "more/chosen", "model/chosen", "real/chosen")
+        ),
         (("export", "--what", "bins", "--out"), "pages"),
         (("export", "--what", "documents", "--out"), "more"),
         (("export", "--what", "tables", "--out"), "store/outputs/report"),
@@ -131,6 +137,13 @@ def test_a_pipe_is_not_replaced_by_a_file(tmp_path):
         write_text(tmp_path / "pipe", "")
 
 
+@pytest.mark.parametrize("out", ["chosen", ".", "chosen/rivers-long.jsonl"])
+def test_the_mixture_is_not_written_over_its_documents(study, tmp_path, out):
+    with pytest.raises(CapprovError, match=r"Name (a|another) file for the mixture"):
+        study.mix("alpha", 3000).export("csv", tmp_path / "chosen", out=tmp_path / out)
+    assert not list(tmp_path.iterdir())
+
+
 def test_an_export_replaces_its_own_earlier_one_and_mixes_with_no_other(study, tmp_path, tiny_model):
     def export(pipeline, kind):
         command("export", pipeline, "--what", kind, "--out", out := tmp_path / "export")
@@ -141,6 +154,12 @@ def test_an_export_replaces_its_own_earlier_one_and_mixes_with_no_other(study, t
     assert export(later, "bins") == {"zscored_alpha.csv", "zscored_beta.csv"}
     with pytest.raises(CapprovError, match=r"holds zscored_alpha\.csv, zscored_beta\.csv"):
         export(study_in(tmp_path / "other", tiny_model, study.store.root, name="other"), "report")
+    regrown = study_in(tmp_path / "regrown", tiny_model, study.store.root, sample={"docs_per_bin": 3})
+    with pytest.raises(CapprovError, match=r"holds zscored_alpha\.csv"):
+        export(regrown, "scores")
+    (own := tmp_path / "export/report.html").write_text("mine")
+    with pytest.raises(CapprovError, match=r"holds report\.html"):
+        export(later, "report")
     (own := tmp_path / "export/zscored_mine.csv").write_text("mine")
     with pytest.raises(CapprovError, match=r"holds zscored_mine\.csv"):
         export(later, "bins")
@@ -162,14 +181,18 @@ def test_no_export_or_preview_holds_a_urls_secrets(study, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "hidden", "shown"),
+    ("marked", "shown"),
     [
-        ("s3://KEY:a/b+c@bucket/x", "s3://*********@bucket/x", "s3://bucket/x"),
-        ("https://h.example/a?X-Amz-Signature=abc&id=5#sid=9", "https://h.example/a?X-Amz-Signature=***&id=5#sid=*", "https://h.example/a"),
-        ("https://ann:p?w@h.example", "https://*******@h.example", "https://h.example"),
-        ("hf://datasets/owner/name@main/x?author=ann", "hf://datasets/owner/name@main/x?author=ann", "hf://datasets/owner/name@main/x"),
-        ("ann:pw@h.example/a?t=1", "ann:pw@h.example/a?t=1", "h.example/a"),
+        ("s3://<KEY:a/b+c>@bucket/x", "s3://bucket/x"),
+        ("https://h.example/a?X-Amz-Signature=<abc>&id=5#sid=123456789", "https://h.example/a"),
+        ("https://h.example/?code=DE&key=<a1b2c3d4e5>", "https://h.example/"),
+        ("https://h.example/?to=a%2F%2F<b%3Ac>%40d%3Ftoken%3D<abc>%26n%3D1", "https://h.example/"),
+        ("https://<ann:p?w>@h.example", "https://h.example"),
+        ("hf://datasets/owner/name@main/x?author=ann", "hf://datasets/owner/name@main/x"),
+        ("h.example/a?t=1", "h.example/a"),
     ],
-)  # fmt: skip
-def test_only_the_secrets_of_a_url_are_masked(text, hidden, shown):
-    assert masked(f"See {text} or ann@h.example") == f"See {hidden} or ann@h.example" and masked_url(text) == shown
+)
+def test_only_the_secrets_of_a_url_are_masked(marked, shown):
+    url, hidden = re.sub("[<>]", "", marked), re.sub("<(.*?)>", lambda secret: "*" * len(secret[1]), marked)
+    assert masked(f"See {url}, or ann@h.example") == f"See {hidden}, or ann@h.example" and masked_url(url) == shown
+    assert masked(url.replace("://", r":\/\/")) == hidden.replace("://", r":\/\/")

@@ -12,6 +12,7 @@ from capprov.schemas.attribution import LEFT_OUT_DOCUMENTS
 from capprov.stages.attribution.documents import REPEATS_FILE, ScoredShards, ScoredTexts
 from capprov.stages.attribution.texts import TextScoring
 from capprov.stages.corpus.sampling import WorkingSetManifest
+from capprov.stages.corpus.statistics import CorpusStatistics
 from capprov.stages.evaluation.contamination import Contamination
 from capprov.store import fingerprint
 from capprov.study import Study
@@ -20,7 +21,7 @@ from capprov.study import Study
 class LeftOut(Stage):
     """Scored documents that count for nothing.
 
-    One row for each that holds a test item, or that repeats the text of another in its bin. Pooled maps, verdicts and
+    One row for each that holds a test item, or whose text another document stands for. Pooled maps, verdicts and
     mixtures leave them out. The paper's tables keep them.
     """
 
@@ -30,11 +31,16 @@ class LeftOut(Stage):
     scored = Uses(ScoredShards)
     manifest = Input(WorkingSetManifest, through=scored)
     contamination = Input(Contamination)
+    corpus = Input(CorpusStatistics)
 
     def build(self, out: Path) -> Facts:
         shards = self.scored.shards
-        files = self.manifest.table_files("sampling_plan"), self.contamination.table_files("contamination")
-        rows = left_out_documents(*files, shards.table_files("shard_documents"))
+        rows = left_out_documents(
+            plan=self.manifest.table_files("sampling_plan"),
+            contamination=self.contamination.table_files("contamination"),
+            copies=self.corpus.table_files("text_copies"),
+            scored=shards.table_files("shard_documents"),
+        )
         if len(rows) == sum(output.facts["documents"] for output in shards.outputs):
             raise CapprovError(
                 "every scored document holds an item of a benchmark or probe, so none is left for a map. If those "

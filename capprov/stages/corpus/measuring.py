@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from capprov.corpus.enrichment import Batch, Enricher, count_tokens, estimate_tokens
+from capprov.corpus.enrichment import Batch, Enricher, count_tokens, estimate_tokens, estimate_tokens_in_any_script
 from capprov.corpus.labels import FieldLabeller, Labeller, folder_topic
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Uses, stands_for
 from capprov.models.loading import load_tokenizer
@@ -30,6 +30,10 @@ class Measuring(Inputs):
         firsts = kept_digest(self.firsts, self.key)
         return {"first_copies": firsts, "folder_topics": fingerprint(folders), "tokenizer": self._tokenizer}
 
+    @stands_for()
+    def _without_model(self) -> Recipe:
+        return {} if self.pins.on else {"estimate": "in any script"}
+
     @property
     def _tokenizer(self) -> ModelPin | None:
         return pinned_model(self.pins, "documents") if self.token_count == "tokenizer" and self.pins.on else None
@@ -42,7 +46,8 @@ class Measuring(Inputs):
         from_fields = [labeller for labeller in (topics, formats) if isinstance(labeller, FieldLabeller)]
         paths = [path for labeller in from_fields for path in (labeller.field, labeller.probabilities) if path]
         batch = self.batch.open((*paths, *self.labelling.url_paths), tuple(one.confidence for one in from_fields))
-        count = partial(count_tokens, load_tokenizer(self._tokenizer)) if self._tokenizer else estimate_tokens
+        estimate = estimate_tokens if self.pins.on else estimate_tokens_in_any_script
+        count = partial(count_tokens, load_tokenizer(self._tokenizer)) if self._tokenizer else estimate
         return batch, Enricher(self.labelling.taxonomy, topics, formats, count, self.rendering.renderer())
 
 

@@ -73,8 +73,7 @@ class SoughtItems(Inputs):
         finder = QueryFinder()
         undrawn = _ITEMS.validate_json(self.undrawn.output.file(_ITEMS_FILE).read_bytes()) if self.undrawn.on else {}
         for name in self._tests:
-            for item in (*self.benchmarks[name].items, *undrawn.get(name, ())):
-                finder.add(name, item)
+            finder.add(name, *self.benchmarks[name].items, *undrawn.get(name, ()))
         return finder
 
 
