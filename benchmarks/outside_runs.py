@@ -10,13 +10,17 @@ belong in turn to the split for choosing and to the held-out one. The study is k
 import argparse
 import json
 import os
+import re
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from scipy import stats
-from signal_sets import open_variant
+from signal_sets import all_pages, open_variant
+
+from capprov.files.records import read_records
 
 SPLITS = {"choosing": slice(0, None, 2), "held_out": slice(1, None, 2)}
 RUN_COUNTS, DRAWS = (16, 32, 64), 20
@@ -37,6 +41,25 @@ def ridge(shares, losses, learnt):
     predicted, left_out = map(np.array, zip(*fits, strict=True))
     best, tasks = ((left_out - losses[learnt]) ** 2).sum(1).argmin(0), np.arange(losses.shape[1])
     return predicted[best, :, tasks].T, left_out[best, :, tasks].T
+
+
+def plain_word_model(data, shares, files):
+    """The simplest rival: the mean loss of a task's words under the mixture of the topics' smoothed frequencies."""
+
+    def words(text):
+        return re.findall(r"[^\W\d_]+", text.lower())
+
+    counts, losses = {topic: Counter() for topic in shares}, []
+    for page in all_pages(data):
+        counts[page["topic"]].update(words(page["text"]))
+    sizes = np.array([[own.total()] for own in counts.values()])
+    for file in files:
+        asked = Counter(word for _, row in read_records(file) for word in words(row["prompt"] + row["completion"]))
+        frequencies = np.array([[own[word] for word in asked] for own in counts.values()]) / sizes.clip(1)
+        mean = frequencies[sizes[:, 0] > 0].mean(0)
+        smoothed = 0.9 * np.where(sizes > 0, frequencies, mean) + 0.1 * mean + 1e-7
+        losses.append(-np.log(shares.to_numpy() @ smoothed) @ list(asked.values()))
+    return np.array(losses).T
 
 
 def by_task(predicted, losses):
@@ -71,6 +94,7 @@ def measure(options):
     truth, everything = losses.to_numpy(), np.arange(len(losses))
     found = {("forecast", 0): by_task(forecast([])[0], truth)}
     seconds, rng = time.perf_counter() - start, np.random.default_rng(0)
+    found["plain word model", 0] = by_task(plain_word_model(options.data, shares, files), truth)
     for count in RUN_COUNTS:
         figures = []
         for learnt, rest in (np.split(rng.permutation(everything), [count]) for _ in range(DRAWS)):
@@ -80,7 +104,8 @@ def measure(options):
     found["forecast", 126] = forecast(everything)[1]["spearman"].to_numpy()
     found["regression", 126] = by_task(ridge(shares.to_numpy(), truth, everything)[1], truth)
     figures = {f"{name} with {count} runs": estimate(values) for (name, count), values in found.items()}
-    figures["forecast with 0 less regression with 126"] = estimate(found["forecast", 0] - found["regression", 126])
+    for name, count in (("plain word model", 0), ("regression", 126)):
+        figures[f"lead with 0 over {name} with {count}"] = estimate(found["forecast", 0] - found[name, count])
     unfitted = dict(zip(tasks, found["forecast", 0].round(2).tolist(), strict=True))
     return {"split": options.split, "first_forecast_seconds": round(seconds, 1), "spearman": figures, "tasks": unfitted}
 

@@ -42,7 +42,7 @@ def report_of(scores, sample=None, **more):
     )
     tables = defaultdict(list, {"corpus_bins": [{"sampled": 4, "eligible": 10**9}] * len(BINS), **more})
     for name, own in scores.items():
-        tables["bin_matrices"] += BINS.rows({"doc_count": np.full(len(BINS), own.shape[2])}, benchmark=name)
+        tables["bin_matrices"] += BINS.rows({"doc_count": np.full(len(BINS), own.shape[2])}, benchmark=name, left_out=0)
         for table, rows in stability_tables(name, evidence_of(own), BINS, 200).items():
             tables[table] += rows
     return ReportInputs(study, WEB_ORGANIZER, tables.__getitem__)

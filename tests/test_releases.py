@@ -26,7 +26,7 @@ RENEWED = {
     "model_shapes", "preflight", "benchmark_gate", "unlearning_outcomes", "report",
     "id_buckets", "first_copies", "bloom_slices", "draw_candidates", "model_files", "label_model_files",
     "held_out_items", "undrawn_items", "contamination", "left_out_documents", "corpus_statistics", "bin_documents",
-    "mixtures", "unlearning_plan",
+    "mixtures", "unlearning_plan", "census_shares", "census", "word_counts",
 }  # fmt: skip
 """Checks and statistics that have grown or were corrected since, and what reads them. None scores a document."""
 SCANNED_AGAIN = {
@@ -245,12 +245,16 @@ def test_with_the_changelogs_keys_nothing_is_paid_for_again(stored, release, mon
     built = pipeline.run(until="bin_matrices") + pipeline.run()
     renewed = RENEWED | (SCANNED_AGAIN if "missing_ids" in study.read_text() else set())
     assert {one.output.stage for one in built if not one.reused} <= renewed
-    if release.name.startswith(RELEASES[-1]):
-        assert_tables_equal(pipeline, tables)
+    has_left_out = len(pipeline.table("left_out_documents")) > 0
+    changed = {"mixtures", "report", *["bin_matrices", "stability"] * has_left_out}
+    for name, path in tables.items() if release.name.startswith(RELEASES[-1]) else ():
+        if pipeline.owner(name) not in changed:
+            old = pq.read_table(path).to_pandas()
+            pd.testing.assert_frame_equal(pipeline.table(name, list(old)).to_pandas(), old, rtol=1e-8, obj=name)
     assert "Recomputed nothing" in capprov("run", study, "--root", root).stdout
     assert {folder: receipt for folder, receipt in receipts(root).items() if folder in before} == before
     for name in ("bin_matrices", "document_scores", "top_documents", "correlations"):
-        old = pq.read_table(tables[name]).to_pandas()
+        old = pq.read_table(tables[name]).to_pandas().filter(regex="^(?!pooled_)")
         pd.testing.assert_frame_equal(pipeline.table(name, list(old)).to_pandas(), old, atol=1e-12)
     assert pipeline.table("bin_matrices")["pooled_score"].is_valid().to_numpy().any()
     with pytest.raises(package.CapprovError, match="bin_matrices"):

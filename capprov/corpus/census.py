@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from scipy import sparse
 
 from capprov.corpus.enrichment import Batch, rows_by_file
 from capprov.corpus.rendering import Renderer
@@ -18,7 +20,7 @@ from capprov.study.draws import priorities
 CENSUS_TOKENS = 200_000_000
 """In all bins together. A stored word takes at most four bytes."""
 _LONGEST_TEXT = 200_000  # in characters
-_PIECE_DOCUMENTS = 256
+_PIECE_DOCUMENTS, _TALLIED_DOCUMENTS = 64, 2048
 _WORDS = pa.schema({"bin_id": pa.int32(), "text_hash": pa.uint64(), "words": pa.list_(pa.uint32())})
 
 
@@ -65,7 +67,7 @@ def write_words(batch: Batch, chosen: pa.Table, renderer: Renderer, out: Path, a
 
 @dataclass(frozen=True)
 class Tally:
-    counts: NDArray  # [bins, terms]
+    counts: sparse.csr_array  # [bins, terms]
     words: NDArray  # [bins], of any kind
     left_out: int
     """Documents that hold a test item."""
@@ -73,15 +75,19 @@ class Tally:
 
 def tally(files: Iterable[Path], terms: NDArray, bins: int, holds_item: Callable[[NDArray], object]) -> Tally:
     """Counts the sorted `terms` in the files that `write_words` wrote. A text counts once."""
-    counts, totals, left_out = np.zeros((bins, len(terms)), np.uint32), np.zeros(bins, np.int64), 0
-    for bin_id, words in _distinct_documents(files):
-        if holds_item(words):
-            left_out += 1
-            continue
-        own = np.sort(terms_of(words))  # sorted keys are found several times as fast
-        places = np.searchsorted(terms, own).clip(max=len(terms) - 1)
-        np.add.at(counts[bin_id - 1], places[terms[places] == own], np.uint32(1))
-        totals[bin_id - 1] += len(words)
+    counts, totals, left_out = sparse.csr_array((bins, len(terms)), dtype=np.int64), np.zeros(bins, np.int64), 0
+    documents = _distinct_documents(files)
+    while piece := list(islice(documents, _TALLIED_DOCUMENTS)):
+        clean = [(bin_id - 1, words) for bin_id, words in piece if not holds_item(words)]
+        left_out += len(piece) - len(clean)
+        places = [np.zeros((2, 0), np.int32)]
+        for row, words in clean:
+            own = np.sort(terms_of(words))  # sorted keys are found several times as fast
+            columns = np.searchsorted(terms, own).clip(max=len(terms) - 1)
+            places.append(np.array(np.broadcast_arrays(row, columns[terms[columns] == own]), np.int32))
+            totals[row] += len(words)
+        cells = np.concatenate(places, axis=1)
+        counts += sparse.csr_array((np.ones(cells.shape[1], np.int64), tuple(cells)), counts.shape)
     return Tally(counts, totals, left_out)
 
 

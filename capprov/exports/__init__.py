@@ -26,6 +26,8 @@ class Export:
     """For `capprov export --help`."""
     files: tuple[str, ...] = ()
     """Globs for the files that an earlier export of this kind may have left."""
+    only_ours: bool = False
+    """Whether no other tool gives files such names, so that they can be replaced whatever their origin."""
 
 
 _TABLES = tuple(f"{table}.parquet" for stage in all_stages() for table in stage.tables)
@@ -46,7 +48,10 @@ EXPORTS = {
         ("scores.parquet", "scores_partial.parquet"),
     ),
     "documents": Export(
-        data.export_documents, "the working set as round-robin {id, text} JSONL shards", ("documents/shard_*.jsonl",)
+        data.export_documents,
+        "the working set as round-robin {id, text} JSONL shards",
+        ("documents/shard_???_of_???.jsonl",),
+        only_ours=True,
     ),
 }
 
@@ -109,6 +114,7 @@ class _ExportFolder:
         own = {name for name, earlier in self._origins.items() if earlier[:2] == origin[:2]}
         alike = (file for glob in EXPORTS[origin.kind].files for file in self._path.glob(glob))
         others = {file.relative_to(self._path).as_posix() for file in alike}
+        own |= others - self._origins.keys() if EXPORTS[origin.kind].only_ours else set()
         others |= {name for name in names if (self._path / name).exists()}
         others |= {name for name, earlier in self._origins.items() if not earlier.suits(origin)}
         same = filecmp.cmpfiles(draft, self._path, list((others - own).intersection(names)), shallow=False)[0]

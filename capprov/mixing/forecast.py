@@ -29,14 +29,14 @@ class WordModel:
     weights: NDArray  # [benchmarks, terms], each row summing to 1
 
     @classmethod
-    def of(cls, counts: NDArray, words: NDArray, tokens: sparse.csr_array, characters: NDArray) -> "WordModel":
+    def of(cls, counts: sparse.csr_array, words: NDArray, tokens: sparse.csr_array, characters: NDArray) -> "WordModel":
         """`counts` [bins, terms] and `words` [bins] are the census's. `tokens` [bins, regions] are the corpus's.
 
         `characters` [benchmarks, terms] says how much of each benchmark's text a term makes up.
         """
         tokens = sparse.csr_array(tokens * (words > 0)[:, None])
         sizes, shares = words @ (tokens > 0), tokens / tokens.sum(0).clip(1)
-        frequencies = (shares / words.clip(1)[:, None]).T.astype(np.float32) @ counts
+        frequencies = ((shares / words.clip(1)[:, None]).T @ counts).toarray()
         usual = np.median(sizes[sizes > 0])
         mean = np.average(frequencies, 0, np.minimum(sizes, usual))
         own = np.minimum(sizes / (sizes + usual), _OWN_SHARE)[:, None]  # a small region's counts are mostly chance

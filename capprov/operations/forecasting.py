@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors.numpy import load_file
 from scipy import sparse, stats
 
 from capprov.graph.pipeline import Pipeline
@@ -15,7 +14,7 @@ from capprov.mixing.forecast import WordModel, fitted_to_runs
 from capprov.mixing.regions import Regions
 from capprov.mixing.runs import FEWEST_RUNS, MOST_MIXTURES, MOST_RUNS, Mixtures, RunTable, read_losses, read_mixtures
 from capprov.schemas.rows import Row
-from capprov.stages.corpus.census import COUNTS_FILE, WordCounts
+from capprov.stages.corpus.census import WordCounts, stored_counts
 from capprov.stages.corpus.statistics import CorpusStatistics
 
 _FEW_WORDS, _MUCH_LACKING = 20_000, 0.1
@@ -39,13 +38,13 @@ def forecast_losses(pipeline: Pipeline, mixtures: Any, runs: Any, encoding: str 
             raise CapprovError(f"{name} has a loss for {count} runs, and learning from them takes {FEWEST_RUNS}")
     for stage in (CorpusStatistics, WordCounts):
         pipeline.run(stage.name)
-    census = load_file(pipeline.output(WordCounts.name).file(COUNTS_FILE))
+    counts, counted, characters = stored_counts(pipeline.output(WordCounts.name))
     tokens, columns = _tokens_by_bin(pipeline, asked)
-    if not (words := (census["words"] @ (tokens > 0))[columns]).any():
+    if not (words := (counted @ (tokens > 0))[columns]).any():
         raise CapprovError("the corpus has no words in any region of these mixtures")
-    if not (sizes := census["characters"].sum(1)).all():
+    if not (sizes := characters.sum(1)).all():
         raise CapprovError(f"the items of {names[sizes.argmin()]} have no words to count")
-    model = WordModel.of(census["counts"], census["words"], tokens, census["characters"])
+    model = WordModel.of(counts, counted, tokens, characters)
     model = replace(model, squares=model.squares[columns])
     losses, fits = [], []
     for name, forecast in zip(names, model.losses(asked.shares).T, strict=True):

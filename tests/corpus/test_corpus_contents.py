@@ -281,10 +281,10 @@ def test_requests_use_the_tokens_of_a_chat(tmp_path, chat_model, tokenizer):
     mixture = pipeline.mix("alpha", tokens=2 * sum(map(len, ids.values())), max_repeats=2)
     mixture.export("csv", tmp_path / "texts")
     written = [json.loads(line) for file in (tmp_path / "texts").iterdir() for line in file.read_text().splitlines()]
-    assert {row["id"]: row["input_ids"] for row in written} == ids
+    assert sorted(written, key=str) == sorted(2 * rows, key=str)
     mixture.export("megatron", tmp_path / "tokens")
     tokens = [token for file in (tmp_path / "tokens").glob("*.bin") for token in np.fromfile(file, "uint16").tolist()]
-    assert sorted(tokens) == sorted(token for own in ids.values() for token in own)
+    assert sorted(tokens) == sorted(2 * [token for own in ids.values() for token in own])
 
 
 @pytest.mark.parametrize(

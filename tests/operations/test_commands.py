@@ -79,7 +79,7 @@ def test_status_and_clean(cli):
         (["sql", "study.yaml", "--query", "SELEC 1"], "syntax error"),
         (["sql", "study.yaml", "--csv", "--query", "SELECT doc_id::INT FROM dedup_manifest"], "Conversion Error"),
         (["export", "study.yaml", "--what", "table"], "Did you mean 'tables'?"),
-        (["export", "study.yaml", "--out", "study.yaml"], "study.yaml: File exists"),
+        (["export", "study.yaml", "--out", "study.yaml"], "study.yaml is the study file"),
     ],
 )
 def test_a_mistake_gets_a_message(cli, arguments, message):

@@ -128,12 +128,11 @@ def test_every_request_warns_once(study, folder, tmp_path, capfd):
         assert said.count(OLDER) == 1 and "source_file corpus.jsonl changed" in said, name
 
 
-def test_an_export_names_what_an_earlier_one_left_behind(tmp_path, capfd):
+def test_an_export_leaves_nothing_of_the_earlier_one(tmp_path, capfd):
     toy(tmp_path).run()
     exports.export(toy(tmp_path), "tables", tmp_path / "out")
     assert exports.export(toy(tmp_path, seed=2), "tables", tmp_path / "out") == [tmp_path / "out/words.parquet"]
-    said = capfd.readouterr().err
-    assert "seed was 1 and is now 2" in said and "earlier export: scores.parquet, total.parquet" in said
+    assert "seed was 1 and is now 2" in capfd.readouterr().err and len(list((tmp_path / "out").iterdir())) == 1
 
 
 def test_a_new_process_reads_no_unchanged_weights(folder, monkeypatch):

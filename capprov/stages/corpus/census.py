@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
+from scipy import sparse
 
 from capprov.corpus import census
 from capprov.corpus.statistics import count_bins
@@ -18,9 +19,9 @@ from capprov.stages.corpus.rendering import Rendering
 from capprov.stages.corpus.scan import ScannedBatch
 from capprov.stages.corpus.sources import BATCHES
 from capprov.stages.evaluation.contamination import SoughtItems
+from capprov.store import Output
 
-COUNTS_FILE = "counts.safetensors"
-"""`counts` [bins, terms] and `words` [bins] of the census, and `characters` [query sets, terms] of their items."""
+_ARRAYS_FILE = "counts.safetensors"
 _SHARES_FILE, _WORDS_FILE = "shares.json", "words.parquet"
 
 
@@ -118,8 +119,17 @@ class WordCounts(Stage):
             row[np.searchsorted(terms, own)] = weights
         files = (output.file(_WORDS_FILE) for output in tracked("Counting", self.census.outputs, "batches"))
         found = census.tally(files, terms, self.taxonomy.size, self.items.finder().find_among)
-        save_file({"counts": found.counts, "words": found.words, "characters": characters}, out / COUNTS_FILE)
+        counts = {part: getattr(found.counts, part) for part in ("data", "indices", "indptr")}
+        save_file(counts | {"words": found.words, "characters": characters}, out / _ARRAYS_FILE)
         sizes = characters.sum(1)
-        lacking = characters @ ~found.counts.any(0) / sizes.clip(1)
+        lacking = characters @ (found.counts.sum(0) == 0) / sizes.clip(1)
         self.write_tables(out, word_coverage={"benchmark": names, "characters": sizes.astype(int), "lacking": lacking})
         return {"words": int(found.words.sum()), "terms": len(terms), "hold_test_items": found.left_out}
+
+
+def stored_counts(output: Output) -> tuple[sparse.csr_array, np.ndarray, np.ndarray]:
+    """Of `word_counts`: counts [bins, terms], all words [bins], and the items' characters [query sets, terms]."""
+    arrays = load_file(output.file(_ARRAYS_FILE))
+    shape = len(arrays["words"]), arrays["characters"].shape[1]
+    counts = sparse.csr_array((arrays["data"], arrays["indices"], arrays["indptr"]), shape)
+    return counts, arrays["words"], arrays["characters"]
