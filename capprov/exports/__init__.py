@@ -67,10 +67,8 @@ def export(pipeline: Pipeline, kind: str, out: Path) -> list[Path]:
     with reading(pipeline), draft_folder(out) as draft:
         names = [file.relative_to(draft).as_posix() for file in EXPORTS[kind].write(pipeline, draft)]
         require_apart_from_inputs(pipeline, [out / name for name in names])
-        folder, origin = (
-            _ExportFolder(pipeline.store, out),
-            _Origin(pipeline.study.name, kind, _scores_address(pipeline)),
-        )
+        folder = _ExportFolder(pipeline.store, out)
+        origin = _Origin(pipeline.study.name, kind, _scores_address(pipeline))
         outdated = folder.outdated(origin, draft, names)
         for name in names:
             publish(draft / name, out / name)

@@ -75,7 +75,7 @@ class Draw:
 
     def extend(self, wanted: NDArray) -> bool:
         """Draws more for the parts that lack tokens and have some left. False if there is none."""
-        held = np.array(list(map(sure_to_fit, self.sizes)))
+        held = np.array(list(map(sure_to_fit, self.sizes, wanted)))
         lacking = (held < wanted) & ~self.exhausted
         if not lacking.any():
             return False

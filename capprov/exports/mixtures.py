@@ -167,7 +167,7 @@ class MixtureExport:
             rng = np.random.default_rng(abs(self.pipeline.study.sample.seed))
             for stem in tracked("Writing", by_file, "files"):
                 records, tokens = np.concatenate(by_file[stem], axis=1)
-                if len(order := rng.permutation(len(records))):  # so that no repeat follows its original
+                if len(order := rng.permutation(len(records))):  # this keeps a record and its repeats apart
                     self.form.write(draft / stem, draw.pieces(records[order], tokens[order]))
         written = _Written(*np.array([(tokens.sum(), len(tokens)) for _, tokens in chosen]).T)
         self._summarize(written)

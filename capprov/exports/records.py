@@ -89,12 +89,13 @@ class CleanRecords:
             console.print(f"warning: {count:,} test items have too few words to be told from other text.")
         if not self._left_out:
             return
-        store, listing = self._pipeline.store, f"reports/{slug(self._pipeline.study.name)}/left_out_{slug(name)}.csv"
-        CsvWriter(text := StringIO(), _LEFT_OUT_COLUMNS).add(sorted(self._left_out))
-        store.files.write(listing, text.getvalue().encode())
-        by_benchmark = Counter(benchmark for *_, benchmark in {row[1:4] for row in self._left_out})
+        by_benchmark = Counter(benchmark for *_, benchmark in {row[1:4] for row in self._left_out}).most_common()
         console.print(
             f"Records left out, since they hold a test item: {len({row[1:3] for row in self._left_out}):,} "
-            f"({first_few([f'{count:,} of {benchmark}' for benchmark, count in by_benchmark.most_common()])}). "
-            f"{store.files.url}/{listing} lists them."
+            f"({first_few([f'{count:,} of {benchmark}' for benchmark, count in by_benchmark])})."
         )
+        store, listing = self._pipeline.store, f"reports/{slug(self._pipeline.study.name)}/left_out_{slug(name)}.csv"
+        CsvWriter(text := StringIO(), _LEFT_OUT_COLUMNS).add(sorted(self._left_out))
+        with suppress(OSError, CapprovError):  # the reader may have no right to write
+            store.files.write(listing, text.getvalue().encode())
+            console.print(f"{store.files.url}/{listing} lists them.")

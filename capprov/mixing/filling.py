@@ -13,9 +13,13 @@ SPARE_RECORDS = 16
 _COARSE_SHARE, _COARSE_RATIO = 0.01, 10
 
 
-def sure_to_fit(sizes: NDArray) -> int:
-    """A part's tokens, less those of a few records that are far longer than the rest."""
-    return int(sizes[sizes <= _COARSE_RATIO * np.median(sizes)].sum()) if len(sizes) else 0
+def sure_to_fit(sizes: NDArray, wanted: float) -> int:
+    """A part's tokens, less those of a few records that are far longer than the rest, and may not fit."""
+    return int(sizes[sizes <= _longest_usual(sizes, wanted)].sum())
+
+
+def _longest_usual(sizes: NDArray, tokens: float) -> float:
+    return max(_COARSE_SHARE * tokens, _COARSE_RATIO * np.median(sizes)) if len(sizes) else 0
 
 
 def cut_to_fit(sizes: NDArray, tokens: int) -> tuple[NDArray, NDArray]:
@@ -29,8 +33,8 @@ def cut_to_fit(sizes: NDArray, tokens: int) -> tuple[NDArray, NDArray]:
 
 def reachable(parts: Sequence[NDArray], wanted: NDArray, most: NDArray) -> NDArray:
     """Tokens that whole records can give. What a part of huge records must miss, the others make up in proportion."""
-    every, targets, coarse = np.concatenate(parts), wanted.astype(float), np.zeros(len(parts), bool)
-    huge = max(_COARSE_SHARE * wanted.sum(), _COARSE_RATIO * np.median(every)) if len(every) else 0
+    targets, coarse = wanted.astype(float), np.zeros(len(parts), bool)
+    huge = _longest_usual(np.concatenate(parts), wanted.sum())
     for at, sizes in enumerate(parts):
         copies, gap, next_size = _fitted(sizes, wanted[at])
         if len(sizes) and next_size > huge:
