@@ -3,6 +3,7 @@
 import json
 import random
 
+import yaml
 from support import WORDS, write_jsonl, write_study
 from typer.testing import CliRunner
 
@@ -11,6 +12,7 @@ from capprov_assets.cli import app
 
 TOPICS = {"rivers": WORDS[0:8], "gardens": WORDS[8:16], "markets": WORDS[16:24], "stubs": WORDS[24:]}
 FORMATS = {"short": 10, "long": 30}
+MIXTURES = "run,rivers,gardens,markets\nwet,0.8,0.1,0.1\ngreen,0.1,0.8,0.1\neven,0.3333,0.3333,0.3334\n"
 
 
 def words_of(topic, rng, count):
@@ -44,6 +46,14 @@ def planted_study(folder, model, root=None, corpus_rows=None, **sections):
         "analysis": {"draws": 200},
     }
     return open_study(write_study(folder, model, **(own | sections)), root or folder / "store")
+
+
+def without_model(folder, rows=None, **sections):
+    file = planted_study(folder, "unused", corpus_rows=rows, **sections).file
+    study = {key: value for key, value in yaml.safe_load(file.read_text()).items() if key != "model"}
+    file.write_text(yaml.safe_dump(study))
+    (folder / "mixtures.csv").write_text(MIXTURES)
+    return open_study(file, folder / "store")
 
 
 def command(name, pipeline, *arguments):

@@ -21,6 +21,7 @@ CENSUS_TOKENS = 200_000_000
 """In all bins together. A stored word takes at most four bytes."""
 _LONGEST_TEXT = 200_000  # in characters
 _PIECE_DOCUMENTS, _TALLIED_DOCUMENTS = 64, 2048
+_SAMPLED_WORDS = 20_000
 _WORDS = pa.schema({"bin_id": pa.int32(), "text_hash": pa.uint64(), "words": pa.list_(pa.uint32())})
 
 
@@ -71,27 +72,41 @@ class Tally:
     words: NDArray  # [bins], of any kind
     left_out: int
     """Documents that hold a test item."""
+    left_out_words: NDArray  # [bins]
 
 
 def tally(files: Iterable[Path], terms: NDArray, bins: int, holds_item: Callable[[NDArray], object]) -> Tally:
     """Counts the sorted `terms` in the files that `write_words` wrote. A text counts once."""
-    counts, totals, left_out = sparse.csr_array((bins, len(terms)), dtype=np.int64), np.zeros(bins, np.int64), 0
-    documents = _distinct_documents(files)
+    counts, left_out = sparse.csr_array((bins, len(terms)), dtype=np.int64), 0
+    documents, (totals, left_out_words) = _distinct_documents(files), np.zeros((2, bins), np.int64)
     while piece := list(islice(documents, _TALLIED_DOCUMENTS)):
-        clean = [(bin_id - 1, words) for bin_id, words in piece if not holds_item(words)]
-        left_out += len(piece) - len(clean)
         places = [np.zeros((2, 0), np.int32)]
-        for row, words in clean:
+        for row, words in piece:
+            if holds_item(words):
+                left_out += 1
+                left_out_words[row] += len(words)
+                continue
             own = np.sort(terms_of(words))  # sorted keys are found several times as fast
             columns = np.searchsorted(terms, own).clip(max=len(terms) - 1)
             places.append(np.array(np.broadcast_arrays(row, columns[terms[columns] == own]), np.int32))
             totals[row] += len(words)
         cells = np.concatenate(places, axis=1)
         counts += sparse.csr_array((np.ones(cells.shape[1], np.int64), tuple(cells)), counts.shape)
-    return Tally(counts, totals, left_out)
+    return Tally(counts, totals, left_out, left_out_words)
+
+
+def common_terms(files: Iterable[Path], words: int) -> NDArray:
+    """The distinct terms of an even sample of the files' `words` words, sorted. They stand for general text."""
+    step, passed, found = words // _SAMPLED_WORDS + 1, 0, [np.zeros(0, np.uint32)]
+    for _, own in _distinct_documents(files):
+        if (first := -passed % step) < len(own):
+            found.append(terms_of(own)[first::step].copy())
+        passed += len(own)
+    return np.unique(np.concatenate(found))
 
 
 def _distinct_documents(files: Iterable[Path]) -> Iterator[tuple[int, NDArray]]:
+    """Each one's position among the bins, and its words."""
     seen = set[int]()
     for path in files:
         with streamed(path) as file:
@@ -101,7 +116,7 @@ def _distinct_documents(files: Iterable[Path]) -> Iterator[tuple[int, NDArray]]:
                 for at, (bin_id, text_hash) in enumerate(keys):
                     if text_hash not in seen:
                         seen.add(text_hash)
-                        yield bin_id, words[offsets[at] : offsets[at + 1]]
+                        yield bin_id - 1, words[offsets[at] : offsets[at + 1]]
 
 
 def target_terms(texts: Sequence[str]) -> tuple[NDArray, NDArray]:

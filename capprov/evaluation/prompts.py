@@ -79,12 +79,11 @@ def evaluation_request(benchmark: Benchmark, item: Item, tokenizer: Any = None) 
 
 def query_request(benchmark: Benchmark, item: Item, style: QueryStyle, tokenizer: Any = None) -> Request:
     """Its context is the query's prompt, and its completion alone carries loss."""
-    worked = style.variant == "instruct_cot"
     if style.objective == "text":
-        asked, opening, ends = _parts(benchmark, item, PromptLayout("cloze", 0, worked))
+        asked, opening, ends = _parts(benchmark, item, PromptLayout("cloze", 0, style.shows_work))
         reply = opening.removeprefix(ANSWER_CUE) + ends[item.gold if len(ends) > 1 else 0]
         return Request("", ((with_passage(item, item.question) if opening else asked) + reply,))
-    layout = PromptLayout(style.form, style.shots, worked)
+    layout = PromptLayout(style.form, style.shots, style.shows_work)
     request = _render(benchmark, item, _with_template(layout, query_template(style), item, tokenizer))
     if style.objective == "margin" and not request.distractors:
         raise CapprovError(

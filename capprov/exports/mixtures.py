@@ -21,12 +21,11 @@ from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, console, suggest, tracked
 from capprov.mixing import filling
 from capprov.mixing.forms import Lines
-from capprov.mixing.regions import DRAWABLE
 from capprov.mixing.trainers import MERGED, SEQUENCE_LENGTH, TRAINERS, Blend, Source, file_name, to_merge, weborganizer
 from capprov.models.loading import load_tokenizer
 from capprov.schemas.mixing import WEIGHTS
 from capprov.schemas.rows import Row
-from capprov.stages.mixing import Mixer
+from capprov.stages.mixing.mixer import Mixer
 from capprov.stages.models import ModelPins, pinned_model
 from capprov.study.mixing import MixtureSettings
 
@@ -50,15 +49,17 @@ class _Written:
 
 
 class MixtureExport:
-    def __init__(self, pipeline: Pipeline, settings: MixtureSettings, format: str, sequence_length: int | None) -> None:
-        self.pipeline, self.settings, self.format = pipeline, settings, format_named(format)
+    def __init__(
+        self, pipeline: Pipeline, mixer: Mixer, settings: MixtureSettings, format: str, sequence_length: int | None
+    ) -> None:
+        self.pipeline, self.mixer, self.settings, self.format = pipeline, mixer, settings, format_named(format)
         self.trainer = TRAINERS.get(self.format)
         self.length = sequence_length or min(SEQUENCE_LENGTH, 2 ** max((settings.tokens - 1).bit_length() - 1, 0))
         if sequence_length is not None and not 0 < sequence_length < settings.tokens:
             raise CapprovError(
                 f"the sequence length must be above 0 and below the budget of {settings.tokens:,} tokens"
             )
-        self.made = Mixer(pipeline).mixture(settings)
+        self.made = mixer.mixture(settings)
         structured = bool(pipeline.output("dedup_manifest").facts.get("chats_and_token_records"))
         tokenizer = cache(lambda: load_tokenizer(pinned_model(Reader(pipeline, ModelPins), "documents")))
         self.form = (self.trainer.form if self.trainer else Lines)(
@@ -133,15 +134,14 @@ class MixtureExport:
         slack = -self.trainer.extra_tokens if self.form.cuts else self.length // 2
         sources = [Source(folder / name, n, max((n + slack) // self.length, 1)) for name, n in sizes.items() if n]
         text, advice = self.trainer.describe(Blend(sources, self.length, self.settings.tokens, self.form))
-        if merged := names.count(MERGED):
+        if merged := sum(name == MERGED and size > 0 for name, size in zip(names, by_region, strict=True)):
             advice += f" Regions too small for sequences of that length share the file {MERGED}: {merged:,}."
         return text, advice
 
     def _as_written(self, tokens: NDArray, records: NDArray) -> list[Row]:
-        rows = []
-        for row, own, count in zip(self.made.weights, tokens.reshape(-1, 2), records.reshape(-1, 2), strict=True):
-            unscored = own.sum() - own[DRAWABLE] * (row["status"] == "scored")
-            sizes = {"tokens": own.sum(), "documents": count.sum(), "unscored_tokens": unscored}
+        rows, parts = [], (tokens.reshape(-1, 2), records.reshape(-1, 2), self.made.choice.covered)
+        for row, own, count, covered in zip(self.made.weights, *parts, strict=True):
+            sizes = {"tokens": own.sum(), "documents": count.sum(), "unscored_tokens": own[~covered].sum()}
             rows.append(row | sizes | {"repeats": own.sum() / max(row["corpus_tokens"], 1)})
         return rows
 
@@ -185,7 +185,7 @@ class MixtureExport:
             most = self.settings.max_repeats * np.where(draw.exhausted, tokens, self.made.regions.tokens.ravel())
             if found := self._other_sizes(draw, most, measured):
                 measured |= found
-                self.made = Mixer(self.pipeline).mixture(self.settings, measured)
+                self.made = self.mixer.mixture(self.settings, measured)
             elif not draw.extend(wanted):
                 targets = (
                     self._whole_sequences(wanted, most) if self.form.cuts else filling.reachable(sizes, wanted, most)

@@ -64,7 +64,7 @@ class Graph:
     def stage(self, name: str) -> type[Stage]:
         if name not in self.stages:
             is_off = self.study.model is None and any(stage.name == name for stage in self.known_stages)
-            hint = "It has no `model`, so it gives only forecasts." if is_off else suggest(name, self.stages)
+            hint = "It has no `model`, so it only forecasts and mixes." if is_off else suggest(name, self.stages)
             raise CapprovError(f"this study has no asset {name!r}. {hint}")
         return self.stages[name]
 

@@ -20,33 +20,53 @@ _CHUNK_CELLS = 2**23
 
 @dataclass(frozen=True)
 class WordModel:
-    """A word's chance under a mixture is the root of the weighted mean of its squared frequencies in the regions.
+    """A loss that is a weighted sum over terms of -log(shares @ `parts`), which is convex in the shares."""
 
-    The region that has a word most thus counts most, more of it helps less and less, and the loss is convex.
-    """
-
-    squares: NDArray  # [regions, terms]
-    weights: NDArray  # [benchmarks, terms], each row summing to 1
+    parts: NDArray  # [regions, terms]
+    weights: NDArray  # [terms]
 
     @classmethod
-    def of(cls, counts: sparse.csr_array, words: NDArray, tokens: sparse.csr_array, characters: NDArray) -> "WordModel":
-        """`counts` [bins, terms] and `words` [bins] are the census's. `tokens` [bins, regions] are the corpus's.
+    def of_benchmark(cls, frequencies: NDArray, mean: NDArray, characters: NDArray) -> "WordModel":
+        """A word's chance under a mixture is the root of the weighted mean of its squared frequencies in the regions.
 
-        `characters` [benchmarks, terms] says how much of each benchmark's text a term makes up.
+        The region that has a word most thus counts most, and more of it helps less and less. `characters` says how
+        much of the benchmark's text each term makes up.
         """
-        tokens = sparse.csr_array(tokens * (words > 0)[:, None])
-        sizes, shares = words @ (tokens > 0), tokens / tokens.sum(0).clip(1)
-        frequencies = ((shares / words.clip(1)[:, None]).T @ counts).toarray()
-        usual = np.median(sizes[sizes > 0])
-        mean = np.average(frequencies, 0, np.minimum(sizes, usual))
-        own = np.minimum(sizes / (sizes + usual), _OWN_SHARE)[:, None]  # a small region's counts are mostly chance
-        weights = characters * -np.log(mean + _FLOOR)  # rare words are the ones that a model must learn
-        return cls((own * frequencies + (1 - own) * mean + _FLOOR) ** 2, weights / weights.sum(1, keepdims=True))
+        weights = characters * -np.log(mean)  # rare words are the ones that a model must learn
+        return cls(frequencies**2, weights / weights.sum() / 2)
+
+    @classmethod
+    def of_corpus(cls, frequencies: NDArray, natural: NDArray) -> "WordModel":
+        """The cross-entropy of the natural mixture's words, with all other terms as one. That mixture has the least."""
+        parts = np.column_stack([frequencies, (1 - frequencies.sum(1)).clip(_FLOOR)])
+        parts /= parts.sum(1, keepdims=True)
+        return cls(parts, natural @ parts)
 
     def losses(self, mixtures: NDArray) -> NDArray:
-        """[mixtures, benchmarks], from shares [mixtures, regions]."""
-        pieces = np.array_split(mixtures, -(-len(mixtures) * self.squares.shape[1] // _CHUNK_CELLS))
-        return np.concatenate([-np.log(piece @ self.squares) @ self.weights.T / 2 for piece in pieces])
+        """From shares [mixtures, regions]."""
+        pieces = np.array_split(mixtures, -(-len(mixtures) * len(self.weights) // _CHUNK_CELLS))
+        return np.concatenate([-np.log(piece @ self.parts) @ self.weights for piece in pieces])
+
+    def change(self, before: NDArray, after: NDArray) -> float:
+        return float(np.diff(self.losses(np.array([before, after])))[0])
+
+    def loss_and_slope(self, shares: NDArray) -> tuple[float, NDArray]:
+        mixed = shares @ self.parts
+        return -np.log(mixed) @ self.weights, self.parts @ (-self.weights / mixed)
+
+
+def smoothed_frequencies(counts: sparse.csr_array, words: NDArray, tokens: sparse.csr_array) -> tuple[NDArray, NDArray]:
+    """Each region's [regions, terms], and the mean region's.
+
+    `counts` [bins, terms] and `words` [bins] are the census's. `tokens` [bins, regions] are the corpus's.
+    """
+    tokens = sparse.csr_array(tokens * (words > 0)[:, None])
+    sizes, shares = words @ (tokens > 0), tokens / tokens.sum(0).clip(1)
+    frequencies = ((shares / words.clip(1)[:, None]).T @ counts).toarray()
+    usual = np.median(sizes[sizes > 0])
+    mean = np.average(frequencies, 0, np.minimum(sizes, usual))
+    own = np.minimum(sizes / (sizes + usual), _OWN_SHARE)[:, None]  # a small region's counts are mostly chance
+    return own * frequencies + (1 - own) * mean + _FLOOR, mean + _FLOOR
 
 
 def fitted_to_runs(mixtures: NDArray, forecast: NDArray, measured: NDArray) -> tuple[NDArray, NDArray]:

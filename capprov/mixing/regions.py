@@ -24,6 +24,7 @@ class Regions:
     """By bin id, with 0 for no bin: the region's position, or -1 if it has no tokens."""
     tokens: NDArray  # [regions, parts]
     documents: NDArray  # [regions, parts]
+    tokens_by_bin: sparse.csr_array  # [bins, regions]
     drawable_by_bin: sparse.csr_array  # [bins, regions], in tokens
 
     @classmethod
@@ -40,5 +41,5 @@ class Regions:
         of_bin = np.array([positions.get(key, -1) for key in keys])
         bins = np.flatnonzero(of_bin >= 0)
         members = sparse.csr_array((np.ones(len(bins), np.int64), (bins, of_bin[bins])), (len(keys), len(labels)))
-        by_bin = sparse.csr_array(members * sizes[0][:, [DRAWABLE]])[1:]
-        return cls(labels, of_bin, members.T @ sizes[0], members.T @ sizes[1], by_bin)
+        by_bin = (sparse.csr_array(members * own[:, None])[1:] for own in (sizes[0].sum(1), sizes[0][:, DRAWABLE]))
+        return cls(labels, of_bin, members.T @ sizes[0], members.T @ sizes[1], *by_bin)

@@ -34,6 +34,17 @@ def averaged_where_alike(z: Array, available: Array, leads: Sequence[Array]) -> 
     return (np.bincount(groups, available * z) / np.bincount(groups, available))[groups]
 
 
+def highest_ratio(total: int, budget: int, max_repeats: float) -> float:
+    """The largest that a weight may be, over its natural weight, in a corpus of `total` tokens."""
+    if budget > max_repeats * total:
+        raise CapprovError(
+            f"max-repeats cannot be kept: {budget:,} tokens would read the corpus's {total:,} tokens "
+            f"{budget / max(total, 1):,.3g} times, and the most is {max_repeats:g}. Ask for at most "
+            f"{int(max_repeats * total):,} tokens, or allow more repeats."
+        )
+    return max_repeats * total / budget
+
+
 def mixture_weights(
     available: Array, budget: int, max_repeats: float, pull: Array, movable: Array, protected: Sequence[Array] = ()
 ) -> Array:
@@ -41,14 +52,7 @@ def mixture_weights(
 
     For each z in `protected`, (weights - natural) @ z is at least 0.
     """
-    total = int(available.sum())
-    if budget > max_repeats * total:
-        raise CapprovError(
-            f"max-repeats cannot be kept: {budget:,} tokens would read the corpus's {total:,} tokens "
-            f"{budget / max(total, 1):,.3g} times, and the most is {max_repeats:g}. Ask for at most "
-            f"{int(max_repeats * total):,} tokens, or allow more repeats."
-        )
-    natural, most = available / total, max_repeats * total / budget  # the largest weight over natural weight
+    natural, most = available / available.sum(), highest_ratio(available.sum(), budget, max_repeats)
     share = natural[movable].sum()
     if not pull[movable].any() or most < 1 + 1e-9:
         return natural
@@ -58,7 +62,7 @@ def mixture_weights(
 
     def dual(prices: Array) -> tuple[float, Array]:
         logits = pull[movable] + prices @ guards
-        logs = _log_ratios(logits, start, most)
+        logs = capped_log_ratios(logits, start, most)
         weights = start * np.exp(logs)
         return weights @ (logits - logs) - _MARGIN * prices.sum(), guards @ weights - _MARGIN
 
@@ -66,7 +70,7 @@ def mixture_weights(
     if len(guards):
         options = {"ftol": 0, "gtol": _MARGIN / 100, "maxiter": 500}
         prices = optimize.minimize(dual, prices, jac=True, bounds=[(0, _DEAREST)] * len(prices), options=options).x
-    moved = start * np.exp(_log_ratios(pull[movable] + prices @ guards, start, most))
+    moved = start * np.exp(capped_log_ratios(pull[movable] + prices @ guards, start, most))
     if (guards @ moved < 0).any():  # as with two protected maps that are each other's opposite
         return natural
     weights = natural.copy()
@@ -74,7 +78,7 @@ def mixture_weights(
     return weights
 
 
-def _log_ratios(logits: Array, start: Array, most: float) -> Array:
+def capped_log_ratios(logits: Array, start: Array, most: float) -> Array:
     """log(weights / start), shifted so that the capped weights sum to 1."""
 
     def shifted(shift: float) -> Array:

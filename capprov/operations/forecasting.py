@@ -10,14 +10,14 @@ from scipy import sparse, stats
 
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, first_few
-from capprov.mixing.forecast import WordModel, fitted_to_runs
+from capprov.mixing.forecast import fitted_to_runs
 from capprov.mixing.regions import Regions
 from capprov.mixing.runs import FEWEST_RUNS, MOST_MIXTURES, MOST_RUNS, Mixtures, RunTable, read_losses, read_mixtures
 from capprov.schemas.rows import Row
-from capprov.stages.corpus.census import WordCounts, stored_counts
+from capprov.stages.corpus.census import StoredCounts, WordCounts
 from capprov.stages.corpus.statistics import CorpusStatistics
 
-_FEW_WORDS, _MUCH_LACKING = 20_000, 0.1
+_FEW_WORDS = 20_000
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,12 @@ class ForecastRows:
     losses: list[Row]
     fits: list[Row]
     notes: list[str]
+
+
+def count_words(pipeline: Pipeline) -> None:
+    """Builds what a forecast or a mixture for a new model is made from."""
+    for stage in (CorpusStatistics, WordCounts):
+        pipeline.run(stage.name)
 
 
 def forecast_losses(pipeline: Pipeline, mixtures: Any, runs: Any, encoding: str | None) -> ForecastRows:
@@ -36,18 +42,14 @@ def forecast_losses(pipeline: Pipeline, mixtures: Any, runs: Any, encoding: str 
     for name, own in measured.items():
         if (count := np.isfinite(own).sum()) < FEWEST_RUNS:
             raise CapprovError(f"{name} has a loss for {count} runs, and learning from them takes {FEWEST_RUNS}")
-    for stage in (CorpusStatistics, WordCounts):
-        pipeline.run(stage.name)
-    counts, counted, characters = stored_counts(pipeline.output(WordCounts.name))
-    tokens, columns = _tokens_by_bin(pipeline, asked)
-    if not (words := (counted @ (tokens > 0))[columns]).any():
+    count_words(pipeline)
+    counts, (tokens, columns) = StoredCounts(pipeline.output(WordCounts.name)), _tokens_by_bin(pipeline, asked)
+    if not (words := (counts.words @ (tokens > 0))[columns]).any():
         raise CapprovError("the corpus has no words in any region of these mixtures")
-    if not (sizes := characters.sum(1)).all():
-        raise CapprovError(f"the items of {names[sizes.argmin()]} have no words to count")
-    model = WordModel.of(counts, counted, tokens, characters)
-    model = replace(model, squares=model.squares[columns])
     losses, fits = [], []
-    for name, forecast in zip(names, model.losses(asked.shares).T, strict=True):
+    for name in names:
+        model = counts.model(name, tokens)
+        forecast = replace(model, parts=model.parts[columns]).losses(asked.shares)
         own = measured.get(name, np.full(len(forecast), np.nan))
         if name in measured:
             unfitted, (forecast, left_out) = forecast, fitted_to_runs(asked.shares, forecast, own)
@@ -56,17 +58,15 @@ def forecast_losses(pipeline: Pipeline, mixtures: Any, runs: Any, encoding: str 
             {"run": run, "benchmark": name, "loss": loss, "measured": None if np.isnan(known) else known}
             for run, loss, known in zip(asked.runs, forecast.tolist(), own.tolist(), strict=True)
         ]
-    return ForecastRows(losses, fits, list(_notes(pipeline, asked, words, measured)))
+    return ForecastRows(losses, fits, [*_notes(names, asked, words, measured), *counts.cautions(names)])
 
 
 def _tokens_by_bin(pipeline: Pipeline, asked: Mixtures) -> tuple[sparse.csr_array, list[int]]:
     """The corpus's tokens [bins, regions], with an empty region last, and the positions of those asked for."""
-    supply = [
-        row | {"drawable": True} for row in pipeline.output(CorpusStatistics.name).table("corpus_supply").to_pylist()
-    ]
+    supply = pipeline.output(CorpusStatistics.name).table("corpus_supply").to_pylist()
     regions = Regions.of(pipeline.study.taxonomy, asked.level, supply)
-    positions, bins = {label: at for at, label in enumerate(regions.labels)}, regions.drawable_by_bin.shape[0]
-    with_empty = sparse.hstack([regions.drawable_by_bin, sparse.csr_array((bins, 1), dtype=np.int64)], "csr")
+    positions, bins = {label: at for at, label in enumerate(regions.labels)}, regions.tokens_by_bin.shape[0]
+    with_empty = sparse.hstack([regions.tokens_by_bin, sparse.csr_array((bins, 1), dtype=np.int64)], "csr")
     return with_empty, [positions.get(label, -1) for label in asked.regions]
 
 
@@ -78,13 +78,10 @@ def _fit(measured: NDArray, unfitted: NDArray, left_out: NDArray) -> Row:
     return {"runs": len(measured), "spearman": spearman(left_out), "error": error, "without_runs": spearman(unfitted)}
 
 
-def _notes(pipeline: Pipeline, asked: Mixtures, words: NDArray, measured: Mapping[str, NDArray]) -> Iterator[str]:
-    counted = pipeline.output(WordCounts.name)
-    coverage = counted.table("word_coverage").to_pylist()
-    if unfitted := [row["benchmark"] for row in coverage if row["benchmark"] not in measured]:
+def _notes(benchmarks: list[str], asked: Mixtures, words: NDArray, measured: Mapping[str, NDArray]) -> Iterator[str]:
+    if unfitted := [name for name in benchmarks if name not in measured]:
         which = f" of {first_few(unfitted)}, which the runs lack," if measured else ""
         yield f"The losses{which} come from word counts alone. They rank the mixtures, and are not a model's."
-    yield "Counting knows nothing of quality, of repeats, or of a skill that shares no words with its text."
     if asked.rescaled:
         yield f"These runs' shares did not sum to 1 or 100, and were scaled to: {first_few(asked.rescaled)}."
     names, used = np.array(["-".join(filter(None, label)) for label in asked.regions]), asked.shares.any(0)
@@ -96,7 +93,3 @@ def _notes(pipeline: Pipeline, asked: Mixtures, words: NDArray, measured: Mappin
         )
     if (small := used & (words > 0) & (words < _FEW_WORDS)).any():
         yield f"Under {_FEW_WORDS:,} words were counted of {first_few(names[small].tolist())}, so much is chance there."
-    for row in (row for row in coverage if row["lacking"] >= _MUCH_LACKING):
-        yield f"{row['lacking']:.0%} of the text of {row['benchmark']} is in words that no region was found to have."
-    if flagged := counted.facts["hold_test_items"]:
-        yield f"Documents that hold a test item, and so were not counted: {flagged:,}."

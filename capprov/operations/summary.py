@@ -73,7 +73,7 @@ def closing_words(graph: Graph, result: WalkResult) -> str:
         *(_announcement(graph.outputs(name)[-1]) for name in complete if graph.stage(name).announces),
     ]
     if not graph.study.model:
-        lines.append("The study has no `model`, so it has no maps. `capprov forecast` compares mixtures without one.")
+        lines.append("The study has no `model`, so it has no maps. `capprov forecast` and `capprov mix` need none.")
     return "\n".join(lines + [f"Report: {url}" for name in complete for url in copy_pages(graph, name)])
 
 

@@ -132,7 +132,7 @@ def _plan_without_model(pipeline: Pipeline, tflops: float | None, h100: bool, si
     in_bucket = pipeline.store.bucket is not None
     pods, volume = plan_pods(costs, study.compute, in_bucket), volume_bytes(costs, study.compute, in_bucket)
     notes = [
-        "The study has no `model`, so it takes no gradient and gives only forecasts.",
+        "The study has no `model`, so it takes no gradient, and only forecasts and mixes.",
         *_corpus_notes(corpus, sizes),
     ]
     notes += [f"Warning: {warning}" for warning in [*passed_limits(pods, volume, study.compute), *corpus.warnings]]

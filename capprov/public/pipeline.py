@@ -20,7 +20,8 @@ from capprov.operations.freshness import reading
 from capprov.operations.status import why_missing
 from capprov.public.results import Comparison, Explanation, Forecast, Mixture, Scores, rows_of
 from capprov.schemas.mixing import EFFECTS, FORECAST_FITS, FORECAST_LOSSES, WEIGHTS
-from capprov.stages.mixing import Mixer
+from capprov.stages.mixing.by_maps import MapMixer
+from capprov.stages.mixing.by_words import WordMixer
 from capprov.study.base import KeyMistake
 from capprov.study.mixing import MixtureSettings
 
@@ -58,12 +59,18 @@ class Pipeline(pipeline.Pipeline):
         max_repeats: float = 4,
         protect: str | Sequence[str] = (),
         by: str = "bin",
+        training: str | None = None,
     ) -> Mixture:
-        """Token shares of bins, topics or formats that serve the targets."""
+        """Token shares of bins, topics or formats that serve the targets, or avoid those of negative weight.
+
+        `training` is `continued`, by the maps of the study's model, or `new`, for which it builds the word counts.
+        """
+        from capprov.operations.forecasting import count_words
+
+        limits = {"tokens": tokens, "max_repeats": max_repeats, "protect": protect}
         try:
-            settings = MixtureSettings.model_validate(
-                {"targets": targets, "tokens": tokens, "max_repeats": max_repeats, "protect": protect, "by": by}
-            )
+            settings = MixtureSettings.model_validate({"targets": targets, **limits, "by": by, "training": training})
+            settings = settings.with_training(self.study.model is not None)
             settings.check_names(self.study.query_sets)
         except ValidationError as error:
             problem = error.errors()[0]
@@ -71,10 +78,12 @@ class Pipeline(pipeline.Pipeline):
             raise CapprovError(f"{place}: {cause}") from None
         except KeyMistake as error:
             raise CapprovError(str(error)) from None
-        with self._needing_results():
-            made = Mixer(self).mixture(settings)
+        if is_new := settings.training == "new":
+            count_words(self)
+        with self._needing_results([] if is_new else None):
+            made = (mixer := WordMixer(self) if is_new else MapMixer(self)).mixture(settings)
         weights, effects = pa.Table.from_pylist(made.weights, WEIGHTS), pa.Table.from_pylist(made.effects, EFFECTS)
-        return Mixture(weights, effects, made.notes, settings, self)
+        return Mixture(weights, effects, made.notes, made.choice.general_loss, settings, mixer, self)
 
     def mixture(self, name: str) -> Mixture:
         """One that the study names."""
@@ -165,8 +174,8 @@ class Pipeline(pipeline.Pipeline):
         return found | asdict(budget) | {"reliability": pa.Table.from_pylist(budget.reliability)}
 
     @contextmanager
-    def _needing_results(self) -> Iterator[None]:
-        with reading(self):
+    def _needing_results(self, stages: list[str] | None = None) -> Iterator[None]:
+        with reading(self, stages):
             try:
                 yield
             except NotBuilt as error:

@@ -15,6 +15,7 @@ from capprov.messages import CapprovError, suggest
 from capprov.operations.freshness import reading
 from capprov.schemas.requests import PASSAGE_PARTS, QUERY_SCORES, TOKEN_PARTS
 from capprov.schemas.rows import Row
+from capprov.stages.mixing.mixer import Mixer
 from capprov.study.mixing import MixtureSettings
 from capprov.study.taxonomy import Taxonomy
 
@@ -24,7 +25,10 @@ class Mixture:
     weights: pa.Table
     effects: pa.Table
     notes: list[str]
-    _settings: MixtureSettings = field(repr=False)
+    general_loss: float | None
+    """For a new model: how much the forecast loss on the corpus as a whole rises, in nats a word."""
+    settings: MixtureSettings = field(repr=False)
+    _mixer: Mixer = field(repr=False)
     _pipeline: Pipeline = field(repr=False)
 
     def export(
@@ -42,7 +46,8 @@ class Mixture:
 
         folder, file = (Path(path).expanduser() if path else None for path in (documents, out))
         with reading(self._pipeline, []):  # `mix` has already said whether the inputs have changed
-            return MixtureExport(self._pipeline, self._settings, format, sequence_length).text(folder, file)
+            export = MixtureExport(self._pipeline, self._mixer, self.settings, format, sequence_length)
+            return export.text(folder, file)
 
     def _repr_html_(self) -> str:
         return "".join(f"<p>{escape(note)}</p>" for note in self.notes) + str(self.weights.to_pandas()._repr_html_())

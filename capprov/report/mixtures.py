@@ -7,7 +7,7 @@ from typing import Any
 from capprov.report.heatmaps import bin_heatmap
 from capprov.report.sections import Block, Figure, Heading, ReportInputs, Section
 from capprov.report.tables import Columns, tabulate
-from capprov.report.wording import listing
+from capprov.report.wording import EFFECT_UNITS, listing
 from capprov.schemas.rows import Row
 from capprov.study.taxonomy import Taxonomy
 
@@ -51,12 +51,11 @@ def mixtures_section(inputs: ReportInputs) -> Section:
         cut = [row for row in ranked[::-1] if row["weight"] < 0.999 * row["natural_weight"]]
         moved = sum(row["weight"] - row["natural_weight"] for row in raised)
         lead = f"moves {moved:.1%} of the tokens" if raised else "is the natural one"
-        findings.append(f"The mixture {name}, for {listing(settings.targets)}, {lead}.")
-        caption = (
-            "Weight over the corpus's own. 1 is twice as much, and −1 half as much. Regions that are not clear "
-            "of the noise all change alike."
-        )
-        chart, unit = mixture_chart(inputs.taxonomy, weights), "In standard deviations of each map, per token."
+        aims = (target if weight > 0 else f"less of {target}" for target, weight in settings.targets.items())
+        findings.append(f"The mixture {name}, for {listing(aims)}, {lead}.")
+        caption = "Weight over the corpus's own. 1 is twice as much, and −1 half as much."
+        caption += " Regions that are not clear of the noise all change alike." * (settings.training == "continued")
+        chart, unit = mixture_chart(inputs.taxonomy, weights), f"An effect is {EFFECT_UNITS[settings.training]}."
         blocks += [
             Heading(f"{name}: {settings.tokens:,} tokens"),
             " ".join(row["note"] for row in notes if row["note"] not in inputs.notices),

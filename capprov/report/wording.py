@@ -3,6 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 MISSING = "n/a"
+EFFECT_UNITS: dict[str | None, str] = {
+    "continued": "the rise in a token's score, in standard deviations of each map",
+    "new": "the fall in the forecast loss, which only ranks mixtures",
+}
+"""By a mixture's `training`."""
 
 
 def number(value: float | None, form: str = ".2f") -> str:

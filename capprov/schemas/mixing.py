@@ -18,8 +18,8 @@ WEIGHTS = table(
 )
 EFFECTS = table(
     BENCHMARK,
-    text("role", "`target`, `protected`, or null."),
-    real("effect", "The change in a token's mean pooled score, in standard deviations of the map without noise."),
+    text("role", "`target`, `avoided`, `protected`, or null."),
+    real("effect", "The gain in a token's pooled z, or for a new model the fall in forecast loss."),
     column("too_noisy", pa.bool_(), "Whether no region is clear of the map's noise. Such a target moves no weight."),
 )
 _MIXTURE = text("mixture", "Its name in the study.")

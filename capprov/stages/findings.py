@@ -84,6 +84,5 @@ def _look(files: list[FoundFile], corpus: CorpusSettings, labels: _Section | Non
     if any(content.is_structured for own in contents for content in own):
         keys["corpus.loss"] = "replies"  # as by default, but here the key has an effect
     if holds_chats(contents):
-        keys["queries.objective"] = "answer"
         keys |= dict.fromkeys(["queries.chat_template", "evaluation.chat_template"] * corpus.chat_template, "auto")
     return keys

@@ -30,7 +30,7 @@ from capprov.stages.corpus.sources import SourceShards
 from capprov.stages.corpus.statistics import CorpusStatistics
 from capprov.stages.evaluation.contamination import Contamination
 from capprov.stages.evaluation.results import BenchmarkGate
-from capprov.stages.mixing import Mixtures
+from capprov.stages.mixing.mixtures import Mixtures
 from capprov.stages.models import ModelPins, ModelShapes
 from capprov.stages.precision import PrecisionTrial
 from capprov.stages.unlearning.baseline import UnlearningBaseline

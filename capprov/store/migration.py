@@ -32,6 +32,7 @@ LEFT_OUT = {
     "text": None,
     "until_reliability": None,
     "window": "start",
+    "worked": False,
 }
 """Entries that older recipes lack, each with the value that was then the only one. A new key joins them."""
 _LEFT_OUT_OF_ONE_STAGE: dict[str, dict[str, Any]] = {"source_shards": {"exclude": []}}
@@ -44,7 +45,6 @@ _EARLIER_DEFAULTS = {
     "attribution.precision": "fp32",
     "attribution.preconditioner.docs": 10_000,
     "attribution.top_k": 100,
-    "queries.objective": "answer",
     "report.passages": 0,
     "unlearning.null_control": "all_topics",
 }
@@ -113,6 +113,8 @@ def changed_defaults(file: StudyFile, ledger: Ledger, found: Collection[Key]) ->
         earlier["sample", "docs_per_bin"] = 500
     for section in ("benchmarks", "probes"):
         earlier |= {(section, name, "limit"): None for name in getattr(today, section)}
+    if any(own.queries.objective == "answer" for own in today.query_sets.values()) and _had_solutions(ledger):
+        earlier["queries", "worked"] = False
     if not today.unlearning:
         earlier = {key: value for key, value in earlier.items() if key[0] != "unlearning"}
     if (attribution := file.study(earlier).attribution).query_token_limit != attribution.max_tokens:
@@ -121,6 +123,12 @@ def changed_defaults(file: StudyFile, ledger: Ledger, found: Collection[Key]) ->
     changed = {key: value for key, value in earlier.items() if file.study(_without(earlier, key)).model_dump() != then}
     assumed = _NOW_FOUND_IN_THE_CORPUS.items()
     return changed | {key: value for key, value in assumed if key in found and file.leaves_out(key)}
+
+
+def _had_solutions(ledger: Ledger) -> bool:
+    outputs = (earlier_output(ledger, "benchmark_items", key) for key in ledger.keys("benchmark_items"))
+    sets = (json.loads(output.file("items.json").read_bytes()) for output in outputs if output)
+    return any(item.get("rationale") for own in sets for item in own["items"])
 
 
 def _without(values: dict[Key, Any], left_out: Key) -> dict[Key, Any]:

@@ -75,9 +75,10 @@ class EvaluationSettings(Overridable):
 class QueryStyle(Overridable):
     """How an item becomes the prompt and completion whose gradient is taken."""
 
-    objective: Objective = "text"
-    """The loss: of question and answer as plain `text`, of the gold `answer`, or of that less the distractors'.
-    It is `answer` by default for chats, under `trackstar`, and beside a key that shapes the prompt."""
+    objective: Objective = "answer"
+    """The loss: of the gold `answer`, of that less the distractors', or of question and answer as plain `text`."""
+    worked: bool = True
+    """Under the objective `answer`, an item's worked solution is its answer. Default under `trackstar`: false."""
     variant: Variant = "instruct_direct"
     """`base` asks the document model, `instruct_direct` `model.queries`, as does `instruct_cot`, after reasoning."""
     form: Form = "cloze"
@@ -90,15 +91,10 @@ class QueryStyle(Overridable):
     reasoning_tokens: PositiveInt = 256
     """Longest reasoning that the model may write in `instruct_cot`."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _a_prompt_asks_for_an_answer(cls, data: Any) -> Any:
-        """The objective `text` has no prompt, and so would ignore these keys."""
-        if not isinstance(data, dict):
-            return data
-        is_shaped = data.get("form") == "multiple_choice" or data.get("variant") == "instruct_cot"
-        is_shaped |= any(str(data.get(key, 0)).lower() not in ("0", "false") for key in ("shots", "chat_template"))
-        return {"objective": "answer"} | data if is_shaped else data
+    @property
+    def shows_work(self) -> bool:
+        """Whether a completion holds the item's rationale, where it has one."""
+        return self.variant == "instruct_cot" or (self.worked and self.objective == "answer" and self.form == "cloze")
 
 
 class QuerySettings(QueryStyle):
@@ -133,7 +129,7 @@ class Columns(Overridable):
     text: str | None = None
     """In place of all those: a plain text, with loss on all of it. Default: the column `text`, if it stands alone."""
     rationale: str | None = None
-    """A gold chain of thought, for `instruct_cot`. Default: the column `rationale`, if there is one."""
+    """A worked solution. Default: the column `rationale`, if there is one."""
     subset: str | None = None
     """The subject or category. Default: the column `subset`, or else the file or Hub configuration among several."""
 

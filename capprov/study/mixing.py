@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
 
 from capprov.messages import suggest
 from capprov.study.base import KeyMistake, Names, Settings
@@ -27,9 +27,18 @@ def _with_weights(value: Any) -> Any:
     return dict.fromkeys(map(str, names), 1) if isinstance(names, list | tuple) else names
 
 
+def _not_zero(weight: float) -> float:
+    if not weight:
+        raise ValueError("a weight must be above 0, or below 0 for a target to avoid")
+    return weight
+
+
+_Weight = Annotated[float, AfterValidator(_not_zero)]
+
+
 class MixtureSettings(Settings):
-    targets: Annotated[dict[str, PositiveFloat], BeforeValidator(_with_weights), Field(min_length=1)]
-    """The benchmarks or probes to serve: a name, a list, or a mapping from names to weights."""
+    targets: Annotated[dict[str, _Weight], BeforeValidator(_with_weights), Field(min_length=1)]
+    """The benchmarks or probes to serve: a name, a list, or a mapping from names to weights. Below 0 avoids one."""
     tokens: Annotated[int, BeforeValidator(_token_count), Field(gt=0, lt=2**62)]
     """The training budget, such as `2.5B`."""
     max_repeats: PositiveFloat = 4
@@ -38,6 +47,23 @@ class MixtureSettings(Settings):
     """Benchmarks or probes on which the predicted effect must not be negative."""
     by: Level = "bin"
     """What gets a weight of its own."""
+    training: Literal["new", "continued"] | None = None
+    """Of a `new` model, which goes by word counts, or `continued`, by the maps. Default: the latter if it can."""
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """The targets' weights, scaled so that their sizes sum to 1."""
+        return {name: weight / sum(map(abs, self.targets.values())) for name, weight in self.targets.items()}
+
+    def role(self, name: str) -> str | None:
+        if name in self.targets:
+            return "target" if self.targets[name] > 0 else "avoided"
+        return "protected" if name in self.protect else None
+
+    def with_training(self, has_model: bool, *place: str) -> Self:
+        if self.training == "continued" and not has_model:
+            raise KeyMistake("continued training goes by the maps, and the study has no `model`", *place, "training")
+        return self.model_copy(update={"training": self.training or ("continued" if has_model else "new")})
 
     def check_names(self, query_sets: Collection[str], *place: str) -> None:
         for key, names in (("targets", self.targets), ("protect", self.protect)):

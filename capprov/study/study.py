@@ -17,7 +17,7 @@ from capprov.study.taxonomy import Taxonomy
 from capprov.study.unlearning import UnlearningSettings
 
 Name = Annotated[str, StringConstraints(min_length=1, max_length=100)]
-_DEFAULTS_OF_TRACKSTAR = {"queries": ("objective", "answer"), "report": ("passages", 0)}
+_DEFAULTS_OF_TRACKSTAR = {"queries": ("worked", False), "report": ("passages", 0)}
 
 
 class Study(Settings):
@@ -25,7 +25,7 @@ class Study(Settings):
     corpus: CorpusSettings
     labels: LabelSettings = LabelSettings()
     model: ModelSettings | None = None
-    """Without one there are no gradients and no maps, and only forecasts."""
+    """Without one there are no gradients and no maps, and only forecasts and mixtures for a new model."""
     sample: SampleSettings = Field(default=SampleSettings(), validate_default=True)
     attribution: AttributionSettings = AttributionSettings()
     benchmarks: dict[Name, BenchmarkSettings] = Field(min_length=1)
@@ -38,7 +38,7 @@ class Study(Settings):
     report: ReportSettings = Field(default=ReportSettings(), validate_default=True)
     unlearning: UnlearningSettings | None = None
     mixtures: dict[Name, MixtureSettings] = {}
-    """Training mixtures to make from the maps, by name."""
+    """Training mixtures to make, by name."""
     compute: ComputeSettings = ComputeSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     example: ExampleSettings | None = None
@@ -66,11 +66,15 @@ class Study(Settings):
         follows = "attribution" in info.data and info.data["attribution"].precision == "auto"
         return evaluation.over(EvaluationSettings(precision="auto")) if follows else evaluation
 
+    @field_validator("mixtures")
+    @classmethod
+    def _suits_the_model(cls, mixtures: dict[str, MixtureSettings], info: ValidationInfo) -> dict[str, MixtureSettings]:
+        return {name: one.with_training(bool(info.data.get("model")), name) for name, one in mixtures.items()}
+
     @model_validator(mode="after")
     def _model_is_there(self) -> Self:
-        for section in ("unlearning", "mixtures") if self.model is None else ():
-            if getattr(self, section):
-                raise KeyMistake("it needs maps, and so the section `model`", section)
+        if self.unlearning and self.model is None:
+            raise KeyMistake("it needs maps, and so the section `model`", "unlearning")
         return self
 
     @model_validator(mode="after")

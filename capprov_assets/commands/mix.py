@@ -8,14 +8,15 @@ import typer
 
 from capprov import CapprovError, open_study
 from capprov.messages import console
-from capprov.report.wording import signed, text_table
+from capprov.report.wording import EFFECT_UNITS, signed, text_table
 from capprov_assets.commands.options import RootOption, StudyArgument
 
 
 def mix(
     study: StudyArgument = None,
     target: Annotated[
-        list[str] | None, typer.Option(metavar="NAME[=WEIGHT]", help="A benchmark or probe to serve. Repeat for more.")
+        list[str] | None,
+        typer.Option(metavar="NAME[=WEIGHT]", help="A benchmark or probe. =-1 avoids it. Repeat for more."),
     ] = None,
     tokens: Annotated[str | None, typer.Option(metavar="N", help="The budget, such as 2.5B or 1e6.")] = None,
     max_repeats: Annotated[
@@ -26,6 +27,9 @@ def mix(
     ] = None,
     by: Annotated[
         str | None, typer.Option(metavar="LEVEL", help="bin (the default), topic (the first axis) or format.")
+    ] = None,
+    training: Annotated[
+        str | None, typer.Option(metavar="KIND", help="continued (the default if the study has a model), or new.")
     ] = None,
     mixture: Annotated[str | None, typer.Option(metavar="NAME", help="In place of those: one of the study's.")] = None,
     format: Annotated[
@@ -41,11 +45,11 @@ def mix(
     ] = None,
     root: RootOption = None,
 ) -> None:
-    """Weights to train on: the natural mixture, moved towards what the targets' maps favour."""
+    """Weights to train on: by the maps for more training of this model, or by word counts for a new one."""
     from capprov.exports.mixtures import format_named
 
     pipeline, format = open_study(study, root), format_named(format)
-    options = {"max_repeats": max_repeats, "protect": protect, "by": by}
+    options = {"max_repeats": max_repeats, "protect": protect, "by": by, "training": training}
     given = {name: value for name, value in options.items() if value is not None}
     if mixture and (given or target or tokens):
         raise CapprovError("--mixture takes its targets, budget and limits from the study, so give none here")
@@ -59,7 +63,7 @@ def mix(
         [row["benchmark"], row["role"] or "", "too noisy" if row["too_noisy"] else signed(row["effect"])]
         for row in made.effects.to_pylist()
     ]
-    title = "Predicted change in a token's score, in standard deviations of each map"
+    title = f"Predicted effect: {EFFECT_UNITS[made.settings.training]}"
     console.print(text_table(title, ["", "role", "change"], effects), *made.notes, sep="\n")
     text = made.export(format, documents, sequence_length, out)
     if not out:

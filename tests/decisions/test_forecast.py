@@ -12,26 +12,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from decisions_support import FORMATS, TOPICS, command, documents, planted_study, words_of
+from decisions_support import FORMATS, MIXTURES, TOPICS, command, documents, without_model, words_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import write_jsonl
 
-from capprov import CapprovError, open_study
+from capprov import CapprovError
 from capprov.corpus.census import census_shares
 from capprov.files.words import words_of as hashed_words
 from capprov.mixing.forecast import fitted_to_runs
-
-MIXTURES = "run,rivers,gardens,markets\nwet,0.8,0.1,0.1\ngreen,0.1,0.8,0.1\neven,0.3333,0.3333,0.3334\n"
-
-
-def without_model(folder, rows=None, **sections):
-    file = planted_study(folder, "unused", corpus_rows=rows, **sections).file
-    file.write_text(
-        yaml.safe_dump({key: value for key, value in yaml.safe_load(file.read_text()).items() if key != "model"})
-    )
-    (folder / "mixtures.csv").write_text(MIXTURES)
-    return open_study(file, folder / "store")
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +74,7 @@ def test_a_study_without_a_model_plans_runs_and_says_what_it_lacks(study):
     )
     assert "has no `model`" in command("run", study).stdout and "word_counts" in command("status", study).stdout
     for arguments in (
-        ["mix", "--target", "alpha", "--tokens", 100],
+        ["mix", "--target", "alpha", "--tokens", 100, "--training", "continued"],
         ["query"],
         ["export", "--what", "bins", "--out", study.store.root / "x"],
         ["plan", "--hours", 1],

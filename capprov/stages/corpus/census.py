@@ -1,6 +1,7 @@
 """The stages that count each bin's words."""
 
 import json
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,8 @@ from scipy import sparse
 from capprov.corpus import census
 from capprov.corpus.statistics import count_bins
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
-from capprov.messages import progress, tracked
+from capprov.messages import CapprovError, progress, tracked
+from capprov.mixing.forecast import WordModel, smoothed_frequencies
 from capprov.schemas import corpus as schemas
 from capprov.stages.corpus.enrichment import CorpusManifest
 from capprov.stages.corpus.estimates import BinEstimates
@@ -23,6 +25,7 @@ from capprov.store import Output
 
 _ARRAYS_FILE = "counts.safetensors"
 _SHARES_FILE, _WORDS_FILE = "shares.json", "words.parquet"
+_MUCH_LACKING = 0.1
 
 
 class CensusShares(Stage):
@@ -113,23 +116,48 @@ class WordCounts(Stage):
         targets = [
             census.target_terms([item.whole_text for item in self.items.benchmarks[name].items]) for name in names
         ]
-        terms = np.unique(np.concatenate([np.zeros(1, np.uint32), *(own for own, _ in targets)]))
+        files = [output.file(_WORDS_FILE) for output in self.census.outputs]
+        common = census.common_terms(files, sum(output.facts["words"] for output in self.census.outputs))
+        terms = np.unique(np.concatenate([np.zeros(1, np.uint32), common, *(own for own, _ in targets)]))
         characters = np.zeros((len(names), len(terms)))
         for row, (own, weights) in zip(characters, targets, strict=True):
             row[np.searchsorted(terms, own)] = weights
-        files = (output.file(_WORDS_FILE) for output in tracked("Counting", self.census.outputs, "batches"))
-        found = census.tally(files, terms, self.taxonomy.size, self.items.finder().find_among)
-        counts = {part: getattr(found.counts, part) for part in ("data", "indices", "indptr")}
-        save_file(counts | {"words": found.words, "characters": characters}, out / _ARRAYS_FILE)
+        counting = tracked("Counting", files, "batches")
+        found = census.tally(counting, terms, self.taxonomy.size, self.items.finder().find_among)
+        arrays = {part: getattr(found.counts, part) for part in ("data", "indices", "indptr")}
+        arrays |= {"words": found.words, "left_out_words": found.left_out_words}
+        save_file(arrays | {"characters": characters, "common": np.searchsorted(terms, common)}, out / _ARRAYS_FILE)
         sizes = characters.sum(1)
         lacking = characters @ (found.counts.sum(0) == 0) / sizes.clip(1)
         self.write_tables(out, word_coverage={"benchmark": names, "characters": sizes.astype(int), "lacking": lacking})
         return {"words": int(found.words.sum()), "terms": len(terms), "hold_test_items": found.left_out}
 
 
-def stored_counts(output: Output) -> tuple[sparse.csr_array, np.ndarray, np.ndarray]:
-    """Of `word_counts`: counts [bins, terms], all words [bins], and the items' characters [query sets, terms]."""
-    arrays = load_file(output.file(_ARRAYS_FILE))
-    shape = len(arrays["words"]), arrays["characters"].shape[1]
-    counts = sparse.csr_array((arrays["data"], arrays["indices"], arrays["indptr"]), shape)
-    return counts, arrays["words"], arrays["characters"]
+class StoredCounts:
+    """An output of `word_counts`, and the models that it gives for the regions' `tokens` [bins, regions]."""
+
+    def __init__(self, output: Output) -> None:
+        arrays, self._output = load_file(output.file(_ARRAYS_FILE)), output
+        self._coverage = output.table("word_coverage").to_pylist()
+        self.names = [row["benchmark"] for row in self._coverage]
+        self.characters = dict(zip(self.names, arrays["characters"], strict=True))
+        self.words, self._common = arrays["words"], arrays["common"]
+        self.clean_shares = 1 - arrays["left_out_words"] / (self.words + arrays["left_out_words"]).clip(1)
+        shape = len(self.words), arrays["characters"].shape[1]
+        self._counts = sparse.csr_array((arrays["data"], arrays["indices"], arrays["indptr"]), shape)
+
+    def model(self, name: str, tokens: sparse.csr_array) -> WordModel:
+        if not len(terms := np.flatnonzero(self.characters[name])):
+            raise CapprovError(f"the items of {name} have no words to count")
+        frequencies, mean = smoothed_frequencies(self._counts[:, terms], self.words, tokens)
+        return WordModel.of_benchmark(frequencies, mean, self.characters[name][terms])
+
+    def general_model(self, tokens: sparse.csr_array, natural: np.ndarray) -> WordModel:
+        return WordModel.of_corpus(smoothed_frequencies(self._counts[:, self._common], self.words, tokens)[0], natural)
+
+    def cautions(self, names: Collection[str]) -> Iterator[str]:
+        yield "Counting knows nothing of quality, of repeats, or of a skill that shares no words with its text."
+        for row in (row for row in self._coverage if row["benchmark"] in names and row["lacking"] >= _MUCH_LACKING):
+            yield f"{row['lacking']:.0%} of the text of {row['benchmark']} is in words that no region's count has."
+        if flagged := self._output.facts["hold_test_items"]:
+            yield f"Documents that hold a test item, and so were not counted: {flagged:,}."

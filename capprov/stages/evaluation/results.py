@@ -60,6 +60,7 @@ class BenchmarkResults(Stage):
         template = query_template(style)
         needs_model = evaluated or reasons or template
         follows_documents = template == "auto" or (evaluated and evaluation.chat_template == "auto")
+        has_solutions = style.variant != "instruct_cot" and any(item.rationale for item in benchmark.items)
         return {
             "items": self.benchmarks.items.output,
             "queries": [style.variant == "instruct_cot", style.form, style.shots, template],
@@ -67,6 +68,7 @@ class BenchmarkResults(Stage):
             "evaluation": [benchmark, resolve(evaluation.precision)] if evaluated else evaluation.enabled,
             "model": self._model(settings.model_role, evaluation.max_tokens) if needs_model else None,
             "objective": style.objective,
+            "worked": has_solutions and style.shows_work,
             **({"metric": LOSS} if evaluated and benchmark.continues_passages else {}),
             **({"template_of": pinned_model(self.pins, "documents")} if follows_documents else {}),
         }
