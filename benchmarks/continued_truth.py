@@ -1,11 +1,11 @@
 """The truth for gradient maps: what more training on one region does to SmolLM2-135M's answers.
 
-    python benchmarks/continued_truth.py [--regions N] [--runs FILE] [--json]
+    python benchmarks/continued_truth.py [--regions N] [--repeated N] [--runs FILE] [--json]
 
-The model is trained twice on each region, each time on other windows of it. After each run, it measures the loss of
-the right answer and its margin over the wrong ones, on items that no map may use. It prints how well the two runs
-agree. A run takes about two minutes of one core, so each is added to `continued_truth.jsonl`, and only those
-that it lacks are made. Name a new file with `--runs` to measure them all again.
+The model is trained on each region, and on the first few again with other windows. After each run, it measures the
+loss of the right answer and its margin over the wrong ones, on items that no map may use. It prints how well two runs
+agree. A run takes several minutes of one core, so each is added to `continued_truth.jsonl`, and only those that it
+lacks are made. Name a new file with `--runs` to measure them all again.
 """
 
 import argparse
@@ -50,7 +50,8 @@ TASKS = {
 MEASURED_ITEMS = 40
 STEPS, WINDOWS, TOKENS, RATE = 8, 16, 128, 2e-4
 WARMING_STEPS = 8
-RUNS = 2
+MEASURED_REGIONS, REPEATED_REGIONS = 20, 8
+RUNS_FILE = Path(__file__).with_suffix(".jsonl")
 
 
 def task_items(data, task):
@@ -200,12 +201,12 @@ class Experiment:
             self.runs[region, run] = tasks
         return self.runs[region, run]
 
-    def truth(self, regions):
+    def truth(self, regions, runs):
         """By task and measure, [regions, runs]."""
-        runs = [[self.measured(region, run) for run in range(RUNS)] for region in regions]
+        found = [[self.measured(region, run) for run in range(runs)] for region in regions]
         return {
-            task: {name: np.array([[run[task][name] for run in own] for own in runs]) for name in measures}
-            for task, measures in runs[0][0].items()
+            task: {name: np.array([[run[task][name] for run in own] for own in found]) for name in measures}
+            for task, measures in found[0][0].items()
         }
 
 
@@ -235,13 +236,16 @@ def agreement(truth, tasks):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--runs", type=Path, default=Path(__file__).with_suffix(".jsonl"))
-    parser.add_argument("--regions", type=int, default=len(REGIONS), help="only the first so many")
+    parser.add_argument("--runs", type=Path, default=RUNS_FILE)
+    parser.add_argument("--regions", type=int, default=MEASURED_REGIONS, help="train on the first so many")
+    parser.add_argument("--repeated", type=int, default=REPEATED_REGIONS, help="train twice on the first so many")
     data = os.environ.get("CAPPROV_REFERENCE_DATA")
     parser.add_argument("--data", type=Path, default=data, required=not data)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    truth = Experiment(options.data, options.runs).truth(REGIONS[: options.regions])
+    experiment = Experiment(options.data, options.runs)
+    experiment.truth(REGIONS[: options.regions], runs=1)
+    truth = experiment.truth(REGIONS[: options.repeated], runs=2)
     result = {split: agreement(truth, tasks) for split, tasks in TASKS.items()}
     print(json.dumps(result, indent=1) if options.json else "\n".join(f"{k}: {v}" for k, v in result.items()))
 

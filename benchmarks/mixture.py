@@ -1,24 +1,27 @@
-"""Trains small models on real pages under `capprov mix`'s weights and under others, with equal tokens.
+"""Trains small models on real pages under `capprov mix`'s weights and under its rivals', with equal tokens.
 
-    python benchmarks/mixture.py [--root DIR] [--split choosing] [--json]
+    python benchmarks/mixture.py [--root DIR] [--split choosing] [--seeds N] [--json]
 
-The models, pages and targets are those of `retraining_truth`. Half of a target's items make the map, and the other half
-measure the loss. `choosing` tries strengths on other targets, with one seed. Everything is kept under the root, so a
-run that is stopped goes on where it was.
+The models, pages and targets are those of `retraining_truth`. Half of a target's items choose the mixture, and the
+other half measure the loss. A mixture gains on its target, and costs loss on general pages. Each rival is run at
+several strengths, and is given the best gain that they offer for the cost of ours. `choosing` has other targets, and
+tries the maps at those strengths too. Everything is kept under the root, so a stopped run goes on where it was.
 """
 
 import argparse
 import json
 import os
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-from mixture_rivals import Bins, overlap_weights, proxy_weights, regression_weights
+from mixture_rivals import MAX_REPEATS, Groups, proxy_weights, regression_scores
+from retraining_baselines import token_overlap_with
 from retraining_truth import PAGES_IN_A_MIXTURE, TARGET_PAGES, TOKENS, World
 from signal_sets import VARIANTS, open_variant, write_lines
 
-from capprov.mixing import weights as product
+from capprov.mixing import weights
 from capprov.models.tokens import encode_documents
 
 TARGETS = {
@@ -27,13 +30,12 @@ TARGETS = {
         "genre-fiction", "genre-math_textbook", "genre-government", "mmlu-professional_psychology", "topic-religion",
     ],
 }  # fmt: skip
-STRENGTHS, OVERLAP_STRENGTH = (0.5, 1, 2, 4), 2
-MAX_REPEATS, GENERAL_PAGES = 4, 200
+STRENGTHS, GENERAL_PAGES = (1, 2, 4), 200
 PROXIES, PROXY_PAGES = 96, 300
 
 
 def study_of(world):
-    """One study of all targets, with the method that `init` writes. A page is the tokens that training reads."""
+    """One study of all targets, whose loss is that of their whole text. A page is the tokens that training reads."""
     texts = world.tokenizer.batch_decode([page["ids"] for page in world.corpus])
     pages = [
         {key: page[key] for key in ("id", "topic", "format")} | {"text": text}
@@ -61,111 +63,80 @@ def study_of(world):
     return pipeline
 
 
-def our_weights(pipeline, bins, target, strength):
-    with patch.object(product, "STRENGTH", strength):
-        rows = pipeline.mix(target, PAGES_IN_A_MIXTURE * TOKENS, MAX_REPEATS).weights.to_pylist()
-    by_bin = {(row["topic"], row["format"]): row["weight"] for row in rows}
-    return np.array([by_bin.get(label, 0) for label in bins.labels])
-
-
 class Trials:
     def __init__(self, options):
-        self.world, self.workers = World(options.data, options.root), options.workers
+        self.world, self.workers, self.seeds = World(options.data, options.root), options.workers, options.seeds
         self.world.first_phases(options.seeds, options.workers)
-        self.bins, self.pipeline = Bins(self.world), study_of(self.world)
-        self.targets = TARGETS[options.split]
+        self.bins = Groups([(page["topic"], page["format"]) for page in self.world.corpus])
+        self.pipeline, self.targets = study_of(self.world), TARGETS[options.split]
         self.seen = {target: self.world.examples(target)[0::2] for target in self.targets}
         self.unseen = {target: self.world.examples(target)[1::2] for target in self.targets}
         others = [page["text"] for page in self.world.pages[:TARGET_PAGES][-GENERAL_PAGES:]]
         self.unseen["general"] = [one for one in encode_documents(self.world.tokenizer, others, TOKENS) if one.labelled]
 
-    def losses(self, mixtures, seeds):
-        """By the key (target, name) of each mixture: the losses on each set of unseen items, a list over seeds."""
+    def mix(self, target, training, strength=weights.STRENGTH):
+        with patch.object(weights, "STRENGTH", strength):
+            made = self.pipeline.mix(target, PAGES_IN_A_MIXTURE * TOKENS, MAX_REPEATS, training=training)
+        by_bin = {(row["topic"], row["format"]): row["weight"] for row in made.weights.to_pylist()}
+        return self.bins, np.array([by_bin.get(tuple(label), 0) for label in self.bins.labels])
+
+    def rivals(self):
+        """By target, name and strength: groups of pages, and their weights. The proxies are judged on seen items."""
+        proxies, singles = proxy_weights(self.bins, PROXIES), Groups(np.arange(len(self.world.corpus)))
+        runs = {at: (self.bins.draw(own, PROXY_PAGES, at), 0) for at, own in enumerate(proxies)}
+        losses, found = self.world.retrained(runs, self.seen, self.workers).values(), {}
+        for target, overlap in zip(self.targets, token_overlap_with(self.world, self.seen.values()).T, strict=True):
+            regression = regression_scores(self.bins, proxies, np.array([own[target] for own in losses]))
+            scored = {"token overlap": (self.bins, overlap), "regression": (self.bins, regression)}
+            scored["single pages by token overlap"] = singles, overlap
+            for (name, (groups, scores)), strength in product(scored.items(), STRENGTHS):
+                found[target, name, strength] = groups, groups.by_our_rule(scores, strength)
+        return found
+
+    def outcomes(self, mixtures):
+        """For each, its cost in general loss and its gain on its target, against the natural mixture."""
+        everything = mixtures | {"natural": (self.bins, self.bins.natural)}
         runs = {
-            (key, seed): (self.bins.draw(weights, PAGES_IN_A_MIXTURE, seed), seed)
-            for key, weights in mixtures.items()
-            for seed in range(seeds)
+            (key, seed): (groups.draw(shares, PAGES_IN_A_MIXTURE, seed), seed)
+            for seed in range(self.seeds)
+            for key, (groups, shares) in everything.items()
         }
         found = self.world.retrained(runs, self.unseen, self.workers)
+
+        def rise(key, name):
+            return np.mean([found[key, seed][name] - found["natural", seed][name] for seed in range(self.seeds)])
+
+        return {key: (rise(key, "general"), -rise(key, key[0])) for key in mixtures}
+
+
+def gain_at(cost, points):
+    """The best of the (cost, gain) `points` that cost no more, and of the lines from those to the dearer ones."""
+    points = [(min(cost, 0), 0), *points]
+    cheaper, dearer = [one for one in points if one[0] <= cost], [one for one in points if one[0] > cost]
+    between = [np.interp(cost, *zip(*pair, strict=True)) for pair in product(cheaper, dearer)]
+    return max([gain for _, gain in cheaper] + between)
+
+
+def measure(options):
+    trials = Trials(options)
+    ours, rivals = ("new", "continued"), trials.rivals()
+    if options.split == "choosing":
+        rivals |= {(t, "maps", s): trials.mix(t, "continued", s) for t, s in product(trials.targets, STRENGTHS)}
+    found = trials.outcomes({key: trials.mix(*key) for key in product(trials.targets, ours)} | rivals)
+    names = list(dict.fromkeys(name for _, name, _ in rivals))
+
+    def comparison(targets):
+        def mean(*key):
+            return np.mean([found[target, *key] for target in targets], 0).round(4).tolist()
+
+        curves = {name: [mean(name, strength) for strength in STRENGTHS] for name in names}
         return {
-            key: {name: np.array([found[key, seed][name] for seed in range(seeds)]) for name in self.unseen}
-            for key in mixtures
-        }
+            training: dict(zip(("cost", "gain"), mean(training), strict=True))
+            | {name: round(gain_at(mean(training)[0], curve), 4) for name, curve in curves.items()}
+            for training in ours
+        } | {"cost and gain by strength": curves}
 
-    def by_strength(self, target, strength, overlap_strength):
-        return {
-            "capprov": our_weights(self.pipeline, self.bins, target, strength),
-            "word_overlap": overlap_weights(self.bins, self.seen[target], overlap_strength, MAX_REPEATS),
-        }
-
-    def regressions(self):
-        """The proxies are judged on the items that the map saw."""
-        proxies = proxy_weights(self.bins, PROXIES, MAX_REPEATS, seed=0)
-        runs = {at: (self.bins.draw(weights, PROXY_PAGES, at), 0) for at, weights in enumerate(proxies)}
-        found = self.world.retrained(runs, self.seen, self.workers)
-        losses = {target: np.array([found[at][target] for at in runs]) for target in self.targets}
-        return {target: regression_weights(self.bins, proxies, own, MAX_REPEATS) for target, own in losses.items()}
-
-
-def choose(trials):
-    """The mean change in loss from the natural mixture, for each strength."""
-    mixtures = {(None, "natural"): trials.bins.natural} | {
-        (target, f"{name} {strength:g}"): weights
-        for target in trials.targets
-        for strength in STRENGTHS
-        for name, weights in trials.by_strength(target, strength, strength).items()
-    }
-    found = trials.losses(mixtures, 1)
-    natural = found.pop((None, "natural"))
-    return {
-        name: {
-            "target": np.mean([found[target, name][target] - natural[target] for target in trials.targets]),
-            "general": np.mean([found[target, name]["general"] - natural["general"] for target in trials.targets]),
-            "by_target": {target: found[target, name][target][0] - natural[target][0] for target in trials.targets},
-        }
-        for name in sorted({name for _, name in found})
-    }
-
-
-def judge(trials, seeds):
-    bins, targets = trials.bins, trials.targets
-    mixtures = {(None, "natural"): bins.natural, (None, "uniform"): bins.uniform, (None, "web_shares"): bins.web}
-    for target, regression in trials.regressions().items():
-        own = trials.by_strength(target, product.STRENGTH, OVERLAP_STRENGTH) | {"regmix": regression}
-        mixtures |= {(target, name): weights for name, weights in own.items()}
-    found, rows = trials.losses(mixtures, seeds), {}
-    for target in targets:
-        own = {name: losses for (key, name), losses in found.items() if key in (None, target)}
-        rows[target] = {
-            name: {
-                "loss": losses[target].mean(),
-                "seed_range": np.ptp(losses[target]),
-                "above_capprov": (losses[target] - own["capprov"][target]).tolist(),
-                "general_loss": losses["general"].mean(),
-            }
-            for name, losses in own.items()
-        }
-
-    def beaten(row, name):
-        return row[name]["loss"] - row["capprov"]["loss"] > max(row[one]["seed_range"] for one in (name, "capprov"))
-
-    names = list(rows[targets[0]])
-    return {
-        "seeds": seeds,
-        "tokens": PAGES_IN_A_MIXTURE * TOKENS,
-        "targets": rows,
-        "mean": {
-            name: {key: np.mean([row[name][key] for row in rows.values()]) for key in ("loss", "general_loss")}
-            for name in names
-        },
-        "targets_won_by_more_than_the_seed_range": {
-            name: sum(bool(beaten(row, name)) for row in rows.values()) for name in names if name != "capprov"
-        },
-        "cost_in_final_runs": {  # a scored token costs about two thirds of a trained one, and counts as a whole one
-            "capprov": (len(trials.world.corpus) + 2000) / PAGES_IN_A_MIXTURE,
-            "regmix": PROXIES * PROXY_PAGES / PAGES_IN_A_MIXTURE,
-        },
-    }
+    return {"mean": comparison(trials.targets)} | {target: comparison([target]) for target in trials.targets}
 
 
 def main():
@@ -178,16 +149,9 @@ def main():
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    trials = Trials(options)
-    result = choose(trials) if options.split == "choosing" else judge(trials, options.seeds)
-    if options.json or options.split == "choosing":
-        print(json.dumps(result, indent=1))
-        return
-    for target, row in result.pop("targets").items():
-        print(target)
-        for name, one in row.items():
-            print("  {:14}{loss:.3f}, range {seed_range:.3f}; general {general_loss:.3f}".format(name, **one))
-    print(*(f"{key}: {value}" for key, value in result.items() if key != "mean"), sep="\n")
+    results = measure(options)
+    lines = (f"{target}, {name}: {row}" for target, rows in results.items() for name, row in rows.items())
+    print(json.dumps(results, indent=1) if options.json else "\n".join(lines))
 
 
 if __name__ == "__main__":

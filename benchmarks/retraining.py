@@ -4,8 +4,8 @@
 
 A small model is trained on the pages, and capprov scores them. Other models are trained on mixtures of a few topics or
 formats. A map predicts that a target's loss falls with the summed bin means of a mixture's pages. Its LDS is the
-Spearman correlation of that with one seed's losses, over the mixtures. The ceiling is the same between two seeds. Both
-are means over targets. Everything is kept under the root, so a run that is stopped goes on where it was.
+Spearman correlation of that with one seed's losses, over the mixtures. A perfect map would reach the root of two
+seeds' agreement. Both are means over targets. Everything is kept under the root, so a stopped run goes on where it was.
 """
 
 import argparse
@@ -77,7 +77,8 @@ def lds(predicted, losses):
 
 
 def ceiling(losses):
-    return np.mean([spearman(losses[..., a], losses[..., b]) for a, b in combinations(range(losses.shape[-1]), 2)], 0)
+    pairs = combinations(range(losses.shape[-1]), 2)
+    return np.sqrt(np.mean([spearman(losses[..., a], losses[..., b]) for a, b in pairs]))
 
 
 def estimate(statistic, mixtures):

@@ -34,16 +34,12 @@ def _word_counts(world, query_sets):
 
 
 def word_overlap(world, targets):
-    return word_overlap_with(world, map(world.examples, targets))
-
-
-def word_overlap_with(world, query_sets):
     """The cosine between sets of words, averaged over a target's items."""
 
     def unit(counts):
         return counts.sign().multiply(1 / np.sqrt(counts.sign().sum(1).clip(1))[:, None]).tocsr()
 
-    pages, queries = _word_counts(world, query_sets)
+    pages, queries = _word_counts(world, map(world.examples, targets))
     return np.column_stack([unit(pages) @ unit(own).mean(0) for own in queries])
 
 
@@ -56,13 +52,15 @@ def bm25(world, targets, k1=1.2, b=0.75):
     return np.column_stack([weights @ own.mean(0) for own in queries])
 
 
-def token_overlap(world, targets, smoothing=5):
+def token_overlap(world, targets):
+    return token_overlap_with(world, map(world.examples, targets))
+
+
+def token_overlap_with(world, query_sets, smoothing=5):
     """The influence of a page under a unigram model of the tokens: shared tokens count more the rarer they are."""
     size = len(world.tokenizer)
     pages = np.array([np.bincount(page["ids"], minlength=size) for page in world.corpus], np.float32)
-    asked = [
-        np.mean([np.bincount(one.ids, minlength=size) / len(one.ids) for one in world.examples(t)], 0) for t in targets
-    ]
+    asked = [np.mean([np.bincount(one.ids, minlength=size) / len(one.ids) for one in own], 0) for own in query_sets]
     return pages @ (np.array(asked) / (pages.sum(0) + smoothing)).T
 
 

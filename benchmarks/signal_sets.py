@@ -1,8 +1,4 @@
-"""The pages and subjects of the signal yardstick, split into a set for choosing and a held-out set.
-
-The expected topics are model-labelled, from the subjects' names and WebOrganizer's definitions. They were written down
-before anything was scored.
-"""
+"""The pages and subjects of the signal yardstick, split into a set for choosing and a held-out set."""
 
 import hashlib
 import json
@@ -13,40 +9,25 @@ import yaml
 import capprov
 from capprov.files.records import read_records
 
-EXPECTED_TOPICS = {
-    "choosing": {
-        "high_school_biology": "science_math_and_technology",
-        "astronomy": "science_math_and_technology",
-        "high_school_macroeconomics": "finance_and_business",
-        "high_school_government_and_politics": "politics",
-        "philosophy": "literature",
-        "computer_security": "software",
-        "college_computer_science": "software_development",
-        "high_school_geography": "history_and_geography",
-        "human_sexuality": "health",
-    },
-    "held_out": {
-        "college_biology": "science_math_and_technology",
-        "high_school_chemistry": "science_math_and_technology",
-        "conceptual_physics": "science_math_and_technology",
-        "high_school_statistics": "science_math_and_technology",
-        "high_school_microeconomics": "finance_and_business",
-        "business_ethics": "finance_and_business",
-        "public_relations": "finance_and_business",
-        "us_foreign_policy": "politics",
-        "security_studies": "politics",
-        "high_school_computer_science": "software_development",
-        "electrical_engineering": "electronics_and_hardware",
-        "professional_psychology": "health",
-    },
-}
+SUBJECTS = {
+    "choosing": [
+        "high_school_biology", "astronomy", "high_school_macroeconomics", "high_school_government_and_politics",
+        "philosophy", "computer_security", "college_computer_science", "high_school_geography", "human_sexuality",
+    ],
+    "held_out": [
+        "college_biology", "high_school_chemistry", "conceptual_physics", "high_school_statistics",
+        "high_school_microeconomics", "business_ethics", "public_relations", "us_foreign_policy", "security_studies",
+        "high_school_computer_science", "electrical_engineering", "professional_psychology",
+    ],
+}  # fmt: skip
 CHOOSING_PAGES_PER_BIN = 2
 TRACKSTAR = {"method": "trackstar", "window": "start"}
 VARIANTS = {
     "paper": {"attribution": TRACKSTAR | {"projections": 1}, "queries": {"objective": "answer"}},
     "trackstar_answer": {"attribution": TRACKSTAR, "queries": {"objective": "answer"}},
     "trackstar_text": {"attribution": TRACKSTAR, "queries": {"objective": "text"}},
-    "kronecker_text": {"attribution": {"window": "start"}, "queries": {"variant": "base"}},
+    "kronecker_text": {"attribution": {"window": "start"}, "queries": {"variant": "base", "objective": "text"}},
+    "kronecker_text_random": {"attribution": {}, "queries": {"variant": "base", "objective": "text"}},
     "defaults": {"attribution": {}, "queries": {"variant": "base"}},
 }
 """What both yardsticks compare."""

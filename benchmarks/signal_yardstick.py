@@ -4,8 +4,7 @@
 
 Each variant is a study. Two maps are made from disjoint halves of its pages, its queries and its projections. Their
 correlation r is stepped up to that of two whole studies, as 2r / (1 + r). For pooled bins, each half is pooled alone
-and r is not stepped up. The rank is that of the topic which an MMLU subject is about, among the topic marginals. The
-store is under the root, so a run that is stopped goes on where it was.
+and r is not stepped up. The store is under the root, so a run that is stopped goes on where it was.
 """
 
 import argparse
@@ -18,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 from signal_exact import agreement_with_autograd
-from signal_sets import EXPECTED_TOPICS, VARIANTS, open_variant, pages_of, write_lines
+from signal_sets import SUBJECTS, VARIANTS, open_variant, pages_of, write_lines
 
 from capprov.analysis.noise import noisy_map
 from capprov.analysis.pooling import BinNoise, pool
@@ -34,7 +33,7 @@ def run_study(options, variant):
     write_lines(options.root / f"{options.split}.jsonl", pages_of(options.data, options.split))
     study = yaml.safe_load(WEB_PAGES.read_text().replace("${CAPPROV_REFERENCE_DATA}", str(options.data)))
     mmlu = {"kind": "mmlu", "path": str(options.data / "benchmarks/mmlu"), "limit": SUBJECT_ITEMS}
-    subjects = {subject: mmlu | {"subjects": subject} for subject in EXPECTED_TOPICS[options.split]}
+    subjects = {subject: mmlu | {"subjects": subject} for subject in SUBJECTS[options.split]}
     study["probes" if options.split == "held_out" else "benchmarks"] = subjects
     study |= {"name": variant, "corpus": {"paths": f"{options.split}.jsonl"}, "evaluation": {"enabled": False}}
     study["model"]["queries"] = f"{study['model']['documents']}-Instruct"
@@ -70,36 +69,26 @@ def split_reliability(evidence, bins):
     return {level: round(one if level == "pooled_bins" else 2 * one / (1 + one), 2) for level, one in r.items()}
 
 
-def summarise(sets, topics, expected):
-    """Of query sets that are asked in one way. `topics` has a row for each topic and a column for each of them."""
-    common = topics[list(expected)].mean(axis=1)
-    for name, topic in expected.items():
-        sets[name]["rank"] = int(topics[name].rank(ascending=False)[topic])
-        sets[name]["rank_less_common_part"] = int((topics[name] - common).rank(ascending=False)[topic])
-    return {
-        "reliability": {level: round(np.mean([sets[name][level] for name in expected]), 2) for level in LEVELS},
-        "share_in_top_3": round(np.mean([sets[name]["rank"] <= 3 for name in expected]), 2),
-        "the_same_less_common_part": round(np.mean([sets[n]["rank_less_common_part"] <= 3 for n in expected]), 2),
-    }
+def summarise(sets, names):
+    """Of query sets that are asked in one way."""
+    return {"reliability": {level: round(np.mean([sets[name][level] for name in names]), 2) for level in LEVELS}}
 
 
 def measure(options, variant):
     pipeline, outputs = run_study(options, variant)
-    evidence, expected = MapEvidence(pipeline), EXPECTED_TOPICS[options.split]
+    evidence, subjects = MapEvidence(pipeline), SUBJECTS[options.split]
     reported = pipeline.table("map_reliability").to_pandas().set_index(["benchmark", "level"]).reliability
     sets = {
         name: split_reliability(own, evidence.bins) | {"reported": reported[name].round(2).to_dict()}
         for name, own in evidence.each("Splitting")
     }
-    marginals = pipeline.table("marginals").to_pandas().query("axis == 'topic'")
-    topics = marginals.pivot(index="label", columns="benchmark", values="mean_z")
-    result = summarise(sets, topics, expected)
+    result = summarise(sets, subjects)
     for also in options.also:
-        if repeats := {f"{name}.{also}": topic for name, topic in expected.items() if f"{name}.{also}" in sets}:
-            result[also] = summarise(sets, topics, repeats)
+        if repeats := [f"{name}.{also}" for name in subjects if f"{name}.{also}" in sets]:
+            result[also] = summarise(sets, repeats)
     if "template" in options.also:
         means = pipeline.table("bin_matrices").to_pandas().pivot(index="bin_id", columns="benchmark", values="zscore")
-        result["template_share"] = round(np.mean([means[n].corr(means[f"{n}.template"]) ** 2 for n in expected]), 2)
+        result["template_share"] = round(np.mean([means[n].corr(means[f"{n}.template"]) ** 2 for n in subjects]), 2)
     if any(output.stage == "exact_scores" for output in outputs):
         result["top_documents"] = agreement_with_autograd(pipeline, options.root)
     # Probes are no part of the study's own cost.
@@ -120,7 +109,7 @@ def main():
     parser.add_argument("--root", type=lambda text: Path(text).absolute(), required=True)
     data = os.environ.get("CAPPROV_REFERENCE_DATA")
     parser.add_argument("--data", type=lambda text: Path(text).absolute(), default=data, required=not data)
-    parser.add_argument("--split", choices=EXPECTED_TOPICS, default="choosing")
+    parser.add_argument("--split", choices=SUBJECTS, default="choosing")
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--also", nargs="+", default=[], help="values of queries.compare_variants, from the bin sums")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")

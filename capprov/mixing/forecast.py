@@ -47,6 +47,10 @@ class WordModel:
         pieces = np.array_split(mixtures, -(-len(mixtures) * len(self.weights) // _CHUNK_CELLS))
         return np.concatenate([-np.log(piece @ self.parts) @ self.weights for piece in pieces])
 
+    def losses_alone(self) -> NDArray:
+        """Of each region, as the whole of a mixture."""
+        return -np.log(self.parts) @ self.weights
+
     def change(self, before: NDArray, after: NDArray) -> float:
         return float(np.diff(self.losses(np.array([before, after])))[0])
 

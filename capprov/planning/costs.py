@@ -19,6 +19,7 @@ from capprov.planning.stage_cost import StageCost, short_bytes, short_time
 from capprov.planning.workload import Corpus, Sample, drawn_sample, expected_sample, peek_corpus
 from capprov.schemas.attribution import LONGEST_EXCERPT
 from capprov.stages.analysis.comparison import Comparison
+from capprov.stages.attribution.controls import CONTROL_QUERIES, Controls
 from capprov.stages.attribution.exact import CANDIDATES, ExactScores, exact_precision
 from capprov.stages.attribution.method import Method
 from capprov.stages.models import ModelPins, pinned_model
@@ -83,7 +84,8 @@ def plan_study(
     rates = Rates(pipeline, h100, stated=bool(tflops or tokens_per_second))
     estimate = _Estimate(pipeline, corpus, sample, model, queries, rates)
     costs = [*estimate.model_files(), *CorpusCosts(study, corpus, sample, rates.labelling).stages()]
-    costs += [*estimate.query_stages(), *estimate.document_stages(), *estimate.exact_scores(), *estimate.unlearning()]
+    costs += [*estimate.query_stages(), *estimate.document_stages(), *estimate.exact_scores()]
+    costs += [*[estimate.controls()] * (Controls.name in pipeline.stages), *estimate.unlearning()]
     scoring = next(cost for cost in costs if cost.stage == SCORING)
     stated = (tflops or 0) * 1e12 or _flops_per_second(scoring, tokens_per_second)
     measured = _flops_per_second(scoring, rates.measured(SCORING))
@@ -255,6 +257,12 @@ class _Estimate:
         flops += tokens * (2 * self.exact_weights + self.fits[0].memory_bytes / 2)  # whole gradients, and whitening
         precision, disk = exact_precision(settings.precision), count * LONGEST_EXCERPT
         yield StageCost(ExactScores.name, len(benchmarks), count, tokens, flops, None, disk, precision)
+
+    def controls(self) -> StageCost:
+        """The short fillers' gradients and the forward passes together cost about as much as that many queries."""
+        sets = [self.queries[name] for name in self.study.benchmarks]
+        costs = [self._pass(Controls.name, CONTROL_QUERIES, own.lengths, own.labelled) for own in sets]
+        return replace(_summed(costs, self.vector_bytes // CONTROL_QUERIES), partitions=1, largest_share=1)
 
     def unlearning(self) -> Iterator[StageCost]:
         if not (settings := self.study.unlearning):

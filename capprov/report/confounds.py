@@ -49,7 +49,8 @@ def _template_check(inputs: ReportInputs) -> tuple[list[str], list[Block]]:
     rows = [_shares(inputs, own.variant_of or "", name) for name, own in sets.items() if own.is_template]
     if not rows:
         hint = "The prompt's template was not checked: add template to queries.compare_variants."
-        return [hint] * any(own.queries.objective == "answer" for own in sets.values()), []
+        has_prompts = any(own.queries.objective == "answer" for own in sets.values())
+        return [hint] * (has_prompts and not inputs.rows("controls")), []
     columns: Columns = [
         ("", "{benchmark}"),
         ("Share of the map", "{grid:.0%}"),

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from capprov.report.effects import taught_regions
 from capprov.report.plots import loss_dots
-from capprov.report.regions import named_regions
 from capprov.report.sections import Block, Figure, ReportInputs
 from capprov.report.tables import Columns, probability_cell, tabulate
 from capprov.report.wording import count, grade, listing, number, with_interval
@@ -43,7 +43,7 @@ def _forgotten(inputs: ReportInputs, row: Row) -> str:
 
 
 def ruling(inputs: ReportInputs, name: str) -> Ruling:
-    regions = named_regions(inputs, name)
+    regions = taught_regions(inputs, name)
     topic = next((region.topic for region in regions if region.topic), None)
     if not (rows := inputs.rows("unlearning_verdicts", benchmark=name)):
         if not regions:

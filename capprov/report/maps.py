@@ -5,15 +5,16 @@ from collections.abc import Iterator
 import altair as alt
 import numpy as np
 
+from capprov.report.effects import support_text
 from capprov.report.heatmaps import bin_heatmap, difference_heatmap
 from capprov.report.plots import interval_plot, interval_row
-from capprov.report.regions import LISTED, named_regions, ranked_bins, regions_text, support_text
+from capprov.report.regions import LISTED, named_regions, ranked_bins, regions_text
 from capprov.report.sections import Block, Figure, Folded, Heading, ReportInputs, Section, Table
 from capprov.report.style import FROM_ZERO
 from capprov.report.tables import Columns, interval_cell, probability_cell, tabulate
 from capprov.report.trust import VERDICTS, blind_spots, short_verdict
 from capprov.report.verdicts import verdict_of
-from capprov.report.wording import count, grade, listing, number, probability, signed, with_interval
+from capprov.report.wording import count, listing, number, probability, signed, with_interval
 from capprov.schemas.rows import Row
 
 _TABLED, _OPPOSING, _IN_WORDS = 10, 5, 24
@@ -183,5 +184,5 @@ def maps_section(inputs: ReportInputs) -> Section:
         for name in probes:
             verdict = verdict_of(inputs, name)
             title = f"{name}. {support_text(inputs, name)}"
-            blocks.append(Folded(title, [f"{grade(verdict.trust)}. {verdict.why}", *_map_blocks(inputs, name)]))
+            blocks.append(Folded(title, [verdict.effect, verdict.answers["Trust"], *_map_blocks(inputs, name)]))
     return Section("maps", "Where in the corpus is the support?", [], blocks, folded_as=None)

@@ -1,4 +1,4 @@
-"""The regions that a map names. Every sentence and mark takes them from here, and so from the column `named`."""
+"""The regions that a map names. Every mark, and every verdict's choice, starts here, from the column `named`."""
 
 from dataclasses import dataclass
 
@@ -64,7 +64,3 @@ def regions_text(inputs: ReportInputs, regions: list[Region], most: int = LISTED
         more = [f"{len(own) - most:,} more"] * (len(own) > most)
         sentences.append(f"{heading}: {listing([*(f'{one.name} ({one.z_text})' for one in own[:most]), *more])}.")
     return " ".join(sentences)
-
-
-def support_text(inputs: ReportInputs, name: str) -> str:
-    return regions_text(inputs, named_regions(inputs, name)) or "No region can be named."

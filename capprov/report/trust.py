@@ -4,8 +4,8 @@ from math import ceil
 
 import altair as alt
 
+from capprov.report.effects import support_text
 from capprov.report.plots import panels
-from capprov.report.regions import support_text
 from capprov.report.sections import Block, Figure, ReportInputs, Section, Table
 from capprov.report.style import CATEGORIES
 from capprov.report.tables import Columns, tabulate

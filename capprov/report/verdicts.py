@@ -5,8 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from capprov.report.confounds import length_confound, template_share
+from capprov.report.effects import (
+    effect_of,
+    effect_text,
+    explained_by,
+    support_text,
+    taught_regions,
+    why_nothing_teaches,
+)
 from capprov.report.forgetting import Ruling, ruling
-from capprov.report.regions import Region, by_level, named_regions, support_text
+from capprov.report.regions import Region, by_level
 from capprov.report.sections import ReportInputs, markdown_text
 from capprov.report.trust import LEVELS, blind_spots, level_rows, remedy, rest_text, unmeasured_text
 from capprov.report.wording import grade, listing, printable
@@ -19,6 +27,9 @@ class Verdict:
     regions: dict[str, list[Region]]
     """By heading, the finest level first."""
     support: str
+    effect: str
+    measures: Row
+    """Those of the first region, as in the table `verdicts`."""
     trust: str
     """`firm`, `tentative` or `no_finding`."""
     why: str
@@ -31,6 +42,7 @@ class Verdict:
     def answers(self) -> dict[str, str]:
         return {
             "Supported by": self.support,
+            "Effect": self.effect,
             "Trust": f"{grade(self.trust)}. {self.why}",
             "Unlearning": f"{grade(self.unlearning.verdict)}. {self.unlearning.evidence}".strip(),
             "Next, the study": self.next_study,
@@ -49,6 +61,7 @@ class Verdict:
             "benchmark": self.benchmark,
             "level": regions[0].level if regions else None,
             "regions": [region.name for region in regions],
+            **self.measures,
             "trust": self.trust,
             "unlearning": self.unlearning.verdict,
             "text": self.paragraph,
@@ -56,17 +69,21 @@ class Verdict:
 
 
 def verdict_of(inputs: ReportInputs, name: str) -> Verdict:
-    regions, tested = named_regions(inputs, name), ruling(inputs, name)
+    regions, tested = taught_regions(inputs, name), ruling(inputs, name)
     (grid,) = inputs.rows("map_reliability", benchmark=name, level="grid")
-    if regions:
-        doubts = " ".join(_doubts(inputs, name, grid))
-        clear = "Too strong to be noise" if regions[0].level == "bin" else "Too steady across bins to be noise"
+    first, nothing = next(iter(regions), None), why_nothing_teaches(inputs, name)
+    measures: Row = {"effect": None, "explained_by": []}
+    if first:
+        measures = {"effect": effect_of(inputs, name, first), "explained_by": explained_by(inputs, name, first)}
+        doubts = " ".join(_doubts(inputs, name, grid, measures["explained_by"]))
+        clear = "Too strong to be noise" if first.level == "bin" else "Too steady across bins to be noise"
         clear += f", but {doubts[0].lower()}{doubts[1:]}" if doubts else "."
         trust, why = "tentative" if doubts else "firm", [clear, rest_text(inputs, grid)]
     else:
-        trust, why = "no_finding", [_why_none(inputs, grid), *_inability(inputs, name)]
-    steps = _next_study(inputs, grid, regions, tested), *_next_data(inputs, name, regions, trust, tested)
-    return Verdict(name, by_level(inputs, regions), support_text(inputs, name), trust, " ".join(why), tested, *steps)
+        trust, why = "no_finding", [nothing or _why_none(inputs, grid), *_inability(inputs, name)]
+    study = "Try another corpus or model." if nothing else _next_study(inputs, grid, regions, tested)
+    found = by_level(inputs, regions), support_text(inputs, name), effect_text(inputs, name, first), measures
+    return Verdict(name, *found, trust, " ".join(why), tested, study, *_next_data(inputs, name, regions, trust, tested))
 
 
 def _inability(inputs: ReportInputs, name: str) -> Iterator[str]:
@@ -77,12 +94,14 @@ def _inability(inputs: ReportInputs, name: str) -> Iterator[str]:
             yield row["warning"]
 
 
-def _doubts(inputs: ReportInputs, name: str, grid: Row) -> Iterator[str]:
+def _doubts(inputs: ReportInputs, name: str, grid: Row, rivals: Sequence[str]) -> Iterator[str]:
     """Why a region that is clear of the measured noise may still not be the source of a capability."""
     yield from _inability(inputs, name)
     yield from blind_spots(inputs, grid)
     if share := template_share(inputs, name):
         yield f"The prompt's template alone gives {share:.0%} of the map."
+    elif "template" in rivals:
+        yield "The prompt's form alone would put that region ahead."
     if length_confound(inputs, name):
         yield "The scores follow the documents' length."
 
@@ -125,7 +144,7 @@ def _next_data(
         return "Favour no region yet.", ""
     if tested.verdict == "not_confirmed":
         return "Do not reweight on this map alone.", ""
-    own = [mixture for mixture, settings in inputs.study.mixtures.items() if name in settings.targets]
+    own = [mixture for mixture, settings in inputs.study.mixtures.items() if settings.role(name) == "target"]
     by = ["--by", regions[0].level] * (regions[0].level != "bin")
     options = ["--mixture", own[0]] if own else ["--target", name, *by, "--tokens", "N"]
     command = shlex.join(["capprov", "mix", *["STUDY"] * (not inputs.study.example), *options])

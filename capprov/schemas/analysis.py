@@ -281,3 +281,12 @@ LEXICAL_PROFILES = {
         real("corpus_share", "Its share of the corpus."),
     ),
 }
+RIVAL_MAPS = {
+    "rival_maps": table(
+        BENCHMARK,
+        *BIN,
+        real("words_z", "The bin's z by how likely its word counts make the items."),
+        real("template_z", "Its z for the prompt's template, with fillers in place of questions and answers."),
+    ),
+    "item_scores": table(BENCHMARK, real("item_score", "The mean score of one of its items for the others.")),
+}

@@ -33,6 +33,11 @@ EXACT_SCORES = table(
     *BIN,
     *_EXCERPT,
 )
+CONTROLS = table(
+    BENCHMARK,
+    real("loss", "The model's, in nats for each token that carries loss in some of the queries."),
+    real("blind_loss", "That of a guess among all of its tokens."),
+)
 GRADIENT_QUERIES = table(
     BENCHMARK,
     QUERY_ID,

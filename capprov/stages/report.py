@@ -9,18 +9,20 @@ import pyarrow as pa
 
 from capprov.graph import STUDY, Facts, Input, Inputs, Reader, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import WiringError, suggest
+from capprov.report.effects import taught_regions
 from capprov.report.recipe import settings_text
-from capprov.report.regions import named_regions
 from capprov.report.sections import ReportInputs
-from capprov.schemas import BENCHMARK, column, table, text
+from capprov.schemas import BENCHMARK, column, real, table, text
 from capprov.schemas.rows import Row, distinct
 from capprov.schemas.unlearning import VERDICTS as UNLEARNING_VERDICTS
 from capprov.stages.analysis.comparison import Comparison
 from capprov.stages.analysis.matrices import BinMatrices, Captions
 from capprov.stages.analysis.profiles import Consensus, LexicalProfiles
+from capprov.stages.analysis.rivals import RivalMaps
 from capprov.stages.analysis.scores import BinDocuments, ScoreDistributions
 from capprov.stages.analysis.trust import Contrasts, Correctness, Stability
 from capprov.stages.analysis.waves import WaveReliability
+from capprov.stages.attribution.controls import Controls
 from capprov.stages.attribution.exact import ExactScores
 from capprov.stages.attribution.left_out import LeftOut
 from capprov.stages.attribution.passages import Passages
@@ -46,6 +48,8 @@ VERDICTS = table(
     BENCHMARK,
     text("level", "The finest level at which a supportive region is named: `bin`, `topic` or `format`; null for none."),
     column("regions", pa.list_(pa.string()), "Their names: bins, then topics, then formats, each the strongest first."),
+    real("effect", "The first region's mean score, as a share of what one of the benchmark's items scores."),
+    column("explained_by", pa.list_(pa.string()), "`words` and `template`, if that alone would give its lead."),
     text("trust", "`firm`; `tentative` if there is a stated doubt; `no_finding` if no region is named."),
     text("unlearning", "`confirmed`, `not_confirmed`, `cannot_tell` or `not_run`."),
     text("text", "The whole verdict, with its reasons and what to do next."),
@@ -77,7 +81,7 @@ def _unlearning_verdicts(inputs: ReportInputs) -> Iterator[Row]:
         outcomes, tests = (inputs.rows(f"unlearning_{part}", benchmark=name) for part in ("outcomes", "paired_tests"))
         able = not inputs.rows("benchmark_gate", benchmark=name, above_chance=False)
         trial = Trial(outcomes, tests, inputs.rows("unlearning_perplexities"), baseline["items"], able)
-        regions = [(region.topic, region.format) for region in named_regions(inputs, name)]
+        regions = [(region.topic, region.format) for region in taught_regions(inputs, name)]
         yield unlearning_verdict(trial, regions) | {"benchmark": name}
 
 
@@ -93,6 +97,8 @@ class _Sources(Inputs):
     left_out = Input(LeftOut)
     maps = Input(BinMatrices)
     stability = Input(Stability)
+    rivals = Input(RivalMaps)
+    controls = Input(Controls, optional=True)
     contrasts = Input(Contrasts)
     correctness = Input(Correctness)
     consensus = Input(Consensus)

@@ -30,7 +30,7 @@ def with_defaults(written, section, rng):
         if isinstance(value, Settings) and isinstance(own, dict):
             keys[key] = with_defaults(own, value, rng)
         elif key in ("benchmarks", "probes") and isinstance(value, dict):
-            style = QueryStyle(objective=section.queries.objective)
+            style = QueryStyle(worked=section.queries.worked)
             effective = {
                 name: one.model_copy(update={"queries": one.queries.over(style)}) for name, one in value.items()
             }

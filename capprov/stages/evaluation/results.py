@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from capprov.evaluation.gate import Measure, Ruling, all_measures, constant_answer_score, measure, rule
 from capprov.evaluation.items import LOSS, Benchmark, Outcome
 from capprov.evaluation.prompts import query_request, query_template
-from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
+from capprov.graph import STUDY, Facts, Input, Reader, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import console
 from capprov.models.loading import load_model, load_tokenizer, matmul_precision
 from capprov.models.tokens import Templated
@@ -34,6 +34,13 @@ def _reasons(benchmark: Benchmark, settings: BenchmarkSettings) -> bool:
     evaluated = runs_evaluator(benchmark)
     wanted = (item.needs_reasoning and (evaluated or not item.rationale) for item in benchmark.items)
     return settings.variant == "instruct_cot" and any(wanted)
+
+
+def following_documents(settings: _Asking, pins: Reader) -> _Asking:
+    """Turns `auto` off if the document model has no chat template, even though the query model may have one."""
+    if settings.chat_template == "auto" and not load_tokenizer(pinned_model(pins, "documents")).chat_template:
+        return settings.model_copy(update={"chat_template": False})
+    return settings
 
 
 class BenchmarkResults(Stage):
@@ -76,12 +83,6 @@ class BenchmarkResults(Stage):
     def _model(self, role: Role, max_tokens: int | None) -> str:
         return pinned_model(self.pins, role).reading(max_tokens or math.inf)
 
-    def _following_documents(self, settings: _Asking) -> _Asking:
-        """Turns `auto` off if the document model has no chat template, even though the query model may have one."""
-        if settings.chat_template == "auto" and not load_tokenizer(pinned_model(self.pins, "documents")).chat_template:
-            return settings.model_copy(update={"chat_template": False})
-        return settings
-
     @classmethod
     def uses_gpu(cls, study: Study) -> bool:
         return any(
@@ -100,9 +101,9 @@ class BenchmarkResults(Stage):
     ) -> tuple[Benchmark, list[dict[str, Any]]]:
         """The benchmark, with the model's own reasoning if it needs that, and its rows of `benchmark_queries`."""
         settings = self.benchmarks.sets[benchmark.name]
-        pin, style = pinned_model(self.pins, settings.model_role), self._following_documents(settings.queries)
+        pin, style = pinned_model(self.pins, settings.model_role), following_documents(settings.queries, self.pins)
         if runs_evaluator(benchmark):
-            benchmark = replace(benchmark, evaluation=self._following_documents(benchmark.evaluation))
+            benchmark = replace(benchmark, evaluation=following_documents(benchmark.evaluation, self.pins))
         if _reasons(benchmark, settings):
             from capprov.evaluation.reasoning import with_reasoning
 

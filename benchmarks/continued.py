@@ -1,0 +1,79 @@
+"""How well gradient maps, word counts and embeddings predict what more training does to SmolLM2-135M's answers.
+
+    python benchmarks/continued.py --root DIR [--split held_out] [--only KIND...] [--json]
+
+`continued_truth.py` has the truth. A figure is the Spearman correlation over its regions, as a mean over tasks: with
+the fall in the right answers' loss, or with the rise in their margin. A 95% interval resamples regions and tasks. The
+ceiling is the root of two runs' agreement. The store is under the root, so a run that is stopped goes on where it was.
+"""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+from continued_predictors import PREDICTORS, Inputs
+from continued_truth import MEASURED_REGIONS, REGIONS, REPEATED_REGIONS, RUNS_FILE, TASKS, Experiment, agreement
+from scipy import stats
+
+SIGNS = {"loss": -1, "margin": 1}
+DRAWS = 2000
+
+
+def correlations(predicted, truth, measure):
+    """The mean over the tasks that have both, and then the same for each resampling. All calls resample alike."""
+    tasks = [task for task in predicted if measure in truth[task]]
+    sides = np.array([[predicted[task], SIGNS[measure] * truth[task][measure][:, 0]] for task in tasks])
+    rng, regions = np.random.default_rng(0), sides.shape[-1]
+    drawn = np.vstack([np.arange(regions), rng.integers(regions, size=(DRAWS, regions))])
+    ranks = stats.rankdata(sides[..., drawn], axis=-1)  # [tasks, 2, draws, regions]
+    found = stats.pearsonr(ranks[:, 0], ranks[:, 1], axis=-1).statistic
+    chosen = np.vstack([np.arange(len(tasks)), rng.integers(len(tasks), size=(DRAWS, len(tasks)))])
+    return np.take_along_axis(found.T, chosen, 1).mean(1)
+
+
+def estimate(values):
+    low, high = np.percentile(values[1:], [2.5, 97.5])
+    return {"value": round(values[0], 2), "low": round(low, 2), "high": round(high, 2)}
+
+
+def measure(options):
+    experiment, tasks = Experiment(options.data, options.runs), TASKS[options.split]
+    inputs = Inputs(options.data, options.root, REGIONS[: options.regions])
+    truth, results, ours = experiment.truth(inputs.regions, runs=1), {}, None
+    for kind in options.only:
+        variants = PREDICTORS[kind]
+
+        def merit(name, variants=variants):
+            return correlations(variants[name](inputs, TASKS["choosing"]), truth, "loss")[0]
+
+        best = max(variants, key=merit) if len(variants) > 1 else next(iter(variants))
+        predicted = variants[best](inputs, tasks)
+        ours = predicted if kind == "map" else ours
+        results[kind] = {"variant": best} | {name: estimate(correlations(predicted, truth, name)) for name in SIGNS}
+        if ours and kind != "map":
+            own = correlations({task: ours[task] for task in predicted}, truth, "loss")
+            results[kind]["lead_of_the_map"] = estimate(own - correlations(predicted, truth, "loss"))
+    agreed = agreement(experiment.truth(REGIONS[:REPEATED_REGIONS], runs=2), tasks)
+    return results | {"ceiling": {name: round(value**0.5, 2) for name, value in agreed.items()}}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--root", type=lambda text: Path(text).absolute(), required=True)
+    data = os.environ.get("CAPPROV_REFERENCE_DATA")
+    parser.add_argument("--data", type=lambda text: Path(text).absolute(), default=data, required=not data)
+    parser.add_argument("--split", choices=TASKS, default="choosing")
+    parser.add_argument("--only", nargs="+", choices=PREDICTORS, default=list(PREDICTORS))
+    parser.add_argument("--runs", type=Path, default=RUNS_FILE)
+    parser.add_argument("--regions", type=int, default=MEASURED_REGIONS)
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    options.root.mkdir(parents=True, exist_ok=True)
+    results = measure(options)
+    print(json.dumps(results, indent=1) if options.json else "\n".join(f"{k}: {v}" for k, v in results.items()))
+
+
+if __name__ == "__main__":
+    main()
