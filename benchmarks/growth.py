@@ -29,7 +29,7 @@ from capprov.messages import console
 
 WORDS = [f"w{number}" for number in range(500)]
 LEAST_SECONDS, LEAST_MEGABYTES = 0.1, 20
-MIXES = {"mix": None, "mix --documents": "csv", "mix --format megatron": "megatron"}
+MIXES = {"mix": None, "mix --training new": None, "mix --documents": "csv", "mix --format megatron": "megatron"}
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def cost(folder, job):
     held, start = psutil.Process().memory_info().rss, time.process_time()
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         if job in MIXES:
-            mixture = pipeline.mix("b0", tokens, protect="b1")
+            mixture = pipeline.mix("b0", tokens, protect="b1", training="new" if job.endswith("new") else None)
             if MIXES[job]:
                 mixture.export(MIXES[job], Path(scratch, "mixed"), 64)
         for key in () if job in MIXES else pipeline.keys(job):

@@ -2,15 +2,17 @@
 
     python benchmarks/null_verdicts.py [--studies N] [--grid 24 24] [--docs 6] [--projections 4] [--json]
     python benchmarks/null_verdicts.py --shuffle STUDY [--root DIR]
+    python benchmarks/null_verdicts.py --untrained STUDY --root DIR
 
-A study has four benchmarks. The target is that at most 5% of such studies name any region. `--shuffle` deals a finished
-study's real scores out to its bins at random, which keeps their tails and leaves nothing to find.
+A simulated study has four benchmarks. `--shuffle` deals a finished study's real scores out to its bins at random, which
+keeps their tails and leaves nothing to find. `--untrained` runs a study with new random weights in its model.
 """
 
 import argparse
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from null_studies import SCENARIOS, Scenario, grid, noise_evidence
@@ -21,6 +23,8 @@ from capprov.analysis.maps import Array, Bins, standardize
 from capprov.analysis.noise import Evidence, noisy_map
 from capprov.analysis.resampling import BLOCKS, Blocks
 from capprov.analysis.support import AXES, find_support
+from capprov.graph.pipeline import Pipeline
+from capprov.study.attribution import ModelSettings
 from capprov.unlearning.verdicts import Trial, unlearning_verdict
 
 ITEMS = 500
@@ -77,6 +81,25 @@ def shuffled_studies(study: str, root: str | None, seeds: Iterable[int]) -> Iter
         yield alarms((evidence(values[order]) for values in each), bins)
 
 
+def untrained_studies(study: str, root: str, seeds: Iterable[int]) -> Iterator[Alarms]:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    trained = open_study(study, root)
+    name = trained.study.model_names["documents"]
+    for seed in seeds:
+        if not (folder := Path(root, f"untrained-{seed}").absolute()).exists():
+            torch.manual_seed(seed)
+            AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name)).save_pretrained(folder)
+            AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+        settings = trained.study.model_copy(update={"name": folder.name, "model": ModelSettings(documents=str(folder))})
+        (pipeline := Pipeline(settings, trained.store, trained.known_stages)).run("report")
+        yield [
+            ("a map has a bin that is clear of the noise", any(pipeline.table("bin_intervals")["named"].to_pylist())),
+            ("a study names a region", any(pipeline.table("verdicts")["regions"].to_pylist())),
+        ]
+
+
 def unlearning_study(seed: int, topics: int) -> Alarms:
     """Any topic costs 2 ± 2 points of an accuracy of 60%, with a long tail. The named one costs that or 20 more."""
     rng = np.random.default_rng(seed)
@@ -103,12 +126,15 @@ def main() -> None:
     parser.add_argument("--projections", type=int, default=4)
     parser.add_argument("--scenarios", nargs="+", choices=list(SCENARIOS), default=list(SCENARIOS))
     parser.add_argument("--shuffle", metavar="STUDY")
+    parser.add_argument("--untrained", metavar="STUDY")
     parser.add_argument("--root")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     seeds = range(options.first_study, options.first_study + options.studies)
     if options.shuffle:
         found = {"real scores": {"shuffled": rates(shuffled_studies(options.shuffle, options.root, seeds))}}
+    elif options.untrained:
+        found = {"real pages": {"untrained": rates(untrained_studies(options.untrained, options.root, seeds))}}
     else:
         design, shape = {"docs": options.docs, "projections": options.projections}, tuple(options.grid)
         maps = {

@@ -94,3 +94,21 @@ def test_a_field_that_is_named_brings_its_own_labels(tmp_path, tiny_model):
     path.write_text(path.read_text() + "labels: {topic: source}\n")
     (pipeline := open_study(path, tmp_path / "store")).run("working_set")
     assert len(pipeline.table("working_set")) == 54 and pipeline.study.taxonomy.size == 3
+
+
+@pytest.mark.parametrize(
+    ("keys", "completion"),
+    [
+        ("", " Two and three make five. So the answer is 5."),
+        ("queries: {worked: false}", " 5"),
+        ("attribution: {method: trackstar}", " 5"),
+    ],
+)
+def test_a_worked_solution_is_the_answer_except_in_the_papers_method(tmp_path, tiny_model, keys, completion):
+    path = minimal(tmp_path, tiny_model, corpus_rows()).file
+    item = {"question": "What is 2 + 3?", "completion": "5", "rationale": "Two and three make five."}
+    write_jsonl(tmp_path / "mine.jsonl", [item])
+    path.write_text(f"{path.read_text()}evaluation: {{enabled: false}}\n{keys}")
+    (pipeline := open_study(path, tmp_path / "store")).run("benchmark_results")
+    (query,) = pipeline.table("benchmark_queries").to_pylist()
+    assert (query["prompt"], query["completion"]) == ("Question: What is 2 + 3?\nAnswer:", completion)

@@ -115,6 +115,7 @@ def chats_as_init_wrote_them(folder, model):
         for row in corpus_rows()
     ]
     write_jsonl(folder / "corpus.jsonl", chats)
+    write_jsonl(folder / "solved.jsonl", [row | {"rationale": "the river sings"} for row in question_rows(4, 3)])
     return write_study(
         folder,
         folder / "model",
@@ -123,6 +124,7 @@ def chats_as_init_wrote_them(folder, model):
         sample={"docs_per_bin": 4, "wave_size": 2, "min_tokens": 2, "until_reliability": 0.99},
         attribution={"method": "kronecker", "precision": "auto", "max_tokens": 32, "preconditioner": {"docs": 20}},
         queries={"objective": "text"},
+        probes={"solved": {"kind": "jsonl", "path": "solved.jsonl", "queries": {"objective": "answer"}}},
         analysis={"draws": 100},
         report={"passages": 1},
         mixtures={"first": {"targets": ["alpha"], "tokens": 1000}},
@@ -211,6 +213,7 @@ def test_changed_defaults_are_named_before_any_work(stored):
         assert (
             ('corpus.fields.id: "id"' in said) == ('corpus.loss: "all"' in said) == ("missing_ids" in study.read_text())
         )
+        assert ("queries.worked: false" in said) == ("solved" in study.read_text())
         assert "sample.min_tokens" not in said  # which the study writes out
     assert receipts(root) == before
 
