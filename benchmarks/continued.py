@@ -34,8 +34,8 @@ def correlations(predicted, truth, measure):
 
 
 def estimate(values):
-    low, high = np.percentile(values[1:], [2.5, 97.5])
-    return {"value": round(values[0], 2), "low": round(low, 2), "high": round(high, 2)}
+    low, high = np.percentile(values[1:], [2.5, 97.5]).round(2).tolist()
+    return {"value": round(float(values[0]), 2), "low": low, "high": high}
 
 
 def measure(options):

@@ -115,7 +115,7 @@ def test_a_map_of_noise_gives_the_natural_mixture_and_says_so(tmp_path, tiny_mod
     [
         (["--target", "alpha", "--tokens", "1M"], "max-repeats cannot be kept"),
         (["--target", "alfa", "--tokens", "10"], "no benchmark or probe is called 'alfa'.*alpha"),
-        (["--target", "alpha=-1", "--tokens", "10"], "targets alpha: .*greater than 0"),
+        (["--target", "alpha=0", "--tokens", "10"], "targets alpha: a weight must be above 0"),
         (["--target", "alpha=nan", "--tokens", "10"], "targets alpha"),
         (["--target", "alpha", "--tokens", "1.000"], "no number of tokens"),
         ([*ALPHA, "--protect", "gamma"], "called 'gamma'"),
@@ -206,3 +206,9 @@ def test_weborganizer_gets_the_class_ids_of_its_classifiers():
     assert domains((None, "user_review"), ("games", "all")) == [{"domain": n, "weight": 0.5} for n in (23, 11)]
     for axis in (WEB_ORGANIZER.topics, WEB_ORGANIZER.formats):
         assert sorted(CLASSIFIER_ORDER[axis.name]) == sorted(axis.slugs)
+
+
+def test_a_map_can_be_avoided_and_a_study_with_a_model_can_mix_for_a_new_one(study):
+    assert gains(study.mix({"alpha": -1}, 1000))["rivers"] < 0.5 < 1 < gains(study.mix("alpha", 1000))["rivers"]
+    new = study.mix("alpha", 1000, training="new")
+    assert gains(new)["rivers"] > 2 and new.general_loss > 0 and study.mix("alpha", 1000).general_loss is None

@@ -57,7 +57,7 @@ def tokenizer(tiny_model):
 @settings(max_examples=12, deadline=None)
 @given(
     st.sampled_from(["alpha", "beta"]),
-    st.floats(0.3, 0.9),
+    st.floats(0.3, 0.85),  # the sample has more than its share of test items, so a fuller budget is refused
     st.sampled_from([1, 2.5, 4]),
     st.sampled_from(["bin", "topic"]),
 )
