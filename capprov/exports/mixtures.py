@@ -196,6 +196,11 @@ class MixtureExport:
             console.print(
                 f"Some regions proved to have other sizes, so the weights were found again. That moved "
                 f"{moved:.1%} of the tokens, and what is written has the new weights.",
+                *(
+                    f"The predicted effect on {row['benchmark']} is now {row['effect']:+z.2f}."
+                    for row in self.made.effects
+                    if row["role"] and not row["too_noisy"]
+                ),
                 *(note for note in self.made.notes if note not in first.notes),
                 sep="\n",
             )

@@ -15,7 +15,7 @@ def show_document(content: Content, fields: TextFields, renderer: Renderer) -> b
         text = content.utf8.decode()
     else:
         try:
-            text = renderer.for_model(content.utf8)
+            text = (renderer.for_model if renderer.has_model else renderer.readable)(content.utf8)
         except TemplateRefusal as error:
             console.print(f"warning: {error} This study does so.")
             chat_template, text = False, renderer.readable(content.utf8)

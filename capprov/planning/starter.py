@@ -37,7 +37,7 @@ _FRAMES = {
 def starter_files(
     path: Path,
     corpus: list[str],
-    model: str,
+    model: str | None,
     query_model: str | None,
     benchmarks: list[str],
     encoding: str | None,
@@ -60,11 +60,10 @@ def starter_files(
     if not entries:
         files[folder / "sample_benchmark.jsonl"] = _json_lines(_sample_benchmark())
         entries = {"sample": {"kind": "jsonl", "path": "sample_benchmark.jsonl"}}
-    models = {"model": _model(model, folder), "query_model": query_model and _model(query_model, folder)}
+    models = {"model": model and _model(model, folder), "query_model": query_model and _model(query_model, folder)}
     fields, contents = _documents(records, text_field, group_by)
     keys = text_keys(fields) | id_keys(records, contents, hashes_any=True)
-    source = _absolute(model) if os.path.isdir(_absolute(model)) else model
-    renderer = Renderer(cache(lambda: load_tokenizer(pin_model(source))))
+    renderer = Renderer(cache(lambda: _tokenizer(model)), has_model=bool(model))
     documents = list(chain.from_iterable(contents))
     readable = (renderer.readable(one.utf8) if one.is_structured else one.utf8.decode() for one in documents)
     try:
@@ -93,6 +92,12 @@ def starter_files(
         **models,
     )
     return {path: text, **files}
+
+
+def _tokenizer(model: str | None) -> Any:
+    if not model:
+        raise CapprovError("the corpus holds token ids, so give the --model whose tokenizer reads them")
+    return load_tokenizer(pin_model(_absolute(model) if os.path.isdir(_absolute(model)) else model))
 
 
 def _section(keys: dict[str, Any], name: str) -> dict[str, Any]:

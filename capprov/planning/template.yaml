@@ -37,8 +37,13 @@ labels:
 {% endfor %}
 {% endif %}
 
+{% if model %}
 model:
   documents: {{ model | quoted }}  # the model that was trained on the corpus: a Hub id or a folder
+{% else %}
+# Without a model there are forecasts and mixtures for a new one. For maps, name the one that was trained on the corpus.
+# model: {documents: my-org/my-model}
+{% endif %}
 {% if query_model %}
   queries: {{ query_model | quoted }}  # answers the benchmarks; it needs the same shapes. Maps are steadier without it.
 {% endif %}

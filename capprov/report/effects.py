@@ -29,9 +29,8 @@ def effect_of(inputs: ReportInputs, name: str, region: Region) -> float | None:
 
 
 def _unlearnt(inputs: ReportInputs, name: str) -> Row | None:
-    """A probe has no row of its own, and counts as unlearnt where all benchmarks are."""
-    rows = inputs.rows("controls", benchmark=name) or inputs.rows("controls")
-    return rows[0] if rows and all(row["loss"] > _LEARNT * row["blind_loss"] for row in rows) else None
+    rows = inputs.rows("controls", benchmark=name)
+    return next((row for row in rows if row["loss"] > _LEARNT * row["blind_loss"]), None)
 
 
 def taught_regions(inputs: ReportInputs, name: str) -> list[Region]:
@@ -77,7 +76,7 @@ def effect_text(inputs: ReportInputs, name: str, region: Region | None) -> str:
     """Of the verdict's first region, or without one of the highest bin."""
     if not (scores := known(inputs.rows("bin_intervals", benchmark=name), "mean_score")):
         return "No bin has a score."
-    size = "Its size is unknown, since the items do not score for each other."
+    size = "Its size is unknown, since that takes several items that score for each other."
     if (own := effect_of(inputs, name, region) if region else _in_items(inputs, name, max(scores))) is not None:
         first, average = (number(value, ".1%") for value in (own, _in_items(inputs, name, fmean(scores))))
         which = "first" if region else "highest bin"

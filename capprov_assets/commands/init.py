@@ -19,7 +19,7 @@ _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M"
 def init(
     study: Annotated[Path, typer.Argument(metavar="[STUDY]", help="The file to write, or its folder.")] = _STUDY,
     corpus: Annotated[list[str] | None, typer.Option(help="A file, folder or quoted glob. Repeat for more.")] = None,
-    model: Annotated[str, typer.Option(help="The model trained on it: a Hub id or a folder.")] = _SMALL_MODEL,
+    model: Annotated[str | None, typer.Option(help="The model trained on it, for maps: a Hub id or a folder.")] = None,
     query_model: Annotated[str | None, typer.Option(help="Another model to answer the benchmarks.")] = None,
     benchmark: Annotated[
         list[str] | None, typer.Option(help="Your file, a built-in kind, or KIND=PATH. Repeat for more.")
@@ -36,14 +36,18 @@ def init(
     encoding: EncodingOption = None,
     example: Annotated[bool, typer.Option("--example", help="Copy the synthetic example's study instead.")] = False,
 ) -> None:
-    """Write a commented study for your corpus, model and benchmarks. Those you leave out get small samples."""
+    """Write a commented study. Without a model it only forecasts and mixes. Other missing inputs get samples."""
     from capprov.planning.starter import starter_files
 
     if study.is_dir() or not study.suffix:
         study /= _STUDY
     own_inputs = corpus or benchmark or query_model or encoding or group_by or clusters or text_field
-    if example and (own_inputs or model != _SMALL_MODEL):
+    if example and (own_inputs or model):
         raise CapprovError("--example generates its own corpus, model and benchmarks")
+    if not (model or corpus):
+        model = _SMALL_MODEL
+    if query_model and not model:
+        raise CapprovError("--query-model needs --model, the one that was trained on the corpus")
     if example:
         files = {study: STUDY_FILE.read_text()}
     else:
@@ -56,4 +60,6 @@ def init(
     for path, text in files.items():
         write_text(path, text)
         print(path)
-    console.print(f"Next: capprov plan {shlex.quote(str(study))}, then capprov run {shlex.quote(str(study))}")
+    named = shlex.quote(str(study))
+    then = f"run {named}" if model else f"mix {named} --target NAME --tokens N"
+    console.print(f"Next: capprov plan {named}, then capprov {then}")

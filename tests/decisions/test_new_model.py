@@ -11,10 +11,13 @@ from decisions_support import TOPICS, command, documents, without_model, written
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize
+from support import write_jsonl
+from typer.testing import CliRunner
 
-from capprov import CapprovError
+from capprov import CapprovError, open_study
 from capprov.mixing.forecast import WordModel
 from capprov.mixing.least_loss import least_loss
+from capprov_assets.cli import app
 
 
 def labelled():
@@ -116,3 +119,19 @@ def test_a_region_of_test_items_gets_no_weight_for_them_and_none_is_written(tmp_
     made.export(documents=tmp_path / "out")
     ids = Counter(record["id"] for record in written_records(tmp_path / "out"))
     assert max(ids.values()) == 2 and not any(name.startswith("leak") for name in ids)
+
+
+def test_a_corpus_that_proves_to_be_all_test_items_is_refused(tmp_path):
+    item = without_model(tmp_path).file.with_name("beta.jsonl").read_text().splitlines()[0]
+    rows = [row | {"note": item} if "topic" in row else row for row in documents()]
+    with pytest.raises(CapprovError, match="outside the documents that hold a test item"):
+        without_model(tmp_path, rows).mix("beta", 200, by="topic").export(documents=tmp_path / "out")
+
+
+def test_init_without_a_model_leads_to_a_mixture(study, tmp_path):
+    chats = [row | {"messages": [{"role": "assistant", "content": row.pop("text")}]} for row in labelled()]
+    given = ["--corpus", str(write_jsonl(tmp_path / "chats.jsonl", chats))]
+    given += ["--benchmark", str(study.file.with_name("beta.jsonl"))]
+    assert "then capprov mix" in CliRunner().invoke(app, ["init", str(tmp_path), *given]).stderr
+    made = open_study(tmp_path / "study.yaml", tmp_path / "store").mix("beta", 1000, by="topic")
+    assert column(made, "weight").idxmax() == "gardens"

@@ -30,11 +30,11 @@ class WordMixer(Mixer):
         from capprov.mixing.weights import highest_ratio
 
         counts, tokens, sizes = self._counts, regions.tokens_by_bin, available.sum(1)
-        natural, counted = sizes / sizes.sum(), counts.words @ tokens > 0
+        natural, counted = sizes / sizes.sum(), (counts.words @ tokens > 0) & (sizes > 0)
         if unknown := next((name for name in (*settings.targets, *settings.protect) if name not in counts.names), None):
             raise CapprovError(f"{unknown} is another way to ask a benchmark's items, which counting cannot tell apart")
         if not counted.any():
-            raise CapprovError("the corpus has no words to count in any region")
+            raise CapprovError("no region has any words outside the documents that hold a test item")
         general = counts.general_model(tokens, natural)
         targets = [(share, counts.model(name, tokens)) for name, share in settings.shares.items()]
         if max(settings.shares.values()) < 0:  # with nothing else to serve, all weight would go to one region
