@@ -25,7 +25,7 @@ from capprov.mixing.trainers import MERGED, SEQUENCE_LENGTH, TRAINERS, Blend, So
 from capprov.models.loading import load_tokenizer
 from capprov.schemas.mixing import WEIGHTS
 from capprov.schemas.rows import Row
-from capprov.stages.mixing.mixer import Mixer
+from capprov.stages.mixing.mixer import Mixer, MixtureRows
 from capprov.stages.models import ModelPins, pinned_model
 from capprov.study.mixing import MixtureSettings
 
@@ -50,7 +50,13 @@ class _Written:
 
 class MixtureExport:
     def __init__(
-        self, pipeline: Pipeline, mixer: Mixer, settings: MixtureSettings, format: str, sequence_length: int | None
+        self,
+        pipeline: Pipeline,
+        mixer: Mixer,
+        settings: MixtureSettings,
+        made: MixtureRows,
+        format: str,
+        sequence_length: int | None,
     ) -> None:
         self.pipeline, self.mixer, self.settings, self.format = pipeline, mixer, settings, format_named(format)
         self.trainer = TRAINERS.get(self.format)
@@ -59,7 +65,7 @@ class MixtureExport:
             raise CapprovError(
                 f"the sequence length must be above 0 and below the budget of {settings.tokens:,} tokens"
             )
-        self.made = mixer.mixture(settings)
+        self.made = made
         structured = bool(pipeline.output("dedup_manifest").facts.get("chats_and_token_records"))
         tokenizer = cache(lambda: load_tokenizer(pinned_model(Reader(pipeline, ModelPins), "documents")))
         self.form = (self.trainer.form if self.trainer else Lines)(

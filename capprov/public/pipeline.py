@@ -83,7 +83,7 @@ class Pipeline(pipeline.Pipeline):
         with self._needing_results([] if is_new else None):
             made = (mixer := WordMixer(self) if is_new else MapMixer(self)).mixture(settings)
         weights, effects = pa.Table.from_pylist(made.weights, WEIGHTS), pa.Table.from_pylist(made.effects, EFFECTS)
-        return Mixture(weights, effects, made.notes, made.choice.general_loss, settings, mixer, self)
+        return Mixture(weights, effects, made.notes, made.choice.general_loss, settings, made, mixer, self)
 
     def mixture(self, name: str) -> Mixture:
         """One that the study names."""

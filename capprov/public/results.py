@@ -15,7 +15,7 @@ from capprov.messages import CapprovError, suggest
 from capprov.operations.freshness import reading
 from capprov.schemas.requests import PASSAGE_PARTS, QUERY_SCORES, TOKEN_PARTS
 from capprov.schemas.rows import Row
-from capprov.stages.mixing.mixer import Mixer
+from capprov.stages.mixing.mixer import Mixer, MixtureRows
 from capprov.study.mixing import MixtureSettings
 from capprov.study.taxonomy import Taxonomy
 
@@ -28,6 +28,7 @@ class Mixture:
     general_loss: float | None
     """For a new model: how much the forecast loss on the corpus as a whole rises, in nats a word."""
     settings: MixtureSettings = field(repr=False)
+    _made: MixtureRows = field(repr=False)
     _mixer: Mixer = field(repr=False)
     _pipeline: Pipeline = field(repr=False)
 
@@ -46,7 +47,7 @@ class Mixture:
 
         folder, file = (Path(path).expanduser() if path else None for path in (documents, out))
         with reading(self._pipeline, []):  # `mix` has already said whether the inputs have changed
-            export = MixtureExport(self._pipeline, self._mixer, self.settings, format, sequence_length)
+            export = MixtureExport(self._pipeline, self._mixer, self.settings, self._made, format, sequence_length)
             return export.text(folder, file)
 
     def _repr_html_(self) -> str:

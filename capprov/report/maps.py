@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import altair as alt
 import numpy as np
 
-from capprov.report.effects import support_text
 from capprov.report.heatmaps import bin_heatmap, difference_heatmap
 from capprov.report.plots import interval_plot, interval_row
 from capprov.report.regions import LISTED, named_regions, ranked_bins, regions_text
@@ -183,6 +182,6 @@ def maps_section(inputs: ReportInputs) -> Section:
         blocks += [Heading("Probes"), "A probe is a further set of queries, scored against the bins only."]
         for name in probes:
             verdict = verdict_of(inputs, name)
-            title = f"{name}. {support_text(inputs, name)}"
+            title = f"{name}. {verdict.support}"
             blocks.append(Folded(title, [verdict.effect, verdict.answers["Trust"], *_map_blocks(inputs, name)]))
     return Section("maps", "Where in the corpus is the support?", [], blocks, folded_as=None)
