@@ -7,15 +7,14 @@ the fall in the right answers' loss, or with the rise in their margin. A 95% int
 ceiling is the root of two runs' agreement. The store is under the root, so a run that is stopped goes on where it was.
 """
 
-import argparse
 import json
-import os
 from pathlib import Path
 
 import numpy as np
 from continued_predictors import PREDICTORS, Inputs
 from continued_truth import MEASURED_REGIONS, REGIONS, REPEATED_REGIONS, RUNS_FILE, TASKS, Experiment, agreement
 from scipy import stats
+from signal_sets import yardstick_parser
 
 SIGNS = {"loss": -1, "margin": 1}
 DRAWS = 2000
@@ -60,15 +59,10 @@ def measure(options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--root", type=lambda text: Path(text).absolute(), required=True)
-    data = os.environ.get("CAPPROV_REFERENCE_DATA")
-    parser.add_argument("--data", type=lambda text: Path(text).absolute(), default=data, required=not data)
-    parser.add_argument("--split", choices=TASKS, default="choosing")
+    parser = yardstick_parser(__doc__, TASKS)
     parser.add_argument("--only", nargs="+", choices=PREDICTORS, default=list(PREDICTORS))
     parser.add_argument("--runs", type=Path, default=RUNS_FILE)
     parser.add_argument("--regions", type=int, default=MEASURED_REGIONS)
-    parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     options.root.mkdir(parents=True, exist_ok=True)
     results = measure(options)

@@ -7,18 +7,15 @@ mean over tasks and over 20 draws of the runs. Its 95% interval resamples the ta
 belong in turn to the split for choosing and to the held-out one. The study is kept under the root.
 """
 
-import argparse
 import json
-import os
 import re
 import time
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from scipy import stats
-from signal_sets import all_pages, open_variant
+from signal_sets import all_pages, open_variant, yardstick_parser
 
 from capprov.files.records import read_records
 
@@ -111,12 +108,7 @@ def measure(options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--root", type=lambda text: Path(text).absolute(), required=True)
-    data = os.environ.get("CAPPROV_REFERENCE_DATA")
-    parser.add_argument("--data", type=lambda text: Path(text).absolute(), default=data, required=not data)
-    parser.add_argument("--split", choices=SPLITS, default="choosing")
-    parser.add_argument("--json", action="store_true")
+    parser = yardstick_parser(__doc__, SPLITS)
     options = parser.parse_args()
     result = measure(options)
     if options.json:

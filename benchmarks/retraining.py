@@ -8,17 +8,14 @@ Spearman correlation of that with one seed's losses, over the mixtures. A perfec
 seeds' agreement. Both are means over targets. Everything is kept under the root, so a stopped run goes on where it was.
 """
 
-import argparse
 import json
-import os
 from itertools import combinations
-from pathlib import Path
 
 import numpy as np
 from retraining_baselines import BASELINES
 from retraining_truth import TARGETS, TOKENS, World, losses_of
 from scipy import stats
-from signal_sets import VARIANTS, open_variant, write_lines
+from signal_sets import VARIANTS, open_variant, write_lines, yardstick_parser
 
 from capprov.files.storage import atomic_file
 
@@ -125,11 +122,7 @@ def measure(options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--root", type=lambda text: Path(text).absolute(), required=True)
-    data = os.environ.get("CAPPROV_REFERENCE_DATA")
-    parser.add_argument("--data", type=Path, default=data, required=not data)
-    parser.add_argument("--split", choices=TARGETS, default="choosing")
+    parser = yardstick_parser(__doc__, TARGETS)
     parser.add_argument("--only", nargs="+", choices=[*BASELINES, *VARIANTS], default=[*BASELINES, *VARIANTS])
     parser.add_argument("--first-run", action="store_true", help="score a sample of the default size")
     parser.add_argument("--anywhere", action="store_true", help="train on any stretch of a page; needs its own root")
@@ -138,7 +131,6 @@ def main():
     parser.add_argument("--mixtures", type=int, default=32)
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     result = measure(options)
     if options.json:

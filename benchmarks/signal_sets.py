@@ -1,8 +1,11 @@
 """The pages and subjects of the signal yardstick, split into a set for choosing and a held-out set."""
 
+import argparse
 import hashlib
 import json
+import os
 from collections import defaultdict
+from pathlib import Path
 
 import yaml
 
@@ -31,6 +34,17 @@ VARIANTS = {
     "defaults": {"attribution": {}, "queries": {"variant": "base"}},
 }
 """What both yardsticks compare."""
+
+
+def yardstick_parser(description, splits):
+    """With the options that the yardsticks share."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--root", type=lambda text: Path(text).absolute(), required=True)
+    data = os.environ.get("CAPPROV_REFERENCE_DATA")
+    parser.add_argument("--data", type=lambda text: Path(text).absolute(), default=data, required=not data)
+    parser.add_argument("--split", choices=splits, default="choosing")
+    parser.add_argument("--json", action="store_true")
+    return parser
 
 
 def open_variant(study, root):

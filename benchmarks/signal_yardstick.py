@@ -7,9 +7,7 @@ correlation r is stepped up to that of two whole studies, as 2r / (1 + r). For p
 and r is not stepped up. The store is under the root, so a run that is stopped goes on where it was.
 """
 
-import argparse
 import json
-import os
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -17,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 from signal_exact import agreement_with_autograd
-from signal_sets import SUBJECTS, VARIANTS, open_variant, pages_of, write_lines
+from signal_sets import SUBJECTS, VARIANTS, open_variant, pages_of, write_lines, yardstick_parser
 
 from capprov.analysis.noise import noisy_map
 from capprov.analysis.pooling import BinNoise, pool
@@ -105,15 +103,10 @@ def measure(options, variant):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--root", type=lambda text: Path(text).absolute(), required=True)
-    data = os.environ.get("CAPPROV_REFERENCE_DATA")
-    parser.add_argument("--data", type=lambda text: Path(text).absolute(), default=data, required=not data)
-    parser.add_argument("--split", choices=SUBJECTS, default="choosing")
+    parser = yardstick_parser(__doc__, SUBJECTS)
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--also", nargs="+", default=[], help="values of queries.compare_variants, from the bin sums")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
-    parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     results = {variant: measure(options, variant) for variant in options.only}
     if options.json:
