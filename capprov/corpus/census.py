@@ -1,4 +1,7 @@
-"""The census of a corpus: the words of a bounded sample of each bin, and how often each bin has some of them."""
+"""The census of a corpus: the words of a bounded sample of each bin, and how often each bin has some of them.
+
+Signs count as words, since they are much of what sets mathematics and code apart.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ from scipy import sparse
 from capprov.corpus.enrichment import Batch, rows_by_file
 from capprov.corpus.rendering import Renderer
 from capprov.corpus.writing import TableWriter, streamed
-from capprov.files.words import terms_of, words_of
+from capprov.files.words import SIGN, terms_of, words_of
 from capprov.messages import Advance
 from capprov.study.draws import priorities
 
@@ -57,7 +60,7 @@ def write_words(batch: Batch, chosen: pa.Table, renderer: Renderer, out: Path, a
             wanted = [(positions[doc_id], text[:_LONGEST_TEXT]) for doc_id, text in texts if doc_id in positions]
             for start in range(0, len(wanted), _PIECE_DOCUMENTS):
                 rows, own = map(list, zip(*wanted[start : start + _PIECE_DOCUMENTS], strict=True))
-                words, columns = words_of(own), labels.take(rows).to_pydict()
+                words, columns = words_of(own, with_signs=True), labels.take(rows).to_pydict()
                 writer.write(
                     columns | {"words": pa.ListArray.from_arrays(words.offsets.astype(np.int32), words.hashes)}
                 )
@@ -82,7 +85,7 @@ def tally(files: Iterable[Path], terms: NDArray, bins: int, holds_item: Callable
     while piece := list(islice(documents, _TALLIED_DOCUMENTS)):
         places = [np.zeros((2, 0), np.int32)]
         for row, words in piece:
-            if holds_item(words):
+            if holds_item(words[words & SIGN == 0]):
                 left_out += 1
                 left_out_words[row] += len(words)
                 continue
@@ -120,7 +123,5 @@ def _distinct_documents(files: Iterable[Path]) -> Iterator[tuple[int, NDArray]]:
 
 
 def target_terms(texts: Sequence[str]) -> tuple[NDArray, NDArray]:
-    """The distinct terms of a benchmark's texts, sorted, and how many of its characters each makes up."""
-    words = words_of(texts)
-    terms, places = np.unique(terms_of(words.hashes), return_inverse=True)
-    return terms, np.bincount(places, words.lengths, len(terms))
+    """The distinct terms of a benchmark's texts, sorted, and how often each occurs."""
+    return np.unique(terms_of(words_of(texts, with_signs=True).hashes), return_counts=True)

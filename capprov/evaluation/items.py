@@ -104,7 +104,7 @@ class Item:
     @property
     def whole_text(self) -> str:
         """What it says, with its right answer and without the wrong ones."""
-        return "\n".join([self.passage, self.question, self.rationale, self.answer])
+        return " ".join([self.passage, self.question, self.rationale, self.answer])
 
     @property
     def needs_reasoning(self) -> bool:

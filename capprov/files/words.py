@@ -1,4 +1,4 @@
-"""Texts as arrays of hashed words, whatever their letter case, punctuation and spacing."""
+"""Texts as arrays of hashed words, whatever their letter case and spacing."""
 
 import re
 import unicodedata
@@ -11,10 +11,13 @@ from numpy.typing import NDArray
 
 UNSPACED = np.uint32(1)
 """This bit of a hash marks a character of a script without spaces, which is a word of its own."""
+SIGN = np.uint32(2)
+"""This bit marks a punctuation mark, a symbol or the end of a line."""
 _WITHOUT_SPACES = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af]")
 _LAST_LETTER = 0x323AF
-_BREAK, _LETTER, _ALONE = 0, 1, 2
-_MULTIPLIERS = np.random.RandomState(0).randint(2**63, size=64, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
+_BREAK, _LETTER, _ALONE, _SIGN = range(4)
+_MARKS = np.array([0, 0, UNSPACED, SIGN], np.uint32)  # by kind
+_MULTIPLIERS = np.random.RandomState(0).randint(2**63, size=256, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
 
 
 @dataclass(frozen=True)
@@ -29,27 +32,29 @@ class Words:
 
 
 @cache
-def _kinds() -> NDArray:
+def _kinds(with_signs: bool) -> NDArray:
     """By code point."""
     characters = "".join(map(chr, range(_LAST_LETTER + 2)))
-    kinds = np.array([unicodedata.category(character)[0] in "LMN" for character in characters], np.uint8)
-    kinds[[found.start() for found in _WITHOUT_SPACES.finditer(characters)]] *= _ALONE
+    by_category = dict.fromkeys("LMN", _LETTER) | dict.fromkeys("PS", _SIGN * with_signs)
+    kinds = np.array([by_category.get(unicodedata.category(one)[0], _BREAK) for one in characters], np.uint8)
+    kinds[ord("\n")] = _SIGN * with_signs
+    unspaced = [found.start() for found in _WITHOUT_SPACES.finditer(characters)]
+    kinds[unspaced] = np.where(kinds[unspaced] == _LETTER, _ALONE, kinds[unspaced])
     return kinds
 
 
-def words_of(texts: Sequence[str]) -> Words:
-    """It takes about 40 bytes of memory for each character."""
+def words_of(texts: Sequence[str], with_signs: bool = False) -> Words:
+    """`with_signs` makes each sign a word too. It takes about 40 bytes of memory for each character."""
     folded = [unicodedata.normalize("NFKC", text).casefold() for text in texts]
     points = np.frombuffer(f" {' '.join(folded)} ".encode("utf-32-le", "replace"), np.uint32)
-    kinds = _kinds().take(points, mode="clip")
-    is_edge = (kinds[1:] != kinds[:-1]) | (kinds[1:] == _ALONE)
-    edges = np.flatnonzero(is_edge) + 1
-    is_word = kinds[edges[:-1]] != _BREAK
-    starts, lengths = edges[:-1][is_word], np.diff(edges)[is_word]
+    kinds = _kinds(with_signs).take(points, mode="clip")
+    edges = np.flatnonzero((kinds[1:] != kinds[:-1]) | (kinds[1:] >= _ALONE)) + 1
+    words = np.flatnonzero(kinds.take(edges[:-1]) != _BREAK)
+    starts, lengths = edges.take(words), np.diff(edges).take(words)
     firsts = lengths.cumsum() - lengths
-    places = np.arange(lengths.sum()) - firsts.repeat(lengths)
-    sums = np.add.reduceat(points[kinds != _BREAK] * _MULTIPLIERS[places & 63], firsts)
-    hashes = (sums >> np.uint64(32)).astype(np.uint32) & ~UNSPACED | (kinds[starts] == _ALONE)
+    places = np.arange(lengths.sum()).astype(np.uint8) - firsts.astype(np.uint8).repeat(lengths)
+    sums = np.add.reduceat(points.compress(kinds != _BREAK) * _MULTIPLIERS.take(places), firsts)
+    hashes = (sums >> np.uint64(32)).astype(np.uint32) & ~(UNSPACED | SIGN) | _MARKS.take(kinds.take(starts))
     return Words(hashes, lengths, np.searchsorted(starts, np.cumsum([0, *(len(text) + 1 for text in folded)])))
 
 

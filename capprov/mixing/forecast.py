@@ -26,13 +26,13 @@ class WordModel:
     weights: NDArray  # [terms]
 
     @classmethod
-    def of_benchmark(cls, frequencies: NDArray, mean: NDArray, characters: NDArray) -> "WordModel":
+    def of_benchmark(cls, frequencies: NDArray, mean: NDArray, occurrences: NDArray) -> "WordModel":
         """A word's chance under a mixture is the root of the weighted mean of its squared frequencies in the regions.
 
-        The region that has a word most thus counts most, and more of it helps less and less. `characters` says how
-        much of the benchmark's text each term makes up.
+        The region that has a word most thus counts most, and more of it helps less and less. `occurrences` says
+        how often the benchmark has each term.
         """
-        weights = characters * -np.log(mean)  # rare words are the ones that a model must learn
+        weights = occurrences * -np.log(mean)  # rare words are the ones that a model must learn
         return cls(frequencies**2, weights / weights.sum() / 2)
 
     @classmethod

@@ -132,8 +132,8 @@ _DOC_COUNT = count("doc_count", "Unique documents in the corpus.")
 CENSUS = table(BIN_ID, count("doc_count", "Its documents that were counted."), count("words", "Their words."))
 WORD_COVERAGE = table(
     BENCHMARK,
-    count("characters", "In the words of its items."),
-    real("lacking", "The share of those that are in words which the census does not have."),
+    count("words", "Of its items."),
+    real("lacking", "The share of those that the census does not have."),
 )
 TEXT_COPIES = table(
     TEXT_HASH,

@@ -19,6 +19,7 @@ from support import write_jsonl
 
 from capprov import CapprovError
 from capprov.corpus.census import census_shares
+from capprov.files.words import SIGN
 from capprov.files.words import words_of as hashed_words
 from capprov.mixing.forecast import fitted_to_runs
 
@@ -33,11 +34,12 @@ def losses_of(forecast):
 
 
 @settings(max_examples=200)
-@given(st.lists(st.text("ab É1é_-. \n水壶ก้ß", max_size=12), min_size=1, max_size=4))
-def test_words_are_those_of_a_plain_split(texts):
+@given(st.lists(st.text("ab É1é_-. \n水壶ก้ß", max_size=12), min_size=1, max_size=4), st.booleans())
+def test_words_are_those_of_a_plain_split(texts, with_signs):
     folded = (unicodedata.normalize("NFKC", text).casefold() for text in texts)
-    expected = [re.findall(r"[水壶ก้]|[abé1s]+", text) for text in folded]
-    found, every = hashed_words(texts), [word for own in expected for word in own]
+    expected = [re.findall(r"[水壶ก้]|[abé1s]+" + r"|[-_.\n]" * with_signs, text) for text in folded]
+    found, every = hashed_words(texts, with_signs), [word for own in expected for word in own]
+    assert found.hashes[found.hashes & SIGN == 0].tolist() == hashed_words(texts).hashes.tolist()
     assert np.diff(found.offsets).tolist() == list(map(len, expected)) and found.lengths.tolist() == list(
         map(len, every)
     )
@@ -46,7 +48,7 @@ def test_words_are_those_of_a_plain_split(texts):
 
 def test_the_losses_are_those_of_counting_by_hand(study):
     def words(text):
-        return re.findall(r"\w+", text.lower())
+        return re.findall(r"\w+|[^\w ]", text.lower())
 
     counts = {topic: Counter() for topic in TOPICS}
     for row in {row["text"]: row for row in documents()[::-1]}.values():  # some stubs are copies
@@ -60,7 +62,7 @@ def test_the_losses_are_those_of_counting_by_hand(study):
         mean = np.average(frequencies, weights=sizes)
         owns = [min(own.total() / (own.total() + usual), 0.5) for own in counts.values()]
         squares = [(own * one + (1 - own) * mean + 1e-6) ** 2 for own, one in zip(owns, frequencies, strict=True)]
-        weight = -len(word) * math.log(mean + 1e-6)
+        weight = -math.log(mean + 1e-6)
         total = [total[0] - weight * math.log(np.dot([0.1, 0.8, 0.1, 0], squares)) / 2, total[1] + weight]
     losses = losses_of(study.forecast(study.file.with_name("mixtures.csv")))
     assert losses["green", "beta"] == pytest.approx(total[0] / total[1], rel=3e-3)
@@ -156,6 +158,23 @@ def test_a_script_without_spaces_and_an_empty_region(tmp_path):
     losses = losses_of(made := study.forecast(tmp_path / "mixtures.csv"))
     assert losses["wet", "own"] < losses["green", "own"] - 0.2
     assert "has no text of markets" in " ".join(made.notes)
+
+
+def test_signs_tell_regions_apart_and_do_not_hide_a_test_item(tmp_path):
+    rng, signs = random.Random(0), {"rivers": " $ ", "gardens": " , "}
+
+    def text(topic):
+        return signs[topic].join(words_of("markets", rng, 20).split())
+
+    items = [{"text": text("rivers")} for _ in range(4)]
+    write_jsonl(tmp_path / "own.jsonl", items)
+    texts = [(topic, text(topic)) for topic in signs for _ in range(9)] + [
+        ("gardens", items[0]["text"].replace("$", ";"))
+    ]
+    rows = [{"id": str(at), "text": own, "topic": topic, "format": "long"} for at, (topic, own) in enumerate(texts)]
+    study = without_model(tmp_path, rows, benchmarks={"own": {"kind": "jsonl", "path": "own.jsonl"}})
+    losses = losses_of(made := study.forecast(tmp_path / "mixtures.csv"))
+    assert losses["wet", "own"] < losses["green", "own"] - 0.1 and "were not counted: 1." in " ".join(made.notes)
 
 
 def test_runs_teach_what_words_miss_and_each_is_judged_when_left_out(study):

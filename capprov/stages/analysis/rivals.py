@@ -40,7 +40,7 @@ class RivalMaps(Stage):
         rows, scales = [], []
         for name, scores in self.maps.column("mean_score").items():
             by_words, filled = unknown, np.isfinite(scores)
-            if counts.words.any() and name in counts.names and counts.characters[name].any():
+            if counts.words.any() and name in counts.names and counts.occurrences[name].any():
                 by_words = -counts.model(name, each_bin).losses_alone()
             rivals = {"words_z": by_words, "template_z": templates.get(query_set_key(name), unknown)}
             rows += bins[filled].rows({key: standardize(own[filled]) for key, own in rivals.items()}, benchmark=name)

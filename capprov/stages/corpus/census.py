@@ -55,6 +55,7 @@ class Census(Stage):
     """
 
     name = "census"
+    version = 2
     tables = {name: schemas.CENSUS}
     partitions = BATCHES
 
@@ -119,17 +120,17 @@ class WordCounts(Stage):
         files = [output.file(_WORDS_FILE) for output in self.census.outputs]
         common = census.common_terms(files, sum(output.facts["words"] for output in self.census.outputs))
         terms = np.unique(np.concatenate([np.zeros(1, np.uint32), common, *(own for own, _ in targets)]))
-        characters = np.zeros((len(names), len(terms)))
-        for row, (own, weights) in zip(characters, targets, strict=True):
+        occurrences = np.zeros((len(names), len(terms)))
+        for row, (own, weights) in zip(occurrences, targets, strict=True):
             row[np.searchsorted(terms, own)] = weights
         counting = tracked("Counting", files, "batches")
         found = census.tally(counting, terms, self.taxonomy.size, self.items.finder().find_among)
         arrays = {part: getattr(found.counts, part) for part in ("data", "indices", "indptr")}
         arrays |= {"words": found.words, "left_out_words": found.left_out_words}
-        save_file(arrays | {"characters": characters, "common": np.searchsorted(terms, common)}, out / _ARRAYS_FILE)
-        sizes = characters.sum(1)
-        lacking = characters @ (found.counts.sum(0) == 0) / sizes.clip(1)
-        self.write_tables(out, word_coverage={"benchmark": names, "characters": sizes.astype(int), "lacking": lacking})
+        save_file(arrays | {"occurrences": occurrences, "common": np.searchsorted(terms, common)}, out / _ARRAYS_FILE)
+        sizes = occurrences.sum(1)
+        lacking = occurrences @ (found.counts.sum(0) == 0) / sizes.clip(1)
+        self.write_tables(out, word_coverage={"benchmark": names, "words": sizes.astype(int), "lacking": lacking})
         return {"words": int(found.words.sum()), "terms": len(terms), "hold_test_items": found.left_out}
 
 
@@ -140,17 +141,17 @@ class StoredCounts:
         arrays, self._output = load_file(output.file(_ARRAYS_FILE)), output
         self._coverage = output.table("word_coverage").to_pylist()
         self.names = [row["benchmark"] for row in self._coverage]
-        self.characters = dict(zip(self.names, arrays["characters"], strict=True))
+        self.occurrences = dict(zip(self.names, arrays["occurrences"], strict=True))
         self.words, self._common = arrays["words"], arrays["common"]
         self.clean_shares = 1 - arrays["left_out_words"] / (self.words + arrays["left_out_words"]).clip(1)
-        shape = len(self.words), arrays["characters"].shape[1]
+        shape = len(self.words), arrays["occurrences"].shape[1]
         self._counts = sparse.csr_array((arrays["data"], arrays["indices"], arrays["indptr"]), shape)
 
     def model(self, name: str, tokens: sparse.csr_array) -> WordModel:
-        if not len(terms := np.flatnonzero(self.characters[name])):
+        if not len(terms := np.flatnonzero(self.occurrences[name])):
             raise CapprovError(f"the items of {name} have no words to count")
         frequencies, mean = smoothed_frequencies(self._counts[:, terms], self.words, tokens)
-        return WordModel.of_benchmark(frequencies, mean, self.characters[name][terms])
+        return WordModel.of_benchmark(frequencies, mean, self.occurrences[name][terms])
 
     def general_model(self, tokens: sparse.csr_array, natural: np.ndarray) -> WordModel:
         return WordModel.of_corpus(smoothed_frequencies(self._counts[:, self._common], self.words, tokens)[0], natural)

@@ -47,7 +47,7 @@ class WordMixer(Mixer):
         effects = [
             {"benchmark": name, "too_noisy": False, "effect": counts.model(name, tokens).change(shares, natural)}
             for name in counts.names
-            if counts.characters[name].any()
+            if counts.occurrences[name].any()
         ]
         cost = general.change(natural, shares)
         weights = shares[:, None] * available / sizes.clip(1)[:, None]
