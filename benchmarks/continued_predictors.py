@@ -3,6 +3,7 @@
 from functools import cached_property, partial
 
 import numpy as np
+from continued_peer import DAMPINGS, LAYERS, ekfac
 from continued_truth import MEASURED_ITEMS, MODEL, TASKS, prompt_and_answers, region_texts, task_items
 from signal_sets import open_variant, write_lines
 from transformers import AutoTokenizer
@@ -85,9 +86,20 @@ def gradient_map(inputs, tasks, attribution=None, template=False, **style):
     if style.get("objective") == "margin":
         tasks = [task for task in tasks if inputs.items(task)[0].choices]
     sections = {"attribution": attribution or {}, "queries": {"compare_variants": ["template"] * template}}
-    (pipeline := inputs.study(tasks, style, **sections)).run("bin_matrices")
+    return region_means(inputs, inputs.study(tasks, style, **sections), tasks, ".template" * template)
+
+
+def region_means(inputs, pipeline, tasks, suffix=""):
+    pipeline.run("bin_matrices")
     maps = pipeline.table("bin_matrices").to_pandas().pivot(index="topic", columns="benchmark", values="mean_score")
-    return {task: maps.loc[inputs.regions, task + ".template" * template].to_numpy() for task in tasks}
+    return {task: maps.loc[inputs.regions, task + suffix].to_numpy() for task in tasks}
+
+
+def paper(inputs, tasks):
+    """The tasks are benchmarks, since they shape its preconditioner. It reads as much of a page as our map does."""
+    recipe = {"method": "trackstar", "window": "start", "projections": 1, "preconditioner": {"docs": 400}}
+    asked = {task: {"kind": "jsonl", "path": f"{task}.jsonl"} for task in tasks}
+    return region_means(inputs, inputs.study(tasks, {}, attribution=recipe, benchmarks=asked, probes={}), tasks)
 
 
 def forecast(inputs, tasks):
@@ -114,10 +126,16 @@ def embeddings(inputs, tasks, part):
 PARTS = ("answers", "items")
 PREDICTORS = {
     "map": {"defaults": gradient_map},
+    "kronecker": {"": partial(gradient_map, attribution={"method": "kronecker"})},
     "text": {"": partial(gradient_map, objective="text")},
     "margin": {"": partial(gradient_map, objective="margin")},
     "template": {"": partial(gradient_map, template=True)},
-    "paper": {"": partial(gradient_map, attribution={"method": "trackstar", "window": "start", "projections": 1})},
+    "paper": {"": paper},
+    "ekfac": {
+        f"damping {damping}, {layers}": partial(ekfac, damping=damping, layers=layers)
+        for damping in DAMPINGS
+        for layers in LAYERS
+    },
     "counts": {"forecast": forecast}
     | {
         f"tokens of {part}, {share}": partial(token_counts, part=part, own_share=share)

@@ -124,9 +124,13 @@ class Experiment:
         self.items = {task: task_items(data, task)[:MEASURED_ITEMS] for tasks in TASKS.values() for task in tasks}
 
     @cached_property
-    def base(self):
+    def plain(self):
         keep_freed_memory()
-        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+    @cached_property
+    def base(self):
+        model = copy.deepcopy(self.plain)
         for module in model.modules():
             if isinstance(module, torch.nn.Linear):
                 module.__class__ = FastLinear

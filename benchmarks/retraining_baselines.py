@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
+from capprov.models.tokens import Example
+
 
 def _word_counts(world, query_sets):
     """Sparse [pages, words], and for each list of examples [items, words]."""
@@ -69,15 +71,13 @@ def random(world, targets):
 
 
 @contextlib.contextmanager
-def _bergson(world):
-    """Gives its `config` module, and functions that save examples and configure a run over the corpus."""
+def bergson_on(model, documents):
+    """Gives its `config` module, and functions that save examples and configure a run over the documents."""
     import capprov.attribution.library  # noqa: F401  (keeps Bergson off the root logger)
 
     # isort: split
     from bergson.config import config
     from datasets import Dataset
-
-    from capprov.models.tokens import Example
 
     with tempfile.TemporaryDirectory() as temporary, contextlib.redirect_stdout(sys.stderr):
 
@@ -88,11 +88,11 @@ def _bergson(world):
             )
             return f"{temporary}/{name}"
 
-        corpus = config.DataConfig(dataset=saved("corpus", [Example(page["ids"]) for page in world.corpus]))
+        corpus = config.DataConfig(dataset=saved("corpus", documents))
 
         def index(name, dim):
             settings = {"projection_dim": dim, "loss_reduction": "mean", "token_batch_size": 256}
-            return config.IndexConfig(f"{temporary}/{name}", model=str(world.model_folder()), data=corpus, **settings)
+            return config.IndexConfig(f"{temporary}/{name}", model=str(model), data=corpus, **settings)
 
         yield config, saved, index
 
@@ -100,7 +100,7 @@ def _bergson(world):
 @cache
 def _ekfac(world, targets, damping):
     """Stock EK-FAC with no projection, on the loss of each target's whole text, for each choice of modules."""
-    with _bergson(world) as (config, saved, index):
+    with bergson_on(world.model_folder(), [Example(page["ids"]) for page in world.corpus]) as (config, saved, index):
         from bergson.build import build_query
         from bergson.data import create_index, load_gradients, load_scores
         from bergson.hessians.pipeline import hessian_pipeline

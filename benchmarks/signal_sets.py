@@ -25,12 +25,15 @@ SUBJECTS = {
 }  # fmt: skip
 CHOOSING_PAGES_PER_BIN = 2
 TRACKSTAR = {"method": "trackstar", "window": "start"}
+BASE_TEXT = {"variant": "base", "objective": "text"}
 VARIANTS = {
     "paper": {"attribution": TRACKSTAR | {"projections": 1}, "queries": {"objective": "answer"}},
     "trackstar_answer": {"attribution": TRACKSTAR, "queries": {"objective": "answer"}},
     "trackstar_text": {"attribution": TRACKSTAR, "queries": {"objective": "text"}},
-    "kronecker_text": {"attribution": {"window": "start"}, "queries": {"variant": "base", "objective": "text"}},
-    "kronecker_text_random": {"attribution": {}, "queries": {"variant": "base", "objective": "text"}},
+    "kronecker_text": {"attribution": {"method": "kronecker", "window": "start"}, "queries": BASE_TEXT},
+    "kronecker_text_random": {"attribution": {"method": "kronecker"}, "queries": BASE_TEXT},
+    "step_text": {"attribution": {"window": "start"}, "queries": BASE_TEXT},
+    "step_answer": {"attribution": {"window": "start"}, "queries": {"variant": "base"}},
     "defaults": {"attribution": {}, "queries": {"variant": "base"}},
 }
 """What both yardsticks compare."""

@@ -55,7 +55,7 @@ def test_the_required_keys_give_the_scores_of_inits_study(tmp_path, tiny_model, 
     written.run("document_scores")
     ours, theirs = (one.table("document_scores", ["doc_id", "score"]).sort_by("doc_id") for one in (least, written))
     assert len(ours) >= 18 and ours.equals(theirs)
-    assert (least.study.attribution.method, least.study.attribution.window) == ("kronecker", "random")
+    assert (least.study.attribution.method, least.study.attribution.window) == ("step", "random")
 
 
 @pytest.mark.parametrize("templated", [True, False])

@@ -1,4 +1,4 @@
-"""The Kronecker method's scores without the sketch: what endlessly wide projections would give."""
+"""Whitened scores without the sketch: what endlessly wide projections would give."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -23,16 +23,19 @@ class Query(Example):
     distractors: Sequence[Example] = ()
 
 
-class _UnitGradients:
+class _WhitenedGradients:
     pads = True
     holds = 3.0
 
-    def __init__(self, model: Any, modules: list[Module], whitening: Whitening, total: list[Tensor]) -> None:
-        """`total` is the sum of the queries' unit gradients, as [outputs, inputs] for each module."""
+    def __init__(
+        self, model: Any, modules: list[Module], whitening: Whitening, total: list[Tensor], normalize: bool = True
+    ) -> None:
+        """`total` is the sum of the queries' gradients, as [outputs, inputs] for each module."""
         self.model, self.modules, self.whitening, self.total = model, modules, whitening, total
+        self.normalize = normalize
 
     def _factors(self, batch: Sequence[Example]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Whitened, and scaled so that each example's gradient in each module has unit length."""
+        """With `normalize`, scaled so that each example's whitened gradient in each module has unit length."""
         groups = [[one, *(one.distractors if isinstance(one, Query) else ())] for one in batch]
         rows = torch.zeros(len(batch), max(map(len, groups)), dtype=torch.int64)
         weights, start = torch.zeros(rows.shape), 0
@@ -45,12 +48,14 @@ class _UnitGradients:
             left, right = waiting.popleft()  # so that a factor and its whitened copy are not both kept
             left = (self.whitening(f"left.{slot}", left)[rows] * weights[..., None, None]).flatten(1, 2)
             right = self.whitening(f"right.{slot}", right)[rows].flatten(1, 2)
-            # From the tokens' Gram matrices, which for a batch of short texts are far smaller than its gradients.
-            squares = ((left @ left.mT) * (right @ right.mT)).sum((1, 2), keepdim=True)
-            yield left * torch.where(squares <= 0, 0, squares.rsqrt()), right
+            if self.normalize:
+                # From the tokens' Gram matrices, which for a batch of short texts are far smaller than its gradients.
+                squares = ((left @ left.mT) * (right @ right.mT)).sum((1, 2), keepdim=True)
+                left = left * torch.where(squares <= 0, 0, squares.rsqrt())
+            yield left, right
 
 
-class QuerySum(_UnitGradients):
+class QuerySum(_WhitenedGradients):
     def __call__(self, batch: Sequence[Example]) -> Tensor:
         """Adds the queries to the total. Gives only their factors' sizes, which show one that is not finite."""
         found = list(self._factors(batch))  # first, since a batch that runs out of memory is tried again
@@ -59,7 +64,7 @@ class QuerySum(_UnitGradients):
         return torch.stack([left.sum((1, 2)) for left, _ in found], 1)
 
 
-class DocumentDots(_UnitGradients):
+class DocumentDots(_WhitenedGradients):
     def __call__(self, batch: Sequence[Example]) -> Tensor:
         """[examples, modules], which add up to the score times the number of queries."""
         dots = [

@@ -17,7 +17,7 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class Metric:
-    normalization: str
+    normalization: str | None
     whitening: Tensor | None = None  # H^(-1/2)
     scales: Tensor | None = None  # [modules, 1]
 

@@ -79,12 +79,16 @@ def model_size(model: Any) -> ModelSize:
 
 
 def modules_for(model: Any, method: str) -> list[Module]:
-    """Those that a method scores. The dense ones that `kronecker` leaves out only add noise, against retraining and in
-    repeats. It leaves out routed experts, since their factors would not fit beside the model."""
-    if method != "kronecker":
+    """Those that a method scores. The dense ones that it leaves out only add noise, against retraining and in repeats.
+
+    Routed experts are not whitened, since their factors would not fit beside the model.
+    """
+    if method == "trackstar":
         return linear_modules(model)
     dense = [module for module in linear_modules(model) if not module.is_expert]
     body = [module for module in dense if not _QUERIES_KEYS_AND_MLP_INPUTS.fullmatch(module.name)]
+    if method == "step":
+        return [module for module in body if not module.makes_values]
     return [*body, Module(HEAD, *model.get_output_embeddings().weight.shape)]
 
 

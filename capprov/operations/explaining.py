@@ -35,7 +35,7 @@ def explain_document(pipeline: Pipeline, doc_id: str, benchmark: str | None) -> 
         raise CapprovError(f"the document {doc_id!r} has fewer than two tokens, or none with loss, so it has no score")
     ranked = Percentiles(pipeline.table_files("document_scores"), name) if name in pipeline.study.benchmarks else None
     engine = scoring.engine()
-    metric = scoring.method.metric(engine.device.type)
+    metric, asking = scoring.method.metric(engine.device.type), scoring.method.query_metric(engine.device.type)
     parts, vector = token_parts(engine, metric, query.to(engine.device), example)
     tokens = list(token_rows(text, reader.token_bounds(text, example), parts.tolist()))
 
@@ -48,7 +48,7 @@ def explain_document(pipeline: Pipeline, doc_id: str, benchmark: str | None) -> 
         {"query_id": ids[row], "score": score} | {key: masked(asked[ids[row]][key]) for key in ("prompt", "completion")}
         for rows, stored in stored_gradients(gradients)
         for row, score in zip(
-            rows.tolist(), dots(metric.vectors(stored.to(engine.device)), vector).mean((1, 2)).tolist(), strict=True
+            rows.tolist(), dots(asking.vectors(stored.to(engine.device)), vector).mean((1, 2)).tolist(), strict=True
         )
     ]
     score, captions = sum(token["part"] for token in tokens), Captions(pipeline)

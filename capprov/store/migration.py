@@ -35,7 +35,10 @@ LEFT_OUT = {
     "worked": False,
 }
 """Entries that older recipes lack, each with the value that was then the only one. A new key joins them."""
-_LEFT_OUT_OF_ONE_STAGE: dict[str, dict[str, Any]] = {"source_shards": {"exclude": []}}
+_LEFT_OUT_OF_ONE_STAGE: dict[str, dict[str, Any]] = {
+    "source_shards": {"exclude": []},
+    "whitened_projections": {"method": "kronecker"},
+}
 
 _EARLIER_DEFAULTS = {
     "sample.min_tokens": 512,

@@ -60,14 +60,15 @@ class PreconditionerSettings(Settings):
     """How many of them one job takes."""
     downweight_components: PositiveInt = 1_000
     """The mix is chosen so that this many of the queries' strongest directions are damped."""
-    damping: PositiveFloat = 0.01
-    """Added to each module's eigenvalues, as a multiple of their mean. Default under `trackstar`: 0.1."""
+    damping: PositiveFloat = 3.0
+    """Added to each module's eigenvalues, as a multiple of their mean. Under `kronecker`: 0.01. `trackstar`: 0.1."""
     keep: Annotated[str, AfterValidator(_a_digest)] | None = None
     """Keeps the one fitted on this sample when the corpus changes. `capprov pins` prints the value."""
 
 
 _NEED_TRACKSTAR = {"preconditioner": None, "normalization": "global", "engine": "bergson"}
 """Values that only the paper's method has, so that writing one chooses it."""
+_PRECONDITIONER_DEFAULTS = {"kronecker": {"damping": 0.01}, "trackstar": {"docs": 10_000, "damping": 0.1}}
 
 
 def _with_defaults(section: dict[str, Any], **defaults: Any) -> dict[str, Any]:
@@ -75,14 +76,14 @@ def _with_defaults(section: dict[str, Any], **defaults: Any) -> dict[str, Any]:
 
 
 class AttributionSettings(Settings):
-    method: Literal["kronecker", "trackstar"] = "kronecker"
-    """How gradients become scores: whitened before the sketch, or after it as in the paper."""
+    method: Literal["step", "kronecker", "trackstar"] = "step"
+    """How gradients become scores: for a step of more training, for training to its end, or as in the paper."""
     max_tokens: int = Field(default=128, ge=2)
     """How many tokens of a document are scored."""
     window: Literal["random", "start"] = "random"
     """Which stretch of a longer document is scored: one drawn by `sample.seed` and its id, or the paper's `start`."""
     max_query_tokens: int | None = Field(default=None, ge=2)
-    """A longer query loses the start of its prompt. Default: `max_tokens`, and under `kronecker` at least 256."""
+    """A longer query loses the start of its prompt. Default: `max_tokens`, and at least 256 but for `trackstar`."""
     projections: PositiveInt = 4
     """Independent random projections, computed in the same pass and averaged."""
     projection_dim: ProjectionDim = "auto"
@@ -117,14 +118,15 @@ class AttributionSettings(Settings):
             data = _with_defaults(data, method="trackstar")
         if data.get("method") == "trackstar":
             data = _with_defaults(data, projection_dim=16, normalization="global")
-            if isinstance(fit := data.get("preconditioner", {}), dict):
-                data["preconditioner"] = _with_defaults(fit, docs=10_000, damping=0.1)
+        defaults = _PRECONDITIONER_DEFAULTS.get(str(data.get("method")))
+        if defaults and isinstance(fit := data.get("preconditioner", {}), dict):
+            data = data | {"preconditioner": _with_defaults(fit, **defaults)}
         return data
 
     @model_validator(mode="after")
     def _suit_the_method(self) -> Self:
         for key, value in _NEED_TRACKSTAR.items():
-            if self.method == "kronecker" and getattr(self, key) == value:
+            if self.method != "trackstar" and getattr(self, key) == value:
                 raise KeyMistake(f"{value or 'null'} needs `method: trackstar`", key)
         return self
 
@@ -137,4 +139,4 @@ class AttributionSettings(Settings):
 
     @property
     def query_token_limit(self) -> int:
-        return self.max_query_tokens or max(self.max_tokens, 256 if self.method == "kronecker" else 0)
+        return self.max_query_tokens or max(self.max_tokens, 0 if self.method == "trackstar" else 256)

@@ -1,4 +1,4 @@
-"""The Kronecker method and its exact scores, against whole gradients and factors from plain autograd."""
+"""The methods that whiten, and their exact scores, against whole gradients and factors from plain autograd."""
 
 import numpy as np
 import pytest
@@ -38,14 +38,15 @@ def with_head(model, example):
 class Oracle:
     """The definitions, one example at a time and in fp64."""
 
-    def __init__(self, folder, widest=1024, documents=None):
+    def __init__(self, folder, widest=1024, documents=None, method="kronecker"):
         self.model, self.tokenizer = (load(pin_model(str(folder))) for load in (load_fresh_model, load_tokenizer))
         starts = {row["id"]: Example(self.tokenizer(row["text"])["input_ids"][:32]) for row in corpus_rows()}
         self.documents = documents or starts
-        scored = SCORED[self.model.config.model_type]
+        (values, *outputs), self.is_step = SCORED[self.model.config.model_type], method == "step"
+        scored, damping = (tuple(outputs), 3) if self.is_step else ((values, *outputs), 0.01)
         layers = {name: layer for name, layer in self.model.base_model.named_modules() if name.endswith(scored)}
-        layers["(head)"] = self.model.lm_head
-        self.weights = {name: 0.25 if name.endswith(scored[0]) else 1 for name in layers}
+        layers |= {} if self.is_step else {"(head)": self.model.lm_head}
+        self.weights = {name: 0.25 if name.endswith(values) else 1 for name in layers}
         seen, rows = {}, {(name, side): [] for name in layers for side in (0, 1)}
         hooks = [one.register_forward_hook(lambda m, a, out: seen.update({m: (a[0], out)})) for one in layers.values()]
         for example in self.documents.values():
@@ -65,17 +66,17 @@ class Oracle:
             count = len(unit) if (name, side) == ("(head)", 0) else count
             blocks = values.split([(len(unit) + block) // count for block in range(count)], 1)
             moments = torch.block_diag(*(part.T @ part for part in blocks))
-            root = scipy.linalg.sqrtm(torch.linalg.inv(moments + 0.01 * moments.diagonal().mean() * unit)).real
+            root = scipy.linalg.sqrtm(torch.linalg.inv(moments / moments.diagonal().mean() + damping * unit)).real
             self.roots[name, side] = unit if (self.weights[name], side) == (0.25, 0) else torch.from_numpy(root)
 
-    def vector(self, examples, sketch=lambda name, white: white, model=None):
+    def vector(self, examples, sketch=lambda name, white: white, model=None, is_query=False):
         """Of the first example less the mean of the others."""
         gold, *wrong = (with_head(model or self.model, example) for example in examples)
         parts = []
         for name, weight in self.weights.items():
             gradient = gold[name] - sum(one[name] for one in wrong) / max(len(wrong), 1)
             white = sketch(name, self.roots[name, 0] @ gradient.double() @ self.roots[name, 1])
-            parts.append(white.flatten() / white.norm() * weight**0.5)
+            parts.append(white.flatten() / (1 if is_query and self.is_step else white.norm()) * weight**0.5)
         return torch.cat(parts)
 
     def scores(self, doc_ids, margin=False, asked=None, **how):
@@ -85,7 +86,7 @@ class Oracle:
             ends = [choices.pop(row["answer"]), *(choices if margin else ())]
             prompt = f"Question: {row['question']}\nAnswer:"
             examples = [encode_query(self.tokenizer, prompt, f" {end}", 32) for end in ends]
-            queries.append(self.vector(examples, model=asked, **how))
+            queries.append(self.vector(examples, model=asked, is_query=True, **how))
         return [float(self.vector([self.documents[one]], **how) @ torch.stack(queries).mean(0)) for one in doc_ids]
 
 
@@ -104,15 +105,16 @@ def of_alpha(pipeline, table):
     return pipeline.table(table).to_pandas().query("benchmark == 'alpha'")
 
 
+@pytest.mark.parametrize("method", ["step", "kronecker"])
 @pytest.mark.parametrize(("family", "widest"), [("olmo3", 1024), ("olmo3", 20), ("gpt2", 1024)])
-def test_scores_are_cosines_of_whitened_gradients(tmp_path, monkeypatch, family, widest):
+def test_scores_are_products_of_whitened_gradients(tmp_path, monkeypatch, family, widest, method):
     monkeypatch.setattr(kronecker, "_WIDEST_BLOCK", widest)
     release_model()  # its engine is kept by recipe, which the line above does not change
     folder = save_tiny_model(tmp_path / "model")
     if family == "gpt2":
         config = AutoConfig.for_model(family, vocab_size=400, n_embd=32, n_layer=2, n_head=4, n_positions=64)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    pipeline, oracle = study(tmp_path, folder), Oracle(folder, widest)
+    pipeline, oracle = study(tmp_path, folder, {"method": method}), Oracle(folder, widest, method=method)
     pipeline.run("bin_matrices"), pipeline.run("exact_scores")
     assert pipeline.table("model_modules")["module"].to_pylist() == list(oracle.weights)
     scores, exact = of_alpha(pipeline, "document_scores"), of_alpha(pipeline, "exact_scores")
@@ -148,13 +150,31 @@ def test_whitening_scores_exact_scores_and_explanations_have_loss_on_the_replies
     assert pipeline.explain(scores.doc_id.iloc[0], "alpha").score == pytest.approx(scores.score.iloc[0], abs=1e-5)
 
 
-def test_exact_scores_follow_a_margin_and_a_second_model(tmp_path, tiny_model):
+@pytest.mark.parametrize("method", ["step", "kronecker"])
+def test_exact_scores_follow_a_margin_and_a_second_model(tmp_path, tiny_model, method):
     asked = save_tiny_model(tmp_path / "asked", seed=1)
-    pipeline = study(tmp_path, {"documents": str(tiny_model), "queries": str(asked)}, queries={"objective": "margin"})
+    models = {"documents": str(tiny_model), "queries": str(asked)}
+    pipeline = study(tmp_path, models, {"method": method}, queries={"objective": "margin"})
     pipeline.run("exact_scores")
     exact = of_alpha(pipeline, "exact_scores")
-    expected = Oracle(tiny_model).scores(exact.doc_id, margin=True, asked=load_fresh_model(pin_model(str(asked))))
+    oracle = Oracle(tiny_model, method=method)
+    expected = oracle.scores(exact.doc_id, margin=True, asked=load_fresh_model(pin_model(str(asked))))
     assert relative_error(exact.score.tolist(), expected) < 1e-3
+
+
+def test_the_two_methods_share_no_fit_and_an_item_is_scored_as_a_document(tmp_path, tiny_model):
+    fit = {"preconditioner": {"docs": 99, "damping": 3}}
+    study(tmp_path, tiny_model, fit).run("whitened_projections")
+    pipeline, oracle = study(tmp_path, tiny_model, fit | {"method": "step"}), Oracle(tiny_model, method="step")
+    assert "whitened_projections" in {one.output.stage for one in pipeline.run("rival_maps") if not one.reused}
+    prompts = of_alpha(pipeline, "benchmark_queries").itertuples()
+    items = [[encode_query(oracle.tokenizer, one.prompt, one.completion, 32)] for one in prompts]
+    scores = 0
+    for sketch in map(sketch_under, (None, 1)):
+        read, asked = (torch.stack([oracle.vector(one, sketch, is_query=role) for one in items]) for role in (0, 1))
+        scores += read @ asked.T / 2
+    between = scores[~torch.eye(len(items), dtype=torch.bool)].mean().item()
+    assert of_alpha(pipeline, "item_scores").item_score.item() == pytest.approx(between, rel=1e-3)
 
 
 def test_every_list_of_documents_goes_by_the_exact_scores(tmp_path, tiny_model):
@@ -220,6 +240,7 @@ def test_each_family_keeps_its_values_and_the_two_layers_that_write_to_the_strea
     assert head.outputs == model.config.vocab_size
     assert sorted(module.makes_values for module in modules) == [False, False, True]
     assert {module.outputs for module in modules if not module.makes_values} == {model.config.hidden_size}
+    assert modules_for(model, "step") == [module for module in modules if not module.makes_values]
 
 
 def test_the_plan_gives_what_it_stores_and_holds(tmp_path, tiny_model):

@@ -84,7 +84,7 @@ def test_a_protected_benchmark_loses_nothing(study):
 def test_the_general_loss_is_the_divergence_of_the_words(study):
     counts = {topic: Counter() for topic in TOPICS}
     for row in {row["text"]: row for row in labelled()[::-1]}.values():
-        counts[row["topic"]].update(row["text"].strip(".").split())
+        counts[row["topic"]].update(row["text"].replace(".", " .").split())
     table = pd.DataFrame(counts).fillna(0).T
     sizes, frequencies = table.sum(axis=1).to_numpy(), table.div(table.sum(axis=1), axis=0).to_numpy()
     own = np.minimum(sizes / (sizes + np.median(sizes)), 0.5)[:, None]

@@ -28,6 +28,7 @@ from capprov.report.explanation import explanation_html, explanation_text
 
 METHODS = {
     "trackstar": {"preconditioner": {"docs": 40}},
+    "step": {"method": "step", "preconditioner": {"docs": 40}},
     "kronecker": {"method": "kronecker", "preconditioner": {"docs": 40}},
     "per_module": {"preconditioner": None, "normalization": "per_module"},
 }

@@ -13,7 +13,8 @@ from capprov.schemas.analysis import RIVAL_MAPS
 from capprov.stages.analysis.matrices import Maps
 from capprov.stages.attribution.controls import TEMPLATES_FILE, Controls
 from capprov.stages.attribution.documents import ScoredShards
-from capprov.stages.attribution.gradients import QueryVectors
+from capprov.stages.attribution.gradients import QueryGradients, QueryVectors, stored_gradients
+from capprov.stages.attribution.method import Method
 from capprov.stages.corpus.census import StoredCounts, WordCounts
 from capprov.stages.evaluation.items import query_set_key
 
@@ -31,6 +32,8 @@ class RivalMaps(Stage):
     maps = Uses(Maps)
     scored = Uses(ScoredShards)
     vectors = Input(QueryVectors)
+    gradients = Input(QueryGradients, through=vectors)
+    method = Uses(Method, through=vectors)
     controls = Input(Controls, optional=True)
     word_counts = Input(WordCounts)
 
@@ -60,8 +63,11 @@ class RivalMaps(Stage):
         return dict(zip(templates, (totals / documents.clip(1)).T, strict=True))
 
     def _item_score(self, name: str) -> float | None:
-        """Between groups of queries, so that none is scored against itself."""
-        groups = load_file(self.vectors[query_set_key(name)].file("vectors.safetensors"))["groups"].astype(float)
-        count, projections, _ = groups.shape
-        pairs = np.square(groups.sum(0)).sum() - np.square(groups).sum()
+        """Of items that are taken as documents. It is between groups, so that none is scored against itself."""
+        from capprov.attribution.scoring import query_groups
+
+        asked = load_file(self.vectors[query_set_key(name)].file("vectors.safetensors"))["groups"].astype(float)
+        gradients, (count, projections, _) = self.gradients[query_set_key(name)], asked.shape
+        read = query_groups(stored_gradients(gradients), self.method.metric(), gradients.facts["queries"])[1].numpy()
+        pairs = (asked.sum(0) * read.sum(0, dtype=float)).sum() - (asked * read).sum()
         return float(pairs / (count * (count - 1) * projections)) if count > 1 else None

@@ -72,7 +72,7 @@ class Controls(Stage):
                 total = sum(one.total for one in Scorer(engine.model).score(golds))
             loss = -total / max(sum(gold.labelled for gold in golds), 1)
             rows.append({"benchmark": name, "loss": loss, "blind_loss": math.log(len(tokenizer))})
-            fillers, metric = self._fillers(name, tokenizer), self.method.metric()
+            fillers, metric = self._fillers(name, tokenizer), self.method.query_metric()
             if parts := [part.cpu() for _, part in engine.gradients(fillers, [f"{name}'s template"] * len(fillers))]:
                 templates[query_set_key(name)] = metric.vectors(torch.cat(parts)).mean(0)
             del engine  # before another model loads

@@ -1,5 +1,6 @@
 """The stage that scores each benchmark's strongest documents again, without the sketch."""
 
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -10,7 +11,7 @@ from capprov.models.loading import device, load_model, load_tokenizer
 from capprov.schemas.attribution import EXACT_SCORES, LONGEST_EXCERPT, TOP_DOCUMENTS
 from capprov.stages.attribution.documents import DocumentScores, ScoredTexts
 from capprov.stages.attribution.gradients import QueryGradients, encoded_queries
-from capprov.stages.attribution.kronecker import WHITENING_FILE, Kronecker, WhitenedSketch
+from capprov.stages.attribution.kronecker import WHITENING_FILE, WhitenedProjections, WhitenedSketch
 from capprov.stages.attribution.method import Method
 from capprov.stages.corpus.reading import Reading
 from capprov.stages.evaluation.items import query_set_key, query_set_name
@@ -44,6 +45,7 @@ class ExactScores(Stage):
     scores = Input(DocumentScores)
     texts = Uses(ScoredTexts, through=scores)
     sketch = Uses(WhitenedSketch, through=scores)
+    method = Uses(Method, through=scores)
     gradients = Input(QueryGradients, through=scores)
     results = Input(BenchmarkResults, through=scores)
     pins = Input(ModelPins, through=scores)
@@ -66,7 +68,7 @@ class ExactScores(Stage):
 
     @classmethod
     def enabled(cls, study: Study) -> bool:
-        return Method.chosen_by(study) is Kronecker
+        return WhitenedProjections.enabled(study)
 
     def build(self, out: Path) -> Facts:
         name, candidates = self._of_benchmark["benchmark"], out / "top_documents.parquet"
@@ -106,8 +108,9 @@ class ExactScores(Stage):
         def keep(rows: torch.Tensor, dots: torch.Tensor) -> None:
             scores[rows] = dots.sum(1) / len(queries)
 
+        query_sum = partial(QuerySum, normalize=bool(self.method.query_metric().normalization))
         for pin, loop, unit, names, examples, update in (
-            (asking, QuerySum, "queries", [f"query {id!r} of {name}" for id in stored], queries, lambda *_: None),
+            (asking, query_sum, "queries", [f"query {id!r} of {name}" for id in stored], queries, lambda *_: None),
             (reading, DocumentDots, "documents", [f"document {id!r}" for id in texts], documents, keep),
         ):
             model = load_model(pin, self.precision)

@@ -114,7 +114,7 @@ class BenchmarkGradients(Inputs):
 class QueryVectors(Stage):
     """Each benchmark's gradients as one vector.
 
-    The mean of a query set's normalised gradients, which scoring loads. One row for each projection.
+    The mean of a query set's vectors, which scoring loads. One row for each projection.
     """
 
     name = "query_vectors"
@@ -131,7 +131,7 @@ class QueryVectors(Stage):
         from capprov.attribution.scoring import query_groups
 
         name, count = query_set_name(self.sets, self.key), self.gradients.output.facts["queries"]
-        mean, groups = query_groups(stored_gradients(self.gradients.output), self.method.metric(), count)
+        mean, groups = query_groups(stored_gradients(self.gradients.output), self.method.query_metric(), count)
         save_file({"mean": mean, "groups": groups}, out / "vectors.safetensors")
         rows = [
             {"benchmark": name, "projection": index, "queries": count, "length": length}

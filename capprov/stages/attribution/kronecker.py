@@ -1,4 +1,4 @@
-"""The method that whitens gradients before it sketches them. The queries play no part in fitting it."""
+"""The methods that whiten gradients before they sketch them. The queries play no part in fitting them."""
 
 from __future__ import annotations
 
@@ -48,6 +48,7 @@ class WhitenedProjections(Stage):
     shapes = Input(ModelShapes)
     sketch = Uses(_RandomSketch)
     reading = Uses(Reading)
+    method = Setting(STUDY.attribution.method)
     max_tokens = Setting(STUDY.attribution.max_tokens)
     damping = Setting(when_on(STUDY.attribution.preconditioner).damping)
     keep = Setting(when_on(STUDY.attribution.preconditioner).keep)
@@ -59,7 +60,7 @@ class WhitenedProjections(Stage):
 
     @classmethod
     def enabled(cls, study: Study) -> bool:
-        return Method.chosen_by(study) is Kronecker
+        return issubclass(Method.chosen_by(study), Kronecker)
 
     def build(self, out: Path) -> Facts:
         if self.keep and self.keep != uniform_sample_digest(self.manifest):
@@ -134,3 +135,18 @@ class Kronecker(Method):
         widths = sum(module.inputs + module.outputs for module in modules)
         both = factors + 4 * widths * sketch.projections * sketch.side(modules)
         yield Fit(WhitenedProjections.name, 1, both, both, round(min(self.docs, corpus_rows)))
+
+
+class Step(Kronecker):
+    """For what a little more training does to the queries' mean loss.
+
+    An optimiser such as Adam gives a document's update much the same size in every layer, so documents have unit
+    length. How far that moves a query's loss depends on the size of its gradient, so queries keep theirs.
+    """
+
+    name = "step"
+
+    def query_metric(self, device: str = "cpu") -> Metric:
+        from capprov.attribution.metric import Metric
+
+        return Metric(normalization=None)

@@ -108,7 +108,10 @@ class Method(Inputs, ABC):
 
     @abstractmethod
     def metric(self, device: str = "cpu") -> Metric:
-        """What turns raw gradients into vectors."""
+        """What turns documents' raw gradients into vectors."""
+
+    def query_metric(self, device: str = "cpu") -> Metric:
+        return self.metric(device)
 
     @abstractmethod
     def fits(self, corpus_rows: float, sketch: Sketch, modules: list[Module]) -> Iterator[Fit]:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def _query_vectors(gradients: Output, method: Method, device: str = "cpu") -> Iterator[tuple[Tensor, Tensor]]:
-    metric = method.metric(device)
+    metric = method.query_metric(device)
     return ((rows, metric.vectors(part.to(device))) for rows, part in stored_gradients(gradients))
 
 
