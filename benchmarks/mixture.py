@@ -34,8 +34,8 @@ STRENGTHS, GENERAL_PAGES = (1, 2, 4), 200
 PROXIES, PROXY_PAGES = 96, 300
 
 
-def study_of(world):
-    """One study of all targets, whose loss is that of their whole text. A page is the tokens that training reads."""
+def study_of(world, method):
+    """One study of all targets. A page is the tokens that training reads."""
     texts = world.tokenizer.batch_decode([page["ids"] for page in world.corpus])
     pages = [
         {key: page[key] for key in ("id", "topic", "format")} | {"text": text}
@@ -46,7 +46,6 @@ def study_of(world):
     for target in (target for split in TARGETS.values() for target in split):
         write_lines(world.root / f"{target}-half.jsonl", world.items(target)[0::2])
         benchmarks[target] = {"kind": "jsonl", "path": f"{target}-half.jsonl", "columns": {"answer_is": "index"}}
-    method = VARIANTS["kronecker_text"]
     study = {
         "name": "mixture",
         "corpus": {"paths": "starts.jsonl"},
@@ -68,7 +67,7 @@ class Trials:
         self.world, self.workers, self.seeds = World(options.data, options.root), options.workers, options.seeds
         self.world.first_phases(options.seeds, options.workers)
         self.bins = Groups([(page["topic"], page["format"]) for page in self.world.corpus])
-        self.pipeline, self.targets = study_of(self.world), TARGETS[options.split]
+        self.pipeline, self.targets = study_of(self.world, VARIANTS[options.variant]), TARGETS[options.split]
         self.seen = {target: self.world.examples(target)[0::2] for target in self.targets}
         self.unseen = {target: self.world.examples(target)[1::2] for target in self.targets}
         others = [page["text"] for page in self.world.pages[:TARGET_PAGES][-GENERAL_PAGES:]]
@@ -145,6 +144,7 @@ def main():
     data = os.environ.get("CAPPROV_REFERENCE_DATA")
     parser.add_argument("--data", type=Path, default=data, required=not data)
     parser.add_argument("--split", choices=TARGETS, default="held_out")
+    parser.add_argument("--variant", choices=VARIANTS, default="step_answer", help="of the maps")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--json", action="store_true")
