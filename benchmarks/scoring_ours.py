@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from capprov.attribution.engine import Engine
-from capprov.attribution.kronecker import MomentLoop, module_weight
+from capprov.attribution.kronecker import MomentLoop, document_metric
 from capprov.attribution.metric import Metric, add_second_moments, mix
 from capprov.attribution.modules import modules_for
 from capprov.attribution.passes import GradientPass, example_windows, read_parts
@@ -68,9 +68,7 @@ class Kronecker(Ours):
         _run(Engine(model, settings, loop=moments), value, moments.totals, lambda rows, sizes: None)
         random = Projections.make(modules, count, side, torch.float32, model.device)
         folded = moments.whitening(settings.preconditioner.damping).folded(random)
-        sides = ([folded[f"{name}.{at}"].to(model.dtype) for at in range(len(modules))] for name in ("left", "right"))
-        self.engine, self.folder = Engine(model, settings, Projections(modules, count, side, *sides)), folder
+        self.engine, self.folder = Engine(model, settings, Projections.of_sides(folded, modules, count, model)), folder
 
     def metric(self, value, query_sets):
-        weights = torch.tensor([module_weight(module) for module in self.engine.modules])
-        return Metric("per_module", scales=weights.sqrt()[:, None])
+        return document_metric(self.engine.modules, "cpu")

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 
 from capprov.messages import CapprovError
 
-__all__ = ["CapprovError", "Pipeline", "open_study"]
+__all__ = ["CapprovError", "Pipeline", "attribute", "open_study"]
 
 if TYPE_CHECKING:
+    from capprov.operations.attributing import attribute
     from capprov.public.pipeline import Pipeline, open_study
 else:
 
@@ -15,7 +16,8 @@ else:
         """Imports on first use, so that the code that runs models needs neither pydantic nor DuckDB."""
         if name not in __all__:
             raise AttributeError(f"module 'capprov' has no attribute {name!r}")
-        return getattr(import_module("capprov.public.pipeline"), name)
+        module = "operations.attributing" if name == "attribute" else "public.pipeline"
+        return getattr(import_module(f"capprov.{module}"), name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from capprov.attribution.hooked import factors
+from capprov.attribution.metric import Metric
 from capprov.attribution.modules import HEAD, Module
 from capprov.attribution.projections import Projections
 from capprov.messages import tracked
@@ -28,6 +29,16 @@ _WIDEST_BLOCK = 1024
 
 def module_weight(module: Module) -> float:
     return VALUE_WEIGHT if module.makes_values else 1
+
+
+def document_metric(modules: Sequence[Module], device: str | torch.device) -> Metric:
+    weights = torch.tensor([module_weight(module) for module in modules], device=device)
+    return Metric("per_module", scales=weights.sqrt()[:, None])
+
+
+def query_metric(method: str, modules: Sequence[Module], device: str | torch.device) -> Metric:
+    """`step` predicts the queries' mean loss. How far an update moves that depends on the size of their gradients."""
+    return Metric(normalization=None) if method == "step" else document_metric(modules, device)
 
 
 def whitened_sides(modules: Sequence[Module]) -> Iterator[tuple[str, list[tuple[int, ...]]]]:

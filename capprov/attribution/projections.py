@@ -1,6 +1,8 @@
 """Bergson's random projections, several side by side."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,6 +43,15 @@ class Projections:
         left = [stack(module.name, "left", module.outputs) for module in modules]
         right = [stack(module.name, "right", module.inputs) for module in modules]
         return cls(modules, count, dim, left, right)
+
+    @classmethod
+    def of_sides(cls, sides: Mapping[str, Tensor], modules: list[Module], count: int, model: Any) -> "Projections":
+        """From matrices that are named `side.slot`, on the model's device and in its type."""
+        left, right = (
+            [sides[f"{side}.{slot}"].to(model.device, model.dtype) for slot in range(len(modules))]
+            for side in ("left", "right")
+        )
+        return cls(modules, count, left[0].shape[1] // count, left, right)
 
     def contract(self, left: Tensor, right: Tensor) -> Tensor:
         """Sums over tokens, in fp32: two [..., tokens, count * dim] factors give [..., count, dim * dim]."""

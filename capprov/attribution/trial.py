@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from capprov.messages import CapprovError
 from capprov.models.tokens import Example, encode_documents
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from capprov.attribution.engine import Engine
     from capprov.models.flops import ModelSize
-    from capprov.study.attribution import Precision
+    from capprov.study.attribution import AttributionSettings, Precision
 
 LEAST_AGREEMENT = 0.999
 """Maps must correlate at 0.99, and whitening makes them fall up to ten times as far short of 1 as this does."""
@@ -70,6 +70,12 @@ def too_small_for_bf16(size: ModelSize) -> bool:
 
 def trial_examples(tokenizer: Any) -> list[Example]:
     return encode_documents(tokenizer, _TEXTS, _TOKENS)
+
+
+def trial_settings(precision: Precision, engine: Literal["capprov", "bergson"] = "capprov") -> AttributionSettings:
+    from capprov.study.attribution import AttributionSettings
+
+    return AttributionSettings(method="trackstar", projections=1, precision=precision, engine=engine)
 
 
 def bf16_agreement(engine_in: Callable[[Precision], Engine], examples: Sequence[Example]) -> float:

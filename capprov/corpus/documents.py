@@ -27,7 +27,7 @@ from capprov.files.records import BadRow, ReadPolicy, field, file_kind, read_rec
 from capprov.files.records.columnar import read_batches, rows_of
 from capprov.files.records.fields import folder_fields, spelling, with_folder_fields
 from capprov.files.records.json_lines import parse_lines, read_array, starts_an_array
-from capprov.files.records.streams import NotUtf8, read_blocks, read_whole
+from capprov.files.records.streams import STRICT, NotUtf8, read_blocks, read_whole
 
 WHOLE_RECORD = "."
 """Among a layout's `values`, this path gives the record itself."""
@@ -104,6 +104,13 @@ def read_documents(file: SourceFile, layout: RecordLayout, policy: ReadPolicy) -
     return _Reader(file, layout, replace(policy, encoding=layout.encoding), None).read()
 
 
+def documents_in(
+    name: str, records: Iterable[dict[str, Any]], layout: RecordLayout, policy: ReadPolicy = STRICT
+) -> Iterator[Documents]:
+    """Of records in memory, whose `name` stands for a file's."""
+    return _Reader(SourceFile(name, name, 0, ""), layout, policy, None).strict(enumerate(records, 1))
+
+
 def reread_documents(
     file: SourceFile, layout: RecordLayout, max_line_bytes: int, rows: np.ndarray
 ) -> Iterator[Documents]:
@@ -141,12 +148,12 @@ class _Reader:
             return self._columnar(kind)
         if kind == "text":
             return replace(self, layout=replace(self.layout, id=self.layout.id and "id", text=TextFields()))._text()
-        return self._strict(read_records(self.file.path, self.policy, wanted=self.layout.text.text))
+        return self.strict(read_records(self.file.path, self.policy, wanted=self.layout.text.text))
 
     def _json(self) -> Iterator[Documents]:
         for line, count, block in read_blocks(self.file.path, self.policy):
             if line == 1 and starts_an_array(block):
-                yield from self._strict(read_array(self.file.path, self.policy))
+                yield from self.strict(read_array(self.file.path, self.policy))
                 return
             rows, lines = np.arange(line, line + count), block
             if self.wanted_rows is not None:
@@ -161,7 +168,7 @@ class _Reader:
                 yield replace(regular, records=partial(self._parse_some, rows, lines))
             else:
                 numbered = zip(rows.tolist(), lines.split(b"\n"), strict=False)  # a last line end leaves a blank
-                yield from self._strict(parse_lines(self.file.path, numbered, self.policy))
+                yield from self.strict(parse_lines(self.file.path, numbered, self.policy))
 
     def _parse_some(self, rows: np.ndarray, lines: bytes, wanted: list[int]) -> Iterator[_Record]:
         """Passes over a line that only Arrow reads. The stage that needs it then goes to the file, and names it."""
@@ -181,7 +188,7 @@ class _Reader:
             if regular := self._regular(np.arange(row, row + len(batch)), columns):
                 yield replace(regular, records=partial(self._convert_some, row, batch))
             else:
-                yield from self._strict(enumerate(rows_of(self.file.path, batch), row))
+                yield from self.strict(enumerate(rows_of(self.file.path, batch), row))
             row += len(batch)
 
     def _needed_columns(self, schema: pa.Schema) -> list[str]:
@@ -207,7 +214,7 @@ class _Reader:
             line = raw.count(b"\n", 0, error.start) + 1
             self.policy.on_bad_row(NotUtf8(self.file.path, line, "not UTF-8 text: cut off, or in another encoding"))
             return
-        yield from self._strict([(1, {"id": self.file.name, "text": text, "folders": self.file.name.split("/")[:-1]})])
+        yield from self.strict([(1, {"id": self.file.name, "text": text, "folders": self.file.name.split("/")[:-1]})])
 
     def _paths(self) -> tuple[str, ...]:
         """Those that every row of a regular block has. Only the strict reader takes a value from a folder's name."""
@@ -239,7 +246,7 @@ class _Reader:
         texts = texts.cast(pa.large_string())
         return Documents([self.file] * len(rows), rows, ids, texts, np.zeros(len(rows), bool), values)
 
-    def _strict(self, records: Iterable[_Record]) -> Iterator[Documents]:
+    def strict(self, records: Iterable[_Record]) -> Iterator[Documents]:
         found: list[_Found] = []
         size, paths = 0, self.layout.values + self.layout.optional_values
         for row, record in with_folder_fields(self.file.name, records):

@@ -31,12 +31,17 @@ def digest_columns(table: pa.Table, names: Sequence[str]) -> str:
     return digest.hexdigest()[:32]
 
 
+def uniform_sample_key(seed: int) -> str:
+    """The preconditioner's sample has its own priorities, so that it is independent of the working set."""
+    return f"{seed}/preconditioner"
+
+
 def draw_samples(
     manifests: Sequence[Path], settings: SampleSettings, quotas: Quotas, preconditioner_docs: int, advance: Advance
 ) -> tuple[pa.Table, pa.Table]:
     """The working set, and the preconditioner sample, which is uniform and knows no bins or token floor."""
     working_set = Draw(CORPUS_MANIFEST, quotas, str(settings.seed))
-    uniform = Draw(CORPUS_MANIFEST, Quotas([preconditioner_docs]), f"{settings.seed}/preconditioner")
+    uniform = Draw(CORPUS_MANIFEST, Quotas([preconditioner_docs]), uniform_sample_key(settings.seed))
     for path in manifests:
         with streamed(path) as file:
             for piece in file.iter_batches(2**16):

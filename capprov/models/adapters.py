@@ -86,3 +86,33 @@ def merged(model: Any, adapter: ModelPin) -> Any:
         raise CapprovError(f"cannot merge the adapter {adapter.name}: {shorten(str(error), 400)}") from None
     vars(model).pop("peft_config", None)
     return model
+
+
+def merged_in_place(model: Any) -> Any:
+    """The plain model of one whose adapter peft or transformers has attached. A disabled adapter is left out."""
+    from peft import PeftModel
+
+    if any(config.is_prompt_learning for config in model.peft_config.values()):
+        raise CapprovError("the model's adapter is a learnt prompt, which changes no weights")
+    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    _untie_if_adapted(base)
+
+    def unwrap(parent: Any) -> None:
+        for name, layer in parent.named_children():
+            is_on = getattr(layer, "disable_adapters", False) is not True
+            if hasattr(layer, "unload_and_optionally_merge_module") and is_on:
+                setattr(parent, name, layer.unload_and_optionally_merge_module(True, True, None))
+            elif hasattr(layer, "original_module"):
+                setattr(parent, name, layer.original_module)
+            elif hasattr(layer, "base_layer"):
+                if is_on and not layer.merged:
+                    layer.merge(safe_merge=True)
+                setattr(parent, name, layer.get_base_layer())
+            else:
+                unwrap(layer)
+
+    try:
+        unwrap(base)
+    except (NotImplementedError, ValueError) as error:
+        raise CapprovError(f"cannot merge the model's adapter: {shorten(str(error), 400)}") from None
+    return base

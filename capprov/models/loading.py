@@ -65,11 +65,11 @@ def load_config(pin: ModelPin) -> Any:
     from transformers import AutoConfig
 
     config = pin.load(AutoConfig, output_attentions=False)
-    _reset_running_keys(config)
+    reset_running_keys(config)
     return config
 
 
-def _reset_running_keys(config: Any) -> None:
+def reset_running_keys(config: Any) -> None:
     for key, value in _PLAIN_RUNNING.items():
         if hasattr(config, key):
             setattr(config, key, value)
@@ -77,7 +77,7 @@ def _reset_running_keys(config: Any) -> None:
         config._attn_implementation = None
     for name in config.sub_configs:
         if part := getattr(config, name, None):
-            _reset_running_keys(part)
+            reset_running_keys(part)
 
 
 def load_weights(pin: ModelPin, auto_class: Any, advice: str, **options: Any) -> tuple[Any, dict[str, Any]]:

@@ -1,20 +1,25 @@
 """Scores documents that are not in the corpus, and sums up each data set."""
 
+import glob
 import os
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, compress, islice
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from capprov.analysis.candidates import Percentiles, SetScores, mean_with_interval
 from capprov.corpus.contents import TextFields
-from capprov.corpus.documents import RecordLayout, read_documents
+from capprov.corpus.documents import RecordLayout, documents_in, read_documents
 from capprov.corpus.layouts import known_layout
 from capprov.corpus.listing import FoundFile, list_corpus
 from capprov.corpus.sources import SourceFile
 from capprov.files.records import BadRow, ReadPolicy, field, file_kind, read_records
+from capprov.files.records.in_memory import records_in
 from capprov.files.tokenized import with_ids
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, console, progress
@@ -39,7 +44,34 @@ class _Document:
     line: int
 
 
-def data_set_files(pipeline: Pipeline, pattern: str, text_field: str | None) -> list[FoundFile]:
+@dataclass(frozen=True)
+class _InMemory:
+    records: list[dict[str, Any]]
+    path: str = "documents"
+
+
+_Source = FoundFile | _InMemory
+
+
+def data_sets_of(pipeline: Pipeline, given: Any, text_field: str | None) -> dict[str, Sequence[_Source]]:
+    """By name. Strings are patterns if one names a data file, or if all could. Otherwise they are texts."""
+    entries = [given] if isinstance(given, str | Path) else list(given) if isinstance(given, Iterator) else given
+    if isinstance(entries, list | tuple | set) and all(isinstance(entry, str | Path) for entry in entries):
+        are_paths = list(map(_could_be_a_path, entries))
+        if all(are_paths) or any(isinstance(one, Path) or file_kind(one) for one in compress(entries, are_paths)):
+            return {str(pattern): _files(pipeline, str(pattern), text_field) for pattern in entries}
+    return {_InMemory.path: [_InMemory(records_in(entries, _InMemory.path))]}
+
+
+def _could_be_a_path(entry: str | Path) -> bool:
+    """One with spaces, or in another script, is a text unless it exists."""
+    if isinstance(entry, Path) or re.fullmatch(r"[!-~]+|\w+://\S*/.*\.\w+", entry):
+        return True
+    path = os.path.expanduser(entry)
+    return os.path.exists(path) or ("*" in path and len(path) < 1000 and bool(glob.glob(path, recursive=True)))
+
+
+def _files(pipeline: Pipeline, pattern: str, text_field: str | None) -> list[FoundFile]:
     corpus = pipeline.study.corpus
     path = pattern if "://" in pattern else os.path.abspath(os.path.expanduser(pattern))
     try:
@@ -53,7 +85,7 @@ def data_set_files(pipeline: Pipeline, pattern: str, text_field: str | None) -> 
 
 def score_data_sets(
     pipeline: Pipeline,
-    data_sets: dict[str, list[FoundFile]],
+    data_sets: Mapping[str, Sequence[_Source]],
     write: Callable[[pa.Table], None],
     text_field: str | None = None,
     id_field: str | None = None,
@@ -88,16 +120,20 @@ def score_data_sets(
     return pa.Table.from_pylist(summary, DATA_SETS)
 
 
-def _text_fields(pipeline: Pipeline, pattern: str, files: Sequence[FoundFile], named: str | None) -> TextFields:
+def _text_fields(pipeline: Pipeline, pattern: str, files: Sequence[_Source], named: str | None) -> TextFields:
     """The corpus's fields, unless a data set has none of them and is in another known layout."""
     corpus, own = pipeline.study.corpus, SourceBatch(pipeline).layout().text
     if named and named != own.text:
         return replace(own, text=named, prompt=(), system=None)
     policy = ReadPolicy(corpus.max_line_mb * 2**20, lambda _: None, corpus.encoding)
-    rows = (
-        row for file in files if file_kind(file.path) != "text" for row in read_records(file.path, policy, own.text)
-    )
-    records = [record for _, record in islice(rows, _SHAPE_RECORDS)]
+
+    def records_of(source: _Source) -> Iterator[dict[str, Any]]:
+        if isinstance(source, _InMemory):
+            yield from source.records
+        elif file_kind(source.path) != "text":
+            yield from (record for _, record in read_records(source.path, policy, own.text))
+
+    records = list(islice(chain.from_iterable(map(records_of, files)), _SHAPE_RECORDS))
 
     def have(*paths: str) -> bool:
         return any(field(record, path) is not None for record in records for path in paths)
@@ -113,7 +149,7 @@ def _text_fields(pipeline: Pipeline, pattern: str, files: Sequence[FoundFile], n
     return replace(found, chat_template=own.chat_template, as_trained=own.as_trained)
 
 
-def _documents(pipeline: Pipeline, files: Sequence[FoundFile], layout: RecordLayout) -> Iterator[_Document]:
+def _documents(pipeline: Pipeline, files: Sequence[_Source], layout: RecordLayout) -> Iterator[_Document]:
     corpus, reader, renderer = pipeline.study.corpus, TextScoring(pipeline).reader(), Rendering(pipeline).renderer()
 
     def on_bad_row(problem: BadRow) -> None:
@@ -124,7 +160,11 @@ def _documents(pipeline: Pipeline, files: Sequence[FoundFile], layout: RecordLay
 
     for file in files:
         policy = ReadPolicy(corpus.max_line_mb * 2**20, on_bad_row)
-        for found in read_documents(SourceFile(file.name, file.path, 0, ""), layout, policy):
+        if isinstance(file, _InMemory):
+            pieces = documents_in(file.path, file.records, layout, policy)
+        else:
+            pieces = read_documents(SourceFile(file.name, file.path, 0, ""), layout, policy)
+        for found in pieces:
             doc_ids, texts = found.ids.to_pylist(), renderer.texts(found)
             if reader.seed is None and not found.structured.any():
                 texts = [text[: _MOST_CHARS_PER_TOKEN * reader.max_tokens] for text in texts]

@@ -18,22 +18,30 @@ from capprov.graph import pipeline
 from capprov.messages import CapprovError, NotBuilt, suggest
 from capprov.operations.freshness import reading
 from capprov.operations.status import why_missing
-from capprov.public.results import Comparison, Explanation, Forecast, Mixture, Scores, rows_of
+from capprov.public.results import Comparison, Explanation, Forecast, Mixture, Run, Scores, rows_of
 from capprov.schemas.mixing import EFFECTS, FORECAST_FITS, FORECAST_LOSSES, WEIGHTS
 from capprov.stages.mixing.by_maps import MapMixer
 from capprov.stages.mixing.by_words import WordMixer
 from capprov.study.base import KeyMistake
+from capprov.study.loading import StudySource
 from capprov.study.mixing import MixtureSettings
 
 
-def open_study(study: str | Path | None = None, root: str | Path | None = None) -> Pipeline:
-    """Opens a study file, or the built-in example, on the store at `root` (default: CAPPROV_ROOT or ./.capprov)."""
+def open_study(study: StudySource | None = None, root: str | Path | None = None) -> Pipeline:
+    """Opens a study file, a dict of the same keys, or the built-in example.
+
+    `root` is the store. Its default is CAPPROV_ROOT, or else ./.capprov.
+    """
     opened = stages.open_study(study, root)
     return Pipeline(opened.study, opened.store, opened.known_stages, opened.file, opened.refusal)
 
 
 class Pipeline(pipeline.Pipeline):
     """Make one with `capprov.open_study`. A method that gives results warns if their inputs have changed since."""
+
+    def run(self, until: str | None = None) -> Run:
+        """Builds everything that is missing, or only what `until` needs. The result shows the verdicts."""
+        return Run(super().run(until))
 
     def table_files(self, table: str) -> list[Path]:
         with reading(self, [self.owner(table)]):
@@ -106,18 +114,20 @@ class Pipeline(pipeline.Pipeline):
 
     def score(
         self,
-        files: str | Path | Sequence[str | Path],
+        files: Any,
         out: str | Path | None = None,
         text_field: str | None = None,
         id_field: str | None = None,
     ) -> Scores:
-        """Scores other documents. Each file, folder or glob is a data set. With `out`, rows go to that file."""
+        """Scores other documents. With `out`, rows go to that file.
+
+        Each file, folder or glob is a data set. So is a list of texts, chats or dicts, a DataFrame or a Dataset.
+        """
         from capprov.files.tables import table_file
-        from capprov.operations.new_documents import data_set_files, score_data_sets
+        from capprov.operations.new_documents import data_sets_of, score_data_sets
         from capprov.schemas.requests import NEW_SCORES
 
-        patterns = [files] if isinstance(files, str | Path) else files
-        data_sets = {str(pattern): data_set_files(self, str(pattern), text_field) for pattern in patterns}
+        data_sets = data_sets_of(self, files, text_field)
         with self._needing_results():
             if out is None:
                 parts = [NEW_SCORES.empty_table()]

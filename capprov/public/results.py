@@ -10,14 +10,29 @@ import pyarrow as pa
 
 from capprov.exports.destinations import require_apart_from_inputs
 from capprov.files.publishing import write_text
+from capprov.graph.graph import Built
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, suggest
 from capprov.operations.freshness import reading
 from capprov.schemas.requests import PASSAGE_PARTS, QUERY_SCORES, TOKEN_PARTS
 from capprov.schemas.rows import Row
 from capprov.stages.mixing.mixer import Mixer, MixtureRows
+from capprov.stages.report import Report
 from capprov.study.mixing import MixtureSettings
 from capprov.study.taxonomy import Taxonomy
+
+
+class Run(list[Built]):
+    """The outputs that a run built or reused."""
+
+    def __repr__(self) -> str:
+        if report := next((built.output for built in self if built.output.stage == Report.name), None):
+            return report.file("summary.txt").read_text(encoding="utf-8")
+        reused = sum(built.reused for built in self)
+        return f"Outputs built: {len(self) - reused:,}. Reused: {reused:,}."
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre-wrap">{escape(repr(self))}</pre>'
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,12 @@ NEW_SCORES = table(
     text("file", "Where the document is."),
     count("line", "Its line there, or its row in a Parquet file, from 1."),
 )
+ATTRIBUTED = table(
+    DOC_ID,
+    real("score", "As in `document_scores`; null for a document that has no token with loss."),
+    count("row", "Its record's position among those that were given, from 0."),
+    count("scored_tokens", "Tokens that the model read."),
+)
 DATA_SETS = table(
     text("data_set", "A file, folder or glob, as it was given."),
     BENCHMARK,

@@ -15,7 +15,7 @@ from capprov.stages.findings import findings
 from capprov.store import Store
 from capprov.store.ledger import Ledger
 from capprov.store.migration import ChangedDefaults, changed_defaults
-from capprov.study.loading import StudyFile
+from capprov.study.loading import StudyFile, StudySource
 
 DEFAULT_ROOT = ".capprov"
 _GROUPS = [
@@ -43,15 +43,16 @@ def all_stages() -> list[type[Stage]]:
     )
 
 
-def open_study(study: str | Path | None = None, root: str | Path | None = None) -> Pipeline:
-    """Opens a study file, or the built-in example, on the store at `root` (default: CAPPROV_ROOT or ./.capprov)."""
+def open_study(study: StudySource | None = None, root: str | Path | None = None) -> Pipeline:
+    """Without a `study`, the built-in example. The default `root` is CAPPROV_ROOT, or else ./.capprov."""
     return study_on(Store(root or os.environ.get("CAPPROV_ROOT") or DEFAULT_ROOT), study)
 
 
-def study_on(store: Store, study: str | Path | None, offline: bool = False) -> Pipeline:
+def study_on(store: Store, study: StudySource | None, offline: bool = False) -> Pipeline:
     """With `offline`, a remote corpus that nothing has looked at yet stays unread."""
-    path = Path(os.path.abspath(study)) if study else None
-    file = StudyFile(study or example.STUDY_FILE, lambda section: example.folder(store, section))
+    is_example = study in (None, "")
+    file = StudyFile(example.STUDY_FILE if is_example else study or {}, lambda section: example.folder(store, section))
+    path = None if is_example else Path(os.path.abspath(file.path))
     outline, defaults, refusal = file.outline(), {}, None
     _require_apart(store.root, outline.corpus.paths)
     try:
@@ -64,7 +65,7 @@ def study_on(store: Store, study: str | Path | None, offline: bool = False) -> P
     settings = file.study(defaults)
     names = [stage.name for stage in all_stages()]
     if unknown := next((name for name in settings.compute.stages if name not in names), None):
-        raise CapprovError(f"{study}: compute.stages.{unknown}: there is no such asset. {suggest(unknown, names)}")
+        raise CapprovError(f"{file.path}: compute.stages.{unknown}: there is no such asset. {suggest(unknown, names)}")
     return Pipeline(settings, store, all_stages(), path, refusal)
 
 

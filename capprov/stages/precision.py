@@ -14,6 +14,7 @@ from capprov.attribution.trial import (
     has_bf16,
     too_small_for_bf16,
     trial_examples,
+    trial_settings,
 )
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, stands_for
 from capprov.messages import console
@@ -22,7 +23,7 @@ from capprov.models.pins import ModelPin
 from capprov.schemas import real, table, text
 from capprov.stages.models import ModelPins, ModelShapes, Preflight, model_size, pinned_model
 from capprov.study import Study
-from capprov.study.attribution import AttributionSettings, Precision, PrecisionSetting
+from capprov.study.attribution import Precision, PrecisionSetting
 
 if TYPE_CHECKING:
     from capprov.attribution.engine import Engine
@@ -77,8 +78,7 @@ class PrecisionTrial(Stage):
     def _engine_in(self, pin: ModelPin, precision: Precision) -> Engine:
         from capprov.attribution.engine import Engine
 
-        settings = AttributionSettings(method="trackstar", projections=1, precision=precision, engine=self.engine)
-        return Engine(load_model(pin, precision), settings)
+        return Engine(load_model(pin, precision), trial_settings(precision, self.engine))
 
 
 def describe_choice(row: Facts) -> str:

@@ -36,6 +36,9 @@ _MOST_MISTAKES_SHOWN = 20
 _Section = TypeVar("_Section", bound=BaseModel)
 Key = tuple[str, ...]
 """A key of a study, after the sections that hold it."""
+StudySource = str | Path | Mapping[str, Any]
+_DICT = "(a dict)"
+"""A dict stands for a file of this name in the working folder, from which its relative paths start."""
 
 
 class _Refusal(Exception):
@@ -97,10 +100,10 @@ class Outline(BaseModel):
 class StudyFile:
     """A study as it is written, before any default that depends on its corpus or its store."""
 
-    def __init__(self, path: str | Path, example_folder: Callable[[ExampleSettings], Path] | None = None) -> None:
+    def __init__(self, source: StudySource, example_folder: Callable[[ExampleSettings], Path] | None = None) -> None:
         """`example_folder` gives the value of `${EXAMPLE}` for a study that has an `example` section."""
-        self.path = Path(path).absolute()
-        self._root = root = _parse(self.path)
+        self.path = Path(_DICT if isinstance(source, Mapping) else source).absolute()
+        self._root = root = _composed(source) if isinstance(source, Mapping) else _parse(self.path)
         variables, expanded = dict(os.environ), set[yaml.Node]()
         for key, value in root.value:
             if key.value == "example" and example_folder:
@@ -151,6 +154,29 @@ def load_section(section: type[_Section], path: Path) -> _Section:
     return _validate(section, path, _parse(path))
 
 
+def section_of(section: type[_Section], written: Mapping[str, Any]) -> _Section:
+    """The same from a dict."""
+    return _validate(section, Path(_DICT), _composed(written))
+
+
+def _composed(written: Mapping[str, Any]) -> yaml.MappingNode:
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
+
+    try:
+        text = yaml.safe_dump(json.loads(json.dumps(dict(written), default=plain)), sort_keys=False)
+        root = yaml.compose(text, Loader=_Loader)
+    except (TypeError, ValueError, _Refusal) as error:
+        raise CapprovError(f"a study holds only texts, numbers, paths, lists and dicts: {error}") from None
+    assert isinstance(root, yaml.MappingNode)
+    return root
+
+
+def _place(path: Path, line: int) -> str:
+    """What a message starts with. A dict has no lines."""
+    return "" if path.name == _DICT else f"{path}:{line}: "
+
+
 def _parse(path: Path) -> yaml.MappingNode:
     try:
         with path.open("rb") as file:
@@ -192,7 +218,7 @@ def _yaml_error(path: Path, error: yaml.YAMLError) -> CapprovError:
 
 def _expand(path: Path, node: yaml.Node, variables: Mapping[str, str], done: set[yaml.Node]) -> None:
     """Expands `${VAR}` and `${VAR:-default}` in values, after parsing, so a variable cannot change the structure."""
-    where = f"{path}:{node.start_mark.line + 1}"
+    where = _place(path, node.start_mark.line + 1)
     if node in done:  # an alias
         return
     done.add(node)
@@ -200,7 +226,7 @@ def _expand(path: Path, node: yaml.Node, variables: Mapping[str, str], done: set
     def lookup(match: re.Match[str]) -> str:
         value = variables.get(match[1]) or match[2]
         if value is None:
-            raise CapprovError(f"{where}: the environment variable {match[1]} is not set")
+            raise CapprovError(f"{where}the environment variable {match[1]} is not set")
         return value
 
     if isinstance(node, yaml.ScalarNode):
@@ -242,7 +268,7 @@ def _describe(path: Path, root: yaml.Node, problem: ErrorDetails) -> str:
     line, keys = _locate(root, [*problem["loc"], *(mistake.keys if isinstance(mistake, KeyMistake) else ())])
     if problem["type"] == "missing":
         keys.append(str(problem["loc"][-1]))
-    return f"{path}:{line}: {'.'.join(keys)}{': ' if keys else ''}{message}"
+    return f"{_place(path, line)}{'.'.join(keys)}{': ' if keys else ''}{message}"
 
 
 def _locate(node: yaml.Node, location: Sequence[Any]) -> tuple[int, list[str]]:

@@ -21,13 +21,14 @@ from capprov.messages import CapprovError
 from capprov.study.benchmarks import BenchmarkSettings, Columns
 
 
-def read_catalogued(settings: BenchmarkSettings) -> ItemSet:
+def read_catalogued(settings: BenchmarkSettings, held: Sequence[Row] = ()) -> ItemSet:
+    """Rows that are `held` in memory stand in for those of the files."""
     kind = KINDS[settings.kind]
     if settings.split and (settings.path or kind.urls) and kind.layout in layouts.WITHOUT_SPLITS:
         raise CapprovError(f"`split` means nothing for files of kind {settings.kind}: name the split's files in `path`")
     if len(settings.split) > 1 and settings.path and find_files(settings.path) == [settings.path]:
         raise CapprovError(f"{settings.path}: one file cannot be several splits. Name their folder in `path`.")
-    rows = within_limits(_rows(kind, settings, settings.split or [kind.split]))
+    rows = within_limits(held or _rows(kind, settings, settings.split or [kind.split]))
     if is_own := kind.make_item is to_item:
         settings = settings.model_copy(update={"columns": _completed_mapping(rows, settings.columns)})
     items, left_out = _make_items(kind, settings, rows)

@@ -100,11 +100,7 @@ class WhitenedSketch(Sketch):
         from capprov.attribution.projections import Projections
 
         stored, modules = load_file(self.fitted.output.file(_PROJECTIONS_FILE)), scored_modules(self.shapes)
-        left, right = (
-            [stored[f"{side}.{slot}"].to(model.device, model.dtype) for slot in range(len(modules))]
-            for side in ("left", "right")
-        )
-        return Projections(modules, self.projections, self.side(modules), left, right)
+        return Projections.of_sides(stored, modules, self.projections, model)
 
 
 class Kronecker(Method):
@@ -120,13 +116,14 @@ class Kronecker(Method):
         return {}
 
     def metric(self, device: str = "cpu") -> Metric:
-        import torch
+        from capprov.attribution.kronecker import document_metric
 
-        from capprov.attribution.kronecker import module_weight
-        from capprov.attribution.metric import Metric
+        return document_metric(scored_modules(self.shapes), device)
 
-        weights = torch.tensor([module_weight(module) for module in scored_modules(self.shapes)], device=device)
-        return Metric("per_module", scales=weights.sqrt()[:, None])
+    def query_metric(self, device: str = "cpu") -> Metric:
+        from capprov.attribution.kronecker import query_metric
+
+        return query_metric(self.name, scored_modules(self.shapes), device)
 
     def fits(self, corpus_rows: float, sketch: Sketch, modules: list[Module]) -> Iterator[Fit]:
         from capprov.attribution.kronecker import whitened_sides
@@ -138,15 +135,6 @@ class Kronecker(Method):
 
 
 class Step(Kronecker):
-    """For what a little more training does to the queries' mean loss.
-
-    An optimiser such as Adam gives a document's update much the same size in every layer, so documents have unit
-    length. How far that moves a query's loss depends on the size of its gradient, so queries keep theirs.
-    """
+    """The same fit on fewer layers, for what a little more training does to the queries' loss."""
 
     name = "step"
-
-    def query_metric(self, device: str = "cpu") -> Metric:
-        from capprov.attribution.metric import Metric
-
-        return Metric(normalization=None)
