@@ -123,13 +123,14 @@ def embeddings(inputs, tasks, part):
     return {task: inputs.centres @ inputs.embedder.embed(inputs.asked_texts(task, part)).mean(0) for task in tasks}
 
 
+kronecker_map = partial(gradient_map, attribution={"method": "kronecker"})
 PARTS = ("answers", "items")
 PREDICTORS = {
     "map": {"defaults": gradient_map},
-    "kronecker": {"": partial(gradient_map, attribution={"method": "kronecker"})},
-    "text": {"": partial(gradient_map, objective="text")},
-    "margin": {"": partial(gradient_map, objective="margin")},
-    "template": {"": partial(gradient_map, template=True)},
+    "kronecker": {"": kronecker_map},
+    "text": {"": partial(kronecker_map, objective="text")},
+    "margin": {"": partial(kronecker_map, objective="margin")},
+    "template": {"": partial(kronecker_map, template=True)},
     "paper": {"": paper},
     "ekfac": {
         f"damping {damping}, {layers}": partial(ekfac, damping=damping, layers=layers)
