@@ -12,7 +12,7 @@ from capprov.models.loading import reset_running_keys
 
 def frozen_copy(model: Any, dtype: torch.dtype) -> Any:
     """In evaluation mode, with any adapter merged. Weights that need no change share the original's memory."""
-    if not hasattr(model, "get_output_embeddings"):
+    if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
         raise CapprovError(f"model: give a loaded causal language model, and not a {type(model).__name__}")
     if getattr(model.config, "quantization_config", None):
         raise CapprovError("the model is quantised. Gradients need its full weights.")
@@ -24,6 +24,11 @@ def frozen_copy(model: Any, dtype: torch.dtype) -> Any:
         for weight in model.parameters()
     }
     copy = deepcopy(getattr(model, "_orig_mod", model), weights).eval()  # `torch.compile` wraps the model
+    for module in copy.get_input_embeddings().modules():  # a trainer leaves a hook there for gradient checkpointing
+        module._forward_hooks.clear()
+    for module in copy.modules():  # it also wraps `forward` for mixed precision
+        if vars(module).pop("_original_forward", None):
+            vars(module).pop("forward", None)
     copy = merged_in_place(copy) if has_adapter else copy
     reset_running_keys(copy.config)
     return copy

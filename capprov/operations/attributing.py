@@ -16,6 +16,7 @@ from capprov.attribution.passes import GradientPass, example_windows
 from capprov.attribution.projections import Projections
 from capprov.attribution.scoring import dots
 from capprov.attribution.trial import bf16_agreement, choose_precision, trial_examples, trial_settings
+from capprov.corpus.contents import TextFields
 from capprov.corpus.documents import Documents, RecordLayout, documents_in
 from capprov.corpus.plan import uniform_sample_key
 from capprov.corpus.rendering import Renderer
@@ -24,9 +25,12 @@ from capprov.evaluation.items import Benchmark
 from capprov.evaluation.prompts import query_request
 from capprov.evaluation.readers.catalog import read_catalogued
 from capprov.evaluation.readers.sources import Row
+from capprov.files.records import BadRow, ReadPolicy, field
 from capprov.files.records.in_memory import records_in
 from capprov.messages import CapprovError, console
 from capprov.models.copies import frozen_copy
+from capprov.models.flops import ModelSize
+from capprov.models.loading import device
 from capprov.models.tokens import Example, encode_query
 from capprov.models.windows import WindowReader
 from capprov.schemas.requests import ATTRIBUTED
@@ -38,16 +42,26 @@ from capprov.study.draws import priorities
 from capprov.study.loading import section_of
 
 
-def attribute(model: Any, tokenizer: Any, documents: Any, queries: Any, **attribution: Any) -> pa.Table:
+def attribute(
+    model: Any,
+    tokenizer: Any,
+    documents: Any,
+    queries: Any,
+    text_field: str | None = None,
+    id_field: str | None = None,
+    **attribution: Any,
+) -> pa.Table:
     """Each document's score for the queries, in the documents' order. A positive score supports them.
 
-    Both are lists, DataFrames or Datasets, whose records are as in a study's files. The keywords are those of a
+    Both are lists, DataFrames or Datasets, whose records are as in a study's files. Other keywords are those of a
     study's section `attribution`. The model may have an adapter, and is left as it was.
     """
     settings, seed = section_of(AttributionSettings, attribution), SampleSettings().seed
     if settings.method == "trackstar":
-        raise CapprovError("`method: trackstar` needs a study")
-    found, are_chats = _documents(records_in(documents, "documents"))
+        raise CapprovError("these settings choose `method: trackstar`, which needs a study")
+    if not hasattr(tokenizer, "apply_chat_template"):
+        raise CapprovError(f"tokenizer: give the model's loaded tokenizer, and not a {type(tokenizer).__name__}")
+    found, are_chats = _documents(records_in(documents, "documents"), text_field, id_field)
     asked = _queries(records_in(queries, "queries"), tokenizer, are_chats, settings.query_token_limit)
     reader = WindowReader(tokenizer, settings.max_tokens, seed if settings.window == "random" else None)
     examples = reader.examples(found.ids.to_pylist(), Renderer(lambda: tokenizer).texts(found))
@@ -55,7 +69,7 @@ def attribute(model: Any, tokenizer: Any, documents: Any, queries: Any, **attrib
     _, by_priority = np.unique(priorities(found.ids, uniform_sample_key(seed)), return_index=True)
     assert settings.preconditioner
     sample = by_priority[: settings.preconditioner.docs]
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), torch.autocast(device().type, enabled=False):
         engine = _fitted_engine(
             model, tokenizer, settings, [names[at] for at in sample], [examples[at] for at in sample]
         )
@@ -63,19 +77,32 @@ def attribute(model: Any, tokenizer: Any, documents: Any, queries: Any, **attrib
     return pa.table([found.ids, pa.array(scores, mask=tokens == 0), found.rows - 1, tokens], schema=ATTRIBUTED)
 
 
-def _documents(records: list[dict[str, Any]]) -> tuple[Documents, bool]:
+def _documents(records: list[dict[str, Any]], text_field: str | None, id_field: str | None) -> tuple[Documents, bool]:
     """Also says whether they are chats."""
-    contents, _ = contents_of(records, text := find_text(records))
-    keys = id_keys(records, contents, hashes_any=True)
-    layout = RecordLayout(keys.get("corpus.fields.id", "id"), text, hash_missing_ids=True)
-    return Documents.join(list(documents_in("documents", records, layout))), holds_chats(contents)
+
+    def refuse(problem: BadRow) -> None:
+        message = str(problem).replace("corpus.fields.text", "text_field").partition(". Name the id's")[0]
+        raise CapprovError(message) from None
+
+    text = TextFields(text_field) if text_field else find_text(records)
+    if not text_field and text.text not in ("text", "messages"):
+        console.print(f"The documents are read from {text.named}. Give `text_field` to choose another.")
+    contents, _ = contents_of(records, text)
+    found_id = id_field or id_keys(records, contents, hashes_any=True).get("corpus.fields.id", "id")
+    layout = RecordLayout(found_id, text, hash_missing_ids=not id_field)
+    pieces = documents_in("documents", records, layout, ReadPolicy(on_bad_row=refuse))
+    return Documents.join(list(pieces)), holds_chats(contents)
 
 
 def _queries(records: list[dict[str, Any]], tokenizer: Any, as_chats: bool, max_tokens: int) -> dict[str, Example]:
+    """A query that is a chat goes through the template even if the documents are none, such as a trainer's ids."""
     rows = [Row(f"queries:{row}", record) for row, record in enumerate(records, 1)]
     data = read_catalogued(BenchmarkSettings(kind="jsonl", path="queries"), rows)
     for note in data.notes:
         console.print(f"queries: {note}")
+    if any(field(record, "rejected") for record in records):
+        console.print("queries: their `rejected` replies play no part.")
+    as_chats = as_chats or any(item.turns for item in data.items)
     benchmark, style = Benchmark("queries", data, EvaluationSettings()), QueryStyle(chat_template=as_chats and "auto")
     examples: dict[str, Example] = {}
     for item in data.items:
@@ -87,37 +114,37 @@ def _queries(records: list[dict[str, Any]], tokenizer: Any, as_chats: bool, max_
     return examples
 
 
+def _in_precision(model: Any, precision: Precision) -> Any:
+    return frozen_copy(model, torch.bfloat16 if precision == "bf16" else torch.float32)
+
+
+def _checked(model: Any, tokenizer: Any, settings: AttributionSettings) -> tuple[torch.device, ModelSize]:
+    """Refuses a model that a study's `preflight` would."""
+    own, trial = _in_precision(model, "fp32"), settings.model_copy(update={"precision": "fp32", "projection_dim": 16})
+    if fault := batching_fault(own, tokenizer, trial):
+        raise CapprovError(f"the model cannot be scored: {fault}")
+    return own.device, model_size(own)
+
+
 def _fitted_engine(
     model: Any, tokenizer: Any, settings: AttributionSettings, names: list[str], sample: list[Example]
 ) -> Engine:
-    def in_precision(precision: Precision) -> Any:
-        return frozen_copy(model, torch.bfloat16 if precision == "bf16" else torch.float32)
+    def agreement() -> float:
+        examples = trial_examples(tokenizer)
+        return bf16_agreement(lambda tried: Engine(_in_precision(model, tried), trial_settings(tried)), examples)
 
-    def trial_engine(precision: Precision) -> Engine:
-        return Engine(in_precision(precision), trial_settings(precision))
-
-    own = in_precision("fp32")
-    if fault := batching_fault(own, tokenizer, settings.model_copy(update={"precision": "fp32", "projection_dim": 16})):
-        raise CapprovError(f"the model cannot be scored: {fault}")
-    device, size, modules, precision = (
-        own.device,
-        model_size(own),
-        modules_for(own, settings.method),
-        settings.precision,
-    )
-    del own  # before the trial makes other copies
+    where, size = _checked(model, tokenizer, settings)
+    precision = settings.precision
     if precision == "auto":
-        precision = choose_precision(
-            device, size, lambda: bf16_agreement(trial_engine, trial_examples(tokenizer))
-        ).precision
-    own, settings = in_precision(precision), settings.model_copy(update={"precision": precision})
-    loop = MomentLoop(own, modules)
+        precision = choose_precision(where, size, agreement).precision
+    own, settings = _in_precision(model, precision), settings.model_copy(update={"precision": precision})
+    loop = MomentLoop(own, modules := modules_for(own, settings.method))
     work = GradientPass("Kronecker factors", "documents", len(sample), loop.totals, lambda rows, sizes: None)
     if not work.run(Engine(own, settings, loop=loop), example_windows(names, sample))["documents"]:
         raise CapprovError(NOTHING_TO_FIT)
     assert settings.preconditioner
     side = sketch_side(settings.projection_dim, len(modules))
-    random = Projections.make(modules, settings.projections, side, torch.float32, device)
+    random = Projections.make(modules, settings.projections, side, torch.float32, where)
     folded = loop.whitening(settings.preconditioner.damping).folded(random)
     return Engine(own, settings, Projections.of_sides(folded, modules, settings.projections, own))
 
@@ -126,10 +153,8 @@ def _scores(
     engine: Engine, method: str, queries: Mapping[str, Example], names: list[str], documents: Sequence[Example]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each document's score, and how many of its tokens were read."""
-    asking, reading = (
-        query_metric(method, engine.modules, engine.device),
-        document_metric(engine.modules, engine.device),
-    )
+    asking = query_metric(method, engine.modules, engine.device)
+    reading = document_metric(engine.modules, engine.device)
     total = torch.zeros(engine.shape, device=engine.device).flatten(1)
     scores = total.new_zeros(len(documents))
 

@@ -1,11 +1,10 @@
 """Scores documents that are not in the corpus, and sums up each data set."""
 
-import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, compress, islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from capprov.corpus.layouts import known_layout
 from capprov.corpus.listing import FoundFile, list_corpus
 from capprov.corpus.sources import SourceFile
 from capprov.files.records import BadRow, ReadPolicy, field, file_kind, read_records
-from capprov.files.records.in_memory import records_in
+from capprov.files.records.in_memory import names_a_file, records_in
 from capprov.files.tokenized import with_ids
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, console, progress
@@ -32,6 +31,8 @@ from capprov.stages.corpus.sources import SourceBatch
 CHUNK = 2048
 """Documents whose scores are stored together."""
 _SHAPE_RECORDS = 100
+_PATTERN = re.compile(r"[!-~]+|[^\n.?!]*/\S*")
+"""One word in ASCII, or words that end in a path."""
 _MOST_CHARS_PER_TOKEN = 256
 """Only so much of a text is held, so that a chunk of books fits in memory."""
 
@@ -44,6 +45,10 @@ class _Document:
     line: int
 
 
+class Pattern(str):
+    """A file, folder, glob or URL, which is never taken for a text."""
+
+
 @dataclass(frozen=True)
 class _InMemory:
     records: list[dict[str, Any]]
@@ -54,21 +59,20 @@ _Source = FoundFile | _InMemory
 
 
 def data_sets_of(pipeline: Pipeline, given: Any, text_field: str | None) -> dict[str, Sequence[_Source]]:
-    """By name. Strings are patterns if one names a data file, or if all could. Otherwise they are texts."""
+    """By name. A string alone is always a pattern, and so are those of a list unless they read as texts."""
     entries = [given] if isinstance(given, str | Path) else list(given) if isinstance(given, Iterator) else given
-    if isinstance(entries, list | tuple | set) and all(isinstance(entry, str | Path) for entry in entries):
-        are_paths = list(map(_could_be_a_path, entries))
-        if all(are_paths) or any(isinstance(one, Path) or file_kind(one) for one in compress(entries, are_paths)):
-            return {str(pattern): _files(pipeline, str(pattern), text_field) for pattern in entries}
+    if isinstance(given, str | Path) or (isinstance(entries, list | tuple | set) and _are_patterns(entries)):
+        return {str(pattern): _files(pipeline, str(pattern), text_field) for pattern in entries}
     return {_InMemory.path: [_InMemory(records_in(entries, _InMemory.path))]}
 
 
-def _could_be_a_path(entry: str | Path) -> bool:
-    """One with spaces, or in another script, is a text unless it exists."""
-    if isinstance(entry, Path) or re.fullmatch(r"[!-~]+|\w+://\S*/.*\.\w+", entry):
-        return True
-    path = os.path.expanduser(entry)
-    return os.path.exists(path) or ("*" in path and len(path) < 1000 and bool(glob.glob(path, recursive=True)))
+def _are_patterns(entries: Collection[Any]) -> bool:
+    """Strings are texts only if most are unlike a path, so that a mistyped name gets an error and no score."""
+
+    def is_path(entry: str | Path) -> bool:
+        return isinstance(entry, Path | Pattern) or names_a_file(entry) or bool(_PATTERN.fullmatch(entry))
+
+    return all(isinstance(one, str | Path) for one in entries) and 0 < len(entries) <= 2 * sum(map(is_path, entries))
 
 
 def _files(pipeline: Pipeline, pattern: str, text_field: str | None) -> list[FoundFile]:

@@ -147,11 +147,11 @@ class Pipeline(pipeline.Pipeline):
         with self._needing_results():
             return Explanation(explain_document(self, str(doc_id), benchmark), self)
 
-    def compare(self, other: Pipeline | str | Path) -> Comparison:
+    def compare(self, other: Pipeline | StudySource) -> Comparison:
         """What moved from this study to another of the same sample. A study file is opened on this one's store."""
         from capprov.stages.analysis.comparison import compare_studies
 
-        other = open_study(other, self.store.files.url) if isinstance(other, str | Path) else other
+        other = open_study(other, self.store.files.url) if isinstance(other, str | Path | Mapping) else other
         with reading(self), reading(other):
             for side in (self, other):
                 with side._needing_results():

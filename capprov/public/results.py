@@ -96,7 +96,7 @@ class Scores:
             | {"low": row["low"], "high": row["high"]}
             for row in self.summary.to_pylist()
         ]
-        return interval_panels(rows, "mean score")
+        return interval_panels(rows, "mean score").resolve_scale(x="independent")
 
 
 class Explanation:

@@ -25,8 +25,10 @@ def score(
     root: RootOption = None,
 ) -> None:
     """Score documents that are not in the corpus against the study's benchmarks, and compare data sets."""
+    from capprov.operations.new_documents import Pattern
+
     study, files = study_and_rest(arguments, "FILES")
-    rows = open_study(study, root).score(files, out, text_field, id_field).summary.to_pylist()
+    rows = open_study(study, root).score(list(map(Pattern, files)), out, text_field, id_field).summary.to_pylist()
     if as_json:
         print(json.dumps(rows, indent=1))
         return

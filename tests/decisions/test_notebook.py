@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from peft import LoraConfig, get_peft_model
 from support import corpus_rows, question_rows, save_tiny_model, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -60,6 +62,10 @@ def test_chats_under_an_adapter_that_is_left_as_it_was(tmp_path):
     base, tokenizer = loaded(tmp_path / "base")
     model = get_peft_model(base, LoraConfig(target_modules=["o_proj", "up_proj"], init_lora_weights=False)).train()
     model.save_pretrained(tmp_path / "adapter")
+    model.activation_checkpointing_enable()
+    model.enable_input_require_grads()
+    model = Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
+    AcceleratorState._reset_state(reset_partial_state=True)
 
     def chat(row):
         return [{"role": "user", "content": row["text"][:20]}, {"role": "assistant", "content": row["text"]}]
@@ -78,7 +84,11 @@ def test_chats_under_an_adapter_that_is_left_as_it_was(tmp_path):
     before, adapted = state(), scores(model)
     assert state() == before
     assert_scores_of_the_study(adapted, study_of(tmp_path, tmp_path / "adapter", documents, queries, **settings))
-    for table in (pd.DataFrame(documents), datasets.Dataset.from_list(documents[::-1]).select(range(17, -1, -1))):
+    for table in (
+        pd.DataFrame(documents),
+        datasets.Dataset.from_list(documents[::-1]).select(range(17, -1, -1)),
+        pd.DataFrame(documents).to_dict("list"),
+    ):
         assert scores(model, table) == adapted
     assert (
         relative_error(
@@ -87,9 +97,20 @@ def test_chats_under_an_adapter_that_is_left_as_it_was(tmp_path):
         )
         < 1e-4
     )
-    with model.disable_adapter(), torch.inference_mode():
+    with model.disable_adapter(), torch.inference_mode(), torch.autocast("cpu"):
         disabled = scores(model)
     assert disabled == scores(loaded(tmp_path / "base")[0]) != adapted
+
+
+def test_a_trainers_ids_and_labels_get_the_scores_of_their_chats(tmp_path):
+    (save_tiny_model(tmp_path) / "chat_template.jinja").write_text(TEMPLATE)
+    (model, tokenizer), chats, records = loaded(tmp_path), [], []
+    for row in corpus_rows(1, 1, 5):
+        chats.append([{"role": "user", "content": " a stone"}, {"role": "assistant", "content": f" {row['text']}"}])
+        prompt, reply = tokenizer(["user: a stone<eos>assistant:", f" {row['text']}<eos>"])["input_ids"]
+        records.append({"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply})
+    found, expected = (capprov.attribute(model, tokenizer, own, chats[0])["score"] for own in (records, chats))
+    assert relative_error(found.to_numpy(), expected.to_numpy()) < 1e-4 and np.argmax(found) == 0
 
 
 @pytest.mark.parametrize(
@@ -97,7 +118,10 @@ def test_chats_under_an_adapter_that_is_left_as_it_was(tmp_path):
     [
         ({"documents": []}, "documents: it is empty"),
         ({"documents": ["a river", None]}, "documents:2: expected a text, a dict or a chat"),
-        ({"documents": Path("corpus.jsonl")}, "documents: give a list"),
+        ({"documents": Path("corpus")}, "documents: give the records, and not the path 'corpus'"),
+        ({"queries": "my queries.jsonl"}, "queries: give the records"),
+        ({"documents": [{"a": "one text", "b": "x"}], "text_field": "c"}, "documents:1: no value for 'c'.* text_field"),
+        ({"tokenizer": "gpt2"}, "tokenizer: give the model's loaded tokenizer"),
         (
             {"documents": datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": ["a"]}))},
             "splits, which are train",
@@ -122,7 +146,7 @@ def test_a_study_of_a_dict_shows_its_verdicts_and_scores_texts(tmp_path, tiny_mo
     own = study.table("document_scores").to_pandas().set_index("doc_id").score[[row["id"] for row in rows]]
     for held in ([row["text"] for row in rows], pd.DataFrame(rows), datasets.Dataset.from_list(rows)):
         assert relative_error(study.score(held).documents["score"].to_numpy(), own.values) < 1e-4
-    for names in ("corpsu", ["corpus.jsonl", "my other data"]):
+    for names in ("corpsu", "my other data", ["corpus.jsonl", "my other data"], ["my other data/*"], ["corpsu é.csv"]):
         with pytest.raises(CapprovError, match=r"corpsu|my other data"):
             study.score(names)
     with pytest.raises(CapprovError, match=r"^corpus\.path: unknown key"):
