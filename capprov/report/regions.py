@@ -1,5 +1,6 @@
 """The regions that a map names. Every mark, and every verdict's choice, starts here, from the column `named`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from capprov.report.sections import ReportInputs
@@ -23,6 +24,13 @@ class Region:
     @property
     def z_text(self) -> str:
         return f"{'z' if self.level == 'bin' else 'mean z'} = {number(self.z, '+.1f')}"
+
+
+def weak_topics(regions: Sequence[Region]) -> set[str]:
+    """Those whose regions all have under half the z of the strongest at their level."""
+    best = {one.level: max(other.z for other in regions if other.level == one.level) for one in regions}
+    strong = {one.topic for one in regions if one.z >= best[one.level] / 2}
+    return {one.topic for one in regions if one.topic and one.topic not in strong}
 
 
 def ranked_bins(inputs: ReportInputs, name: str) -> list[Row]:

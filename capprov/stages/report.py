@@ -11,6 +11,7 @@ from capprov.graph import STUDY, Facts, Input, Inputs, Reader, Recipe, Setting, 
 from capprov.messages import WiringError, suggest
 from capprov.report.effects import taught_regions
 from capprov.report.recipe import settings_text
+from capprov.report.regions import weak_topics
 from capprov.report.sections import ReportInputs
 from capprov.schemas import BENCHMARK, column, real, table, text
 from capprov.schemas.rows import Row, distinct
@@ -81,8 +82,9 @@ def _unlearning_verdicts(inputs: ReportInputs) -> Iterator[Row]:
         outcomes, tests = (inputs.rows(f"unlearning_{part}", benchmark=name) for part in ("outcomes", "paired_tests"))
         able = not inputs.rows("benchmark_gate", benchmark=name, above_chance=False)
         trial = Trial(outcomes, tests, inputs.rows("unlearning_perplexities"), baseline["items"], able)
-        regions = [(region.topic, region.format) for region in taught_regions(inputs, name)]
-        yield unlearning_verdict(trial, regions) | {"benchmark": name}
+        taught = taught_regions(inputs, name)
+        regions = [(region.topic, region.format) for region in taught]
+        yield unlearning_verdict(trial, regions, weak_topics(taught)) | {"benchmark": name}
 
 
 class _Sources(Inputs):
@@ -126,7 +128,7 @@ class Report(Stage):
     """
 
     name = "report"
-    version = 6
+    version = 7
     tables = {"verdicts": VERDICTS, "unlearning_verdicts": UNLEARNING_VERDICTS, "findings": FINDINGS}
     pages = (REPORT_FILE,)
     announces = True

@@ -1,6 +1,6 @@
 """Whether forgetting what a map names harms its benchmark more than forgetting something else does."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from statistics import fmean, variance
 
@@ -29,10 +29,13 @@ class Trial:
     """False if the model is not above chance, and so has nothing to lose."""
 
 
-def unlearning_verdict(trial: Trial, regions: Sequence[tuple[str | None, str | None]]) -> Row:
+def unlearning_verdict(
+    trial: Trial, regions: Sequence[tuple[str | None, str | None]], weak: Collection[str] = ()
+) -> Row:
     """`regions` are the (topic, format) that the map names as supportive, the strongest first.
 
-    Only the first that was forgotten is tested, so the outcomes have no say in what is tested.
+    Only the first that was forgotten is tested, so the outcomes have no say in what is tested. The `weak` topics
+    hold a named region, but serve as controls all the same, which can only make it harder to confirm.
     """
     done = [row | {"lost": _lost(row)} for row in trial.outcomes if _finished(row)]
     singly = grouped((row for row in done if row["experiment"] == "single_topic"), "target")
@@ -41,7 +44,7 @@ def unlearning_verdict(trial: Trial, regions: Sequence[tuple[str | None, str | N
     if not blank["baseline"]:  # as for texts, which have no right answer
         return blank | {"reason": "no_accuracy"}
     if runs := next((singly[name,] for name in wanted if (name,) in singly), None):
-        supportive = {topic for topic, _ in regions}
+        supportive = ({topic for topic, _ in regions} - set(weak)) | set(runs[0]["topics"])
         topics = [own for (name,), own in singly.items() if own[0]["topics"] == [name] and name not in supportive]
         controls = [fmean(known(own, "lost")) for own in topics]
         controls += _null_losses(runs[0], trial.outcomes)

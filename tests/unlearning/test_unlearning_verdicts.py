@@ -5,6 +5,7 @@ import nulls
 import pytest
 from scipy import stats
 
+from capprov.report.regions import Region, weak_topics
 from capprov.unlearning.inference import paired_tests, with_outlier_z
 from capprov.unlearning.verdicts import Trial, unlearning_verdict
 
@@ -14,10 +15,10 @@ def run(target, lost, experiment="single_topic", **more):
     return labels | {"seed": 0, "baseline": 0.8, "unlearned": None if lost is None else 0.8 - lost / 100, **more}
 
 
-def verdict(losses, regions=(("games", "faq"),), rise=5, able=True, more=()):
+def verdict(losses, regions=(("games", "faq"),), rise=5, able=True, more=(), weak=()):
     outcomes = [run("all", 1, "null_control"), *(run(*pair) for pair in losses.items()), *more]
     checks = [{"run": row["run"], "forget_perplexity": level} for row in outcomes for level in (10, 10 * rise)]
-    return unlearning_verdict(Trial(outcomes, paired_tests(more), checks, 1000, able), regions)
+    return unlearning_verdict(Trial(outcomes, paired_tests(more), checks, 1000, able), regions, weak)
 
 
 def test_the_test_is_students_of_one_value_against_the_controls():
@@ -51,6 +52,16 @@ def test_the_map_chooses_what_is_tested_and_its_other_topics_are_no_controls():
     found = verdict(losses, [("games", "faq"), ("art", None)])
     assert (found["target"], found["verdict"]) == ("games/faq", "not_confirmed")
     assert sorted(found["control_losses"]) == pytest.approx([0, 1, 2])
+
+
+def test_a_topic_whose_regions_are_far_weaker_than_the_first_stays_a_control():
+    strengths = {"games": 10, "art": 6, "law": 4, "food": 3}
+    regions = [Region("bin", topic, z, topic, "faq", 1) for topic, z in strengths.items()]
+    named, losses = [(topic, "faq") for topic in strengths], {"games": 60, "art": 30, "law": 2, "food": 0}
+    assert verdict(losses, named)["reason"] == "few_controls"
+    found = verdict(losses, named, weak=weak_topics(regions))
+    assert found["verdict"] == "confirmed" and sorted(found["control_losses"]) == pytest.approx([0, 1, 2])
+    assert verdict({"law": 9, "food": 0}, named, weak=weak_topics(regions))["controls"] == 2
 
 
 def test_a_null_control_that_holds_the_tested_topic_is_not_among_its_controls():
