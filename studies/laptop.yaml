@@ -11,7 +11,7 @@ corpus:
 labels: {source: fields, topic: topic, format: format}
 model: {documents: HuggingFaceTB/SmolLM2-135M}
 sample: {docs_per_bin: 2, wave_size: 2, min_tokens: 64, seed: 42}
-attribution: {max_tokens: 64, max_query_tokens: 256}
+attribution: {method: kronecker, max_tokens: 64, max_query_tokens: 256}
 queries: {objective: text}  # steadier than the answers alone, in so few short pages
 evaluation: {form: cloze, shots: 0}  # a model this small cannot pick letters
 benchmarks:

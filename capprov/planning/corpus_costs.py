@@ -30,7 +30,7 @@ _ROWS_PER_SECOND = {
     "working_set_manifest": 0.3e6,
 }
 """Of one core, with the stage's check, rounded down from `benchmarks/corpus_scale.py`."""
-_COUNTED_BYTES_PER_SECOND, _CENSUS_BYTES = 20e6, 3.1
+_COUNTED_BYTES_PER_SECOND, _CENSUS_BYTES = 20e6, 2.8
 """Of text on one core, and the stored bytes for each of its tokens."""
 _HASH, _PLACE_LZ4, _PLACE_ZSTD, _LABELS, _PROBABILITY = 8, 4, 1.5, 4, 3.8
 """Stored bytes of a row's other columns."""
