@@ -114,7 +114,10 @@ def test_a_region_of_test_items_gets_no_weight_for_them_and_none_is_written(tmp_
     leaks = [item | {"id": f"leak{at}", "topic": "markets", "format": "long"} for at, item in enumerate(items)]
     clean = without_model(tmp_path).mix("beta", 1500, max_repeats=2, by="topic")
     made = without_model(tmp_path, documents() + leaks).mix("beta", 1500, max_repeats=2, by="topic")
-    assert column(made, "weight").to_numpy() == pytest.approx(column(clean, "weight").to_numpy(), abs=0.01)
+    # Rivers and markets are equally useless for it, so the least difference may split the rest between them.
+    assert column(made, "weight")["gardens"] == pytest.approx(column(clean, "weight")["gardens"], abs=0.01)
+    effects = [own.effects.to_pandas().set_index("benchmark").effect["beta"] for own in (made, clean)]
+    assert effects[0] == pytest.approx(effects[1], rel=0.01) and "were not counted: 16." in " ".join(made.notes)
     assert made.weights["status"].to_pylist() == ["scored"] * 4 + ["unlabelled"]
     made.export(documents=tmp_path / "out")
     ids = Counter(record["id"] for record in written_records(tmp_path / "out"))

@@ -64,6 +64,7 @@ def test_chats_under_an_adapter_that_is_left_as_it_was(tmp_path):
     model.save_pretrained(tmp_path / "adapter")
     model.activation_checkpointing_enable()
     model.enable_input_require_grads()
+    AcceleratorState._reset_state(reset_partial_state=True)  # it is global, and other tests may have set it
     model = Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
     AcceleratorState._reset_state(reset_partial_state=True)
 
