@@ -99,7 +99,7 @@ def kronecker_moments(model):
 
 
 def exact_scores(model):
-    """The first example's first tokens are the query. A row has an example's score in each module."""
+    """The first example's first tokens are the query. A row has an example's score by token."""
     modules, ones = modules_for(model, "kronecker"), partial(torch.ones, device=model.device)
     roots = {
         f"{side}.{at}": ones(shape[0]).diag_embed() if len(shape) == 2 else ones(shape)
@@ -107,13 +107,12 @@ def exact_scores(model):
         for at, shape in enumerate(shapes)
     }
     total = [torch.zeros(module.outputs, module.inputs, device=model.device) for module in modules]
-    asking, reading = (
-        _engine(model, loop=loop(model, modules, Whitening(roots), total)) for loop in (QuerySum, DocumentDots)
-    )
+    parts = model, modules, Whitening(roots), total
 
     def score(examples):
-        _run(asking, [Example(examples[0].ids[:48], 24)])
-        return _run(reading, examples)
+        _run(_engine(model, loop=QuerySum(*parts)), [Example(examples[0].ids[:48], 24)])
+        reading = DocumentDots(*parts, longest=max(len(one.ids) for one in examples))
+        return _run(_engine(model, loop=reading), examples)
 
     return score
 

@@ -138,8 +138,8 @@ def measure(options):
     return {"mean": comparison(trials.targets)} | {target: comparison([target]) for target in trials.targets}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def run_from_command_line(measure, description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--root", type=lambda text: Path(text).absolute(), default=".capprov/mixture-benchmark")
     data = os.environ.get("CAPPROV_REFERENCE_DATA")
     parser.add_argument("--data", type=Path, default=data, required=not data)
@@ -155,4 +155,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run_from_command_line(measure, __doc__)

@@ -8,6 +8,7 @@ import typer
 
 from capprov.messages import CapprovError, console, quiet_libraries
 from capprov_assets.commands import (
+    ask,
     clean,
     compare,
     explain,
@@ -20,6 +21,7 @@ from capprov_assets.commands import (
     query,
     run,
     score,
+    select,
     sql,
     status,
     ui,
@@ -34,7 +36,9 @@ def _start() -> None:
     quiet_libraries()
 
 
-for module in (init, plan, query, run, status, sql, forecast, mix, score, explain, compare, ui, export, pins, clean):
+_STUDYING = (init, plan, query, run, status, sql)
+_DECIDING = (ask, select, forecast, mix, score, explain, compare)
+for module in (*_STUDYING, *_DECIDING, ui, export, pins, clean):
     app.command()(getattr(module, module.__name__.rpartition(".")[2]))
 
 

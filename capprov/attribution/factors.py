@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capprov.attribution.modules import HEAD
+from capprov.attribution.modules import HEAD, temperature_of
 from capprov.attribution.projections import Projections
 from capprov.messages import CapprovError
 from capprov.models.fusion import Fuse
@@ -36,7 +36,7 @@ class Factors:
         """The loss's gradient at the labelled tokens' `hidden`. Adds the head's own factors, if it is scored."""
         layout, slots = self.layout, [slot for slot, one in enumerate(self.projections.modules) if one.name == HEAD]
         matrices = [model.get_output_embeddings().weight, *(self.projections.left[slot] for slot in slots)]
-        found = head_loss(model, hidden, layout.targets, matrices, fuse)[1]
+        found = head_loss(model, hidden, layout.targets, matrices, fuse, temperature_of(self.projections.modules))[1]
         d_hidden, *lefts = (one.mul_(layout.weights[:, None]) for one in found)
         for slot, left in zip(slots, lefts, strict=True):
             self._uses[slot].append((layout.spread(left.to(hidden.dtype)), layout.spread(self.right(slot, hidden))))

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from capprov.attribution.experts import watched_experts
 from capprov.attribution.factors import Factors
-from capprov.attribution.modules import HEAD, Module
+from capprov.attribution.modules import HEAD, Module, temperature_of
 from capprov.attribution.projections import Projections
 from capprov.models.fusion import Fuse, fuser, unfused
 from capprov.models.layout import Layout
@@ -143,5 +143,5 @@ def _trace(
         if through_head:
             d_end = through_head(end.detach())
         else:
-            d_end = logit_gradient(end.detach(), layout.targets).mul_(layout.weights[:, None])
+            d_end = logit_gradient(end.detach(), layout.targets, temperature_of(modules)).mul_(layout.weights[:, None])
         torch.autograd.grad(end, roots, d_end.to(end.dtype), allow_unused=True)

@@ -13,6 +13,8 @@ from capprov.models.parts import text_linears, text_modules
 
 HEAD = "(head)"
 """The name of the layer that gives the logits, which lies outside the body."""
+SOFTENING = 10
+"""A trained model is sure of a habit's tokens, so their gradients vanish. At this temperature it is unsure again."""
 _VALUES = re.compile(r"(.*\.)?(v_proj|value|wv|qkv_proj|query_key_value|c_attn|Wqkv|W_pack|kv_b_proj)")
 _QUERIES_KEYS_AND_MLP_INPUTS = re.compile(
     r"(.*\.)?((q|q_a|q_b|k|gate|up|gate_up)_proj|query|key|wq|wk|c_fc|fc1|fc_in|dense_h_to_4h)"
@@ -26,6 +28,8 @@ class Module:
     """Relative to the model's body, as Bergson names it. The name seeds the module's projections."""
     outputs: int
     inputs: int
+    temperature: float = 1
+    """The head's outputs are divided by it before the softmax of every gradient's loss."""
 
     @property
     def makes_values(self) -> bool:
@@ -83,13 +87,18 @@ def modules_for(model: Any, method: str) -> list[Module]:
 
     Routed experts are not whitened, since their factors would not fit beside the model.
     """
-    if method == "trackstar":
+    if method not in ("step", "kronecker", "behaviour"):
         return linear_modules(model)
     dense = [module for module in linear_modules(model) if not module.is_expert]
     body = [module for module in dense if not _QUERIES_KEYS_AND_MLP_INPUTS.fullmatch(module.name)]
     if method == "step":
         return [module for module in body if not module.makes_values]
-    return [*body, Module(HEAD, *model.get_output_embeddings().weight.shape)]
+    outputs, inputs = model.get_output_embeddings().weight.shape
+    return [*body, Module(HEAD, outputs, inputs, SOFTENING if method == "behaviour" else 1)]
+
+
+def temperature_of(modules: list[Module]) -> float:
+    return max(module.temperature for module in modules)
 
 
 def weight_rows(model: Any, modules: list[Module]) -> list[dict[str, Any]]:

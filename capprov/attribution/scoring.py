@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from capprov.attribution.index import compacted
 from capprov.attribution.metric import Metric
 
 Parts = Iterable[tuple[Tensor, Tensor]]
@@ -54,7 +55,7 @@ class ShardScorer:
         self.totals["scores"][rows] = dots(vectors, self.benchmarks)
         self.totals["sums"].flatten(0, 1).index_add_(0, cells, vectors)
         self.totals["counts"].view(-1).index_add_(0, cells, torch.ones_like(cells))
-        return vectors if self.keep else None
+        return compacted(vectors) if self.keep else None
 
     def bin_sums(self) -> dict[str, Tensor]:
         return {"bin_ids": self.bin_ids, "sums": self.totals["sums"], "counts": self.totals["counts"]}

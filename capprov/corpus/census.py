@@ -25,6 +25,7 @@ CENSUS_TOKENS = 200_000_000
 _LONGEST_TEXT = 200_000  # in characters
 _PIECE_DOCUMENTS, _TALLIED_DOCUMENTS = 64, 2048
 _SAMPLED_WORDS = 20_000
+_ADDED_COUNT, _SOFT_CAP = 5, 10
 _WORDS = pa.schema({"bin_id": pa.int32(), "text_hash": pa.uint64(), "words": pa.list_(pa.uint32())})
 
 
@@ -125,3 +126,19 @@ def _distinct_documents(files: Iterable[Path]) -> Iterator[tuple[int, NDArray]]:
 def target_terms(texts: Sequence[str]) -> tuple[NDArray, NDArray]:
     """The distinct terms of a benchmark's texts, sorted, and how often each occurs."""
     return np.unique(terms_of(words_of(texts, with_signs=True).hashes), return_counts=True)
+
+
+def term_weights(occurrences: NDArray, counts: NDArray, words: float) -> NDArray:
+    """How much commoner each term is in a target than in a corpus of so many words. No single term decides a rank."""
+    ratios = occurrences / max(occurrences.sum(), 1) * words / (counts + _ADDED_COUNT)
+    return np.log1p(ratios / _SOFT_CAP)
+
+
+def word_scores(texts: Sequence[str], targets: Iterable[tuple[NDArray, NDArray]]) -> Iterator[NDArray]:
+    """For each target's sorted terms and their weights: each text's mean weight for a word."""
+    words = words_of([text[:_LONGEST_TEXT] for text in texts], with_signs=True)
+    own = np.concatenate([terms_of(hashes) for hashes in np.split(words.hashes, words.offsets[1:-1])])
+    owners = np.arange(len(texts)).repeat(sizes := np.diff(words.offsets))
+    for terms, weights in targets:
+        places = np.searchsorted(terms, own).clip(max=len(terms) - 1)
+        yield np.bincount(owners, np.where(terms[places] == own, weights[places], 0), len(texts)) / sizes.clip(1)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any
 
 from capprov.corpus.contents import Content, TextFields
@@ -12,13 +13,14 @@ from capprov.files.records import BadRow, ReadPolicy, field, file_kind, read_rec
 from capprov.files.records.fields import with_folder_fields
 from capprov.files.records.streams import read_whole
 from capprov.messages import CapprovError, console, tracked
-from capprov.study.corpus import DOLMA3_LABELS, ID_FIELDS
+from capprov.study.corpus import DOLMA3_LABELS, ID_FIELDS, MOST_TRACED_WHOLE
 from capprov.study.taxonomy import WEB_ORGANIZER, Axis, Label
 
 _FILES, _FEW_FILES = 200, 8
 _CHARACTERS = 100_000_000
 _RECORDS, _FEW_RECORDS = 100_000, 1000
 _TEXT_FILE_BYTES = 4000
+_SMALL_CORPUS_BYTES = 250e6
 MOST_OWN_LABELS = 100
 MOST_LABELLED = 50_000
 """By a model, in the search for documents of rare bins."""
@@ -49,6 +51,16 @@ def read_some(
     if not records:
         raise bad_rows[0] if bad_rows else CapprovError(f"{files[0].path} holds no record")
     return records, bad_rows
+
+
+def count_if_few(files: Sequence[FoundFile], encoding: str | None) -> int | None:
+    """The records of a corpus that may be small enough to be scored whole."""
+    if sum(file.size for file in files) > _SMALL_CORPUS_BYTES:
+        return None
+    policy = ReadPolicy(on_bad_row=lambda _: None, encoding=encoding)
+    each = ([None] if file_kind(file.path) == "text" else read_records(file.path, policy) for file in files)
+    count = sum(1 for _ in islice(chain.from_iterable(each), MOST_TRACED_WHOLE + 1))
+    return count if count <= MOST_TRACED_WHOLE else None
 
 
 def _few(records: list[Record]) -> list[Record]:

@@ -91,6 +91,8 @@ class Item:
     """The chat that the item is, through its last reply. The passage, question and answer hold it as plain text."""
     tools: Annotated[tuple[Any, ...], _WHERE_SET] = ()
     """The tools that the chat offers."""
+    preferred: Annotated[str, _WHERE_SET] = ""
+    """For an example of a behaviour: the reply that the user would have wanted in place of the answer."""
 
     @property
     def right(self) -> tuple[int, ...]:

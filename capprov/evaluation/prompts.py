@@ -84,13 +84,34 @@ def query_request(benchmark: Benchmark, item: Item, style: QueryStyle, tokenizer
         reply = opening.removeprefix(ANSWER_CUE) + ends[item.gold if len(ends) > 1 else 0]
         return Request("", ((with_passage(item, item.question) if opening else asked) + reply,))
     layout = PromptLayout(style.form, style.shots, style.shows_work)
-    request = _render(benchmark, item, _with_template(layout, query_template(style), item, tokenizer))
+    with_both = replace(item, also_accepted=(item.preferred,)) if item.preferred else item
+    request = _render(benchmark, with_both, _with_template(layout, query_template(style), item, tokenizer))
+    request = replace(request, also_right=()) if item.preferred else request
     if style.objective == "margin" and not request.distractors:
         raise CapprovError(
             f"{benchmark.name}: the objective margin needs wrong choices, and the query {item.query_id!r} has none. "
             "Give this benchmark `queries: {objective: answer}` or `text`."
         )
     return replace(request, continuations=tuple(end + request.end_of_turn for end in request.continuations))
+
+
+def query_rows(benchmark: Benchmark, style: QueryStyle, tokenizer: Any) -> list[dict[str, Any]]:
+    """Those of `benchmark_queries`, with what else decides a gradient.
+
+    Under the objective `margin`, and where any has a preferred reply, each has its `distractors`. Those that fill a
+    blank follow their own `distractor_prompts`. `is_text` and `is_contrast` are there only where they hold.
+    """
+    rows, is_contrast = [], any(item.preferred for item in benchmark.items)
+    for item in benchmark.items:
+        request = query_request(benchmark, item, style, tokenizer)
+        row: dict[str, Any] = {"benchmark": benchmark.name, "query_id": item.query_id, "subset": item.subset}
+        row |= {"prompt": request.context, "completion": request.completion}
+        row |= {kind: True for kind, holds in (("is_text", item.is_text), ("is_contrast", is_contrast)) if holds}
+        if style.objective == "margin" or is_contrast:
+            row["distractors"] = [text for _, text in request.distractors]
+            row |= {"distractor_prompts": [prompt for prompt, _ in request.distractors]} if request.contexts else {}
+        rows.append(row)
+    return rows
 
 
 def reasoning_request(benchmark: Benchmark, item: Item, style: QueryStyle, tokenizer: Any) -> Request:

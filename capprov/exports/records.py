@@ -1,7 +1,7 @@
 """The one way from the corpus to training data. Records are read whole, and none with a test item gets through."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from io import StringIO
 from itertools import groupby
@@ -59,12 +59,15 @@ class CleanRecords:
         self._renderer = Rendering(pipeline).renderer()
         self._left_out: list[tuple[str, str, int, str, str]] = []
 
-    def read(self, places: pa.Table) -> Iterator[dict[int, Record]]:
-        """Chunks of records, by their position in `places`, which has `source_file` and `source_row`."""
+    def read(self, places: pa.Table, batches: Sequence[str] = ()) -> Iterator[dict[int, Record]]:
+        """Chunks of records, by their position in `places`, which has `source_file` and `source_row`.
+
+        They are looked for in the given `batches`, or else in all.
+        """
         keys = zip(places["source_file"].to_pylist(), places["source_row"].to_pylist(), strict=True)
         positions, rows = {key: at for at, key in enumerate(keys)}, rows_by_file(places.to_batches())
         with progress("Reading documents", len(places), "records") as advance:
-            for key in BATCHES.keys(Reader(self._pipeline, SourceShards)):
+            for key in batches or BATCHES.keys(Reader(self._pipeline, SourceShards)):
                 batch = SourceBatch(self._pipeline, key).open((WHOLE_RECORD,))
                 for found in batch.reread(batch.files, rows):
                     texts, plain = self._renderer.texts(found), self._renderer.for_labels(found).texts.to_pylist()

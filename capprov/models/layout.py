@@ -30,11 +30,11 @@ class Layout:
             places = example.label_places
             rows += [start + place - 1 for place in places]
             targets += [example.ids[place] for place in places]
-            weights += [1 / example.labelled] * example.labelled
+            weights += [example.weight / example.labelled] * example.labelled
         self.ids = upload(ids, device).view(1 if packed else len(batch), -1)
         self.positions = upload(torch.cat([torch.arange(length) for length in lengths]), device)
         self.starts = upload(torch.tensor(self.offsets, dtype=torch.int32), device)
-        # For each labelled token: the place that predicts it, its id, and 1 / the labelled tokens of its example.
+        # For each labelled token: the place that predicts it, its id, and its weight in its example's loss.
         self.rows, self.targets, self.weights = (upload(values, device) for values in (rows, targets, weights))
 
     def split(self, tensor: Tensor, axis: int = 0) -> list[Tensor]:

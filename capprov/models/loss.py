@@ -12,8 +12,10 @@ from capprov.models.products import add_product, product
 _CPU_BLOCK, _GPU_BLOCK = 1024, 16384
 
 
-def logit_gradient(logits: Tensor, ids: Tensor) -> Tensor:
+def logit_gradient(logits: Tensor, ids: Tensor, temperature: float = 1) -> Tensor:
     """softmax - one-hot, in fp32, for [tokens, vocabulary] logits, which it may overwrite."""
+    if temperature != 1:
+        logits = logits.div_(temperature)
     if logits.is_cpu and logits.dtype == torch.float32:
         gradient = torch.softmax(logits, -1, out=logits)
     else:
@@ -22,7 +24,7 @@ def logit_gradient(logits: Tensor, ids: Tensor) -> Tensor:
 
 
 def head_loss(
-    model: Any, hidden: Tensor, ids: Tensor, matrices: Sequence[Tensor], fuse: Fuse
+    model: Any, hidden: Tensor, ids: Tensor, matrices: Sequence[Tensor], fuse: Fuse, temperature: float = 1
 ) -> tuple[Tensor, list[Tensor]]:
     """Each token's loss, and its gradient at the head's outputs times each matrix, in fp32. It never holds all logits.
 
@@ -30,6 +32,8 @@ def head_loss(
     sums, so that a probability near 1 loses no digits to the subtraction.
     """
     head, cap = model.get_output_embeddings().weight, getattr(model.config, "final_logit_softcapping", None)
+    if temperature != 1:
+        hidden, cap = hidden / temperature, cap and cap / temperature
     size = _CPU_BLOCK if hidden.is_cpu else _GPU_BLOCK
     right_logit, right_slope = _capped(torch.linalg.vecdot(hidden.float(), head[ids].float()).unsqueeze_(1), cap)
     peak, wrong_mass = right_logit, torch.zeros_like(right_logit)

@@ -25,6 +25,8 @@ class Example:
     unlabelled: frozenset[int] = field(default=frozenset(), kw_only=True)
     start: int = field(default=0, kw_only=True)
     """How many of its document's tokens come before it."""
+    weight: float = field(default=1, kw_only=True)
+    """Of its mean loss."""
 
     @property
     def labelled(self) -> int:

@@ -1,6 +1,6 @@
 """Scores documents in memory with a loaded model, as a study of them would."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from capprov.attribution.kronecker import MomentLoop, document_metric, query_met
 from capprov.attribution.modules import model_size, modules_for
 from capprov.attribution.passes import GradientPass, example_windows
 from capprov.attribution.projections import Projections
+from capprov.attribution.queries import Queries, mean_vector
 from capprov.attribution.scoring import dots
 from capprov.attribution.trial import bf16_agreement, choose_precision, trial_examples, trial_settings
 from capprov.corpus.contents import TextFields
@@ -21,22 +22,20 @@ from capprov.corpus.documents import Documents, RecordLayout, documents_in
 from capprov.corpus.plan import uniform_sample_key
 from capprov.corpus.rendering import Renderer
 from capprov.corpus.survey import contents_of, find_text, holds_chats, id_keys
-from capprov.evaluation.items import Benchmark
-from capprov.evaluation.prompts import query_request
-from capprov.evaluation.readers.catalog import read_catalogued
-from capprov.evaluation.readers.sources import Row
-from capprov.files.records import BadRow, ReadPolicy, field
+from capprov.evaluation.readers.catalog import shows_a_behaviour
+from capprov.files.records import BadRow, ReadPolicy
 from capprov.files.records.in_memory import records_in
 from capprov.messages import CapprovError, console
 from capprov.models.copies import frozen_copy
 from capprov.models.flops import ModelSize
 from capprov.models.loading import device
-from capprov.models.tokens import Example, encode_query
+from capprov.models.tokens import Example
 from capprov.models.windows import WindowReader
+from capprov.operations.given_queries import OWN_ROWS, given_queries, rows_in
 from capprov.schemas.requests import ATTRIBUTED
 from capprov.stages.attribution.method import NOTHING_TO_FIT
-from capprov.study.attribution import AttributionSettings, Precision, sketch_side
-from capprov.study.benchmarks import BenchmarkSettings, EvaluationSettings, QueryStyle
+from capprov.study.attribution import AttributionSettings, Precision, for_behaviours, sketch_side
+from capprov.study.benchmarks import QueryStyle
 from capprov.study.corpus import SampleSettings
 from capprov.study.draws import priorities
 from capprov.study.loading import section_of
@@ -56,13 +55,16 @@ def attribute(
     Both are lists, DataFrames or Datasets, whose records are as in a study's files. Other keywords are those of a
     study's section `attribution`. The model may have an adapter, and is left as it was.
     """
-    settings, seed = section_of(AttributionSettings, attribution), SampleSettings().seed
-    if settings.method == "trackstar":
+    if section_of(AttributionSettings, attribution).method == "trackstar":
         raise CapprovError("these settings choose `method: trackstar`, which needs a study")
     if not hasattr(tokenizer, "apply_chat_template"):
         raise CapprovError(f"tokenizer: give the model's loaded tokenizer, and not a {type(tokenizer).__name__}")
     found, are_chats = _documents(records_in(documents, "documents"), text_field, id_field)
-    asked = _queries(records_in(queries, "queries"), tokenizer, are_chats, settings.query_token_limit)
+    rows = rows_in(queries, "queries")
+    behaviour, seed = shows_a_behaviour(OWN_ROWS, are_chats, rows), SampleSettings().seed
+    settings = section_of(AttributionSettings, for_behaviours(attribution) if behaviour else attribution)
+    style = QueryStyle(chat_template=are_chats and "auto")
+    asked = given_queries("queries", rows, behaviour, style, tokenizer, settings.query_token_limit)
     reader = WindowReader(tokenizer, settings.max_tokens, seed if settings.window == "random" else None)
     examples = reader.examples(found.ids.to_pylist(), Renderer(lambda: tokenizer).texts(found))
     names = [f"documents:{row}" for row in found.rows]
@@ -92,26 +94,6 @@ def _documents(records: list[dict[str, Any]], text_field: str | None, id_field: 
     layout = RecordLayout(found_id, text, hash_missing_ids=not id_field)
     pieces = documents_in("documents", records, layout, ReadPolicy(on_bad_row=refuse))
     return Documents.join(list(pieces)), holds_chats(contents)
-
-
-def _queries(records: list[dict[str, Any]], tokenizer: Any, as_chats: bool, max_tokens: int) -> dict[str, Example]:
-    """A query that is a chat goes through the template even if the documents are none, such as a trainer's ids."""
-    rows = [Row(f"queries:{row}", record) for row, record in enumerate(records, 1)]
-    data = read_catalogued(BenchmarkSettings(kind="jsonl", path="queries"), rows)
-    for note in data.notes:
-        console.print(f"queries: {note}")
-    if any(field(record, "rejected") for record in records):
-        console.print("queries: their `rejected` replies play no part.")
-    as_chats = as_chats or any(item.turns for item in data.items)
-    benchmark, style = Benchmark("queries", data, EvaluationSettings()), QueryStyle(chat_template=as_chats and "auto")
-    examples: dict[str, Example] = {}
-    for item in data.items:
-        request = query_request(benchmark, item, style, tokenizer)
-        example = encode_query(tokenizer, request.context, request.completion, max_tokens, item.is_text)
-        examples |= {f"query {item.query_id!r}": example} if example.labelled else {}
-    if not examples:
-        raise CapprovError("queries: every one has fewer than two tokens, so none has a gradient")
-    return examples
 
 
 def _in_precision(model: Any, precision: Precision) -> Any:
@@ -150,22 +132,15 @@ def _fitted_engine(
 
 
 def _scores(
-    engine: Engine, method: str, queries: Mapping[str, Example], names: list[str], documents: Sequence[Example]
+    engine: Engine, method: str, queries: Queries, names: list[str], documents: Sequence[Example]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each document's score, and how many of its tokens were read."""
-    asking = query_metric(method, engine.modules, engine.device)
-    reading = document_metric(engine.modules, engine.device)
-    total = torch.zeros(engine.shape, device=engine.device).flatten(1)
-    scores = total.new_zeros(len(documents))
-
-    def add_queries(rows: Tensor, gradients: Tensor) -> None:
-        total.add_(asking.vectors(gradients).sum(0))
+    asked = mean_vector(engine, "queries", queries, query_metric(method, engine.modules, "cpu")).to(engine.device)
+    reading, scores = document_metric(engine.modules, engine.device), asked.new_zeros(len(documents))
 
     def score(rows: Tensor, gradients: Tensor) -> None:
-        scores[rows] = dots(reading.vectors(gradients), total[None]).mean((1, 2)) / len(queries)
+        scores[rows] = dots(reading.vectors(gradients), asked[None]).mean((1, 2))
 
-    asked = example_windows(list(queries), list(queries.values()))
-    GradientPass("Gradients", "queries", len(queries), {}, add_queries).run(engine, asked)
     work = GradientPass("Scoring", "documents", len(documents), {}, score)
     work.run(engine, example_windows(names, documents))
     return scores.cpu().numpy(), work.tokens

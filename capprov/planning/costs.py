@@ -106,6 +106,12 @@ def plan_study(
         if estimate.exact_weights:
             held = fit.memory_bytes + 4 * estimate.exact_weights
             notes.append(f"{ExactScores.name} holds {held / 1e9:.2g} GB there: the same, and one whole query.")
+    size = short_bytes(estimate.index_bytes)
+    notes.append(
+        f"The index for `capprov ask` takes {size} of the disk of {SCORING}."
+        if estimate.keeps_index
+        else f"No index is kept for `capprov ask`. With attribution.keep_index: true it would take {size}."
+    )
     if not sample.drawn:
         bins = "the bins' sizes were log-normal" if corpus.bin_spread else "all bins were of one size"
         notes.append(f"The sample is counted as if {bins}; `capprov run --until working_set_manifest` makes it exact.")
@@ -184,11 +190,15 @@ class _Estimate:
         queries: dict[str, Queries],
         rates: Rates,
     ) -> None:
+        from capprov.attribution.index import document_bytes, is_kept
+
         self.study, self.corpus, self.sample, self.queries = pipeline.study, corpus, sample, queries
         self.rates, self.precision = rates, rates.precision(self.study.attribution.precision)
         self.method, self.size, modules = Method.chosen_by(self.study)(pipeline), model.size, model.modules
         sketch = self.method.sketch(pipeline)
         self.vector_bytes = sketch.vector_bytes(modules)
+        self.index_bytes = sample.documents * document_bytes(self.vector_bytes // 4)
+        self.keeps_index = is_kept(self.study.attribution.keep_index, sample.documents, self.vector_bytes // 4)
         self.fits = list(self.method.fits(corpus.documents or np.inf, sketch, modules))
         self.exact_weights = sum(one.inputs * one.outputs for one in modules) * (ExactScores.name in pipeline.stages)
         self.query_costs: dict[str, StageCost] = {}
@@ -231,8 +241,7 @@ class _Estimate:
             cost = reading if fit.documents else StageCost(fit.stage)
             yield replace(cost, partitions=fit.partitions, disk_bytes=fit.disk_bytes, memory_bytes=fit.memory_bytes)
         scoring = self._pass(SCORING, sample.documents, np.minimum(sample.lengths, settings.max_tokens))
-        stored = 2 * sample.shard_bins + settings.keep_index * sample.documents
-        disk = stored * self.vector_bytes
+        disk = 2 * sample.shard_bins * self.vector_bytes + self.index_bytes * self.keeps_index
         yield replace(scoring, partitions=sample.shards, disk_bytes=disk, largest_share=sample.largest_shard)
         rows = sample.documents * len(self.study.benchmarks)
         yield StageCost("document_scores", 1, sample.documents, disk_bytes=rows * _SCORE_BYTES)

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from glob import glob
 from itertools import chain
@@ -15,15 +16,25 @@ from capprov.corpus.contents import Content, TextFields
 from capprov.corpus.layouts import Record
 from capprov.corpus.listing import list_corpus
 from capprov.corpus.rendering import Renderer
-from capprov.corpus.survey import contents_of, find_text, id_keys, label_keys, read_some, text_keys
+from capprov.corpus.survey import (
+    contents_of,
+    count_if_few,
+    find_text,
+    holds_chats,
+    id_keys,
+    label_keys,
+    read_some,
+    text_keys,
+)
 from capprov.files.records import file_kind
 from capprov.messages import CapprovError, console, suggest
 from capprov.models.loading import load_tokenizer
 from capprov.models.pins import pin_model
 from capprov.planning.preview import show_document
 from capprov.planning.regions import chosen_regions
-from capprov.study.benchmarks import NOT_ON_THE_HUB, Kind
-from capprov.study.corpus import ID_FIELDS, LabelSettings, first_docs_per_bin
+from capprov.stages.findings import is_likely_behaviour
+from capprov.study.benchmarks import NOT_ON_THE_HUB, BenchmarkSettings, Kind
+from capprov.study.corpus import ID_FIELDS, LabelSettings, first_docs_per_bin, whole_corpus_quota
 
 _UNLESS_SKIPPED = "A run stops there unless you set corpus.skip_bad_rows: true."
 _FIRST_LOOK_BYTES, _MANY_FILES = 10e9, 100
@@ -44,25 +55,37 @@ def starter_files(
     group_by: Sequence[str] = (),
     clusters: int | None = None,
     text_field: str | None = None,
+    behaviours: Sequence[str] = (),
 ) -> dict[Path, str]:
     """The study's text, and that of a made-up corpus or benchmark where the user named none."""
     folder, files = path.absolute().parent, {}
-    patterns, sizes = [_absolute(pattern) for pattern in corpus], {}
+    patterns, sizes, count = [_absolute(pattern) for pattern in corpus], {}, None
     if patterns:
         listed = list_corpus(patterns, text_field or "text", encoding).files
         sizes = {file.name: file.size for file in listed}
         records, bad_rows = read_some(listed, encoding)
+        count = None if any("://" in pattern for pattern in patterns) else count_if_few(listed, encoding)
         if bad_rows:  # not an error, since the remedy is a key of the study that is yet to be written
             console.print(f"warning: {bad_rows[0]}. {_UNLESS_SKIPPED}")
     else:
         files[folder / "sample_corpus.jsonl"] = _json_lines(records := _sample_corpus())
-    entries = _benchmarks(benchmarks, folder)
+    entries = _benchmarks([*benchmarks, *behaviours], folder)
     if not entries:
         files[folder / "sample_benchmark.jsonl"] = _json_lines(_sample_benchmark())
         entries = {"sample": {"kind": "jsonl", "path": "sample_benchmark.jsonl"}}
     models = {"model": model and _model(model, folder), "query_model": query_model and _model(query_model, folder)}
     fields, contents = _documents(records, text_field, group_by)
     keys = text_keys(fields) | id_keys(records, contents, hashes_any=True)
+    for at, entry in enumerate(entries.values()):
+        with suppress(OSError, CapprovError):  # the run names what is wrong with a file
+            settings = BenchmarkSettings.model_validate(
+                {key: own for key, own in entry.items() if own}, context={"folder": str(folder)}
+            )
+            if behaviours and at >= len(benchmarks):
+                entry["behaviour"] = "true"
+            elif is_likely_behaviour(settings, holds_chats(contents)):
+                entry["behaviour"] = "likely"
+    whole = whole_corpus_quota(count, any("behaviour" in entry for entry in entries.values()))
     renderer = Renderer(cache(lambda: _tokenizer(model)), has_model=bool(model))
     documents = list(chain.from_iterable(contents))
     readable = (renderer.readable(one.utf8) if one.is_structured else one.utf8.decode() for one in documents)
@@ -88,6 +111,7 @@ def starter_files(
         fields={"id": "id", "text": "text"} | _section(keys, "corpus.fields"),
         labels=_section(keys, "labels"),
         benchmarks=entries,
+        whole=whole,
         per_bin=first_docs_per_bin(labels.build_taxonomy().size),
         **models,
     )

@@ -48,15 +48,20 @@ model:
   queries: {{ query_model | quoted }}  # answers the benchmarks; it needs the same shapes. Maps are steadier without it.
 {% endif %}
 
+{% if whole %}
+sample:
+  docs_per_bin: {{ whole }}  # the corpus is small, so all of it is scored; lower this for a shorter run
+{% else %}
 sample:  # this makes a first run short, and its map noisy; the report says what to raise
   docs_per_bin: {{ per_bin }}
   wave_size: {{ per_bin }}  # raising docs_per_bin by a multiple of this scores only the new documents; use 500 on a cluster
+{% endif %}
 
 benchmarks:
   # Your own files, or built-in kinds such as socialiqa, mmlu_stem, arc_challenge and gsm8k. A built-in one comes from
   # the Hub unless it has a path, and gives 100 items unless it has a `limit`.
 {% for name, benchmark in benchmarks.items() %}
-  {{ name | quoted }}: {kind: {{ benchmark.kind }}{% if benchmark.path %}, path: {{ benchmark.path | quoted }}{% endif %}}
+  {{ name | quoted }}: {kind: {{ benchmark.kind }}{% if benchmark.path %}, path: {{ benchmark.path | quoted }}{% endif %}{% if benchmark.behaviour %}, behaviour: {{ benchmark.behaviour }}{% endif %}}
 {% endfor %}
 
 # To have a training mixture in the report and the UI; `capprov mix` makes one without this:

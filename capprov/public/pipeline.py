@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 from pydantic import ValidationError
@@ -25,6 +26,11 @@ from capprov.stages.mixing.by_words import WordMixer
 from capprov.study.base import KeyMistake
 from capprov.study.loading import StudySource
 from capprov.study.mixing import MixtureSettings
+
+if TYPE_CHECKING:
+    from capprov.exports.selection import Selection
+
+_MOST_ASKED = 1000
 
 
 def open_study(study: StudySource | None = None, root: str | Path | None = None) -> Pipeline:
@@ -139,6 +145,47 @@ class Pipeline(pipeline.Pipeline):
             require_apart_from_inputs(self, [path])
             with table_file(path, NEW_SCORES) as write:
                 return Scores(None, score_data_sets(self, data_sets, write, text_field, id_field))
+
+    def ask(
+        self,
+        examples: Any = None,
+        prompt: str | None = None,
+        completion: str | None = None,
+        top: int = 10,
+        encoding: str | None = None,
+        on_estimate: Callable[[pa.Table], None] = lambda table: None,
+    ) -> pa.Table:
+        """The sampled documents that most support the examples, each with its region and its strongest passage.
+
+        Examples are a file or data in memory, or one prompt and completion. `on_estimate` gets the index's own list,
+        which comes sooner.
+        """
+        from capprov.operations.given_queries import example_rows
+        from capprov.schemas.requests import ASKED
+
+        if not (isinstance(top, Integral) and 1 <= top <= _MOST_ASKED):
+            raise CapprovError(f"top: give a whole number from 1 to {_MOST_ASKED:,}. `select` ranks all documents.")
+        rows = example_rows(examples, prompt, completion, encoding)
+        with self._needing_results(["shard_scores"]):
+            from capprov.operations.asking import Question
+
+            question = Question(self, rows, int(top))
+            on_estimate(pa.Table.from_pylist(question.estimated(), ASKED))
+            return pa.Table.from_pylist(question.exact(), ASKED)
+
+    def select(
+        self, target: str, out: str | Path, keep: float | str | None = None, drop: float | str | None = None
+    ) -> Selection:
+        """Writes the corpus's records to the new folder `out`: only the target's top documents, or all but those.
+
+        `keep` or `drop` is a count, or a share such as "5%".
+        """
+        from capprov.exports.selection import select_records
+
+        if not self.study.model:
+            self.run("corpus_manifest")
+        with self._needing_results():
+            return select_records(self, target, keep, drop, Path(out).expanduser())
 
     def explain(self, doc_id: str, benchmark: str | None = None) -> Explanation:
         """Splits a sampled document's score among its tokens, passages and the benchmark's queries."""

@@ -75,6 +75,8 @@ def _gate_table(inputs: ReportInputs) -> Table:
     def result(row: Row) -> str:
         if loss := losses.get(row["benchmark"]):
             return f"texts, with a loss of {interval_cell('value', '.2f')(loss)} nats a token"
+        if inputs.study.query_sets[row["benchmark"]].behaviour:
+            return "none, for examples of a behaviour"
         return interval_cell("accuracy", ".1%")(row)
 
     columns: Columns = [

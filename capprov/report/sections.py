@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
-from capprov.report.wording import listing
+from capprov.report.wording import bin_name, listing
 from capprov.schemas.rows import Row, grouped
 from capprov.store import fingerprint
 from capprov.study import Study
@@ -139,8 +139,7 @@ class ReportInputs:
         return labels.labels[labels.index(slug)].name
 
     def bin_name(self, row: Mapping[str, Any]) -> str:
-        """The display name of a row's bin, less an axis that has only one label."""
-        return " × ".join(self.label(axis, row[axis]) for axis in self.axes or ["topic"])
+        return bin_name(self.taxonomy, row)
 
     def verdict(self, name: str, level: str = "grid") -> str:
         """On the order of the regions. A peak or two in a flat map can be certain, and still give it no order."""

@@ -1,6 +1,10 @@
 """Numbers and lists as they read in a sentence or a table."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from capprov.study.taxonomy import Taxonomy
 
 MISSING = "n/a"
 EFFECT_UNITS: dict[str | None, str] = {
@@ -38,6 +42,24 @@ def listing(items: Iterable[str]) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun if amount == 1 else noun + 's'}"
+
+
+def bin_name(taxonomy: Taxonomy, row: Mapping[str, Any]) -> str:
+    """The display name of a row's bin, less an axis that has only one label."""
+    axes = {name: axis for name, axis in (("topic", taxonomy.topics), ("format", taxonomy.formats)) if len(axis) > 1}
+    return " × ".join(
+        axis.labels[axis.index(row[name])].name for name, axis in (axes or {"topic": taxonomy.topics}).items()
+    )
+
+
+def clustering(regions: Sequence[str]) -> str:
+    """Where some leading documents lie, given the region of each."""
+    (first, most), *others = Counter(regions).most_common()
+    if most == 1 < len(regions):
+        return f"The top {len(regions):,} are all in different regions."
+    more = [f"{amount:,} in {name}" for name, amount in others[:2] if amount > 1]
+    leading = f"{most:,} of the top {len(regions):,} {'are' if most > 1 else 'is'} in {first}"
+    return printable(f"{listing([leading, *more])}.")
 
 
 def grade(slug: str) -> str:

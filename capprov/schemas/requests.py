@@ -2,7 +2,8 @@
 
 import pyarrow as pa
 
-from capprov.schemas import BENCHMARK, DOC_ID, QUERY_ID, column, count, interval, real, table, text
+from capprov.schemas import BENCHMARK, BIN, DOC_ID, QUERY_ID, column, count, interval, real, table, text
+from capprov.schemas.corpus import SOURCE_FILE, SOURCE_ROW
 
 NEW_SCORES = table(
     DOC_ID,
@@ -18,6 +19,24 @@ ATTRIBUTED = table(
     real("score", "As in `document_scores`; null for a document that has no token with loss."),
     count("row", "Its record's position among those that were given, from 0."),
     count("scored_tokens", "Tokens that the model read."),
+)
+_SOURCE = SOURCE_FILE, SOURCE_ROW
+ASKED = table(
+    count("place", "1 for the most supporting."),
+    DOC_ID,
+    real("score", "As in `exact_scores`, or under `trackstar` as in `document_scores`."),
+    *BIN,
+    text("passage", "The passage with the largest part of the score."),
+    real("part", "That part."),
+    *_SOURCE,
+)
+SELECTED = table(
+    DOC_ID,
+    text("reason", "Why its record went: `top`, `not_top`, `copy`, `packed`, `unscored` or `test_item`."),
+    count("place", "Its text's rank for the target, from 1."),
+    real("score", "What it was ranked by."),
+    *BIN,
+    *_SOURCE,
 )
 DATA_SETS = table(
     text("data_set", "A file, folder or glob, as it was given."),

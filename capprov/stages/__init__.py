@@ -57,7 +57,7 @@ def study_on(store: Store, study: StudySource | None, offline: bool = False) -> 
     _require_apart(store.root, outline.corpus.paths)
     try:
         if file.leaves_out(("example",)):  # the example's corpus is yet to be generated
-            defaults = findings(file, outline.corpus, store, offline)
+            defaults = findings(file, outline, store, offline)
     except CapprovError as error:
         refusal = error
     if path and (earlier := changed_defaults(file, Ledger(store, outline.name, str(path)).or_namesake(), defaults)):

@@ -1,4 +1,4 @@
-"""The defaults that depend on what a study's corpus holds."""
+"""The defaults that depend on what a study's corpus and benchmarks hold."""
 
 import os
 from contextlib import suppress
@@ -8,6 +8,7 @@ from capprov.corpus.contents import TextFields
 from capprov.corpus.listing import FoundFile, choose_files, list_corpus
 from capprov.corpus.survey import (
     contents_of,
+    count_if_few,
     find_text,
     holds_chats,
     id_keys,
@@ -16,18 +17,57 @@ from capprov.corpus.survey import (
     read_some,
     text_keys,
 )
+from capprov.evaluation.readers.catalog import shows_a_behaviour
 from capprov.messages import CapprovError, console
 from capprov.store import Store, fingerprint
-from capprov.study.corpus import CorpusSettings
-from capprov.study.loading import Key, StudyFile
+from capprov.study.benchmarks import FILE_KINDS, BenchmarkSettings
+from capprov.study.corpus import CorpusSettings, whole_corpus_quota
+from capprov.study.loading import Key, Outline, StudyFile
 
 _Section = dict[str, Any]
+_MOST_EXAMPLE_BYTES = 2**20
 
 
-def findings(file: StudyFile, corpus: CorpusSettings, store: Store, offline: bool) -> dict[Key, Any]:
-    """Values for keys that the study leaves out. The store keeps them until a local file of the corpus changes."""
+def findings(file: StudyFile, outline: Outline, store: Store, offline: bool) -> dict[Key, Any]:
+    """Values for keys that the study leaves out."""
+    found, known = _of_the_corpus(file, outline.corpus, store, offline)
+    traces_behaviour = False
+    for section in ("benchmarks", "probes"):
+        for name, settings in getattr(outline, section).items():
+            key = section, name, "behaviour"
+            if file.leaves_out(key) and _recalled(settings, known.get("chats", False), store):
+                found[key] = "likely"
+            traces_behaviour |= section == "benchmarks" and bool(settings.behaviour or key in found)
+    other_draws = ("tokens_per_bin", "proportional_docs", "until_reliability")
+    quota = whole_corpus_quota(known.get("records"), traces_behaviour)
+    if quota and all(file.leaves_out(("sample", key)) for key in other_draws):
+        found["sample", "docs_per_bin"] = quota
+    return found
+
+
+def is_likely_behaviour(settings: BenchmarkSettings, among_chats: bool) -> bool:
+    """Only a small local file is looked at."""
+    path = settings.path or ""
+    is_small = settings.kind in FILE_KINDS and "://" not in path and os.stat(path).st_size <= _MOST_EXAMPLE_BYTES
+    return is_small and os.path.isfile(path) and shows_a_behaviour(settings, among_chats)
+
+
+def _recalled(settings: BenchmarkSettings, among_chats: bool, store: Store) -> bool:
+    """The last answer holds while the file cannot be read, so that the study's results stay readable."""
+    last = store.read_ref(ref := f"findings/{fingerprint([settings.path, settings.columns])}")
+    with suppress(OSError, CapprovError):
+        if (found := is_likely_behaviour(settings, among_chats)) != bool(last):
+            last = found
+            store.write_ref(ref, found)
+    return bool(last)
+
+
+def _of_the_corpus(
+    file: StudyFile, corpus: CorpusSettings, store: Store, offline: bool
+) -> tuple[dict[Key, Any], _Section]:
+    """The values, and all that was seen. The store keeps that until a local file of the corpus changes."""
     if corpus.preset:  # it says where everything is
-        return {}
+        return {}, {}
     labels = _open_labels(file)
     written = corpus.model_dump(include={"paths", "exclude", "encoding", "fields"}, exclude_unset=True)
     ref = f"findings/{fingerprint([written, corpus.chat_template, labels])}"
@@ -44,7 +84,7 @@ def findings(file: StudyFile, corpus: CorpusSettings, store: Store, offline: boo
     found = {tuple(key.split(".")): value for key, value in (known["keys"] if known else {}).items()}
     if not file.leaves_out(("sample", "proportional_docs")):  # it needs every document's labels
         found = {key: value for key, value in found.items() if key[-1] not in ("scope", "max_docs")}
-    return found
+    return found, known or {}
 
 
 def _open_labels(file: StudyFile) -> _Section | None:
@@ -62,7 +102,8 @@ def _renewed(known: _Section | None, corpus: CorpusSettings, labels: _Section | 
     stamp = None if is_remote else fingerprint([[one.name, one.size, os.stat(one.path).st_mtime_ns] for one in files])
     if known and known["stamp"] == stamp:
         return known
-    return {"stamp": stamp, "keys": _look(files, corpus, labels)}
+    records = None if is_remote else count_if_few(files, corpus.encoding)
+    return {"stamp": stamp, "records": records, **_look(files, corpus, labels)}
 
 
 def _look(files: list[FoundFile], corpus: CorpusSettings, labels: _Section | None) -> _Section:
@@ -85,4 +126,4 @@ def _look(files: list[FoundFile], corpus: CorpusSettings, labels: _Section | Non
         keys["corpus.loss"] = "replies"  # as by default, but here the key has an effect
     if holds_chats(contents):
         keys |= dict.fromkeys(["queries.chat_template", "evaluation.chat_template"] * corpus.chat_template, "auto")
-    return keys
+    return {"keys": keys, "chats": holds_chats(contents)}

@@ -19,6 +19,8 @@ class AnalysisSettings(Settings):
     """The benchmarks and probes that vote on consensus bins. Default: those of the main tier."""
     lexical_docs_per_bin: PositiveInt = 50
     """Documents of each bin that lexical profiles read."""
+    rank_corpus: bool = False
+    """Adds the asset `word_scores`, so that a cluster ranks the whole corpus. Otherwise `select` does so by itself."""
 
     def check_names(self, query_sets: Collection[str]) -> None:
         for name in self.consensus or ():

@@ -61,25 +61,38 @@ class PreconditionerSettings(Settings):
     downweight_components: PositiveInt = 1_000
     """The mix is chosen so that this many of the queries' strongest directions are damped."""
     damping: PositiveFloat = 3.0
-    """Added to each module's eigenvalues, as a multiple of their mean. Under `kronecker`: 0.01. `trackstar`: 0.1."""
+    """Added to each module's eigenvalues, as a multiple of their mean. Each method has its own default."""
     keep: Annotated[str, AfterValidator(_a_digest)] | None = None
     """Keeps the one fitted on this sample when the corpus changes. `capprov pins` prints the value."""
 
 
 _NEED_TRACKSTAR = {"preconditioner": None, "normalization": "global", "engine": "bergson"}
 """Values that only the paper's method has, so that writing one chooses it."""
-_PRECONDITIONER_DEFAULTS = {"kronecker": {"damping": 0.01}, "trackstar": {"docs": 10_000, "damping": 0.1}}
+_PRECONDITIONER_DEFAULTS = {
+    "kronecker": {"damping": 0.01},
+    "behaviour": {"damping": 0.1},
+    "trackstar": {"docs": 10_000, "damping": 0.1},
+}
 
 
 def _with_defaults(section: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     return section | {key: value for key, value in defaults.items() if key not in section}
 
 
+def for_behaviours(section: dict[str, Any]) -> dict[str, Any]:
+    """The section of a study whose benchmarks are all behaviours."""
+    return section if _needs_trackstar(section) else _with_defaults(section, method="behaviour")
+
+
+def _needs_trackstar(section: dict[str, Any]) -> bool:
+    return any(key in section and section[key] == value for key, value in _NEED_TRACKSTAR.items())
+
+
 class AttributionSettings(Settings):
-    method: Literal["step", "kronecker", "trackstar"] = "step"
-    """How gradients become scores: for a step of more training, for training to its end, or as in the paper."""
+    method: Literal["step", "kronecker", "behaviour", "trackstar"] = "step"
+    """For a step of more training, for training to its end, for a learnt behaviour (its default), or the paper's."""
     max_tokens: int = Field(default=128, ge=2)
-    """How many tokens of a document are scored."""
+    """How many tokens of a document are scored. Default under `behaviour`: 512."""
     window: Literal["random", "start"] = "random"
     """Which stretch of a longer document is scored: one drawn by `sample.seed` and its id, or the paper's `start`."""
     max_query_tokens: int | None = Field(default=None, ge=2)
@@ -96,12 +109,12 @@ class AttributionSettings(Settings):
     """Of the model's matrix products; sums are always fp32. `auto` is bf16 where that is faster and passes a trial."""
     engine: Literal["capprov", "bergson"] = "capprov"
     """`bergson` takes the gradients with stock Bergson."""
-    keep_index: bool = False
-    """Mode A: store every document's gradient, which gives probes document scores and each query its top documents."""
+    keep_index: bool | None = None
+    """The index that `ask` searches. Default: kept if small. `true` also gives probes document scores (Mode A)."""
     top_k: PositiveInt = 10
     """Length of each benchmark's list of most supporting and most opposing documents."""
     query_top_k: PositiveInt = 10
-    """The same for each query, with `keep_index`."""
+    """The same for each query, with `keep_index: true`."""
     allow_partial: bool = False
     """Aggregates the complete waves when some shards are missing, and labels every map as partial."""
     batch_tokens: PositiveInt | None = None
@@ -114,10 +127,12 @@ class AttributionSettings(Settings):
     def _defaults_that_follow(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        if any(key in data and data[key] == value for key, value in _NEED_TRACKSTAR.items()):
+        if _needs_trackstar(data):
             data = _with_defaults(data, method="trackstar")
         if data.get("method") == "trackstar":
             data = _with_defaults(data, projection_dim=16, normalization="global")
+        if data.get("method") == "behaviour":
+            data = _with_defaults(data, max_tokens=512)
         defaults = _PRECONDITIONER_DEFAULTS.get(str(data.get("method")))
         if defaults and isinstance(fit := data.get("preconditioner", {}), dict):
             data = data | {"preconditioner": _with_defaults(fit, **defaults)}

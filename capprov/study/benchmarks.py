@@ -175,8 +175,9 @@ class BenchmarkSettings(Settings):
     """A file of solved examples, used in order: in the benchmark's layout, or `{question, choices, answer}` JSONL."""
     shots_split: str | None = None
     """The split of a Hub data set that holds the solved examples."""
-    behaviour: bool = False
-    """True for examples of a behaviour that you trace. They are no test items, so documents that hold them count."""
+    behaviour: bool | Literal["likely"] = False
+    """True for examples of a behaviour: they have no accuracy, and are no test items. `likely`, the default for a few
+    replies beside a corpus of chats, still keeps them out of training data."""
     tier: Tier | None = None
     """The highest tier that the gate may give."""
     domain: str | None = None
@@ -251,7 +252,7 @@ class BenchmarkSettings(Settings):
     @property
     def is_test(self) -> bool:
         """Whether its items must stay out of training data. A variant only repeats those of its benchmark."""
-        return not (self.behaviour or self.variant_of)
+        return not (self.behaviour is True or self.variant_of)
 
     @property
     def is_template(self) -> bool:
@@ -279,6 +280,8 @@ def expand_query_sets(
         name: settings.model_copy(update={"queries": settings.queries.over(defaults)})
         for name, settings in {**benchmarks, **probes}.items()
     }
+    unjudged = {"evaluation": EvaluationSettings(enabled=False)}
+    sets |= {name: own.model_copy(update=unjudged) for name, own in sets.items() if own.behaviour}
     taken = {name.casefold() for name in sets}
     for name, own in list(sets.items()):
         for variant in queries.compare_variants:

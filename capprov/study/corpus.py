@@ -16,6 +16,7 @@ DOLMA3_LABELS = {"topic": "metadata.weborganizer_max", "format": "metadata.webor
 _AXES: tuple[AxisName, ...] = ("topic", "format")
 ID_FIELDS = ("id", "doc_id", "document_id", "_id", "uuid")
 TEXT_FIELDS = ("text", "content", "body", "document", "raw_content")
+_MOST_WHOLE, MOST_TRACED_WHOLE = 5_000, 50_000
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -260,6 +261,12 @@ class LabelSettings(Settings):
         return self._taxonomy
 
 
+def whole_corpus_quota(records: int | None, traces_behaviour: bool) -> int | None:
+    """The `docs_per_bin` that takes all of a small corpus. A sample would miss the few sources of a behaviour."""
+    most = MOST_TRACED_WHOLE if traces_behaviour else _MOST_WHOLE
+    return most if records is not None and records <= most else None
+
+
 def first_docs_per_bin(bins: int) -> int:
     """A map of few bins gets more documents in each, so that it is no noisier as a whole."""
     return max(2, min(2304 // bins, 48))
@@ -267,7 +274,7 @@ def first_docs_per_bin(bins: int) -> int:
 
 class SampleSettings(Settings):
     docs_per_bin: PositiveInt = 500
-    """Documents drawn from each bin. Default: 2,304 over all bins, from 2 to 48 in each. The paper has 10,000."""
+    """Documents drawn from each bin. Default: all of a small corpus, or else 2 to 48. The paper has 10,000."""
     tokens_per_bin: PositiveInt | None = None
     """Instead, draws from each bin until it holds this many tokens."""
     proportional_docs: PositiveInt | None = None

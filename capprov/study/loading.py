@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 
 from capprov.messages import CapprovError
 from capprov.study.base import KeyMistake, Settings
+from capprov.study.benchmarks import BenchmarkSettings
 from capprov.study.corpus import CorpusSettings
 from capprov.study.example import ExampleSettings
 from capprov.study.limits import DEEPEST_NESTING, MOST_FILE_BYTES, MOST_VALUES
@@ -95,6 +96,8 @@ class _ExampleOnly(Settings):
 class Outline(BaseModel):
     name: Name
     corpus: CorpusSettings
+    benchmarks: dict[Name, BenchmarkSettings] = {}
+    probes: dict[Name, BenchmarkSettings] = {}
 
 
 class StudyFile:

@@ -1,11 +1,11 @@
 """The top level of a study file."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, ValidationInfo, field_validator, model_validator
 
 from capprov.study.analysis import AnalysisSettings, ReportSettings
-from capprov.study.attribution import AttributionSettings, ModelSettings, PrecisionSetting
+from capprov.study.attribution import AttributionSettings, ModelSettings, PrecisionSetting, for_behaviours
 from capprov.study.base import KeyMistake, Settings
 from capprov.study.benchmarks import BenchmarkSettings, EvaluationSettings, QuerySettings, expand_query_sets
 from capprov.study.corpus import CorpusSettings, LabelSettings, SampleSettings, first_docs_per_bin
@@ -27,11 +27,11 @@ class Study(Settings):
     model: ModelSettings | None = None
     """Without one there are no gradients and no maps, and only forecasts and mixtures for a new model."""
     sample: SampleSettings = Field(default=SampleSettings(), validate_default=True)
-    attribution: AttributionSettings = AttributionSettings()
     benchmarks: dict[Name, BenchmarkSettings] = Field(min_length=1)
     """Query sets that shape the preconditioner and get a score for every document."""
     probes: dict[Name, BenchmarkSettings] = {}
     """Query sets scored from the stored bin sums, with no pass over the corpus."""
+    attribution: AttributionSettings = Field(default=AttributionSettings(), validate_default=True)
     evaluation: EvaluationSettings = Field(default=EvaluationSettings(), validate_default=True)
     queries: QuerySettings = Field(default=QuerySettings(), validate_default=True)
     analysis: AnalysisSettings = AnalysisSettings()
@@ -51,6 +51,13 @@ class Study(Settings):
         if is_chosen or sample.tokens_per_bin or sample.proportional_docs or "labels" not in info.data:
             return sample
         return sample.model_copy(update={"docs_per_bin": first_docs_per_bin(info.data["labels"].build_taxonomy().size)})
+
+    @field_validator("attribution", mode="before")
+    @classmethod
+    def _suits_the_benchmarks(cls, section: Any, info: ValidationInfo) -> Any:
+        written = {} if section is cls.model_fields["attribution"].default else section
+        traces = "benchmarks" in info.data and all(own.behaviour for own in info.data["benchmarks"].values())
+        return for_behaviours(written) if traces and isinstance(written, dict) else section
 
     @field_validator("queries", "report")
     @classmethod

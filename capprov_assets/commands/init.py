@@ -24,6 +24,9 @@ def init(
     benchmark: Annotated[
         list[str] | None, typer.Option(help="Your file, a built-in kind, or KIND=PATH. Repeat for more.")
     ] = None,
+    behaviour: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Examples of a behaviour to trace. Repeat for more.")
+    ] = None,
     group_by: Annotated[
         list[str] | None, typer.Option(metavar="FIELD", help="Map over this field, or `folder`. Twice for two axes.")
     ] = None,
@@ -41,7 +44,7 @@ def init(
 
     if study.is_dir() or not study.suffix:
         study /= _STUDY
-    own_inputs = corpus or benchmark or query_model or encoding or group_by or clusters or text_field
+    own_inputs = corpus or benchmark or behaviour or query_model or encoding or group_by or clusters or text_field
     if example and (own_inputs or model):
         raise CapprovError("--example generates its own corpus, model and benchmarks")
     if not (model or corpus):
@@ -52,7 +55,16 @@ def init(
         files = {study: STUDY_FILE.read_text()}
     else:
         files = starter_files(
-            study, corpus or [], model, query_model, benchmark or [], encoding, group_by or [], clusters, text_field
+            study,
+            corpus or [],
+            model,
+            query_model,
+            benchmark or [],
+            encoding,
+            group_by or [],
+            clusters,
+            text_field,
+            behaviour or [],
         )
     for path, text in files.items():
         if path.exists() and (path == study or path.read_bytes() != text.encode()):

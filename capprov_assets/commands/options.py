@@ -30,12 +30,12 @@ def is_study_file(path: str) -> bool:
     return path.lower().endswith((".yaml", ".yml"))
 
 
-def study_and_rest(arguments: list[str], rest: str) -> tuple[str | None, list[str]]:
-    """For `[STUDY] REST...`. Without a study file it is the built-in example."""
+def study_and_rest(arguments: list[str], rest: str | None) -> tuple[str | None, list[str]]:
+    """For `[STUDY] REST...`. Without a study file it is the built-in example. Without a `rest`, none is needed."""
     if misplaced := next(filter(is_study_file, arguments[1:]), None):
         raise CapprovError(f"give the study first, and only one: {misplaced} comes after {arguments[0]}")
     if not is_study_file(arguments[0]):
         return None, arguments
-    if len(arguments) == 1:
+    if len(arguments) == 1 and rest:
         raise CapprovError(f"give {rest} after the study")
     return arguments[0], arguments[1:]

@@ -14,6 +14,7 @@ from capprov.evaluation.prompts import query_request
 from capprov.models.tokens import encode_query
 from capprov.operations.query_preview import preview_queries
 from capprov.stages.attribution.gradients import encoded_queries
+from capprov.stages.evaluation.results import stored_queries
 from capprov.study.benchmarks import QueryStyle
 
 TEMPLATE = (
@@ -217,7 +218,7 @@ def test_the_preview_and_the_gradient_read_what_training_read(study, chat_model,
         (shown,) = preview_queries(pipeline, "mine", None, 1)
         assert (shown["input_ids"], shown["loss_mask"].index(True)) == (ids, first)
         assert shown["text_with_loss"] == "a green stone<eos>"
-    (example,) = encoded_queries(pipeline.output("benchmark_results", "mine"), tokenizer, 128)["0"]
+    (example,) = encoded_queries(stored_queries(pipeline.output("benchmark_results", "mine")), tokenizer, 128)["0"]
     assert (example.ids, example.first_label) == (ids, first)
 
 

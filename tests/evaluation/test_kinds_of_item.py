@@ -18,6 +18,7 @@ from capprov.evaluation.metrics import chance_level
 from capprov.evaluation.prompts import evaluation_request, query_request
 from capprov.operations.query_preview import preview_queries
 from capprov.stages.attribution.gradients import encoded_queries
+from capprov.stages.evaluation.results import stored_queries
 from capprov.study.benchmarks import QueryStyle
 
 BLANK = {"prompt": "the friend finds a _ under the window.", "choices": ["stone", "green river"], "answer": 1}
@@ -101,7 +102,7 @@ def test_each_choice_of_a_blank_is_judged_by_the_likelihood_of_the_rest(own, tin
 def test_a_blanks_margin_is_against_the_same_rest_after_the_wrong_choice(study, tiny_model):
     pipeline, _ = study([BLANK], "benchmark_results", queries={"objective": "margin"})
     tokenizer, results = load(tiny_model)[1], pipeline.output("benchmark_results", "mine")
-    examples = encoded_queries(results, tokenizer, 64)["0"]
+    examples = encoded_queries(stored_queries(results), tokenizer, 64)["0"]
     split = [(one.ids[: one.first_label], one.ids[one.first_label :]) for one in examples]
     assert [tuple(map(tokenizer.decode, parts)) for parts in split] == FILLED[::-1]
     (shown,) = preview_queries(pipeline, "mine", None, 1)

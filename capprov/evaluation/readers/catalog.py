@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
 from capprov.evaluation.items import SHOTS_KEPT, Item, ItemSet
 from capprov.evaluation.readers import layouts
 from capprov.evaluation.readers.answers import counts_from_one
+from capprov.evaluation.readers.behaviours import MOST_EXAMPLES, are_a_few_replies, names_unwanted_replies, to_example
 from capprov.evaluation.readers.cells import required_text
 from capprov.evaluation.readers.choices import without_letters
 from capprov.evaluation.readers.columns import is_text, to_item
@@ -31,6 +33,7 @@ def read_catalogued(settings: BenchmarkSettings, held: Sequence[Row] = ()) -> It
     rows = within_limits(held or _rows(kind, settings, settings.split or [kind.split]))
     if is_own := kind.make_item is to_item:
         settings = settings.model_copy(update={"columns": _completed_mapping(rows, settings.columns)})
+        kind = replace(kind, make_item=to_example) if settings.behaviour else kind
     items, left_out = _make_items(kind, settings, rows)
     notes = [] if kind.tried else ["Its column mapping has not been tried on the real files: check `capprov query`."]
     if is_own:
@@ -49,6 +52,15 @@ def read_catalogued(settings: BenchmarkSettings, held: Sequence[Row] = ()) -> It
     protocol = replace(kind.protocol, direct_answer=False) if items and items[0].is_text else kind.protocol
     unread = unread_columns(rows, items, settings.columns) if is_own else ()
     return ItemSet(tuple(items), tuple(shots), protocol, notes=tuple(notes), unread_columns=unread)
+
+
+def shows_a_behaviour(settings: BenchmarkSettings, among_chats: bool, held: Sequence[Row] = ()) -> bool:
+    """Whether a user's rows name unwanted replies, or are a few replies beside a corpus of chats."""
+    rows = held or list(islice(_rows(KINDS[settings.kind], settings, ["test"]), MOST_EXAMPLES + 1))
+    if any(map(names_unwanted_replies, rows)):
+        return True
+    as_examples = settings.model_copy(update={"behaviour": True})
+    return among_chats and are_a_few_replies(read_catalogued(as_examples, rows).items)
 
 
 def _completed_mapping(rows: Sequence[Row], columns: Columns) -> Columns:
@@ -107,7 +119,7 @@ def _make_items(kind: Kind, settings: BenchmarkSettings, rows: Sequence[Row]) ->
                 row.refuse(f"the id {query_id!r} is also at {places[query_id]}. Name a unique column in columns.id.")
             places[query_id] = row.place
             items.append(replace(item, query_id=query_id, subset=item.subset or question.subset or part))
-    return items if kind.make_item is to_item else _without_letters(items), left_out
+    return items if kind.make_item in (to_item, to_example) else _without_letters(items), left_out
 
 
 def _without_letters(items: list[Item]) -> list[Item]:
@@ -169,7 +181,11 @@ def _named_shots(kind: Kind, settings: BenchmarkSettings, path: str) -> list[Ite
     files = find_files(path)
     records = file_rows(files[0], encoding=settings.encoding)
     first = next(records, None) if ".jsonl" in files[0] or files[0].endswith(".parquet") else None
-    if kind.make_item is not to_item and first and {"question", "choices", "answer"} <= first.record.keys():
+    if (
+        kind.make_item not in (to_item, to_example)
+        and first
+        and {"question", "choices", "answer"} <= first.record.keys()
+    ):
         kind, settings = KINDS["jsonl"], settings.model_copy(update={"columns": Columns()})
     if kind.layout is layouts.mmlu:
         rows = within_limits(

@@ -62,7 +62,7 @@ def unread_columns(rows: Sequence[Row], items: Sequence[Item], columns: Columns)
     looked_at = range(0, len(rows), len(rows) // _ROWS_LOOKED_AT + 1)
     counts: Counter[str] = Counter()
     for position in looked_at:
-        read = f"{_words(items[position])}\n{items[position].rationale}"
+        read = f"{_words(items[position])}\n{items[position].rationale}\n{items[position].preferred}"
         for name, value in rows[position].record.items():
             if spelling(name) not in skipped and not is_chat(unpacked(value)):
                 # Only its end is looked for, since a choice may have lost its letter.

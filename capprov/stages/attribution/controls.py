@@ -17,7 +17,7 @@ from capprov.stages.attribution.gradients import encoded_queries
 from capprov.stages.attribution.kronecker import WhitenedSketch
 from capprov.stages.attribution.method import Method
 from capprov.stages.evaluation.items import Benchmarks, query_set_key
-from capprov.stages.evaluation.results import BenchmarkResults, following_documents
+from capprov.stages.evaluation.results import BenchmarkResults, following_documents, stored_queries
 from capprov.stages.models import ModelPins, Preflight, pinned_model
 
 TEMPLATES_FILE = "templates.safetensors"
@@ -66,7 +66,8 @@ class Controls(Stage):
         rows, templates = [], {}
         for name in tracked("Controls", self.names, "benchmarks"):
             tokenizer, engine = load_tokenizer(self._model(name)), self.sketch.load_engine(self._model(name))
-            queries = list(encoded_queries(self.results[query_set_key(name)], tokenizer, self.max_tokens).values())
+            stored = stored_queries(self.results[query_set_key(name)])
+            queries = list(encoded_queries(stored, tokenizer, self.max_tokens).values())
             golds = [gold for gold, *_ in queries[:: -(-len(queries) // CONTROL_QUERIES) or 1]]
             with matmul_precision(engine.precision):
                 total = sum(one.total for one in Scorer(engine.model).score(golds))

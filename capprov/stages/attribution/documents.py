@@ -27,7 +27,7 @@ from capprov.stages.evaluation.items import query_set_key
 from capprov.stages.models import ModelPins, Preflight, pinned_model
 from capprov.store import Output
 
-REPEATS_FILE = "repeats.json"
+REPEATS_FILE, INDEX_FOLDER = "repeats.json", "index"
 
 
 class ShardScores(Stage):
@@ -64,6 +64,11 @@ class ShardScores(Stage):
             "vectors_code": QueryVectors.version,
         }
 
+    @stands_for(keep_index)
+    def _index(self) -> Recipe:
+        """A stated index is kept up to date. The default one is not worth scoring a shard again."""
+        return {"keep_index": bool(self.keep_index)}
+
     def usable(self, missing: list[str]) -> list[str]:
         """With `allow_partial`, the shards of the complete waves."""
         broken = set(map(wave_of, missing))
@@ -81,6 +86,7 @@ class ShardScores(Stage):
         import torch
         from safetensors.torch import save_file
 
+        from capprov.attribution.index import is_kept
         from capprov.attribution.passes import GradientPass, document_windows
         from capprov.attribution.scoring import ShardScorer
 
@@ -90,11 +96,12 @@ class ShardScores(Stage):
         engine = self.sketch.load_engine(pin)
         bins, ranks = documents["bin_id"].to_pylist(), documents["rank"].to_pylist()
         metric = self.method.metric(engine.device.type)
-        scorer = ShardScorer(metric, means.to(engine.device), bins, ranks, keep=self.keep_index)
+        keep = is_kept(self.keep_index, self.manifest.output.facts["documents"], means[0].numel())
+        scorer = ShardScorer(metric, means.to(engine.device), bins, ranks, keep)
         work = GradientPass(f"Scoring {self.key}", "documents", len(documents), scorer.totals, scorer.update)
         reader = self.reading.reader(pin, self.max_tokens)
         windows = document_windows(self.working_set.output.file(DOCUMENTS_FILE), reader)
-        facts = work.run(engine, windows, out / "index" if self.keep_index else None, self.own.checkpoints)
+        facts = work.run(engine, windows, out / INDEX_FOLDER if keep else None, self.own.checkpoints)
         scores = scorer.totals["scores"]  # [documents, benchmarks, projections]
         save_file({"scores": scores, "digests": torch.from_numpy(work.digests)}, out / "scores.safetensors")
         save_file(scorer.bin_sums(), out / "bin_sums.safetensors")

@@ -1,13 +1,17 @@
 """The stage that scores each benchmark's strongest documents again, without the sketch."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 
 from capprov.attribution.tables import write_extremes
 from capprov.graph import STUDY, Facts, Input, Partitions, Recipe, Setting, Stage, Uses, stands_for
 from capprov.models.loading import device, load_model, load_tokenizer
+from capprov.models.pins import ModelPin
+from capprov.models.tokens import Example
 from capprov.schemas.attribution import EXACT_SCORES, LONGEST_EXCERPT, TOP_DOCUMENTS
 from capprov.stages.attribution.documents import DocumentScores, ScoredTexts
 from capprov.stages.attribution.gradients import QueryGradients, encoded_queries
@@ -15,7 +19,7 @@ from capprov.stages.attribution.kronecker import WHITENING_FILE, WhitenedProject
 from capprov.stages.attribution.method import Method
 from capprov.stages.corpus.reading import Reading
 from capprov.stages.evaluation.items import query_set_key, query_set_name
-from capprov.stages.evaluation.results import BenchmarkResults
+from capprov.stages.evaluation.results import BenchmarkResults, stored_queries
 from capprov.stages.models import ModelPins, pinned_model, scored_modules
 from capprov.study import Study
 from capprov.study.attribution import Precision, PrecisionSetting
@@ -27,6 +31,48 @@ CANDIDATES = 3
 def exact_precision(written: PrecisionSetting) -> Precision:
     """Never bf16 under `auto`: the strongest documents differ by so little that its rounding would order them."""
     return "fp32" if written == "auto" else written
+
+
+def exact_parts(
+    sketch: WhitenedSketch,
+    method: Method,
+    pins: tuple[ModelPin, ModelPin],
+    name: str,
+    queries: Mapping[str, Sequence[Example]],
+    documents: Mapping[str, Example],
+) -> tuple[np.ndarray, int]:
+    """The scores' parts [documents, tokens], and how many tokens were read. The first pin is the queries' model."""
+    import torch
+    from safetensors.torch import load_file
+
+    from capprov.attribution.exact import DocumentDots, Query, QuerySum
+    from capprov.attribution.kronecker import Whitening
+    from capprov.attribution.passes import GradientPass, example_windows
+
+    modules, where, precision = scored_modules(sketch.shapes), device(), exact_precision(sketch.written_precision)
+    whitening = Whitening(load_file(sketch.fitted.output.file(WHITENING_FILE), where.type))
+    total = [torch.zeros(module.outputs, module.inputs, device=where) for module in modules]
+    asked = [Query(gold.ids, gold.first_label, distractors) for gold, *distractors in queries.values()]
+    longest = max((len(example.ids) for example in documents.values()), default=1)
+    parts, tokens = torch.zeros(len(documents), longest, device=where), 0
+
+    def keep(rows: torch.Tensor, dots: torch.Tensor) -> None:
+        parts[rows] = dots / len(asked)
+
+    asking = partial(QuerySum, normalize=bool(method.query_metric().normalization))
+    reading = partial(DocumentDots, longest=longest)
+    for pin, loop, unit, names, examples, update in (
+        (pins[0], asking, "queries", [f"query {id!r} of {name}" for id in queries], asked, lambda *_: None),
+        (pins[1], reading, "documents", [f"document {id!r}" for id in documents], list(documents.values()), keep),
+    ):
+        model = load_model(pin, precision)
+        engine = sketch.engine_for(model, loop(model, modules, whitening, total), precision)
+        if examples is asked:  # each brings its distractors into the batch
+            engine.batch_tokens = max(engine.batch_tokens // max(map(len, queries.values())), 1)
+        work = GradientPass(f"Exact gradients for {name}", unit, len(examples), {}, update)
+        tokens += work.run(engine, example_windows(names, examples))["tokens"]
+        del model, engine  # before the other model loads
+    return parts.cpu().numpy(), tokens
 
 
 class ExactScores(Stage):
@@ -75,49 +121,17 @@ class ExactScores(Stage):
         write_extremes(self.scores.output.file("document_scores.parquet"), candidates, CANDIDATES * self.top_k, name)
         chosen = {row["doc_id"]: row for row in pq.read_table(candidates).to_pylist()}
         documents = list(self.texts.read(f"Reading candidates of {name}", lambda row: row["doc_id"] in chosen))
-        exact, tokens = self._score(name, {row["doc_id"]: row["text"] for row in documents})
-        reader = self.reading.reader(pinned_model(self.pins, "documents"), self.max_tokens)
+        asking, reading = (pinned_model(self.pins, role) for role in (self.sets[name].model_role, "documents"))
+        queries = encoded_queries(stored_queries(self.results[self.key]), load_tokenizer(asking), self.query_tokens)
+        reader, ids = self.reading.reader(reading, self.max_tokens), [row["doc_id"] for row in documents]
+        examples = dict(zip(ids, reader.examples(ids, [row["text"] for row in documents]), strict=True))
+        parts, tokens = exact_parts(self.sketch, self.method, (asking, reading), name, queries, examples)
         rows = [
             chosen[row["doc_id"]]
             | {"score": score, "sketched_score": chosen[row["doc_id"]]["score"], "url": row["url"]}
             | {"excerpt": reader.stretch(row["doc_id"], row["text"]).strip()[:LONGEST_EXCERPT]}
-            for row, score in zip(documents, exact, strict=True)
+            for row, score in zip(documents, parts.sum(1).tolist(), strict=True)
         ]
         self.write_tables(out, exact_scores=rows)
         write_extremes(out / "exact_scores.parquet", out / "top_documents.parquet", self.top_k)
         return {"documents": len(rows), "tokens": tokens}
-
-    def _score(self, name: str, texts: dict[str, str]) -> tuple[list[float], int]:
-        """Also counts the tokens that the models read."""
-        import torch
-        from safetensors.torch import load_file
-
-        from capprov.attribution.exact import DocumentDots, Query, QuerySum
-        from capprov.attribution.kronecker import Whitening
-        from capprov.attribution.passes import GradientPass, example_windows
-
-        modules, where = scored_modules(self.sketch.shapes), device()
-        whitening = Whitening(load_file(self.sketch.fitted.output.file(WHITENING_FILE), where.type))
-        total = [torch.zeros(module.outputs, module.inputs, device=where) for module in modules]
-        asking, reading = (pinned_model(self.pins, role) for role in (self.sets[name].model_role, "documents"))
-        stored = encoded_queries(self.results[self.key], load_tokenizer(asking), self.query_tokens)
-        queries = [Query(gold.ids, gold.first_label, distractors) for gold, *distractors in stored.values()]
-        documents = self.reading.reader(reading, self.max_tokens).examples(list(texts), list(texts.values()))
-        scores, tokens = torch.zeros(len(documents), device=where), 0
-
-        def keep(rows: torch.Tensor, dots: torch.Tensor) -> None:
-            scores[rows] = dots.sum(1) / len(queries)
-
-        query_sum = partial(QuerySum, normalize=bool(self.method.query_metric().normalization))
-        for pin, loop, unit, names, examples, update in (
-            (asking, query_sum, "queries", [f"query {id!r} of {name}" for id in stored], queries, lambda *_: None),
-            (reading, DocumentDots, "documents", [f"document {id!r}" for id in texts], documents, keep),
-        ):
-            model = load_model(pin, self.precision)
-            engine = self.sketch.engine_for(model, loop(model, modules, whitening, total), self.precision)
-            if examples is queries:  # each brings its distractors into the batch
-                engine.batch_tokens = max(engine.batch_tokens // max(map(len, stored.values())), 1)
-            work = GradientPass(f"Exact gradients for {name}", unit, len(examples), {}, update)
-            tokens += work.run(engine, example_windows(names, examples))["tokens"]
-            del model, engine  # before the other model loads
-        return scores.tolist(), tokens

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -57,7 +59,7 @@ class QueryGradients(Stage):
         from capprov.attribution.queries import query_gradients
 
         name, results = self.label["name"], self.results.output
-        queries = encoded_queries(results, load_tokenizer(self._model), self.max_tokens)
+        queries = encoded_queries(stored_queries(results), load_tokenizer(self._model), self.max_tokens)
         if not queries:
             raise CapprovError(f"{name}: every query has fewer than two tokens, so none has a gradient")
         engine = self.sketch.load_engine(self._model)
@@ -70,17 +72,25 @@ class QueryGradients(Stage):
         return facts | {"queries": len(queries), "excluded": results.facts["queries"] - len(queries)}
 
 
-def encoded_queries(results: Output, tokenizer: Any, max_tokens: int) -> dict[str, list[Example]]:
+def encoded_queries(queries: list[dict[str, Any]], tokenizer: Any, max_tokens: int) -> dict[str, list[Example]]:
     """By id, each query that has a loss: its gold answer, and then any distractors."""
     encoded = {}
-    for query in stored_queries(results):
+    for query in queries:
         wrong = query.get("distractors", ())
         prompts = [query["prompt"], *query.get("distractor_prompts", [query["prompt"]] * len(wrong))]
-        encoded[query["query_id"]] = [
+        gold, *others = (
             encode_query(tokenizer, prompt, completion, max_tokens, "is_text" in query)
             for prompt, completion in zip(prompts, [query["completion"], *wrong], strict=True)
-        ]
+        )
+        others = [_weighted(one, gold) for one in others] if "is_contrast" in query else others
+        encoded[query["query_id"]] = [gold, *others]
     return {query_id: own for query_id, own in encoded.items() if all(example.labelled for example in own)}
+
+
+def _weighted(preferred: Example, unwanted: Example) -> Example:
+    """A preferred reply is there to cancel what the two share. One in other words would only add its own."""
+    first, second = (one.ids[one.first_label :] for one in (preferred, unwanted))
+    return replace(preferred, weight=SequenceMatcher(None, first, second, autojunk=False).ratio() ** 2)
 
 
 def stored_gradients(output: Output) -> Iterator[tuple[Tensor, Tensor]]:

@@ -138,3 +138,9 @@ class Step(Kronecker):
     """The same fit on fewer layers, for what a little more training does to the queries' loss."""
 
     name = "step"
+
+
+class Behaviour(Kronecker):
+    """The same fit for a softened model, which still has gradients for what it has learnt by heart."""
+
+    name = "behaviour"

@@ -16,7 +16,7 @@ from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, sta
 from capprov.messages import tracked
 from capprov.models.loading import device, release_model
 from capprov.schemas import attribution as schemas
-from capprov.stages.attribution.documents import ScoredShards
+from capprov.stages.attribution.documents import INDEX_FOLDER, ScoredShards
 from capprov.stages.attribution.gradients import QueryGradients, QueryVectors, stored_gradients
 from capprov.stages.attribution.left_out import LeftOutSums
 from capprov.stages.attribution.method import Method
@@ -136,7 +136,7 @@ class IndexScores(_AgainstStoredVectors):
         import torch
         from safetensors.torch import load_file
 
-        from capprov.attribution.passes import read_parts
+        from capprov.attribution.index import read_index
         from capprov.attribution.scoring import Extremes, dots
 
         release_model()
@@ -151,8 +151,7 @@ class IndexScores(_AgainstStoredVectors):
             for key in tracked(f"Index against {name}", shards.keys, "shards"):
                 documents = self.scored.documents(key)
                 scores = torch.zeros(len(documents), len(mean))
-                for rows, stored in read_parts(shards[key].folder("index")):
-                    vectors = stored.to(where)
+                for rows, vectors in read_index(shards[key].folder(INDEX_FOLDER), mean):
                     scores[rows] = dots(vectors, mean[None])[:, 0].cpu()
                     by_query = dots(queries, vectors).mean(-1)
                     for side in sides.values():

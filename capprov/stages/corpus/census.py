@@ -153,6 +153,11 @@ class StoredCounts:
         frequencies, mean = smoothed_frequencies(self._counts[:, terms], self.words, tokens)
         return WordModel.of_benchmark(frequencies, mean, self.occurrences[name][terms])
 
+    def term_weights(self, name: str) -> np.ndarray:
+        """For the query set's own terms, in their order."""
+        terms = np.flatnonzero(self.occurrences[name])
+        return census.term_weights(self.occurrences[name][terms], self._counts[:, terms].sum(0), self.words.sum())
+
     def general_model(self, tokens: sparse.csr_array, natural: np.ndarray) -> WordModel:
         return WordModel.of_corpus(smoothed_frequencies(self._counts[:, self._common], self.words, tokens)[0], natural)
 

@@ -64,7 +64,7 @@ class BenchmarkItems(Stage):
     @stands_for(sets)
     def _source(self) -> Recipe:
         name = query_set_name(self.sets, self.key)
-        later = {"behaviour", "tier", "domain", "capability", "evaluation", "queries", "original"}
+        later = {"tier", "domain", "capability", "evaluation", "queries", "original"}
         source = {"name": name, "source": self.sets[name].model_dump(mode="json", exclude=later)}
         return source | ({"template": True} if self.sets[name].is_template else {})
 
@@ -88,6 +88,10 @@ class BenchmarkItems(Stage):
         is_own = settings.kind in (*FILE_KINDS, "hub") and not settings.variant_of
         for note in (*data.notes, *(doubts_about_text(data, settings.columns) if is_own else ())):
             console.print(f"{name}: {note}")
+        if settings.behaviour and not settings.variant_of:
+            contrasts = sum(bool(item.preferred) for item in data.items)
+            against = f" Unwanted replies that are set against a preferred one: {contrasts:,}." * bool(contrasts)
+            console.print(f"{name}: its items are examples of a behaviour, which have no accuracy to judge.{against}")
         if len(data.items) == settings.limit and "limit" not in settings.model_fields_set and not settings.variant_of:
             console.print(f"{name}: {settings.limit} items are drawn. Set its `limit` for more, or to null for all.")
         (out / _ITEMS_FILE).write_bytes(ITEM_SET.dump_json(data))

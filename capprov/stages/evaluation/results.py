@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from capprov.evaluation.gate import Measure, Ruling, all_measures, constant_answer_score, measure, rule
 from capprov.evaluation.items import LOSS, Benchmark, Outcome
-from capprov.evaluation.prompts import query_request, query_template
+from capprov.evaluation.prompts import query_rows, query_template
 from capprov.graph import STUDY, Facts, Input, Reader, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import console
 from capprov.models.loading import load_model, load_tokenizer, matmul_precision
@@ -109,16 +109,7 @@ class BenchmarkResults(Stage):
 
             with matmul_precision(precision := precision or self.auto.resolve(self.reasoning_precision)):
                 benchmark = with_reasoning(benchmark, style, load_model(pin, precision), load_tokenizer(pin))
-        tokenizer = load_tokenizer(pin) if query_template(style) else None
-        queries = []
-        for item in benchmark.items:
-            request = query_request(benchmark, item, style, tokenizer)
-            texts: dict[str, Any] = {"prompt": request.context, "completion": request.completion}
-            if style.objective == "margin":
-                prompts, texts["distractors"] = zip(*request.distractors, strict=True)
-                texts |= {"distractor_prompts": prompts} if request.contexts else {}
-            queries.append({"benchmark": benchmark.name, "query_id": item.query_id, "subset": item.subset, **texts})
-        return benchmark, queries
+        return benchmark, query_rows(benchmark, style, load_tokenizer(pin) if query_template(style) else None)
 
     def build(self, out: Path) -> Facts:
         name = query_set_name(self.benchmarks.sets, self.key)
@@ -155,6 +146,8 @@ class BenchmarkResults(Stage):
             facts["truncated"] = sum(outcome.truncated for outcome in outcomes)
         if benchmark.items[0].is_text:  # they are cut otherwise than a query with the same words
             facts["texts"], asked = len(queries), [*asked, ["texts"]]
+        if "is_contrast" in queries[0]:
+            facts["contrasts"], asked = sum(map(bool, distractors)), [*asked, ["contrasts"]]
         if chats := [query["query_id"] for query in queries if isinstance(query["prompt"], Templated)]:
             (out / _CHATS_FILE).write_text(json.dumps(chats))
             asked.append(chats)
@@ -162,13 +155,9 @@ class BenchmarkResults(Stage):
 
 
 def stored_queries(results: Output) -> list[dict[str, Any]]:
-    """The rows of `benchmark_queries`. Under the objective `margin`, each also has its `distractors`.
-
-    Those that fill a blank follow their own `distractor_prompts`. A plain text has `is_text`.
-    """
-    queries = results.table("benchmark_queries").to_pylist()
-    if results.facts.get("texts"):
-        return [query | {"is_text": True} for query in queries]
+    """As `query_rows` gave them."""
+    kinds = {f"is_{kind}": True for kind in ("text", "contrast") if f"{kind}s" in results.facts}
+    queries = [query | kinds for query in results.table("benchmark_queries").to_pylist()]
     if _CHATS_FILE in results.names:
         chats = set(json.loads(results.file(_CHATS_FILE).read_text()))
         for query in queries:
@@ -203,6 +192,7 @@ class BenchmarkGate(Stage):
         return {
             "metrics": [self.benchmarks[name].metric for name in sets],
             "sets": [[self.results[query_set_key(name)], name in self.not_probes, sets[name].tier] for name in sets],
+            **({"behaviours": traced} if (traced := [name for name in sets if sets[name].behaviour]) else {}),
         }
 
     def build(self, out: Path) -> Facts:
@@ -210,6 +200,7 @@ class BenchmarkGate(Stage):
         for name, settings in self.benchmarks.sets.items():
             benchmark, outcomes = self.benchmarks[name], self._outcomes(name)
             protocol, metric = benchmark.data.protocol, benchmark.data.recorded_metric or benchmark.metric
+            metric = LOSS if settings.behaviour else metric
             if metric == LOSS:
                 accuracy = Measure(metric, None, len(benchmark.items), None)
                 ruling = Ruling(None, settings.tier or "main", None)
