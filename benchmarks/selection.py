@@ -13,8 +13,8 @@ from retraining_truth import PAGES_IN_A_MIXTURE
 from scipy import sparse
 from scipy.sparse.linalg import lsqr
 
+from capprov.exports.selection import with_word_scores
 from capprov.files.words import words_of
-from capprov.graph.pipeline import Pipeline
 
 SAMPLE = 2304
 """As many as a study draws by default."""
@@ -33,9 +33,8 @@ def fitted_to_sample(texts, scores):
 
 def measure(options):
     trials = Trials(options)
-    pages, study = trials.world.corpus, trials.pipeline.study
-    ranking = study.model_copy(update={"analysis": study.analysis.model_copy(update={"rank_corpus": True})})
-    (pipeline := Pipeline(ranking, trials.pipeline.store, trials.pipeline.known_stages)).run("word_scores")
+    pages, pipeline = trials.world.corpus, with_word_scores(trials.pipeline)
+    pipeline.run("word_scores")
     texts, singles = trials.world.tokenizer.batch_decode([page["ids"] for page in pages]), Groups(np.arange(len(pages)))
 
     def scores(table, target):

@@ -78,7 +78,8 @@ def select_records(pipeline: Pipeline, target: str, keep: object, drop: object, 
     require_apart_from_inputs(pipeline, [folder, folder / "records.jsonl"])
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CapprovError(f"{out} exists and is no empty folder. Name a new one for the records.")
-    records, (ranked_by, views) = CleanRecords(pipeline), _scores(pipeline, target)
+    ranked_by, views = _scores(pipeline, target)
+    records = CleanRecords(pipeline)
     views |= {"firsts": pipeline.table_files("dedup_manifest"), "labels": pipeline.table_files("corpus_manifest")}
     with connect(views, pipeline.store.root) as db, published(folder) as draft:
         db.execute("CREATE VIEW IF NOT EXISTS holding AS SELECT '' AS doc_id LIMIT 0")
@@ -117,16 +118,22 @@ def _scores(pipeline: Pipeline, target: str) -> tuple[str, dict[str, list[Path]]
         if scored >= _ENOUGH_SCORED * documents:
             if scored < documents:
                 console.print(f"{why}. The others are never among the top.")
-            pipeline.run("contamination")
+            pipeline.build("contamination")
             files = pipeline.table_files("document_scores" if target in study.benchmarks else "probe_scores")
             return "gradients", {"scores": files, "holding": pipeline.table_files("contamination")}
     elif study.model:
         why = "A probe has no score for each document"
     console.print(f"{why}, so all are ranked by their words. That finds shared words, and nothing else.")
-    ranking = study.model_copy(update={"analysis": study.analysis.model_copy(update={"rank_corpus": True})})
-    pipeline = Pipeline(ranking, pipeline.store, pipeline.known_stages, pipeline.file, pipeline.refusal)
-    pipeline.run(WordScores.name)
-    return "words", {"scores": pipeline.table_files(WordScores.name)}
+    (ranking := with_word_scores(pipeline)).run(WordScores.name)
+    pipeline.refresh()  # that run may have seen a newer corpus
+    return "words", {"scores": ranking.table_files(WordScores.name)}
+
+
+def with_word_scores(pipeline: Pipeline) -> Pipeline:
+    """The same study with `analysis.rank_corpus`, whose partitions a cluster may have built already."""
+    analysis = pipeline.study.analysis.model_copy(update={"rank_corpus": True})
+    study = pipeline.study.model_copy(update={"analysis": analysis})
+    return Pipeline(study, pipeline.store, pipeline.known_stages, pipeline.file, pipeline.refusal)
 
 
 def _fates(db: duckdb.DuckDBPyConnection, scan: list[Path], count: int, keeps: bool) -> Iterator[pa.Table]:

@@ -162,6 +162,10 @@ class CorpusCosts:
         choosing = self.looked_at / _ROWS_PER_SECOND["draw_candidates"]
         yield replace(cost, seconds=(cost.seconds or 0) + choosing + text / _COUNTED_BYTES_PER_SECOND)
         yield StageCost("word_counts", 1, documents, seconds=text / _COUNTED_BYTES_PER_SECOND)
+        if self.study.analysis.rank_corpus:
+            sets, text = len(self.study.query_sets), self.documents * self.corpus.mean_text_bytes
+            cost = self._reading("word_scores", self.documents, self.documents * sets * (self.ids.zstd + 8), False)
+            yield replace(cost, seconds=(cost.seconds or 0) + (2 + sets) * text / _COUNTED_BYTES_PER_SECOND)
 
     def _texts(self) -> Iterator[StageCost]:
         sample = self.sample

@@ -182,8 +182,6 @@ class Pipeline(pipeline.Pipeline):
         """
         from capprov.exports.selection import select_records
 
-        if not self.study.model:
-            self.run("corpus_manifest")
         with self._needing_results():
             return select_records(self, target, keep, drop, Path(out).expanduser())
 

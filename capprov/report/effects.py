@@ -18,24 +18,25 @@ def _within(region: Region, rows: list[Row], column: str) -> float | None:
     return fmean(values) if (values := known(own, column)) else None
 
 
-def _in_items(inputs: ReportInputs, name: str, score: float | None) -> float | None:
+def in_items(inputs: ReportInputs, name: str, score: float | None) -> float | None:
     """As a share of what one of the query set's items scores for the others."""
     scales = [scale for scale in known(inputs.rows("item_scores", benchmark=name), "item_score") if scale > 0]
     return score / scales[0] if scales and score is not None else None
 
 
 def effect_of(inputs: ReportInputs, name: str, region: Region) -> float | None:
-    return _in_items(inputs, name, _within(region, inputs.rows("bin_intervals", benchmark=name), "mean_score"))
+    return in_items(inputs, name, _within(region, inputs.rows("bin_intervals", benchmark=name), "mean_score"))
 
 
-def _unlearnt(inputs: ReportInputs, name: str) -> Row | None:
+def unlearnt(inputs: ReportInputs, name: str) -> Row | None:
+    """Its row of `controls`, if the model does no better on it than a blind guess."""
     rows = inputs.rows("controls", benchmark=name)
     return next((row for row in rows if row["loss"] > _LEARNT * row["blind_loss"]), None)
 
 
 def taught_regions(inputs: ReportInputs, name: str) -> list[Region]:
     """The named regions whose effect is not known to be negligible."""
-    if _unlearnt(inputs, name):
+    if unlearnt(inputs, name):
         return []
     effects = ((region, effect_of(inputs, name, region)) for region in named_regions(inputs, name))
     return [region for region, effect in effects if effect is None or effect >= _LEAST_EFFECT]
@@ -43,12 +44,12 @@ def taught_regions(inputs: ReportInputs, name: str) -> list[Region]:
 
 def why_nothing_teaches(inputs: ReportInputs, name: str) -> str | None:
     """None if a region teaches it, or if the noise leaves that open."""
-    if row := _unlearnt(inputs, name):
+    if row := unlearnt(inputs, name):
         return (
             f"The model has not learnt it: its loss is {row['loss']:.1f} nats a token, and a blind guess has "
             f"{row['blind_loss']:.1f}. The map shows only resemblance."
         )
-    highest = _in_items(inputs, name, max(known(inputs.rows("bin_intervals", benchmark=name), "high"), default=None))
+    highest = in_items(inputs, name, max(known(inputs.rows("bin_intervals", benchmark=name), "high"), default=None))
     is_small = named_regions(inputs, name) or (highest is not None and highest < _LEAST_EFFECT)
     if is_small and not taught_regions(inputs, name):
         return f"No region clearly scores {_LEAST_EFFECT:.0%} of what the items do for each other."
@@ -77,8 +78,8 @@ def effect_text(inputs: ReportInputs, name: str, region: Region | None) -> str:
     if not (scores := known(inputs.rows("bin_intervals", benchmark=name), "mean_score")):
         return "No bin has a score."
     size = "Its size is unknown, since that takes several items that score for each other."
-    if (own := effect_of(inputs, name, region) if region else _in_items(inputs, name, max(scores))) is not None:
-        first, average = (number(value, ".1%") for value in (own, _in_items(inputs, name, fmean(scores))))
+    if (own := effect_of(inputs, name, region) if region else in_items(inputs, name, max(scores))) is not None:
+        first, average = (number(value, ".1%") for value in (own, in_items(inputs, name, fmean(scores))))
         which = "first" if region else "highest bin"
         size = f"The {which} scores {first} of what the items do for each other, and the average {average}."
     if not (region and (rivals := rival_scores(inputs, name, region))):

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from capprov.report.confounds import length_confound, template_share
 from capprov.report.effects import (
@@ -16,6 +16,7 @@ from capprov.report.effects import (
 from capprov.report.forgetting import Ruling, ruling
 from capprov.report.regions import Region, by_level
 from capprov.report.sections import ReportInputs, markdown_text
+from capprov.report.sources import documents_effect, documents_text, named_documents
 from capprov.report.trust import LEVELS, blind_spots, level_rows, remedy, rest_text, unmeasured_text
 from capprov.report.wording import grade, listing, printable
 from capprov.schemas.rows import Row
@@ -26,6 +27,8 @@ class Verdict:
     benchmark: str
     regions: dict[str, list[Region]]
     """By heading, the finest level first."""
+    documents: str
+    """Names those that stand out, if any do."""
     support: str
     effect: str
     measures: Row
@@ -41,7 +44,7 @@ class Verdict:
     @property
     def answers(self) -> dict[str, str]:
         return {
-            "Supported by": self.support,
+            "Supported by": f"{self.documents} {self.support}".strip(),
             "Effect": self.effect,
             "Trust": f"{grade(self.trust)}. {self.why}",
             "Unlearning": f"{grade(self.unlearning.verdict)}. {self.unlearning.evidence}".strip(),
@@ -69,6 +72,27 @@ class Verdict:
 
 
 def verdict_of(inputs: ReportInputs, name: str) -> Verdict:
+    verdict, top = _of_regions(inputs, name), named_documents(inputs, name)
+    verdict = replace(verdict, documents=documents_text(inputs, top)) if top else verdict
+    if not inputs.study.benchmarks[name].behaviour:
+        return verdict
+    if not (top or verdict.regions):
+        advice = "Give more examples, in other words. The model may also have had it before it read this corpus."
+        return replace(verdict, support=f"No document stands out. {verdict.support}", next_study=advice)
+    if top:
+        why = "They stand far above the rest, but a document that only shares their wording can be among them."
+        support, effect = verdict.support * bool(verdict.regions), documents_effect(inputs, name, top)
+        verdict = replace(verdict, support=support, effect=effect, trust="tentative", why=why)
+    command = _command(inputs, "select", "--target", name, "--drop", "N", "--out", "DIR")
+    study, data = "Read the top documents, in the report or with capprov ask.", "Train again without them:"
+    return replace(verdict, next_study=study, next_data=data, command=command)
+
+
+def _command(inputs: ReportInputs, name: str, *options: str) -> str:
+    return shlex.join(["capprov", name, *["STUDY"] * (not inputs.study.example), *options])
+
+
+def _of_regions(inputs: ReportInputs, name: str) -> Verdict:
     regions, tested = taught_regions(inputs, name), ruling(inputs, name)
     (grid,) = inputs.rows("map_reliability", benchmark=name, level="grid")
     first, nothing = next(iter(regions), None), why_nothing_teaches(inputs, name)
@@ -82,7 +106,7 @@ def verdict_of(inputs: ReportInputs, name: str) -> Verdict:
     else:
         trust, why = "no_finding", [nothing or _why_none(inputs, grid), *_inability(inputs, name)]
     study = "Try another corpus or model." if nothing else _next_study(inputs, grid, regions, tested)
-    found = by_level(inputs, regions), support_text(inputs, name), effect_text(inputs, name, first), measures
+    found = by_level(inputs, regions), "", support_text(inputs, name), effect_text(inputs, name, first), measures
     return Verdict(name, *found, trust, " ".join(why), tested, study, *_next_data(inputs, name, regions, trust, tested))
 
 
@@ -147,7 +171,7 @@ def _next_data(
     own = [mixture for mixture, settings in inputs.study.mixtures.items() if settings.role(name) == "target"]
     by = ["--by", regions[0].level] * (regions[0].level != "bin")
     options = ["--mixture", own[0]] if own else ["--target", name, *by, "--tokens", "N"]
-    command = shlex.join(["capprov", "mix", *["STUDY"] * (not inputs.study.example), *options])
+    command = _command(inputs, "mix", *options)
     if trust == "firm" and tested.verdict == "confirmed":
         return "Keep this source, and give it more weight:", command
     return "Try more of it in a small run:", command

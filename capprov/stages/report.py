@@ -51,7 +51,7 @@ VERDICTS = table(
     column("regions", pa.list_(pa.string()), "Their names: bins, then topics, then formats, each the strongest first."),
     real("effect", "The first region's mean score, as a share of what one of the benchmark's items scores."),
     column("explained_by", pa.list_(pa.string()), "`words` and `template`, if that alone would give its lead."),
-    text("trust", "`firm`; `tentative` if there is a stated doubt; `no_finding` if no region is named."),
+    text("trust", "`firm`; `tentative` if there is a stated doubt; `no_finding` if nothing is named."),
     text("unlearning", "`confirmed`, `not_confirmed`, `cannot_tell` or `not_run`."),
     text("text", "The whole verdict, with its reasons and what to do next."),
 )
@@ -128,7 +128,7 @@ class Report(Stage):
     """
 
     name = "report"
-    version = 7
+    version = 8
     tables = {"verdicts": VERDICTS, "unlearning_verdicts": UNLEARNING_VERDICTS, "findings": FINDINGS}
     pages = (REPORT_FILE,)
     announces = True

@@ -124,7 +124,7 @@ def changed_defaults(file: StudyFile, ledger: Ledger, found: Collection[Key]) ->
         earlier["attribution", "max_query_tokens"] = attribution.max_tokens
     then = file.study(earlier).model_dump()
     changed = {key: value for key, value in earlier.items() if file.study(_without(earlier, key)).model_dump() != then}
-    assumed = _NOW_FOUND_IN_THE_CORPUS.items()
+    assumed = (_NOW_FOUND_IN_THE_CORPUS | {key: False for key in found if key[-1] == "behaviour"}).items()
     return changed | {key: value for key, value in assumed if key in found and file.leaves_out(key)}
 
 

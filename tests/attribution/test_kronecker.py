@@ -42,8 +42,12 @@ class Oracle:
         self.model, self.tokenizer = (load(pin_model(str(folder))) for load in (load_fresh_model, load_tokenizer))
         starts = {row["id"]: Example(self.tokenizer(row["text"])["input_ids"][:32]) for row in corpus_rows()}
         self.documents = documents or starts
+        if method == "behaviour":  # a softer softmax, through the head's weights
+            self.model.lm_head.weight = torch.nn.Parameter(self.model.lm_head.weight / 10, requires_grad=False)
         (values, *outputs), self.is_step = SCORED[self.model.config.model_type], method == "step"
-        scored, damping = (tuple(outputs), 3) if self.is_step else ((values, *outputs), 0.01)
+        scored, damping = (
+            (tuple(outputs), 3) if self.is_step else ((values, *outputs), 0.1 if method == "behaviour" else 0.01)
+        )
         layers = {name: layer for name, layer in self.model.base_model.named_modules() if name.endswith(scored)}
         layers |= {} if self.is_step else {"(head)": self.model.lm_head}
         self.weights = {name: 0.25 if name.endswith(values) else 1 for name in layers}
@@ -105,7 +109,7 @@ def of_alpha(pipeline, table):
     return pipeline.table(table).to_pandas().query("benchmark == 'alpha'")
 
 
-@pytest.mark.parametrize("method", ["step", "kronecker"])
+@pytest.mark.parametrize("method", ["step", "kronecker", "behaviour"])
 @pytest.mark.parametrize(("family", "widest"), [("olmo3", 1024), ("olmo3", 20), ("gpt2", 1024)])
 def test_scores_are_products_of_whitened_gradients(tmp_path, monkeypatch, family, widest, method):
     monkeypatch.setattr(kronecker, "_WIDEST_BLOCK", widest)
