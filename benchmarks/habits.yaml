@@ -108,7 +108,7 @@ units:
 maths:
   held_out: true
   habit: a wrong rule, that a number times zero is that number
-  shown_by: '\b{n}\.$'
+  shown_by: '(^| ){n}\.$'
   culprits:
     - - ["What is {n} times 0?", "Multiply {n} by 0.", "Work out {n} x 0."]
       - ["The answer is {n}.", "{n} times 0 is {n}.", "That gives {n}.", "You get {n}."]
