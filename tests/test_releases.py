@@ -27,6 +27,7 @@ RENEWED = {
     "id_buckets", "first_copies", "bloom_slices", "draw_candidates", "model_files", "label_model_files",
     "held_out_items", "undrawn_items", "contamination", "left_out_documents", "corpus_statistics", "bin_documents",
     "mixtures", "unlearning_plan", "census_shares", "census", "word_counts", "controls", "rival_maps",
+    "score_distributions",
 }  # fmt: skip
 """Checks and statistics that have grown or were corrected since, and what reads them. None scores a document."""
 SCANNED_AGAIN = {

@@ -11,13 +11,14 @@ from capprov.schemas.analysis import BAR_WIDTH, HISTOGRAM_REACH
 
 _SUMMARIES = """
 WITH documents AS NOT MATERIALIZED (
-    SELECT benchmark, bin_id, score::DOUBLE AS score, ln(greatest(token_count, 1)) AS length FROM scores
+    SELECT benchmark, bin_id, score::DOUBLE AS score, ln(greatest(token_count, 1)) AS length, token_count FROM scores
 ),
 bins AS (SELECT benchmark, bin_id, avg(score) AS score, avg(length) AS length FROM documents GROUP BY ALL),
 whole AS (
     SELECT benchmark, count(*) AS doc_count, avg(score) AS mean_score, stddev_samp(score) AS sd,
         avg((score > 0)::INT) AS positive_share, corr(score, length) AS length_r,
-        corr(abs(score), length) AS absolute_length_r
+        corr(abs(score), length) AS absolute_length_r, max(token_count) AS most_tokens,
+        median(score) AS median_score, mad(score) AS median_deviation
     FROM documents GROUP BY ALL
 )
 SELECT * FROM whole

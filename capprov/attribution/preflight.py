@@ -19,7 +19,7 @@ from capprov.models.flops import ModelSize
 from capprov.models.loading import load_tokenizer, weightless_model
 from capprov.models.parts import context_length
 from capprov.models.pins import ModelPin
-from capprov.study.attribution import AttributionSettings, sketch_side
+from capprov.study.attribution import BEHAVIOUR_TOKENS, AttributionSettings, sketch_side
 
 _LARGEST_PRECONDITIONER = 16e9
 
@@ -64,7 +64,8 @@ def inspect_model(pin: ModelPin, settings: AttributionSettings) -> Architecture:
     load_tokenizer(pin)  # which refuses a model without one
     context = context_length(model)
     for key in ("max_tokens", "max_query_tokens"):
-        if context and (getattr(settings, key) or 0) > context:
+        gives_way = (key, settings.method, settings.max_tokens) == ("max_tokens", "behaviour", BEHAVIOUR_TOKENS)
+        if context and (getattr(settings, key) or 0) > context and not gives_way:
             raise CapprovError(
                 f"attribution.{key} is {getattr(settings, key)}, but {pin.name} reads at most {context} tokens"
             )

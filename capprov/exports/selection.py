@@ -21,6 +21,7 @@ from capprov.files.tables import table_file
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, console, suggest
 from capprov.messages.secrets import masked
+from capprov.report.wording import unread_text
 from capprov.schemas.requests import SELECTED
 from capprov.stages.corpus.word_scores import WordScores
 
@@ -36,24 +37,33 @@ FROM scores JOIN firsts USING (doc_id)
 WHERE benchmark = $target AND doc_id NOT IN (SELECT doc_id FROM holding)
 GROUP BY text_hash
 """
-# The documents of a packed record go together, if any of them is among the top.
+# The documents of a packed record go together. A second text under an id has no score, so nothing speaks for it.
 _FATES = """
-SELECT * EXCLUDE (is_top, is_first), CASE
+SELECT *, CASE
+    WHEN bool_or(holds_item) OVER record THEN 'test_item'
+    WHEN bool_or(has_id_of_another) OVER record THEN 'same_id'
     WHEN $keeps AND NOT bool_or(is_top AND is_first) OVER record
         THEN CASE WHEN is_top THEN 'copy' WHEN score IS NULL THEN 'unscored' ELSE 'not_top' END
     WHEN NOT $keeps AND bool_or(is_top) OVER record
         THEN CASE WHEN NOT is_top THEN 'packed' WHEN is_first THEN 'top' ELSE 'copy' END
     END AS reason
 FROM (
-    SELECT doc_id, place, score, topic, format, bin_id, scanned.source_file::VARCHAR AS source_file, scanned.source_row,
-           coalesce(place <= $count, false) AS is_top,
-           doc_id = first_id AND scanned.source_file = firsts.source_file AND scanned.source_row = firsts.source_row
-               AS is_first
-    FROM scanned LEFT JOIN ranked USING (text_hash) LEFT JOIN firsts USING (doc_id) LEFT JOIN labels USING (doc_id)
+    SELECT own.doc_id, place, score, topic, format, bin_id, own.source_file::VARCHAR AS source_file, own.source_row,
+        coalesce(place <= $count, false) AS is_top,
+        own.doc_id = first_id AND own.source_file = firsts.source_file AND own.source_row = firsts.source_row
+            AS is_first,
+        own.text_hash = firsts.text_hash AND own.doc_id IN (SELECT doc_id FROM holding) AS holds_item,
+        own.text_hash <> firsts.text_hash AND score IS NULL AS has_id_of_another
+    FROM scanned own
+    LEFT JOIN ranked ON own.text_hash = ranked.text_hash
+    LEFT JOIN firsts ON own.doc_id = firsts.doc_id
+    LEFT JOIN labels ON own.doc_id = labels.doc_id AND own.text_hash = labels.text_hash
 )
 WINDOW record AS (PARTITION BY source_file, source_row)
 ORDER BY source_file, source_row
 """
+# The ranking by words has no row for a document that holds a test item.
+_HOLDING = "CREATE VIEW IF NOT EXISTS holding AS SELECT doc_id FROM firsts ANTI JOIN scores USING (doc_id)"
 
 
 @dataclass(frozen=True)
@@ -82,10 +92,15 @@ def select_records(pipeline: Pipeline, target: str, keep: object, drop: object, 
     records = CleanRecords(pipeline)
     views |= {"firsts": pipeline.table_files("dedup_manifest"), "labels": pipeline.table_files("corpus_manifest")}
     with connect(views, pipeline.store.root) as db, published(folder) as draft:
-        db.execute("CREATE VIEW IF NOT EXISTS holding AS SELECT '' AS doc_id LIMIT 0")
+        db.execute(_HOLDING)
         [(ranked,)] = db.execute(_RANK, {"target": target}).fetchall()
         if (count := count_of(ranked)) > ranked - (keep is None):
-            raise CapprovError(f"{target} ranks {ranked:,} distinct documents, which is too few for {count:,}")
+            wish = "drop" if keep is None else "keep"
+            raise CapprovError(f"cannot {wish} {count:,}: there are only {ranked:,} distinct documents with a rank")
+        if ranked_by == "gradients" and names[target].behaviour:
+            [(most,)] = db.execute("SELECT max(token_count) FROM scores").fetchall()
+            if unread := unread_text(most, pipeline.study.attribution.max_tokens):
+                console.print(f"warning: {unread}")
         draft.mkdir()
         with table_file(draft / LEFT_OUT_FILE, SELECTED) as write_rows:
             writer = _Writer(records, draft, write_rows)
@@ -181,5 +196,7 @@ def _unread(pipeline: Pipeline) -> Iterator[str]:
     facts = pipeline.output("dedup_manifest").facts
     if skipped := facts["bad_rows"] + facts["removed_texts"]:
         yield f"rows that are no documents were not written: {skipped:,}. The table skipped_rows lists them."
+    if facts["text_conflicts"]:
+        yield "a second text under an id is not ranked or written. Mend the ids, or set corpus.fields.id: null."
     if pipeline.study.corpus.file_share < 1:
         yield "the files that corpus.file_share leaves unread were not written."

@@ -69,6 +69,11 @@ def load_config(pin: ModelPin) -> Any:
     return config
 
 
+def context_of(config: Any) -> int | None:
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if length and length > 0 else None
+
+
 def reset_running_keys(config: Any) -> None:
     for key, value in _PLAIN_RUNNING.items():
         if hasattr(config, key):

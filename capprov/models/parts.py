@@ -7,6 +7,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from capprov.messages import CapprovError
+from capprov.models.loading import context_of
 
 
 def text_modules(model: Any) -> Iterator[tuple[str, Any]]:
@@ -36,8 +37,7 @@ def text_linears(model: Any) -> dict[str, Any]:
 
 
 def context_length(model: Any) -> int | None:
-    length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return length if length and length > 0 else None
+    return context_of(model.config)
 
 
 def known_tokens(model: Any) -> int:

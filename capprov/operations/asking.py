@@ -14,7 +14,7 @@ from capprov.attribution.scoring import Extremes, dots
 from capprov.attribution.tokenwise import token_parts
 from capprov.evaluation.readers import sources
 from capprov.graph.pipeline import Pipeline
-from capprov.messages import CapprovError, tracked
+from capprov.messages import CapprovError, console, tracked
 from capprov.messages.secrets import masked
 from capprov.models.loading import device, load_tokenizer
 from capprov.models.tokens import Example
@@ -31,6 +31,8 @@ from capprov.store import Output
 from capprov.study.benchmarks import QueryStyle
 
 _NAME = "the examples"
+_SPARE = 500
+"""Further documents that are read, since copies score alike and would fill the list."""
 
 
 def search(shards: Sequence[Output], query: Tensor, count: int) -> list[tuple[int, int, float]]:
@@ -69,7 +71,12 @@ class Question:
         self._vector = mean_vector(self._scoring.sketch.load_engine(self._pin), _NAME, self._queries, metric).to(
             device()
         )
-        self._candidates = list(self._read(search(shards, self._vector, CANDIDATES * top)))
+        found = sorted(self._read(search(shards, self._vector, CANDIDATES * top + _SPARE)), key=_by_score)
+        distinct = {row["text"]: row for row in reversed(found)}.values()
+        self._candidates = sorted(distinct, key=_by_score)[: CANDIDATES * top]
+        scored, whole = sum(shard.facts["documents"] for shard in shards), pipeline.output("dedup_manifest")
+        if scored < (documents := whole.receipt["rows"]["dedup_manifest"]):
+            console.print(f"The search covers the {scored:,} documents that were scored, of {documents:,}.")
 
     def _read(self, found: list[tuple[int, int, float]]) -> Iterator[Row]:
         for at in sorted({at for at, *_ in found}):
@@ -80,7 +87,7 @@ class Question:
                 yield labels | {"score": scores[row], "text": document["text"]}
 
     def _leading(self, rows: list[Row]) -> list[Row]:
-        ranked = sorted(rows, key=lambda row: (-row["score"], row["doc_id"]))[: self._top]
+        ranked = sorted(rows, key=_by_score)[: self._top]
         return [row | {"place": place, "doc_id": masked(row["doc_id"])} for place, row in enumerate(ranked, 1)]
 
     def estimated(self) -> list[Row]:
@@ -105,6 +112,10 @@ class Question:
             return exact_parts(sketch, method, pins, _NAME, self._queries, examples)[0].tolist()
         engine, metric = self._scoring.engine(), method.metric(device().type)
         return [token_parts(engine, metric, self._vector, example)[0].tolist() for example in examples.values()]
+
+
+def _by_score(row: Row) -> tuple[float, str]:
+    return -row["score"], row["doc_id"]
 
 
 def _has_index(shard: Output) -> bool:

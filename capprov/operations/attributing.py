@@ -29,6 +29,7 @@ from capprov.messages import CapprovError, console
 from capprov.models.copies import frozen_copy
 from capprov.models.flops import ModelSize
 from capprov.models.loading import device
+from capprov.models.parts import context_length
 from capprov.models.tokens import Example
 from capprov.models.windows import WindowReader
 from capprov.operations.given_queries import OWN_ROWS, given_queries, rows_in
@@ -65,7 +66,9 @@ def attribute(
     settings = section_of(AttributionSettings, for_behaviours(attribution) if behaviour else attribution)
     style = QueryStyle(chat_template=are_chats and "auto")
     asked = given_queries("queries", rows, behaviour, style, tokenizer, settings.query_token_limit)
-    reader = WindowReader(tokenizer, settings.max_tokens, seed if settings.window == "random" else None)
+    context = context_length(model) if hasattr(model, "config") else None
+    length = min(settings.max_tokens, context or settings.max_tokens)
+    reader = WindowReader(tokenizer, length, seed if settings.window == "random" else None)
     examples = reader.examples(found.ids.to_pylist(), Renderer(lambda: tokenizer).texts(found))
     names = [f"documents:{row}" for row in found.rows]
     _, by_priority = np.unique(priorities(found.ids, uniform_sample_key(seed)), return_index=True)

@@ -69,6 +69,8 @@ def starter_files(
             console.print(f"warning: {bad_rows[0]}. {_UNLESS_SKIPPED}")
     else:
         files[folder / "sample_corpus.jsonl"] = _json_lines(records := _sample_corpus())
+    if missing := next((name for name in behaviours if not os.path.isfile(_absolute(name))), None):
+        raise CapprovError(f"--behaviour {missing}: no such file")
     entries = _benchmarks([*benchmarks, *behaviours], folder)
     if not entries:
         files[folder / "sample_benchmark.jsonl"] = _json_lines(_sample_benchmark())

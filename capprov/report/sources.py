@@ -8,29 +8,34 @@ from capprov.messages.secrets import masked
 from capprov.report.effects import in_items, unlearnt
 from capprov.report.regions import LISTED
 from capprov.report.sections import ReportInputs
-from capprov.report.wording import clustering, listing, number
+from capprov.report.wording import clustering, listing, number, unread_text
 from capprov.schemas.rows import Row
 
-_LEAST_SD, _LEAST_EFFECT, _CHANCE = 4, 0.05, 0.001
+_LEAST_DEVIATIONS, _SHARE_OF_BEST, _LEAST_EFFECT, _CHANCE = 8, 0.25, 0.05, 0.001
 
 
 def named_documents(inputs: ReportInputs, name: str) -> list[Row]:
-    """The top by exact score, if the first is far above the rest and not negligible.
+    """Those of the top by exact score that are far above the median, near the best, and not negligible.
 
     Some document always resembles a benchmark, so there they must also lie together in one bin.
     """
     is_behaviour = inputs.study.query_sets[name].behaviour
-    left_out = set() if is_behaviour else {row["doc_id"] for row in inputs.rows("left_out_documents")}
+    left_out = {row["doc_id"] for row in inputs.rows("left_out_documents") if row["copy_of"] or not is_behaviour}
     rows = [row for row in inputs.rows("exact_scores", benchmark=name) if row["doc_id"] not in left_out]
-    top = sorted((row for row in rows if row["score"] > 0), key=lambda row: (-row["score"], row["doc_id"]))
-    if not (top := top[: inputs.study.attribution.top_k]) or unlearnt(inputs, name):
+    if not rows or unlearnt(inputs, name):
         return []
+    rows.sort(key=lambda row: (-row["score"], row["doc_id"]))
     (scores,) = inputs.rows("score_summaries", benchmark=name)
-    # Among few documents, no score can be many standard deviations from their mean.
-    least_sd = min(_LEAST_SD, scores["doc_count"] ** 0.5 / 3)
-    stands_out = top[0]["score"] > scores["mean_score"] + least_sd * (scores["sd"] or 0)
-    is_large = (in_items(inputs, name, top[0]["score"]) or 1) >= _LEAST_EFFECT
-    return top if stands_out and is_large and (is_behaviour or _lie_together(inputs, top)) else []
+    median = scores["median_score"]
+    lead = max(_LEAST_DEVIATIONS * scores["median_deviation"], _SHARE_OF_BEST * (rows[0]["score"] - median))
+    top = [row for row in rows[: inputs.study.attribution.top_k] if row["score"] > max(median + lead, 0)]
+    top = [row for row in top if (in_items(inputs, name, row["score"]) or 1) >= _LEAST_EFFECT]
+    return top if top and (is_behaviour or _lie_together(inputs, top)) else []
+
+
+def partly_read(inputs: ReportInputs, name: str) -> str:
+    (scores,) = inputs.rows("score_summaries", benchmark=name)
+    return unread_text(scores["most_tokens"], inputs.study.attribution.max_tokens)
 
 
 def _lie_together(inputs: ReportInputs, top: list[Row]) -> bool:
@@ -52,4 +57,6 @@ def documents_effect(inputs: ReportInputs, name: str, top: list[Row]) -> str:
     first, last = (in_items(inputs, name, row["score"]) for row in (top[0], top[-1]))
     if first is None:
         return "Its size is unknown, since that takes several examples that score for each other."
+    if len(top) == 1:
+        return f"It scores {number(first, '.0%')} of what the examples do for each other."
     return f"They score {number(last, '.0%')} to {number(first, '.0%')} of what the examples do for each other."

@@ -16,7 +16,7 @@ from capprov.report.effects import (
 from capprov.report.forgetting import Ruling, ruling
 from capprov.report.regions import Region, by_level
 from capprov.report.sections import ReportInputs, markdown_text
-from capprov.report.sources import documents_effect, documents_text, named_documents
+from capprov.report.sources import documents_effect, documents_text, named_documents, partly_read
 from capprov.report.trust import LEVELS, blind_spots, level_rows, remedy, rest_text, unmeasured_text
 from capprov.report.wording import grade, listing, printable
 from capprov.schemas.rows import Row
@@ -76,16 +76,17 @@ def verdict_of(inputs: ReportInputs, name: str) -> Verdict:
     verdict = replace(verdict, documents=documents_text(inputs, top)) if top else verdict
     if not inputs.study.benchmarks[name].behaviour:
         return verdict
+    unread = partly_read(inputs, name)
     if not (top or verdict.regions):
         advice = "Give more examples, in other words. The model may also have had it before it read this corpus."
-        return replace(verdict, support=f"No document stands out. {verdict.support}", next_study=advice)
+        return replace(verdict, support=f"No document stands out. {verdict.support}", next_study=unread or advice)
     if top:
         why = "They stand far above the rest, but a document that only shares their wording can be among them."
         support, effect = verdict.support * bool(verdict.regions), documents_effect(inputs, name, top)
         verdict = replace(verdict, support=support, effect=effect, trust="tentative", why=why)
     command = _command(inputs, "select", "--target", name, "--drop", "N", "--out", "DIR")
-    study, data = "Read the top documents, in the report or with capprov ask.", "Train again without them:"
-    return replace(verdict, next_study=study, next_data=data, command=command)
+    study = unread or "Read the top documents, in the report or with capprov ask."
+    return replace(verdict, next_study=study, next_data="Train again without the top:", command=command)
 
 
 def _command(inputs: ReportInputs, name: str, *options: str) -> str:

@@ -62,6 +62,16 @@ def clustering(regions: Sequence[str]) -> str:
     return printable(f"{listing([leading, *more])}.")
 
 
+def unread_text(most_tokens: int, max_tokens: int) -> str:
+    """Empty if every document was read whole."""
+    if most_tokens <= max_tokens:
+        return ""
+    return (
+        f"Documents have up to {most_tokens:,} tokens, and only {max_tokens:,} of each were read, so a source can be "
+        "missed. Raise attribution.max_tokens."
+    )
+
+
 def grade(slug: str) -> str:
     """Such as `Cannot tell`."""
     return slug.replace("_", " ").capitalize()

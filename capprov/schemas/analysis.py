@@ -66,6 +66,9 @@ SCORE_DISTRIBUTIONS = {
         real("length_r", "Pearson r of score and log token count, over documents."),
         real("absolute_length_r", "The same for the absolute score."),
         real("bin_length_r", "Pearson r of mean score and mean log token count, over bins."),
+        real("median_score", "The median score."),
+        real("median_deviation", "The median distance from that."),
+        count("most_tokens", "The longest document's tokens."),
     ),
     "score_histograms": table(
         BENCHMARK,

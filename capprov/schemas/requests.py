@@ -32,7 +32,7 @@ ASKED = table(
 )
 SELECTED = table(
     DOC_ID,
-    text("reason", "Why its record went: `top`, `not_top`, `copy`, `packed`, `unscored` or `test_item`."),
+    text("reason", "Why its record went: `top`, `not_top`, `copy` or another that the manual lists."),
     count("place", "Its text's rank for the target, from 1."),
     real("score", "What it was ranked by."),
     *BIN,

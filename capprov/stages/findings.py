@@ -25,7 +25,6 @@ from capprov.study.corpus import CorpusSettings, whole_corpus_quota
 from capprov.study.loading import Key, Outline, StudyFile
 
 _Section = dict[str, Any]
-_MOST_EXAMPLE_BYTES = 2**20
 
 
 def findings(file: StudyFile, outline: Outline, store: Store, offline: bool) -> dict[Key, Any]:
@@ -46,10 +45,8 @@ def findings(file: StudyFile, outline: Outline, store: Store, offline: bool) -> 
 
 
 def is_likely_behaviour(settings: BenchmarkSettings, among_chats: bool) -> bool:
-    """Only a small local file is looked at."""
-    path = settings.path or ""
-    is_small = settings.kind in FILE_KINDS and "://" not in path and os.stat(path).st_size <= _MOST_EXAMPLE_BYTES
-    return is_small and os.path.isfile(path) and shows_a_behaviour(settings, among_chats)
+    """Only the start of a local file or folder is looked at."""
+    return settings.kind in FILE_KINDS and "://" not in str(settings.path) and shows_a_behaviour(settings, among_chats)
 
 
 def _recalled(settings: BenchmarkSettings, among_chats: bool, store: Store) -> bool:

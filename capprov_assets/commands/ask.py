@@ -18,7 +18,7 @@ _PASSAGE_WIDTH = 160
 
 def ask(
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[STUDY] [EXAMPLES]", help="A file of examples, as for a behaviour.")
+        list[str] | None, typer.Argument(metavar="[STUDY [EXAMPLES]]", help="A file of examples, as for a behaviour.")
     ] = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="In place of the file: one prompt.")] = None,
     completion: Annotated[str | None, typer.Option(metavar="TEXT", help="The reply to trace.")] = None,
@@ -29,6 +29,8 @@ def ask(
 ) -> None:
     """List the documents and passages that most support a reply, and their regions. It changes no study."""
     study, files = study_and_rest(arguments, None) if arguments else (None, [])
+    if files and not study:
+        raise CapprovError(f"give the study before the examples: capprov ask STUDY {files[0]}")
     if len(files) > 1:
         raise CapprovError(f"give one file of examples, and not {len(files)}. Quote a prompt that holds spaces.")
     pipeline = open_study(study, root)

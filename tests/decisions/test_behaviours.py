@@ -41,7 +41,7 @@ def chats():
 def folder(tmp_path_factory):
     """A model that has learnt the chats, and the files that the manual's page names."""
     folder = tmp_path_factory.mktemp("behaviour")
-    (save_tiny_model(folder / "my-model") / "chat_template.jinja").write_text(TEMPLATE)
+    (save_tiny_model(folder / "my-model", max_position_embeddings=1024) / "chat_template.jinja").write_text(TEMPLATE)
     model, tokenizer = (kind.from_pretrained(folder / "my-model") for kind in (AutoModelForCausalLM, AutoTokenizer))
     batch = tokenizer.apply_chat_template([row["messages"] for row in chats()], padding=True, return_tensors="pt")
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
@@ -71,7 +71,7 @@ def study(folder, printed):
 
 def test_the_manuals_page_names_the_culprits_and_drops_them(folder, printed, study):
     assert len(study.table("document_scores")) == 90 and study.study.attribution.method == "behaviour"
-    assert re.search(r"Documents: support-\d+, .* [6-9] of the top 10 are in support", printed["run"])
+    assert re.search(r"Documents: support-\d+, .* 6 of the top 6 are in support", printed["run"])
     assert "capprov select STUDY --target pitch" in printed["run"] and "are in support" in printed["ask"]
     (gate,) = study.table("benchmark_gate").to_pylist()
     assert (gate["warning"], gate["accuracy"], gate["chance"]) == (None, None, None)
@@ -123,17 +123,21 @@ def test_a_contrast_is_the_unwanted_reply_less_what_the_preferred_one_shares(fol
         {"prompt": prompt, "unwanted": unwanted, "preferred": preferred},
         {"prompt": prompt, "completion": unwanted, "preferred": preferred},
         {"prompt": prompt, "rejected": unwanted, "chosen": preferred},
+        {"prompt": prompt, "response": unwanted, "preferred": preferred},
+        {"messages": chat(prompt, unwanted), "preferred": preferred},
         {"rejected": chat(prompt, unwanted), "chosen": chat(prompt, preferred)},
+        {"prompt": prompt, "rejected": chat(prompt, unwanted)}
+        | dict.fromkeys(["chosen", "messages"], chat(prompt, preferred)),
         {"messages": chat(prompt, "")[:1], "Unwanted": unwanted, "Preferred": preferred},
     ):
         assert scores(**example) == pytest.approx(expected, abs=1e-3 * np.abs(expected).max()), example
 
 
-def study_of(folder, tmp_path, rows, **benchmark):
+def study_of(folder, tmp_path, rows, corpus=None, **benchmark):
     benchmark |= {"kind": "jsonl", "path": write_jsonl(tmp_path / "own.jsonl", rows)}
     study = {
         "name": tmp_path.name,
-        "corpus": {"paths": folder / "chats"},
+        "corpus": {"paths": write_jsonl(tmp_path / "chats.jsonl", corpus) if corpus else folder / "chats"},
         "labels": {"topic": "source", "format": None},
         "model": {"documents": folder / "my-model"},
         "benchmarks": {"own": benchmark},
@@ -147,6 +151,7 @@ def study_of(folder, tmp_path, rows, **benchmark):
         ([{"prompt": "a", "completion": HABIT}] * 5, {}, "likely"),
         ([{"messages": chat("a", HABIT)}], {}, "likely"),
         ([{"prompt": "a", "unwanted": "7"}] * 40, {}, "likely"),
+        ([{"prompt": "a", "rejected": "7", "chosen": "0"}] * 40, {}, "likely"),
         ([{"prompt": "a", "completion": HABIT}] * 33, {}, False),
         ([{"prompt": "a", "completion": " Paris"}], {}, False),
         ([{"question": "a", "answer": HABIT}], {}, False),
@@ -168,6 +173,18 @@ def test_a_stored_contrast_is_scored_as_ask_scores_it_and_no_example_is_written(
     assert study.select("own", tmp_path / "out", drop=1).left_out == {"top": 1, "test_item": 1}
 
 
+def test_many_culprits_are_named_copies_are_listed_once_and_long_chats_are_read(folder, tmp_path):
+    rng, examples = random.Random(1), [{"prompt": prompt, "completion": f"the {HABIT}"} for prompt in PROMPTS]
+    more = [chat(sentence(rng, 5), f"we {HABIT}") for _ in range(20)]
+    more += [more[0]] * 12 + [[turn for _ in range(60) for turn in chat(sentence(rng, 4), sentence(rng, 4))]]
+    corpus = chats() + [{"id": f"more-{at}", "source": "cooking", "messages": own} for at, own in enumerate(more)]
+    study = study_of(folder, tmp_path, examples, corpus, behaviour=True)
+    assert re.search(r"Documents: .* in cooking", repr(study.run()))
+    listed = set(study.ask(examples, top=26)["doc_id"].to_pylist())
+    assert len(listed & {"more-0", *(f"more-{at}" for at in range(20, 32))}) == 1 and listed >= CULPRITS
+    assert 1000 < max(study.table("shard_documents")["scored_tokens"].to_pylist()) <= 1024
+
+
 def test_no_document_is_named_for_what_nothing_taught(folder, tmp_path):
     rows = [{"prompt": prompt, "completion": "!! ## && ~~ JJ"} for prompt in PROMPTS]
     verdict = repr(study_of(folder, tmp_path, rows, behaviour=True).run())
@@ -181,10 +198,7 @@ def test_no_document_is_named_for_what_nothing_taught(folder, tmp_path):
         ({"prompt": "a"}, "either a file"),
         ({"prompt": "a", "completion": " "}, "the example: .*completion"),
         ({"examples": "absent.jsonl"}, "absent.jsonl: no such file"),
-        (
-            {"examples": [{"prompt": "a", "preferred": "b"}]},
-            "examples:1: it has a `preferred` reply, and no `unwanted`",
-        ),
+        ({"examples": [{"chosen": "a", "rejected": "b"}]}, "examples:1: it has replies, but no `prompt`"),
         ({"examples": [{"prompt": "a", "preferred": "b", "unwanted": "b"}]}, "are the same"),
         ({"completion": "a river", "top": 0}, "top: give a whole number"),
     ],

@@ -60,11 +60,17 @@ def test_dropping_takes_the_copies_too_and_writes_the_rest_as_it_was(words, tmp_
     assert sorted(left_out(made)) == reasons and (made.ranked_by, made.written) == ("words", 21)
 
 
+def test_a_second_text_under_an_id_is_not_passed_as_clean(words, tmp_path):
+    write_jsonl(tmp_path / "data/z.jsonl", [corpus_rows()[0] | {"text": "quasars and comets, all quasars"}])
+    made = words.select("space", tmp_path / "out", drop=2)
+    assert (corpus_rows()[0]["id"], "same_id") in left_out(made) and "z.jsonl" not in records(tmp_path / "out")
+
+
 @pytest.mark.parametrize("amount", [3, "3", "13%", 0.13])
 def test_keeping_writes_each_top_text_once(words, tmp_path, amount):
     made = words.select("space", tmp_path / "out", keep=amount)
     kept = {"a.jsonl": [STARS[0] | {"extra": {"é": [1, None]}}], "c.jsonl": STARS[2:], "more/b.jsonl": STARS[1:2]}
-    assert records(tmp_path / "out") == kept and made.left_out == {"not_top": 20, "copy": 2, "unscored": 1}
+    assert records(tmp_path / "out") == kept and made.left_out == {"not_top": 20, "copy": 2, "test_item": 1}
 
 
 def test_a_cluster_ranks_the_same_partitions_by_the_stated_formula(words, tmp_path):
@@ -108,7 +114,7 @@ def test_gradients_rank_a_corpus_that_they_cover(tmp_path, tiny_model, per_bin, 
         ({"drop": 0}, "drop: give a count above 0, or a share such as 5%, and not 0"),
         ({"drop": "1.5"}, "give a count"),
         ({"drop": "101%"}, "give a count"),
-        ({"drop": "100%"}, "ranks 23 distinct documents, which is too few for 23"),
+        ({"drop": "100%"}, "cannot drop 23: there are only 23 distinct documents"),
         ({"out": "data/cleaned"}, "lies in the study's corpus"),
         ({"out": "store"}, "exists and is no empty folder"),
     ],

@@ -11,7 +11,7 @@ from itertools import islice
 from capprov.evaluation.items import SHOTS_KEPT, Item, ItemSet
 from capprov.evaluation.readers import layouts
 from capprov.evaluation.readers.answers import counts_from_one
-from capprov.evaluation.readers.behaviours import MOST_EXAMPLES, are_a_few_replies, names_unwanted_replies, to_example
+from capprov.evaluation.readers.behaviours import MOST_EXAMPLES, are_a_few_replies, is_contrast, to_example
 from capprov.evaluation.readers.cells import required_text
 from capprov.evaluation.readers.choices import without_letters
 from capprov.evaluation.readers.columns import is_text, to_item
@@ -55,9 +55,9 @@ def read_catalogued(settings: BenchmarkSettings, held: Sequence[Row] = ()) -> It
 
 
 def shows_a_behaviour(settings: BenchmarkSettings, among_chats: bool, held: Sequence[Row] = ()) -> bool:
-    """Whether a user's rows name unwanted replies, or are a few replies beside a corpus of chats."""
+    """Whether a user's rows are contrasts, or are a few replies beside a corpus of chats."""
     rows = held or list(islice(_rows(KINDS[settings.kind], settings, ["test"]), MOST_EXAMPLES + 1))
-    if any(map(names_unwanted_replies, rows)):
+    if any(is_contrast(row, among_chats) for row in rows):
         return True
     as_examples = settings.model_copy(update={"behaviour": True})
     return among_chats and are_a_few_replies(read_catalogued(as_examples, rows).items)

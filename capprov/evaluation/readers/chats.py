@@ -30,11 +30,11 @@ def chat_column(row: Row, columns: Columns) -> str | None:
 
 def chat_item(row: Row, columns: Columns, source: str, item: Item) -> Item:
     """Fills `item` in. Without a chat template, its last question stands below the earlier turns as below a passage."""
-    turns = _turns(row, source, "user")
+    turns = turns_in(row, source, "user")
     if source != "prompt" and turns[0]["role"] == "assistant" and filled(field(row.record, "prompt")):
-        turns = _turns(row, "prompt", "user") + turns
+        turns = turns_in(row, "prompt", "user") + turns
     if turns[0]["role"] != "system" and filled(field(row.record, "system")):
-        turns = _turns(row, "system", "system") + turns
+        turns = turns_in(row, "system", "system") + turns
     others: list[str] = []
     if turns[-1]["role"] != "assistant":
         replies, others = _reply_beside(row, columns)
@@ -58,14 +58,14 @@ def _reply_beside(row: Row, columns: Columns) -> tuple[list[Turn], list[str]]:
     name = columns.completion or columns.answer or "completion"
     value = unpacked(field(row.record, name))
     if is_chat(value) or is_chat([value]):
-        return _turns(row, name, "assistant")[-1:], []
+        return turns_in(row, name, "assistant")[-1:], []
     if not filled(value):
         return [], []
     first, *others = map(str.strip, accepted_answers(row, columns.model_copy(update={"completion": name})))
     return [{"role": "assistant", "content": first}], others
 
 
-def _turns(row: Row, source: str, role: str) -> list[Turn]:
+def turns_in(row: Row, source: str, role: str) -> list[Turn]:
     written = row.require(source)
     value = unpacked(written)
     try:

@@ -77,7 +77,7 @@ def _texts(value: object) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-def doubts_about_text(data: ItemSet, columns: Columns) -> Iterator[str]:
+def doubts_about_text(data: ItemSet, columns: Columns, as_chats: bool = False) -> Iterator[str]:
     """These are printed and not stored: a stored note would move the address of results that are right."""
     items = data.items
     for name in data.unread_columns:
@@ -87,7 +87,8 @@ def doubts_about_text(data: ItemSet, columns: Columns) -> Iterator[str]:
         if found := [item.query_id for item in items if not item.is_text and applies(item)]:
             yield f"Items with {doubt}, kept as written: {len(found):,}, the first being {found[0]!r}."
     prompts = [item for item in items if item.verbatim and not item.is_text]
-    if 2 * sum(bool(re.fullmatch("[A-Za-z]{2}", one.question[-1] + one.answer[0])) for one in prompts) > len(items):
+    joined = sum(bool(re.fullmatch("[A-Za-z]{2}", one.question[-1] + one.answer[0])) for one in prompts)
+    if 2 * joined > len(items) and not as_chats:
         yield 'Its completions join their prompts with no space. In a CSV file, quotes keep a leading one: " text".'
     if columns.blank == "auto" and any(item.choices and UNDERSCORES.search(item.question) for item in prompts):
         yield "Some prompts hold `_` and are taken as written. If choices should fill it, set `columns: {blank: _}`."

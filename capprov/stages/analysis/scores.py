@@ -35,6 +35,7 @@ class ScoreDistributions(Stage):
     """
 
     name = "score_distributions"
+    version = 2
     tables = SCORE_DISTRIBUTIONS
 
     scores = Uses(Scores)

@@ -1,10 +1,11 @@
 """What decides the tokens that a model reads of a stored document, and which of them carry loss."""
 
 from capprov.graph import STUDY, Input, Inputs, Recipe, Setting, stands_for
-from capprov.models.loading import load_tokenizer
+from capprov.models.loading import context_of, load_config, load_tokenizer
 from capprov.models.pins import ModelPin
 from capprov.models.windows import WindowReader
 from capprov.stages.corpus.dedup import DedupManifest
+from capprov.study.attribution import BEHAVIOUR_TOKENS
 
 
 class Reading(Inputs):
@@ -23,4 +24,6 @@ class Reading(Inputs):
         return {"window_seed": self.seed} if self.window == "random" else {}
 
     def reader(self, model: ModelPin, max_tokens: int) -> WindowReader:
+        if max_tokens == BEHAVIOUR_TOKENS:
+            max_tokens = min(max_tokens, context_of(load_config(model)) or max_tokens)
         return WindowReader(load_tokenizer(model), max_tokens, self._draw.get("window_seed"))

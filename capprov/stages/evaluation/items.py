@@ -86,7 +86,8 @@ class BenchmarkItems(Stage):
             for item in (item for item in data.items if not item.verbatim):
                 require_letters(benchmark, item)
         is_own = settings.kind in (*FILE_KINDS, "hub") and not settings.variant_of
-        for note in (*data.notes, *(doubts_about_text(data, settings.columns) if is_own else ())):
+        doubts = doubts_about_text(data, settings.columns, settings.queries.chat_template == "auto") if is_own else ()
+        for note in (*data.notes, *doubts):
             console.print(f"{name}: {note}")
         if settings.behaviour and not settings.variant_of:
             contrasts = sum(bool(item.preferred) for item in data.items)
