@@ -127,7 +127,7 @@ def toy(folder, root=None, words=None, seed=1, more=(), **sections):
     folder.mkdir(parents=True, exist_ok=True)
     if words is not None or not (folder / "study.yaml").exists():
         (folder / "words.json").write_text(json.dumps({"a": "x", "b": "xx", "c": "xxx"} if words is None else words))
-    path = write_study(folder, "no/model", sample={"seed": seed}, **sections)
+    path = write_study(folder, "no/model", sample={"seed": seed, "docs_per_bin": 4}, **sections)
     stages = [Words, ShardScores, Total, Report, *more]
     return Pipeline(load_study(path), Store(root or folder / "root"), stages, path)
 

@@ -27,7 +27,7 @@ from capprov.store import Checkpoints
 
 WINDOW = 256
 """Examples that are read, tokenised and sorted together."""
-_PART_BYTES = 2**26
+_PART_BYTES = 2**24
 _STATE = "state.safetensors"
 
 

@@ -62,7 +62,7 @@ def attribute(
         raise CapprovError(f"tokenizer: give the model's loaded tokenizer, and not a {type(tokenizer).__name__}")
     found, are_chats = _documents(records_in(documents, "documents"), text_field, id_field)
     rows = rows_in(queries, "queries")
-    behaviour, seed = shows_a_behaviour(OWN_ROWS, are_chats, rows), SampleSettings().seed
+    behaviour, seed = shows_a_behaviour(OWN_ROWS, bool(found.structured.any()), rows), SampleSettings().seed
     settings = section_of(AttributionSettings, for_behaviours(attribution) if behaviour else attribution)
     style = QueryStyle(chat_template=are_chats and "auto")
     asked = given_queries("queries", rows, behaviour, style, tokenizer, settings.query_token_limit)

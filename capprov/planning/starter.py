@@ -20,7 +20,6 @@ from capprov.corpus.survey import (
     contents_of,
     count_if_few,
     find_text,
-    holds_chats,
     id_keys,
     label_keys,
     read_some,
@@ -85,7 +84,7 @@ def starter_files(
             )
             if behaviours and at >= len(benchmarks):
                 entry["behaviour"] = "true"
-            elif is_likely_behaviour(settings, holds_chats(contents)):
+            elif is_likely_behaviour(settings, any(one.is_structured for own in contents for one in own)):
                 entry["behaviour"] = "likely"
     whole = whole_corpus_quota(count, any("behaviour" in entry for entry in entries.values()))
     renderer = Renderer(cache(lambda: _tokenizer(model)), has_model=bool(model))

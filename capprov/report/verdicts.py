@@ -74,7 +74,7 @@ class Verdict:
 def verdict_of(inputs: ReportInputs, name: str) -> Verdict:
     verdict, top = _of_regions(inputs, name), named_documents(inputs, name)
     verdict = replace(verdict, documents=documents_text(inputs, top)) if top else verdict
-    if not inputs.study.benchmarks[name].behaviour:
+    if not (name in inputs.study.benchmarks and inputs.study.benchmarks[name].behaviour):  # a probe has only regions
         return verdict
     unread = partly_read(inputs, name)
     if not (top or verdict.regions):

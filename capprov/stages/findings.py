@@ -75,7 +75,8 @@ def _of_the_corpus(
         except CapprovError:
             if not known:  # otherwise its results stay readable, whatever became of the corpus
                 raise
-        if known != store.read_ref(ref) and (known["keys"] or store.is_used):
+        decides_a_key = known["keys"] or (known.get("records") and file.leaves_out(("sample", "docs_per_bin")))
+        if known != store.read_ref(ref) and (decides_a_key or store.is_used):
             with suppress(OSError):  # the reader may have no right to write
                 store.write_ref(ref, known)
     found = {tuple(key.split(".")): value for key, value in (known["keys"] if known else {}).items()}
@@ -119,8 +120,8 @@ def _look(files: list[FoundFile], corpus: CorpusSettings, labels: _Section | Non
         keys |= id_keys(records, contents)
     if labels is not None:
         keys |= label_keys(records, labels)
-    if any(content.is_structured for own in contents for content in own):
+    if is_structured := any(content.is_structured for own in contents for content in own):
         keys["corpus.loss"] = "replies"  # as by default, but here the key has an effect
     if holds_chats(contents):
         keys |= dict.fromkeys(["queries.chat_template", "evaluation.chat_template"] * corpus.chat_template, "auto")
-    return {"keys": keys, "chats": holds_chats(contents)}
+    return {"keys": keys, "chats": is_structured}

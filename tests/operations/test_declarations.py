@@ -149,7 +149,7 @@ def test_a_second_method_changes_the_scoring_stages_and_nothing_before_them(tmp_
             return iter(())
 
     def with_method(name, **attribution):
-        settings = pipeline.study.attribution.model_copy(update={"method": name, **attribution})
+        settings = pipeline.study.attribution.model_copy(update={"method": name, "max_query_tokens": 64, **attribution})
         return Pipeline(pipeline.study.model_copy(update={"attribution": settings}), pipeline.store, all_stages())
 
     pipeline = open_study(write_study(tmp_path, tiny_model), tmp_path / "store")
