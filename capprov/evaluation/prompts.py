@@ -146,7 +146,7 @@ def require_letters(benchmark: Benchmark, item: Item) -> None:
 
 def _render(benchmark: Benchmark, item: Item, layout: PromptLayout) -> Request:
     if item.is_text:
-        return Request("", (item.answer,))
+        return Request("", (item.answer, *item.also_accepted))
     try:
         request = _as_chat(benchmark, item, layout) if layout.as_trained else _as_prompt(benchmark, item, layout)
     except ValueError as error:
