@@ -82,6 +82,9 @@ def test_distributions_equal_scipy(scores, tmp_path):
             "length_r": x.corr(length),
             "absolute_length_r": x.abs().corr(length),
             "bin_length_r": x.groupby(scores.bin_id).mean().corr(length.groupby(scores.bin_id).mean()),
+            "median_score": x.median(),
+            "median_deviation": stats.median_abs_deviation(x),
+            "most_tokens": scores.token_count.max(),
         }
     )
     counts, _ = np.histogram(x / x.std(), np.arange(-8, 8.1, 0.25))
