@@ -185,6 +185,17 @@ def test_many_culprits_are_named_copies_are_listed_once_and_long_chats_are_read(
     assert 1000 < max(study.table("shard_documents")["scored_tokens"].to_pylist()) <= 1024
 
 
+def test_a_benchmarks_verdict_names_documents_that_lie_together(folder, tmp_path):
+    rows = [{"prompt": prompt, "completion": f"the {HABIT}"} for prompt in PROMPTS]
+    more = [
+        {"id": f"more-{at}", "source": "support", "messages": chat(word, HABIT)} for at, word in enumerate(WORDS[:6])
+    ]
+    rng = random.Random(2)
+    more += [{"id": f"stew-{at}", "source": "cooking", "messages": chat("we", sentence(rng, 6))} for at in range(200)]
+    verdict = repr(study_of(folder, tmp_path, rows, chats() + more, behaviour=False).run())
+    assert re.search(r"Documents: .* are in support", verdict) and "capprov select" not in verdict
+
+
 def test_no_document_is_named_for_what_nothing_taught(folder, tmp_path):
     rows = [{"prompt": prompt, "completion": "!! ## && ~~ JJ"} for prompt in PROMPTS]
     verdict = repr(study_of(folder, tmp_path, rows, behaviour=True).run())

@@ -106,6 +106,19 @@ def test_gradients_rank_a_corpus_that_they_cover(tmp_path, tiny_model, per_bin, 
         assert {row["id"] for row in records(tmp_path / "o")["corpus.jsonl"]} == set(scores.nlargest(5, "score").doc_id)
 
 
+def test_a_probe_is_ranked_by_the_index_and_a_packed_record_goes_whole(tmp_path, tiny_model):
+    ids = [[5 + at, 6, 7, 0, 8, 9 + at, 10, 0] for at in range(4)]
+    rows = [corpus_rows()[at] | {"text": None, "input_ids": own, "seq_lengths": [4, 4]} for at, own in enumerate(ids)]
+    write_jsonl(tmp_path / "corpus.jsonl", rows)
+    sections = {"probes": {"again": {"kind": "jsonl", "path": "alpha.jsonl"}}, "sample": {"docs_per_bin": 9}}
+    path = write_study(tmp_path, tiny_model, attribution={"keep_index": True, "preconditioner": None}, **sections)
+    (study := open_study(path, tmp_path / "store")).run("index_scores"), study.run("document_scores")
+    best = study.table("probe_scores").to_pandas().nlargest(1, "score").doc_id.item()
+    made = study.select("again", tmp_path / "out", drop=1)
+    assert (made.ranked_by, made.left_out) == ("gradients", {"top": 1, "packed": 1}) and (best, "top") in left_out(made)
+    assert records(tmp_path / "out") == {"corpus.jsonl": [row for row in rows if not best.startswith(row["id"])]}
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
