@@ -4,15 +4,12 @@ A vector that fits is kept whole. Of a larger one, each block keeps its entries'
 are noise around a faint signal, so many rough ones say more than a few precise ones in the same room.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import ceil
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from capprov.attribution.passes import read_parts
 
 MOST_BYTES = 64_000
 SMALL_INDEX_BYTES = 4e9
@@ -60,9 +57,9 @@ def _expanded(stored: Tensor, shape: torch.Size) -> Tensor:
     return spread[:, :entries].unflatten(1, shape)
 
 
-def read_index(folder: Path, like: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def index_vectors(parts: Iterable[tuple[Tensor, Tensor]], like: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """A few documents at a time: their rows, and their vectors in the shape and on the device of the vector `like`."""
     count = ceil(_EXPANDED_ENTRIES / like.numel()) * (64 if like.is_cuda else 1)
-    for rows, values in read_parts(folder):
+    for rows, values in parts:
         for own, stored in zip(rows.split(count), values.to(like.device).split(count), strict=True):
             yield own, stored if stored.is_floating_point() else _expanded(stored, like.shape)

@@ -7,8 +7,9 @@ from operator import itemgetter
 import numpy as np
 from torch import Tensor
 
-from capprov.attribution.index import read_index
+from capprov.attribution.index import index_vectors
 from capprov.attribution.passages import passage_rows, token_rows
+from capprov.attribution.passes import read_parts
 from capprov.attribution.queries import Queries, mean_vector
 from capprov.attribution.scoring import Extremes, dots
 from capprov.attribution.tokenwise import token_parts
@@ -40,9 +41,8 @@ def search(shards: Sequence[Output], query: Tensor, count: int) -> list[tuple[in
     sizes = [shard.receipt["rows"]["shard_documents"] for shard in shards]
     best, starts = Extremes(1, count, 1, query.device), [0, *accumulate(sizes)]
     for at in tracked("Searching the index", range(len(shards)), "shards"):
-        for rows, vectors in (
-            read_index(shards[at].folder(INDEX_FOLDER), query) if shards[at].facts["documents"] else ()
-        ):
+        parts = read_parts(shards[at].folder(INDEX_FOLDER)) if shards[at].facts["documents"] else ()
+        for rows, vectors in index_vectors(parts, query):
             best.add(dots(query[None], vectors).mean(-1), rows.to(query.device) + starts[at])
     found = best.documents[0].tolist()
     owners = (np.searchsorted(starts, found, "right") - 1).tolist()

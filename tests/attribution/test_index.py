@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from capprov.attribution.index import compacted, document_bytes, is_kept, read_index
-from capprov.attribution.passes import write_part
+from capprov.attribution.index import compacted, document_bytes, index_vectors, is_kept
+from capprov.attribution.passes import read_parts, write_part
 
 
 def read_back(folder, stored, like):
     write_part(folder, torch.arange(len(stored)), stored)
-    rows, vectors = (torch.cat(side) for side in zip(*read_index(folder, like), strict=True))
+    rows, vectors = (torch.cat(side) for side in zip(*index_vectors(read_parts(folder), like), strict=True))
     assert rows.tolist() == list(range(len(stored)))
     return vectors
 

@@ -136,7 +136,8 @@ class IndexScores(_AgainstStoredVectors):
         import torch
         from safetensors.torch import load_file
 
-        from capprov.attribution.index import read_index
+        from capprov.attribution.index import index_vectors
+        from capprov.attribution.passes import read_parts
         from capprov.attribution.scoring import Extremes, dots
 
         release_model()
@@ -151,7 +152,7 @@ class IndexScores(_AgainstStoredVectors):
             for key in tracked(f"Index against {name}", shards.keys, "shards"):
                 documents = self.scored.documents(key)
                 scores = torch.zeros(len(documents), len(mean))
-                for rows, vectors in read_index(shards[key].folder(INDEX_FOLDER), mean):
+                for rows, vectors in index_vectors(read_parts(shards[key].folder(INDEX_FOLDER)), mean):
                     scores[rows] = dots(vectors, mean[None])[:, 0].cpu()
                     by_query = dots(queries, vectors).mean(-1)
                     for side in sides.values():
