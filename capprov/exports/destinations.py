@@ -22,6 +22,11 @@ def require_apart_from_inputs(graph: Graph, paths: Sequence[Path]) -> None:
             raise CapprovError(f"{clashes[0]} {relation} {what} ({pattern}). Write it elsewhere.")
 
 
+def require_new_folder(folder: Path, contents: str) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise CapprovError(f"{folder} exists and is no empty folder. Name a new one for the {contents}.")
+
+
 def _behind_links(pattern: str, paths: Sequence[Path]) -> list[Path]:
     """An input's folder may hold links to files and folders elsewhere."""
     try:

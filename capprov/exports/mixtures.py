@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from capprov.exports.destinations import require_apart_from_inputs
+from capprov.exports.destinations import require_apart_from_inputs, require_new_folder
 from capprov.exports.drawing import Draw
 from capprov.files.database import connect
 from capprov.files.publishing import published
@@ -159,8 +159,7 @@ class MixtureExport:
                     f"choosing a mixture's documents needs the labels of all {found['documents']:,}, and "
                     f"{found['labelled']:,} have them. Set labels.scope: all, with no max_docs, and run again."
                 )
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise CapprovError(f"{folder} exists and is no empty folder. Name a new one for the documents.")
+        require_new_folder(folder, "documents")
 
     def _write_documents(self, draft: Path, name: str) -> _Written:
         tables = {"manifest": "corpus_manifest", "copies": "text_copies"}

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 import duckdb
 import pyarrow as pa
 
-from capprov.exports.destinations import require_apart_from_inputs
+from capprov.exports.destinations import require_apart_from_inputs, require_new_folder
 from capprov.exports.records import CleanRecords
 from capprov.files.database import connect, parquet_paths
 from capprov.files.publishing import published
@@ -86,8 +86,7 @@ def select_records(pipeline: Pipeline, target: str, keep: object, drop: object, 
         raise CapprovError("give either how many to keep, or how many to drop")
     count_of, folder = _amount("keep" if drop is None else "drop", keep if drop is None else drop), out.absolute()
     require_apart_from_inputs(pipeline, [folder, folder / "records.jsonl"])
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise CapprovError(f"{out} exists and is no empty folder. Name a new one for the records.")
+    require_new_folder(out, "records")
     ranked_by, views = _scores(pipeline, target)
     records = CleanRecords(pipeline)
     views |= {"firsts": pipeline.table_files("dedup_manifest"), "labels": pipeline.table_files("corpus_manifest")}

@@ -79,8 +79,9 @@ class Question:
             console.print(f"The search covers the {scored:,} documents that were scored, of {documents:,}.")
 
     def _read(self, found: list[tuple[int, int, float]]) -> Iterator[Row]:
+        shards = self._scored.texts
         for at in sorted({at for at, *_ in found}):
-            shard, scores = self._scored.texts[at], {row: score for own, row, score in found if own == at}
+            shard, scores = shards[at], {row: score for own, row, score in found if own == at}
             listed = shard.table("working_set").take(sorted(scores)).to_pylist()
             documents = stored_documents(shard.file(DOCUMENTS_FILE), scores)
             for row, labels, document in zip(sorted(scores), listed, documents, strict=True):

@@ -77,18 +77,14 @@ def starter_files(
     models = {"model": model and _model(model, folder), "query_model": query_model and _model(query_model, folder)}
     fields, contents = _documents(records, text_field, group_by)
     keys = text_keys(fields) | id_keys(records, contents, hashes_any=True)
+    documents = list(chain.from_iterable(contents))
     for at, entry in enumerate(entries.values()):
-        with suppress(OSError, CapprovError):  # the run names what is wrong with a file
-            settings = BenchmarkSettings.model_validate(
-                {key: own for key, own in entry.items() if own}, context={"folder": str(folder)}
-            )
-            if behaviours and at >= len(benchmarks):
-                entry["behaviour"] = "true"
-            elif is_likely_behaviour(settings, any(one.is_structured for own in contents for one in own)):
-                entry["behaviour"] = "likely"
+        if behaviours and at >= len(benchmarks):
+            entry["behaviour"] = "true"
+        elif _seems_a_behaviour(entry, folder, any(one.is_structured for one in documents)):
+            entry["behaviour"] = "likely"
     whole = whole_corpus_quota(count, any("behaviour" in entry for entry in entries.values()))
     renderer = Renderer(cache(lambda: _tokenizer(model)), has_model=bool(model))
-    documents = list(chain.from_iterable(contents))
     readable = (renderer.readable(one.utf8) if one.is_structured else one.utf8.decode() for one in documents)
     try:
         if patterns:
@@ -117,6 +113,14 @@ def starter_files(
         **models,
     )
     return {path: text, **files}
+
+
+def _seems_a_behaviour(entry: dict[str, str], folder: Path, among_chats: bool) -> bool:
+    written = {key: value for key, value in entry.items() if value}
+    settings = BenchmarkSettings.model_validate(written, context={"folder": str(folder)})
+    with suppress(OSError, CapprovError):  # the run names what is wrong with a file
+        return is_likely_behaviour(settings, among_chats)
+    return False
 
 
 def _tokenizer(model: str | None) -> Any:

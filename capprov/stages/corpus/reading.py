@@ -1,11 +1,19 @@
 """What decides the tokens that a model reads of a stored document, and which of them carry loss."""
 
+from functools import cache
+
 from capprov.graph import STUDY, Input, Inputs, Recipe, Setting, stands_for
 from capprov.models.loading import context_of, load_config, load_tokenizer
 from capprov.models.pins import ModelPin
 from capprov.models.windows import WindowReader
 from capprov.stages.corpus.dedup import DedupManifest
 from capprov.study.attribution import BEHAVIOUR_TOKENS
+
+
+@cache
+def _context(model: ModelPin) -> int | None:
+    """Loading a folder's configuration checks all of its files, so it is done once."""
+    return context_of(load_config(model))
 
 
 class Reading(Inputs):
@@ -25,5 +33,5 @@ class Reading(Inputs):
 
     def reader(self, model: ModelPin, max_tokens: int) -> WindowReader:
         if max_tokens == BEHAVIOUR_TOKENS:
-            max_tokens = min(max_tokens, context_of(load_config(model)) or max_tokens)
+            max_tokens = min(max_tokens, _context(model) or max_tokens)
         return WindowReader(load_tokenizer(model), max_tokens, self._draw.get("window_seed"))
