@@ -1,5 +1,4 @@
 # A local Dagster instance. capprov copies these settings to <root>/dagster/ when it first runs there.
-instance_class: {module: capprov_resources.instance_internals, class: StudyInstance}
 telemetry:
   enabled: false
 nux:

@@ -1,110 +1,95 @@
-"""One Dagster asset for each stage."""
+"""A study's assets: its sources, and a graph of steps for each of the others."""
 
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import dagster as dg
 
-from capprov.graph.pipeline import Pipeline
-from capprov.graph.planner import Failure, Planner
-from capprov.operations.summary import copy_pages
-from capprov.stages import group_of
-from capprov.study.operations import PodSettings
-from capprov_assets.metadata import check_fields, column_metadata, materialization, output_metadata
-from capprov_assets.partitions import partition_mapping, partitions_definition, register_keys_found_by
-from capprov_resources import ComputeResource, ModelsResource, StudyResource
-from capprov_resources.pods import pod_config
+from capprov.graph.planner import Failure
+from capprov.graph.walk import WalkResult
+from capprov.operations.summary import closing_words, problems
+from capprov_assets import records
+from capprov_assets.layout import Asset
+from capprov_assets.metadata import asset_metadata, column_metadata
+from capprov_assets.steps import Steps
+from capprov_resources import ComputeResource, StudyResource
+from capprov_resources.pods import op_options
 
-CAUSES = "causes"
-"""The metadata of a failed step that maps each failed partition to its cause."""
-
-
-def pod_settings(pipeline: Pipeline, name: str) -> PodSettings:
-    return pipeline.study.compute.pod(name, pipeline.stage(name).uses_gpu(pipeline.study))
+RESULT = "result"
+"""The metadata that holds what `capprov run` prints on stdout."""
+_PARTITION_TAGS = ("dagster/partition", "dagster/asset_partition_range_start")
 
 
-def asset_deps(pipeline: Pipeline, name: str) -> list[str]:
-    """No asset with partitions comes first in the graph, or Materialize all would make the user choose among them."""
-    if pipeline.deps(name) or not pipeline.stage(name).partitions:
-        return pipeline.deps(name)
-    return [other for other, stage in pipeline.stages.items() if not (stage.partitions or pipeline.deps(other))][:1]
+def finishing_op(steps: Steps, asset: Asset) -> dg.OpDefinition:
+    ins, out = {name: dg.In(dg.Nothing) for name in asset.stages}, dg.Out(dg.Nothing, is_required=False)
+
+    @dg.op(name=f"finish_{asset.name}", ins=ins, out=out, **op_options(steps.pipeline.study.compute))
+    def finish(context: dg.OpExecutionContext, study: StudyResource) -> Iterator[dg.Output[None]]:
+        """Makes sure that the store has all of the asset, and records it."""
+        pipeline, selection = study.pipeline, context.run.asset_selection or ()
+        pipeline.refresh()
+        chosen = context.partition_keys if context.has_assets_def and asset.partitions else asset.partitions
+        for name in asset.stages:
+            if missing := [key for key in asset.keys(pipeline, name, chosen) if not pipeline.output(name, key).exists]:
+                failures = [Failure(name, key, pipeline.failure(name, key) or "is not built") for key in missing]
+                raise dg.Failure(problems(WalkResult(failures=failures)), allow_retries=False)
+        pipeline.release_replaced(complete := asset.stages if chosen == asset.partitions else [])
+        words = "\n".join(closing_words(pipeline, complete))
+        if not context.has_assets_def:
+            records.record_asset(pipeline, context.instance, asset, asset.partitions or [""])
+            yield dg.Output(None, metadata={RESULT: words})
+        elif not asset.partitions or len(selection) != 1:  # each partition is already recorded, with its own metadata
+            version = dg.DataVersion(records.data_version(pipeline, asset))
+            yield dg.Output(None, metadata=asset_metadata(pipeline, asset), data_version=version)
+
+    return finish
 
 
-def build_asset(pipeline: Pipeline, name: str, retries: bool = True) -> dg.AssetsDefinition:
-    stage, pod, deps = pipeline.stage(name), pod_settings(pipeline, name), asset_deps(pipeline, name)
-    on_gpu = stage.uses_gpu(pipeline.study)
+def build_asset(steps: Steps, asset: Asset, finish: dg.OpDefinition) -> dg.AssetsDefinition:
+    pipeline = steps.pipeline
+    mapping = dg.AllPartitionMapping() if asset.partitions else None
 
-    @dg.asset(
-        name=name,
-        description=inspect.getdoc(stage),
-        group_name=group_of(stage),
-        deps=[dg.AssetDep(dep, partition_mapping=partition_mapping(pipeline, name, dep)) for dep in deps],
-        partitions_def=partitions_definition(pipeline, name),
-        check_specs=[
-            dg.AssetCheckSpec(check.name, asset=name, description=check.description, blocking=check.blocking)
-            for check in stage.checks
-        ],
-        metadata=column_metadata(stage),
-        kinds={"gpu"} if on_gpu else None,
-        code_version=str(stage.version),
-        pool=pipeline.study.compute.gpu.pool if on_gpu else None,
-        op_tags={"dagster-k8s/config": pod_config(pod)},
-        retry_policy=dg.RetryPolicy(pod.retries, delay=5, backoff=dg.Backoff.EXPONENTIAL) if retries else None,
-        output_required=stage.partitions is None,
+    @dg.graph_asset(
+        name=asset.name,
+        description=f"{asset.description}\n\nIts steps: {', '.join(f'`{name}`' for name in asset.stages)}.",
+        ins={dep.name: dg.AssetIn(dagster_type=dg.Nothing, partition_mapping=mapping) for dep in asset.deps},
+        partitions_def=asset.partitions_def,
+        backfill_policy=dg.BackfillPolicy.single_run(),
+        code_version=asset.code_version,
+        automation_condition=_following_backfills(steps, asset),
+        metadata=column_metadata(pipeline.stage(asset.main)),
+        kinds={"gpu"} if any(pipeline.stage(name).uses_gpu(pipeline.study) for name in asset.stages) else None,
     )
-    def materialize(
-        context: dg.AssetExecutionContext,
-        study: dg.ResourceParam[StudyResource],
-        models: dg.ResourceParam[ModelsResource],
-        compute: dg.ResourceParam[ComputeResource],
-    ) -> Iterator[Any]:
-        keys = list(context.partition_keys) if stage.partitions else [""]
+    def steps_of_asset(**upstream: Any) -> Any:
+        return finish(**steps.wire(asset.stages, list(upstream.values())))
 
-        def build(key: str) -> list[Any]:
-            models.require_device(on_gpu)
-            return _build(study.pipeline, compute.instance, name, key, alone=len(keys) == 1)
-
-        try:
-            yield from _events(context, Planner(study.pipeline).build_each(name, keys, build))
-        except (KeyboardInterrupt, dg.DagsterExecutionInterruptedError):
-            if not compute.on_cluster:
-                raise
-            # The pod reports its own end before its Job fails, so the executor never looks up the cause.
-            raise dg.DagsterExecutionInterruptedError(
-                f"The pod was told to stop. It was evicted, passed the study's deadline_seconds "
-                f"({pod.deadline_seconds}, with the wait for a node), or its run was terminated."
-            ) from None
-
-    return materialize
+    return steps_of_asset
 
 
-def _build(pipeline: Pipeline, instance: dg.DagsterInstance, name: str, key: str, alone: bool) -> list[Any]:
-    output = pipeline.build(name, key).output
-    register_keys_found_by(pipeline, instance, name)
-    copy_pages(pipeline, name)
-    if not alone:  # a result would mark the whole range as done, with one data version
-        return [materialization(pipeline, output)]
-    return [
-        dg.MaterializeResult(
-            metadata=output_metadata(pipeline, output), data_version=dg.DataVersion(output.fingerprint)
-        ),
-        *(dg.AssetCheckResult(**check_fields(pipeline, name, check)) for check in pipeline.stage(name).checks),
-    ]
+def _following_backfills(steps: Steps, asset: Asset) -> dg.AutomationCondition | None:
+    """What joins the shards is built as soon as a run of some of them has left all up to date."""
+    if not (joined := [dep.name for dep in asset.deps if steps.pipeline.stage(dep.main).partial]):
+        return None
+    when = dg.AutomationCondition
+    alone, by_range = (when.any_new_update_has_run_tags(tag_keys={tag}) for tag in _PARTITION_TAGS)
+    backfilled = when.any_deps_match(by_range | alone).allow(dg.AssetSelection.assets(*joined))
+    unready = when.any_deps_match(when.missing() | when.in_progress() | when.any_checks_match(~when.check_passed()))
+    return (backfilled.since_last_handled() & ~unready & ~when.in_progress()).with_label("follow a backfill")
 
 
-def _events(context: dg.AssetExecutionContext, results: Iterator[list[Any] | Failure]) -> Iterator[Any]:
-    failures = []
-    for result in results:
-        if isinstance(result, Failure):
-            failures.append(result)
-            if result.trace:
-                context.log.error(result.trace)
-        else:
-            yield from result
-    if failures:
-        raise dg.Failure(
-            "\n".join(str(failure) if failure.key else failure.cause for failure in failures),
-            metadata={CAUSES: dg.MetadataValue.json({failure.key: failure.cause for failure in failures})},
-            allow_retries=any(failure.transient for failure in failures),
-        )
+def build_checks(steps: Steps, asset: Asset) -> dg.AssetsDefinition:
+    options = op_options(steps.pipeline.study.compute)
+    specs = [dg.AssetCheckSpec(records.UP_TO_DATE, asset=asset.name, description="The store has it for today's study.")]
+    for name, (_, check) in records.stage_checks(steps.pipeline, asset).items():
+        specs.append(dg.AssetCheckSpec(name, asset=asset.name, description=check.description))
+
+    @dg.multi_asset_check(
+        name=f"check_{asset.name}", specs=specs, op_tags=options["tags"], retry_policy=options["retry_policy"]
+    )
+    def checks(
+        context: dg.AssetCheckExecutionContext, study: StudyResource, compute: ComputeResource
+    ) -> Iterator[dg.AssetCheckResult]:
+        survey = records.StudySurvey(compute.recalling_checks(study), context.instance)
+        yield from (dg.AssetCheckResult(**fields) for fields in survey.check_results(asset))
+
+    return checks

@@ -3,4 +3,4 @@
 from capprov_assets.graph import build_definitions
 from capprov_resources.study import deployed_study
 
-defs = build_definitions(deployed_study())
+defs = build_definitions(deployed_study(offline=True))

@@ -2,23 +2,36 @@
 
 import dagster as dg
 
-from capprov.stages import study_on
-from capprov_assets.assets import build_asset
-from capprov_assets.housekeeping import housekeeping
-from capprov_assets.jobs import materialize_all, reaggregate, refresh_assets, run_study
+from capprov.graph.pipeline import Pipeline
+from capprov_assets.assets import build_asset, build_checks, finishing_op
+from capprov_assets.jobs import build_jobs
 from capprov_assets.schedules import build_schedule
-from capprov_assets.sensors import build_sensor
-from capprov_resources import StudyResource, build_resources
-from capprov_resources.compute import step_executor
+from capprov_assets.sensors import build_sensor, housekeeping
+from capprov_assets.steps import Steps
+from capprov_resources import ComputeResource, StudyResource
+
+# Browsers remember a launchpad's config, so with plain values they would go on launching a study served earlier.
+_DEPLOYED = StudyResource(path=dg.EnvVar("CAPPROV_STUDY"), root=dg.EnvVar("CAPPROV_ROOT"))
 
 
-def build_definitions(study: StudyResource) -> dg.Definitions:
-    pipeline = study.shared or study_on(study.store.open(), study.path, offline=True)
+def build_definitions(
+    pipeline: Pipeline, pods: dg.ExecutorDefinition | None = None, study: StudyResource = _DEPLOYED
+) -> dg.Definitions:
+    """`pods` is the executor of a cluster. Without it a run's steps share one process, and so a loaded model."""
+    steps, schedule = Steps(pipeline), pipeline.study.schedule
+    sources = [dg.AssetSpec(one.name, description=one.description) for one in steps.assets.values() if one.is_source]
+    built = [asset for asset in steps.assets.values() if not asset.is_source]
+    finishers = {asset.name: finishing_op(steps, asset) for asset in built}
+    jobs = build_jobs(steps, finishers)
+    automation = dg.AutomationConditionSensorDefinition(
+        "automation", target=dg.AssetSelection.all(), minimum_interval_seconds=15, default_status=dg.DefaultSensorStatus.RUNNING
+    )
     return dg.Definitions(
-        assets=[build_asset(pipeline, name) for name in pipeline.order()],
-        jobs=[run_study, materialize_all, reaggregate, refresh_assets],
-        schedules=[build_schedule(pipeline.study.schedule)],
-        sensors=[housekeeping, build_sensor(pipeline)],
-        resources=build_resources(study),
-        executor=step_executor,
+        assets=[*sources, *(build_asset(steps, asset, finishers[asset.name]) for asset in built)],
+        asset_checks=[build_checks(steps, asset) for asset in built],
+        jobs=list(jobs.values()),
+        schedules=[build_schedule(schedule, jobs)] if schedule.cron else [],
+        sensors=[build_sensor(jobs["refresh_assets"], list(finishers)), automation, *([housekeeping] if pods else [])],
+        resources={"study": study, "compute": ComputeResource(on_cluster=pods is not None)},
+        executor=pods or dg.in_process_executor.configured({"retries": {"disabled": {}}}),
     )

@@ -1,105 +1,49 @@
-"""The jobs that walk the graph: the whole study, a selection, re-aggregation, and renewing what the UI shows."""
+"""The jobs that are no selection of assets: the whole study in one run, re-aggregation, and a look at the inputs."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import dagster as dg
 
-from capprov import CapprovError
+from capprov.graph.walk import Walk
 from capprov.operations.reaggregation import frozen_stages
-from capprov.operations.summary import closing_words, problems
-from capprov_assets.launchers import InProcess
-from capprov_assets.queued import Queued
-from capprov_assets.records import observers, record_study
-from capprov_resources import ComputeResource, internals
-from capprov_resources.compute import process_executor
-from capprov_resources.selections import WALK_JOB, WALK_PARTITION
-
-RESULT = "result"
-"""The metadata that holds what `capprov run` prints on stdout."""
+from capprov.operations.summary import closing_words, print_stage, problems, tally
+from capprov_assets.records import StudySurvey
+from capprov_assets.steps import Steps
+from capprov_resources import ComputeResource, StudyResource
+from capprov_resources.pods import op_options
 
 
-class Extent(dg.Config):
-    until: str | None = None
-    """Builds only this asset and what it needs."""
+def build_jobs(steps: Steps, finishers: Mapping[str, dg.OpDefinition]) -> dict[str, dg.JobDefinition]:
+    pipeline, pods = steps.pipeline, steps.pipeline.study.compute
+    analyses = [name for name in pipeline.stages if name not in frozen_stages(pipeline)]
+    largest = max(analyses, key=lambda name: pods.pod(name, on_gpu=False).memory_bytes, default="")
 
+    @dg.job
+    def run_study() -> None:
+        """Builds all that failed, is missing or is out of date, in one run."""
+        ends = steps.wire(pipeline.order(), [])
+        for name, finish in finishers.items():
+            finish(**{stage: ends[stage] for stage in steps.assets[name].stages})
 
-class Selection(dg.Config):
-    assets: list[str] | None = None
-    """Builds only these assets and what they need."""
+    @dg.op(**op_options(pods, largest))
+    def aggregate_scores(context: dg.OpExecutionContext, study: StudyResource) -> None:
+        result = Walk(study.pipeline, frozen_stages(study.pipeline), print_stage).build()
+        context.log.info("\n".join([tally(result), *closing_words(study.pipeline, result.complete)]))
+        if result.failures:
+            raise dg.Failure(problems(result), allow_retries=any(one.transient for one in result.failures))
 
+    @dg.job
+    def reaggregate() -> None:
+        """Rebuilds the matrices and the report from the scores that exist. It starts no GPU step."""
+        aggregate_scores()
 
-@contextmanager
-def _mistakes_as_failures() -> Iterator[None]:
-    try:
-        yield
-    except CapprovError as error:
-        raise dg.Failure(str(error)) from None
+    @dg.op(**op_options(pods))
+    def survey_study(context: dg.OpExecutionContext, study: StudyResource, compute: ComputeResource) -> None:
+        StudySurvey(compute.recalling_checks(study), context.instance, look_at=study.pipeline.stages).record()
 
+    @dg.job
+    def refresh_assets() -> None:
+        """Observes the corpus, benchmarks and models, and shows what the store holds for them. It builds nothing."""
+        survey_study()
 
-def _walk(context: dg.OpExecutionContext, compute: ComputeResource, until: str | None, frozen: Collection[str]) -> None:
-    pipeline = compute.study.pipeline
-    if compute.on_cluster:
-        compute.size_gpu_pool()
-        result = Queued(pipeline, context).walk(until, frozen)
-    else:
-        with internals.without_capture(context.instance) as instance:
-            result = InProcess(pipeline, instance, context.log.info).walk(until, frozen)
-    words = closing_words(pipeline, result)
-    if result.failures:
-        context.log.info(words)
-        raise dg.Failure(problems(result))
-    context.add_output_metadata({RESULT: dg.MetadataValue.text(words)})
-
-
-@dg.op(out=dg.Out(dg.Nothing))
-def walk_study(context: dg.OpExecutionContext, config: Extent, compute: dg.ResourceParam[ComputeResource]) -> None:
-    with _mistakes_as_failures():
-        _walk(context, compute, config.until, frozen=())
-
-
-@dg.op(out=dg.Out(dg.Nothing))
-def walk_selection(
-    context: dg.OpExecutionContext, config: Selection, compute: dg.ResourceParam[ComputeResource]
-) -> None:
-    with _mistakes_as_failures():
-        pipeline = compute.study.pipeline
-        needed = {name for asset in config.assets or pipeline.stages for name in pipeline.order(asset)}
-        _walk(context, compute, None, frozen=pipeline.stages.keys() - needed)
-
-
-@dg.op(out=dg.Out(dg.Nothing))
-def walk_without_gpu(context: dg.OpExecutionContext, compute: dg.ResourceParam[ComputeResource]) -> None:
-    with _mistakes_as_failures():
-        _walk(context, compute, None, frozen_stages(compute.study.pipeline))
-
-
-@dg.op(out=dg.Out(dg.Nothing))
-def record_stored_outputs(compute: dg.ResourceParam[ComputeResource]) -> None:
-    with _mistakes_as_failures():
-        pipeline = compute.pipeline_outside_steps
-        record_study(pipeline, compute.instance, observers(pipeline))
-
-
-@dg.job(executor_def=process_executor)
-def run_study() -> None:
-    """Runs the whole study, finding its partitions as it goes. It builds only what failed or is missing."""
-    walk_study()
-
-
-@dg.job(name=WALK_JOB, executor_def=process_executor, partitions_def=dg.StaticPartitionsDefinition([WALK_PARTITION]))
-def materialize_all() -> None:
-    """What Materialize launches for assets with different partitions. It builds only what failed or is missing."""
-    walk_selection()
-
-
-@dg.job(executor_def=process_executor)
-def reaggregate() -> None:
-    """Rebuilds the matrices and the report from the scores that exist. It starts no GPU step."""
-    walk_without_gpu()
-
-
-@dg.job(executor_def=process_executor)
-def refresh_assets() -> None:
-    """Makes the asset pages show what the store holds for the study as it is now. It builds nothing."""
-    record_stored_outputs()
+    return {job.name: job for job in (run_study, reaggregate, refresh_assets)}

@@ -1,4 +1,4 @@
-"""What the UI shows of an output: its counts, schema, first rows and pictures."""
+"""What the UI shows of an asset: its counts, schema, first rows and pictures."""
 
 import base64
 import math
@@ -8,14 +8,14 @@ from typing import Any
 import dagster as dg
 import pyarrow.parquet as pq
 
-from capprov.graph.pipeline import Pipeline
-from capprov.graph.stage import Check, Stage
+from capprov.graph.graph import Graph
+from capprov.graph.stage import Stage
 from capprov.messages.secrets import masked, masked_cell
 from capprov.operations.previews import preview
 from capprov.store import Output, table_files
+from capprov_assets.layout import Asset
 from capprov_resources.pages import page_url
 
-DATA_VERSION_TAG = "dagster/data_version"
 _VERDICTS = "verdicts"
 _PREVIEW_ROWS = 5
 _CELL_CHARACTERS = 80
@@ -30,51 +30,32 @@ def column_metadata(stage: type[Stage]) -> dict[str, dg.TableSchema]:
     return {"dagster/column_schema": dg.TableSchema(columns)}
 
 
-def output_metadata(pipeline: Pipeline, output: Output) -> dict[str, Any]:
-    tables, receipt = pipeline.stage(output.stage).tables, output.receipt
-    metadata, shown = dict[str, Any](), preview(pipeline, output.stage)
-    for page in pipeline.stage(output.stage).pages:
-        metadata[f"open {page}"] = dg.MetadataValue.url(page_url(output, page))
-    if _VERDICTS in tables:  # as text, since the UI folds long Markdown away
+def asset_metadata(graph: Graph, asset: Asset, partition: str = "") -> dict[str, Any]:
+    """Of the asset's main stage, with the pictures of all its stages."""
+    keys = asset.keys(graph, asset.main, [partition] if partition else asset.partitions)
+    outputs, stage = [graph.output(asset.main, key) for key in keys], graph.stage(asset.main)
+    metadata: dict[str, Any] = {"study": graph.study.name + (" (synthetic)" if graph.study.example else "")}
+    if not outputs:
+        return metadata | {"note": "The sample has no document here."}
+    output, previews = outputs[0], [preview(graph, name) for name in asset.stages]
+    metadata |= {f"open {page}": dg.MetadataValue.url(page_url(output, page)) for page in stage.pages}
+    if _VERDICTS in stage.tables:  # as text, since the UI folds long Markdown away
         metadata |= {f"verdict on {row['benchmark']}": row["text"] for row in output.table(_VERDICTS).to_pylist()}
-    for title, png in shown.pictures.items():
+    for title, png in (picture for shown in previews for picture in shown.pictures.items()):
         address = f"data:image/png;base64,{base64.b64encode(png).decode()}"
         metadata[title] = dg.MetadataValue.md(f"![{_escaped(title)}]({address})")
-    if shown.summary or "summary.md" in output.names:
-        metadata["summary"] = dg.MetadataValue.md(shown.summary or output.file("summary.md").read_text("utf-8"))
-    if first := next(iter(tables), None):
-        metadata["dagster/row_count"] = receipt["rows"][first]
-        metadata |= column_metadata(pipeline.stage(output.stage))
-        if first != _VERDICTS:  # they are shown whole, and a wide table would cut them off
-            metadata["preview"] = dg.MetadataValue.md(_first_rows(output, first))
-        metadata |= {f"{table} rows": rows for table, rows in receipt["rows"].items() if table != first}
-    path = dg.MetadataValue.path(masked(f"{pipeline.store.files.url}/{output.prefix}"))
-    return {
-        "study": pipeline.study.name + (" (synthetic)" if pipeline.study.example else ""),
-        **metadata,
-        **{name: _fact(value) for name, value in output.facts.items() if name not in metadata},
-        "build seconds": receipt["seconds"],
-        **({} if _VERDICTS in tables else {"path": path}),  # a path does not wrap, and would cut them off too
-    }
-
-
-def materialization(pipeline: Pipeline, output: Output) -> dg.AssetMaterialization:
-    return dg.AssetMaterialization(
-        output.stage,
-        partition=output.key,
-        metadata=output_metadata(pipeline, output),
-        tags={DATA_VERSION_TAG: output.fingerprint},
-    )
-
-
-def check_fields(pipeline: Pipeline, name: str, check: Check) -> dict[str, Any]:
-    result = pipeline.check(name, check)
-    return {
-        "check_name": check.name,
-        "passed": bool(result.passed),
-        "description": result.message,
-        "severity": dg.AssetCheckSeverity.ERROR if check.blocking else dg.AssetCheckSeverity.WARN,
-    }
+    written = output.file("summary.md").read_text("utf-8") if "summary.md" in output.names else ""
+    if summary := "\n".join(shown.summary for shown in previews).strip() or written:
+        metadata["summary"] = dg.MetadataValue.md(summary)
+    if table := next(iter(stage.tables), None):
+        metadata["dagster/row_count"] = sum(one.receipt["rows"][table] for one in outputs)
+        if table != _VERDICTS:  # they are shown whole, and a wide table would cut them off
+            metadata["preview"] = dg.MetadataValue.md(first_rows(output, table))
+    if len(outputs) == 1:
+        metadata = metadata | {name: _fact(value) for name, value in output.facts.items() if name not in metadata}
+        if _VERDICTS not in stage.tables:  # a path does not wrap, and would cut them off too
+            metadata["path"] = dg.MetadataValue.path(masked(f"{graph.store.files.url}/{output.prefix}"))
+    return metadata | column_metadata(stage) | {"build seconds": sum(one.receipt["seconds"] for one in outputs)}
 
 
 def _fact(value: Any) -> Any:
@@ -82,7 +63,7 @@ def _fact(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _first_rows(output: Output, table: str) -> str:
+def first_rows(output: Output, table: str) -> str:
     with pq.ParquetFile(output.file(table_files(output.names, table)[0])) as file:
         columns = file.schema_arrow.names
         batch = next(file.iter_batches(batch_size=_PREVIEW_ROWS), None)

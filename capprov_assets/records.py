@@ -1,95 +1,139 @@
-"""Keeps what the UI shows equal to what the store holds for the study. It adds events and marks, and erases nothing."""
+"""Tells the Dagster instance what the store holds for the study. It adds events, and erases none."""
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from typing import Any
 
 import dagster as dg
 
 from capprov import CapprovError
-from capprov.graph.pipeline import Pipeline
+from capprov.graph.graph import Graph
+from capprov.graph.stage import Check, CheckResult
 from capprov.messages import console
-from capprov.operations.status import StageStatus, study_status
-from capprov.operations.summary import copy_pages
-from capprov.store import DamagedOutput, Output
-from capprov_assets.metadata import DATA_VERSION_TAG, check_fields, materialization
-from capprov_assets.partitions import register_keys
-from capprov_resources import internals, notes
+from capprov.operations.inputs import observed
+from capprov.operations.status import Survey
+from capprov.operations.summary import bracketed, copy_pages
+from capprov.store import DamagedOutput, fingerprint
+from capprov_assets.layout import Asset, lay_out
+from capprov_assets.metadata import asset_metadata
+from capprov_resources import internals
+
+UP_TO_DATE = "up_to_date"
+_MOST_CAUSES = 4
+_VERSION, _INPUT_VERSION, _INPUT_EVENT = (
+    f"dagster/{tag}" for tag in ("data_version", "input_data_version", "input_event_pointer")
+)
 
 
-def _recorded_versions(pipeline: Pipeline, instance: dg.DagsterInstance, name: str) -> dict[str, str | None]:
-    if pipeline.stage(name).partitions:
-        return internals.latest_tag_by_partition(instance, name, DATA_VERSION_TAG)
-    event = instance.get_latest_materialization_event(dg.AssetKey(name))
-    if event is None or event.asset_materialization is None:
-        return {}
-    return {"": (event.asset_materialization.tags or {}).get(DATA_VERSION_TAG)}
+def data_version(graph: Graph, asset: Asset, partition: str = "") -> str:
+    if asset.is_source:
+        return fingerprint(list(observed(graph, asset.stages)))
+    keys = asset.keys(graph, asset.main, [partition] if partition else asset.partitions)
+    return fingerprint([graph.output(asset.main, key) for key in keys])
 
 
-def record(
-    pipeline: Pipeline,
-    instance: dg.DagsterInstance,
-    name: str,
-    outputs: Mapping[str, Output],
-    again: Collection[str] = (),
-) -> list[str]:
-    """Records the outputs that the instance has not heard of, such as those built by another study or a notebook.
+def _last_event(instance: dg.DagsterInstance, asset: Asset, partition: str = "") -> tuple[str, Mapping[str, str]]:
+    """The id and the tags of a source's last observation, or of another asset's last materialization."""
+    fetch = instance.fetch_observations if asset.is_source else instance.fetch_materializations
+    wanted = dg.AssetRecordsFilter(dg.AssetKey(asset.name), asset_partitions=[partition] if partition else None)
+    for record in fetch(wanted, limit=1).records:
+        event: Any = record.asset_observation or record.asset_materialization
+        return str(record.storage_id), event.tags or {}
+    return "NULL", {}
 
-    Returns the keys that turned out to be damaged.
-    """
-    recorded, damaged = _recorded_versions(pipeline, instance, name), []
-    for key, output in outputs.items():
-        if recorded.get(key) != output.fingerprint or key in again:
+
+def _provenance(graph: Graph, instance: dg.DagsterInstance, asset: Asset, partition: str) -> dict[str, str]:
+    """The tags that Dagster gives a materialization of its own, from which it works out what is unsynced."""
+    tags = {"dagster/code_version": asset.code_version, _VERSION: data_version(graph, asset, partition)}
+    for dep in asset.deps:
+        event, its_tags = _last_event(instance, dep)
+        tags |= {f"{_INPUT_EVENT}/{dep.name}": event, f"{_INPUT_VERSION}/{dep.name}": its_tags.get(_VERSION, "INITIAL")}
+    return tags
+
+
+def _event(graph: Graph, asset: Asset, partition: str, tags: dict[str, str]) -> dg.AssetMaterialization:
+    metadata = asset_metadata(graph, asset, partition)
+    return dg.AssetMaterialization(asset.name, metadata=metadata, partition=partition or None, tags=tags)
+
+
+def log_partitions(context: dg.OpExecutionContext, graph: Graph, asset: Asset, partitions: Collection[str]) -> None:
+    """Records in a run those of these partitions that the store has, without waiting for the others."""
+    for partition in partitions:
+        if all(graph.output(asset.main, key).exists for key in asset.keys(graph, asset.main, [partition])):
+            context.log_event(_event(graph, asset, partition, _provenance(graph, context.instance, asset, partition)))
+
+
+def record_asset(graph: Graph, instance: dg.DagsterInstance, asset: Asset, partitions: Collection[str]) -> None:
+    """Records stored partitions that the UI would show as missing, failed or unsynced. `""` is a whole asset."""
+    # Dagster compares an input with partitions by its last event, and any other by its data version.
+    ignored = {f"{_INPUT_VERSION if dep.partitions else _INPUT_EVENT}/{dep.name}" for dep in asset.deps}
+    failed = internals.failed_partitions(instance, asset.name, asset.partitions_def)
+    for partition in partitions:
+        tags, recorded = _provenance(graph, instance, asset, partition), _last_event(instance, asset, partition)[1]
+        if partition in failed or any(recorded.get(tag) != tags[tag] for tag in tags.keys() - ignored):
+            instance.report_runless_asset_event(_event(graph, asset, partition, tags))
+
+
+def changed_sources(graph: Graph, instance: dg.DagsterInstance) -> list[Asset]:
+    """Those that were last observed to differ from what the study was built from."""
+    seen = [(one, _last_event(instance, one)[1].get(_VERSION)) for one in lay_out(graph).values() if one.is_source]
+    return [source for source, version in seen if version and version != data_version(graph, source)]
+
+
+def stage_checks(graph: Graph, asset: Asset) -> dict[str, tuple[str, Check]]:
+    """Each check of the asset's stages with its stage, under the name that the UI shows."""
+    checks = [(name, check) for name in asset.stages for check in graph.stage(name).checks]
+    return {check.name if name == asset.main else f"{name}_{check.name}": (name, check) for name, check in checks}
+
+
+class StudySurvey:
+    """What `capprov status` says, in terms of assets. It looks at changed sources and at the stages in `look_at`."""
+
+    def __init__(self, graph: Graph, instance: dg.DagsterInstance, look_at: Collection[str] = ()) -> None:
+        changed = [name for source in changed_sources(graph, instance) for name in source.stages]
+        survey = Survey(graph, {*look_at, *changed})
+        self.graph, self.view, self.instance = graph, survey.graph, instance
+        self.statuses = {name: survey.stage(name) for name in graph.order()}
+
+    def check_results(self, asset: Asset) -> list[dict[str, Any]]:
+        """The fields of each check's result."""
+        undone = [status for name in asset.stages if not (status := self.statuses[name]).is_done]
+        causes = [f"{one.name}{bracketed(keys)}: {note}" for one in undone for note, keys in one.notes.items()]
+        said = "\n".join(causes[:_MOST_CAUSES]) or "".join(f"{one.name} is not built." for one in undone[:1])
+        results = [(UP_TO_DATE, CheckResult(not undone, said or "The store has all of it."), False)]
+        for label, (name, check) in stage_checks(self.view, asset).items():
+            with suppress(CapprovError):  # its stage is not built, or it reads another that is not
+                results.append((label, self.view.check(name, check), check.blocking))
+        severities = {True: dg.AssetCheckSeverity.ERROR, False: dg.AssetCheckSeverity.WARN}
+        return [
+            {"check_name": name, "passed": bool(one.passed), "description": one.message, "severity": severities[stops]}
+            for name, one, stops in results
+        ]
+
+    def record(self) -> None:
+        """Observes the sources, records what is done, and says in a check why the rest is not."""
+        report = self.instance.report_runless_asset_event
+        for asset in lay_out(self.graph).values():
             try:
-                instance.report_runless_asset_event(materialization(pipeline, output))
+                if asset.is_source:
+                    tags = {_VERSION: data_version(self.view, asset)}
+                    if _last_event(self.instance, asset)[1].get(_VERSION) != tags[_VERSION]:
+                        report(dg.AssetObservation(asset.name, tags=tags))
+                    continue
+                results = self.check_results(asset)
+                record_asset(self.view, self.instance, asset, self._done(asset, results))
+                if _last_event(self.instance, asset)[1] or any(self.statuses[name].notes for name in asset.stages):
+                    for fields in results:
+                        report(dg.AssetCheckEvaluation(dg.AssetKey(asset.name), **fields))
+                if self.graph.stage(asset.main).pages and self.graph.find(asset.main):
+                    copy_pages(self.graph, asset.main)
             except DamagedOutput as error:
                 console.print(f"warning: {error}")
-                damaged.append(key)
-                continue
-            for check in pipeline.stage(name).checks:
-                with suppress(CapprovError):  # a check may read another stage, which is not built
-                    evaluation = dg.AssetCheckEvaluation(dg.AssetKey(name), **check_fields(pipeline, name, check))
-                    instance.report_runless_asset_event(evaluation)
-    return damaged
 
-
-def lift_marks(instance: dg.DagsterInstance, name: str, keys: Collection[str]) -> None:
-    """For partitions that were in doubt until their inputs were built, and have kept their address."""
-    as_of, marks = internals.last_event(instance), notes.out_of_date(instance, name)
-    notes.mark(instance, name, {key: reason for key, reason in marks.items() if key not in keys}, as_of)
-
-
-def observers(pipeline: Pipeline) -> list[str]:
-    return [name for name, stage in pipeline.stages.items() if stage.observes]
-
-
-def changed_inputs(pipeline: Pipeline, instance: dg.DagsterInstance) -> list[str]:
-    """The stages whose files are known to have changed since they last looked."""
-    return [name for name in observers(pipeline) if notes.out_of_date(instance, name)]
-
-
-def record_study(pipeline: Pipeline, instance: dg.DagsterInstance, look_at: Collection[str] = ()) -> None:
-    """Records what `capprov status` counts as done, and marks every other materialization as out of date.
-
-    It looks at the inputs of the stages in `look_at` and of those known to have changed, and trusts the rest.
-    """
-    as_of = internals.last_event(instance)
-    for status in study_status(pipeline, {*look_at, *changed_inputs(pipeline, instance)}):
-        name = status.name
-        with suppress(CapprovError):  # its keys are not known yet
-            register_keys(pipeline, instance, name)
-        outputs = {key: output for key in status.done if (output := pipeline.find(name, key))}
-        record(pipeline, instance, name, outputs)
-        notes.mark(instance, name, _reasons(status, _recorded_versions(pipeline, instance, name)), as_of)
-        if outputs:
-            copy_pages(pipeline, name)
-    note_surveyed(pipeline, instance)
-
-
-def note_surveyed(pipeline: Pipeline, instance: dg.DagsterInstance) -> None:
-    notes.write(instance, notes.SURVEYED, internals.last_materialization(instance, pipeline.stages))
-
-
-def _reasons(status: StageStatus, recorded: Collection[str]) -> dict[str, str]:
-    said = {key: note for note, keys in status.notes.items() for key in keys}
-    undone = [key for key in [*status.missing, *status.failed] if key in recorded] if status.keys_known else recorded
-    return {key: said.get(key) or said.get("") or "is not built for the study as it is now" for key in undone}
+    def _done(self, asset: Asset, results: list[dict[str, Any]]) -> list[str]:
+        if not asset.partitions:
+            stopped = any(not one["passed"] and one["severity"] is dg.AssetCheckSeverity.ERROR for one in results)
+            return [""] if results[0]["passed"] and not stopped else []
+        status = self.statuses[asset.main]
+        undone = set(map(asset.partition_of, status.missing + status.failed))
+        return [partition for partition in asset.partitions if partition not in undone] if status.done else []

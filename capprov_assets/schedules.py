@@ -1,41 +1,38 @@
 """Scheduled re-aggregation."""
 
+from collections.abc import Mapping
+
 import dagster as dg
 
 from capprov import CapprovError
-from capprov.messages import first_few
-from capprov.operations.reaggregation import reason_not_to_run, reason_to_skip
+from capprov.operations.reaggregation import frozen_stages, reason_to_skip
 from capprov.study.operations import ScheduleSettings
-from capprov_assets.jobs import materialize_all, reaggregate, run_study
-from capprov_assets.launchers import UNDER_WAY
-from capprov_assets.records import changed_inputs
-from capprov_resources import ComputeResource
-from capprov_resources.instance import find_runs
+from capprov_assets.records import changed_sources
+from capprov_resources import ComputeResource, StudyResource
+from capprov_resources.instance import UNDER_WAY
 
 
-def build_schedule(settings: ScheduleSettings) -> dg.ScheduleDefinition:
-    rivals = [run_study, materialize_all] if settings.score else [reaggregate]
+def build_schedule(settings: ScheduleSettings, jobs: Mapping[str, dg.JobDefinition]) -> dg.ScheduleDefinition:
+    job = jobs["run_study" if settings.score else "reaggregate"]
 
     @dg.schedule(
-        job=run_study if settings.score else reaggregate,
-        cron_schedule=settings.cron or "@hourly",
+        settings.cron or "",
+        job=job,
         execution_timezone=settings.timezone,
-        default_status=dg.DefaultScheduleStatus.RUNNING if settings.cron else dg.DefaultScheduleStatus.STOPPED,
+        default_status=dg.DefaultScheduleStatus.RUNNING,
     )
     def reaggregation(
-        context: dg.ScheduleEvaluationContext, compute: dg.ResourceParam[ComputeResource]
+        context: dg.ScheduleEvaluationContext, study: StudyResource, compute: ComputeResource
     ) -> dg.RunRequest | dg.SkipReason:
         """Rebuilds the matrices and the report when what they are made from has changed."""
-        for job in rivals:
-            if find_runs(context.instance, job_name=job.name, statuses=UNDER_WAY):
-                return dg.SkipReason(f"A run of {job.name} is still under way.")
+        rivals = dg.RunsFilter(job_name=None if settings.score else job.name, statuses=UNDER_WAY)
+        if context.instance.get_run_records(rivals, limit=1):
+            return dg.SkipReason("A run is still under way.")
         try:
-            pipeline = compute.pipeline_outside_steps
-            changed = changed_inputs(pipeline, context.instance)
-            if settings.score:
-                reason = None if changed else reason_not_to_run(pipeline)
-            elif (reason := reason_to_skip(pipeline)) and changed:
-                reason = f"The inputs of {first_few(changed)} have changed. Launch run_study, or set schedule.score."
+            pipeline = compute.recalling_checks(study)
+            reason = reason_to_skip(pipeline, () if settings.score else frozen_stages(pipeline))
+            if reason and (changed := " and ".join(one.name for one in changed_sources(pipeline, context.instance))):
+                reason = None if settings.score else f"The {changed} changed. Launch run_study, or set schedule.score."
         except CapprovError as error:
             reason = str(error)
         return dg.SkipReason(reason) if reason else dg.RunRequest()

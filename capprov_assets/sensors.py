@@ -1,61 +1,49 @@
-"""Noticing changes to the study and its inputs."""
+"""Noticing changes to the study and its inputs, and looking after the pods of a cluster."""
 
 import json
-import uuid
+from collections.abc import Sequence
 
 import dagster as dg
 
 from capprov import CapprovError
-from capprov.graph.pipeline import Pipeline
 from capprov.operations.inputs import inputs_stamp
 from capprov.store import fingerprint
-from capprov_assets.jobs import refresh_assets
-from capprov_assets.launchers import UNDER_WAY
-from capprov_resources import StudyResource, internals, notes
-from capprov_resources.instance import find_runs
+from capprov_assets.records import UP_TO_DATE
+from capprov_resources import StudyResource, internals
+from capprov_resources.instance import UNDER_WAY
 
 
-def build_sensor(loaded: Pipeline) -> dg.SensorDefinition:
-    """`loaded` is the study that the definitions were made from."""
-    load = uuid.uuid4().hex
-
-    @dg.sensor(job=refresh_assets, minimum_interval_seconds=30, default_status=dg.DefaultSensorStatus.RUNNING)
-    def study_changes(
-        context: dg.SensorEvaluationContext, study: dg.ResourceParam[StudyResource]
-    ) -> dg.RunRequest | dg.SkipReason:
-        """Renews the graph and the asset pages when the study, its corpus, its benchmarks or its models change."""
+def build_sensor(refresh: dg.JobDefinition, assets: Sequence[str]) -> dg.SensorDefinition:
+    @dg.sensor(job=refresh, minimum_interval_seconds=15, default_status=dg.DefaultSensorStatus.RUNNING)
+    def study_changes(context: dg.SensorEvaluationContext, study: StudyResource) -> dg.SensorResult | dg.SkipReason:
+        """Renews the asset pages after a run, and when the study, its corpus, its benchmarks or its models change."""
+        instance = context.instance
         try:
             pipeline = study.pipeline
-            state = _state(pipeline)
+            versions = [stage.version for stage in pipeline.stages.values()]
+            state = [study.root, pipeline.study, versions, inputs_stamp(pipeline)]
         except CapprovError as error:
-            return dg.SkipReason(str(error))
-        instance = context.instance
-        if _settings(pipeline) != _settings(loaded):  # it may have other assets, benchmarks, pods or another schedule
-            notes.write(instance, notes.RELOAD, [load, _settings(pipeline)])
-        # An asset that is built by hand can put those after it out of date, or settle that they are not.
-        event = internals.last_materialization(instance, pipeline.stages)
-        cursor = context.cursor or ""
-        before = json.loads(cursor) if cursor.startswith("[") else [None, 0]
-        if state == before[0] and event in (before[1], notes.read(instance, notes.SURVEYED)):
+            failed = [
+                dg.AssetCheckEvaluation(dg.AssetKey(one), UP_TO_DATE, False, description=str(error)) for one in assets
+            ]
+            news = failed if context.cursor != str(error) else []
+            return dg.SensorResult(skip_reason=str(error), cursor=str(error), asset_events=news)
+        runs = [record.dagster_run for record in instance.get_run_records(limit=20)]
+        last = next((run for run in runs if run.job_name != refresh.name), None)
+        if (cursor := fingerprint([state, last and last.run_id])) == context.cursor:
             return dg.SkipReason("Nothing has changed.")
-        if not (event or pipeline.ledger.stages()):
-            return dg.SkipReason("Nothing is built yet.")
-        if find_runs(instance, statuses=UNDER_WAY):  # it may still go by the old settings
-            if state != before[0]:  # even if the edit is taken back, that run may have seen it
-                context.update_cursor(json.dumps([None, 0]))
+        is_busy = instance.get_run_records(dg.RunsFilter(statuses=UNDER_WAY), limit=1)
+        if is_busy or (last and internals.backfill_goes_on(instance, last)):
             return dg.SkipReason("Waiting for the runs under way to end.")
-        context.update_cursor(json.dumps([state, event]))
-        return dg.RunRequest()
+        return dg.SensorResult([dg.RunRequest()], cursor=cursor)
 
     return study_changes
 
 
-def _settings(pipeline: Pipeline, *without: str) -> str:
-    return fingerprint(pipeline.study.model_dump(mode="json", exclude=set(without)))
+@dg.sensor(minimum_interval_seconds=30, default_status=dg.DefaultSensorStatus.RUNNING)
+def housekeeping(context: dg.SensorEvaluationContext) -> dg.SkipReason:
+    """Removes the pods of runs that are over, and tells each run why a pod of its own waits or has died."""
+    from capprov_resources.step_jobs import tend_step_jobs
 
-
-def _state(pipeline: Pipeline) -> str:
-    """All that decides addresses."""
-    settings = _settings(pipeline, "compute", "schedule")
-    versions = {name: stage.version for name, stage in pipeline.stages.items()}
-    return fingerprint([pipeline.store.files.url, settings, versions, inputs_stamp(pipeline)])
+    context.update_cursor(json.dumps(tend_step_jobs(context.instance, json.loads(context.cursor or "{}"))))
+    return dg.SkipReason("It launches no run.")

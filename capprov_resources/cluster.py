@@ -1,26 +1,14 @@
-"""Step pods on Kubernetes: saying why one died, and removing those whose run is over."""
+"""Jobs on Kubernetes: their pods, what those printed, and why one died."""
 
 from contextlib import suppress
 
-import dagster as dg
 from kubernetes import client
 
-from capprov_resources.internals import job_namespace
-
-_OUR_STEPS = "app.kubernetes.io/component=step_worker,dagster/code-location=capprov"
 _LAST_LINES = 40
 
 
 def pods_of(job: str, namespace: str) -> list[client.V1Pod]:
     return client.CoreV1Api().list_namespaced_pod(namespace, label_selector=f"job-name={job}").items
-
-
-def job_exists(job: str, namespace: str) -> bool:
-    return bool(client.BatchV1Api().list_namespaced_job(namespace, field_selector=f"metadata.name={job}").items)
-
-
-def job_succeeded(job: str, namespace: str) -> bool:
-    return bool(client.BatchV1Api().read_namespaced_job_status(job, namespace).status.succeeded)
 
 
 def delete_job(job: str, namespace: str) -> None:
@@ -64,17 +52,3 @@ def causes_of_death(job: str, namespace: str) -> list[str]:
                 hint = " Raise the pod's memory in the study's compute section." if ended.reason == "OOMKilled" else ""
                 causes.append(f"Its container ended with code {ended.exit_code} ({ended.reason}).{hint}")
     return causes
-
-
-def remove_orphaned_steps(instance: dg.DagsterInstance) -> list[str]:
-    """Deletes the unfinished step Jobs of finished or deleted runs, which would keep their GPUs, and names them."""
-    namespace, jobs = job_namespace(instance), client.BatchV1Api()
-    removed = []
-    for job in jobs.list_namespaced_job(namespace, label_selector=_OUR_STEPS).items:
-        if job.status.succeeded or job.status.failed:
-            continue
-        run = instance.get_run_by_id(job.metadata.labels.get("dagster/run-id", ""))
-        if run is None or run.is_finished:
-            delete_job(job.metadata.name, namespace)
-            removed.append(job.metadata.name)
-    return removed

@@ -3,7 +3,9 @@
 import math
 from typing import Any
 
-from capprov.study.operations import GpuPodSettings, PodSettings, Toleration
+import dagster as dg
+
+from capprov.study.operations import ComputeSettings, GpuPodSettings, PodSettings, Toleration
 
 H100_LABELS = {
     # An autoscaler knows the first two of a pool that has no node yet. NVIDIA's label comes once a node runs.
@@ -18,6 +20,17 @@ H100_LABELS = {
     "nvidia.com/gpu.product": ["NVIDIA-H100-80GB-HBM3", "NVIDIA-H100-PCIe", "NVIDIA-H100-NVL"],
 }
 """A node with any one of these has H100s."""
+
+
+def op_options(compute: ComputeSettings, stage: str = "", on_gpu: bool = False) -> dict[str, Any]:
+    """The pod, pool and retries of a stage's op. Without a stage, those of an op that only reads the store."""
+    settings = compute.pod(stage, on_gpu)
+    labelled = settings.model_copy(update={"labels": settings.labels | {"capprov/stage": stage}})
+    return {
+        "tags": {"dagster-k8s/config": pod_config(labelled)},
+        "pool": compute.gpu.pool if on_gpu else None,
+        "retry_policy": dg.RetryPolicy(settings.retries, delay=5, backoff=dg.Backoff.EXPONENTIAL),
+    }
 
 
 def pod_config(settings: PodSettings) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The check that ends a deployment. It starts a trial pod of each kind that the study will ask for.
+"""The check that ends a deployment. It sizes the GPU pool, and starts a trial pod of each kind.
 
 `deploy.sh` runs this module in the code location's pod.
 """
@@ -6,6 +6,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -22,8 +23,7 @@ from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, console
 from capprov.study.operations import PodSettings
 from capprov_resources.cluster import causes_of_death, delete_job, last_lines, pods_of
-from capprov_resources.internals import job_namespace
-from capprov_resources.pod_internals import job_like_a_step
+from capprov_resources.internals import job_like_a_step
 from capprov_resources.pods import pod_config
 from capprov_resources.scheduling import Outlook, Wait, why_waiting
 from capprov_resources.study import deployed_study
@@ -78,7 +78,7 @@ def trials(pipeline: Pipeline) -> list[Trial]:
 
 class Check:
     def __init__(self, instance: dg.DagsterInstance) -> None:
-        self.instance, self.namespace, self.errors = instance, job_namespace(instance), 0
+        self.instance, self.namespace, self.errors = instance, os.environ["CAPPROV_NAMESPACE"], 0
 
     def run(self, waiting: list[Trial]) -> None:
         with ExitStack() as stack:
@@ -101,7 +101,7 @@ class Check:
         config = pod_config(trial.settings)
         config["pod_spec_config"].setdefault("affinity", {})["pod_anti_affinity"] = _ANOTHER_NODE
         command = ["python", "-m", "capprov_resources.trial", str(lock), *sorted(trial.parts)]
-        job = job_like_a_step(self.instance, config, os.environ["DAGSTER_CURRENT_IMAGE"], trial.job, "trial", command)
+        job = job_like_a_step(self.instance, config, trial.job, command)  # which also loads the credentials
         try:
             client.BatchV1Api().create_namespaced_job(self.namespace, job)
         except client.ApiException as error:
@@ -150,10 +150,12 @@ class Check:
 
 def main() -> int:
     try:
-        pipeline = deployed_study().pipeline
+        pipeline = deployed_study()
         compute = pipeline.study.compute
         if (size := shutil.disk_usage(SHARED).total) < 0.9 * compute.volume_bytes:  # a filesystem takes its own share
             console.print(f"warning: {SHARED} holds {size / 2**30:,.0f} GiB, and compute.volume is {compute.volume}.")
+        pool = ["dagster", "instance", "concurrency", "set", compute.gpu.pool, str(compute.gpu.max_pods)]
+        subprocess.run(pool, check=True)
         with dg.DagsterInstance.get() as instance:
             check = Check(instance)
             check.run([] if "--no-pods" in sys.argv else trials(pipeline))

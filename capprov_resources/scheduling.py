@@ -10,6 +10,7 @@ from capprov_resources.cluster import pods_of
 
 _SCALING_UP = ("TriggeredScaleUp", "Nominated")
 """The events of the cluster autoscaler and of Karpenter."""
+_DISK_TAG = "k8s.io/cluster-autoscaler/node-template/resources/ephemeral-storage"
 _CANNOT_START = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError")
 
 
@@ -63,6 +64,8 @@ def pending(pod: client.V1Pod, events: dict[str, str]) -> Wait:
     nodes, _, preemption = verdict.replace(" no new claims to deallocate,", "").partition(" preemption: ")
     said = f"It asks for {_wishes(pod.spec)}. The scheduler says: {nodes}"
     said += f" The autoscaler says: {events['NotTriggerScaleUp']}" if "NotTriggerScaleUp" in events else ""
+    if "ephemeral-storage" in events.get("NotTriggerScaleUp", ""):
+        said += f" On EKS, a pool with no node needs the tag {_DISK_TAG}, with the size of its disks."
     # Only a node whose labels and taints suit is measured. If preemption cannot help, even an empty one is too small.
     lacks_room = "Insufficient" in nodes or "Too many pods" in nodes
     if lacks_room and ("No preemption victims" in preemption or "not helpful" not in preemption):

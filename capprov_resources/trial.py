@@ -19,7 +19,7 @@ from capprov.messages import CapprovError, quiet_libraries
 from capprov.models.pins import pin_model
 from capprov.store import Store
 from capprov.study import Study
-from capprov_resources.models import driver_version, no_gpu_message
+from capprov_resources.drivers import driver_version, no_gpu_message
 from capprov_resources.study import deployed_study
 
 FINDINGS = "capprov findings: "
@@ -123,7 +123,7 @@ def check_gpu(allow_cpu: bool) -> str:
 def findings(lock: Path, parts: list[str]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {"passed": [], "failed": []}
     try:
-        pipeline = deployed_study().pipeline
+        pipeline = deployed_study()
     except CapprovError as error:
         return found | {"failed": [str(error)]}
     checks: dict[str, Callable[[], str]] = {

@@ -1,37 +1,36 @@
 # The Dagster instance of a deployment.
-instance_class: {module: capprov_resources.instance_internals, class: StudyInstance}
 telemetry: {enabled: false}
 nux: {enabled: false}
 
 storage:
-  custom:
-    module: capprov_resources.postgres
-    class: PatientPostgres
-    config:
-      postgres_db:
-        hostname: capprov-postgres
-        db_name: dagster
-        username: dagster
-        password: {env: DAGSTER_PG_PASSWORD}
-        params: {connect_timeout: 20, keepalives_idle: 30, tcp_user_timeout: 60000} # a lost node closes no connection
+  postgres:
+    postgres_db:
+      hostname: capprov-postgres
+      db_name: dagster
+      username: dagster
+      password: {env: DAGSTER_PG_PASSWORD}
+      params: {connect_timeout: 20, keepalives_idle: 30, tcp_user_timeout: 60000} # a lost node closes no connection
 compute_logs: # on the volume, so that what a pod printed outlives it
   module: dagster._core.storage.local_compute_log_manager
   class: LocalComputeLogManager
   config: {base_dir: /shared/logs}
-local_artifact_storage:
+local_artifact_storage: # the lists of partitions that one step hands to the next
   module: dagster._core.storage.root
   class: LocalArtifactStorage
-  config: {base_dir: /tmp/dagster}
+  config: {base_dir: /shared/dagster}
 
 concurrency:
   runs:
-    max_concurrent_runs: 32 # run_study takes one, and each pod of an asset another
+    max_concurrent_runs: 32
 run_monitoring:
   enabled: true
   poll_interval_seconds: 30
   start_timeout_seconds: 1200 # a node may have to start and pull the image
-  max_resume_run_attempts: 20 # a run whose pod is lost goes on in another, and keeps its steps
   free_slots_after_run_end_seconds: 60
+run_retries: # of a run that lost its pod or the database; a step has retries of its own
+  enabled: true
+  max_retries: 20
+  retry_on_asset_or_op_failure: false
 retention:
   sensor: {purge_after_days: 7}
 

@@ -38,6 +38,8 @@ shift $((OPTIND - 1))
 [ $# -eq 1 ] || usage
 image=$1 store=${root:-/shared/store} study_in_pods=${study:+/etc/capprov/study.yaml}
 [[ $image =~ ^[A-Za-z0-9._/:@-]+$ ]] || fail "$image is not an image name"
+# The services would pull such an image anew, while each node starts steps from the copy that it has.
+[[ ${image##*/} == *:* && $image != *:latest ]] || fail "$image can change under a deployment. Give each build its own tag."
 [[ $namespace =~ ^[a-z0-9-]+$ ]] || fail "$namespace is not a namespace name"
 for name in "$class" "$database_class"; do
   [[ $name =~ ^[a-z0-9.-]*$ ]] || fail "$name is not a storage class name"
@@ -56,7 +58,7 @@ fi
 
 # Pods have their own values for some variables, and credentials belong in the Secret.
 in_study() { sed -E '/^[[:space:]]*#/d' "${study:-/dev/null}" | { grep -aoE "$1" || true; }; }
-own='EXAMPLE|HOME|PATH|HF_HOME|HF_TOKEN|AWS_.*|DAGSTER_.*|CAPPROV_(NAMESPACE|ROOT|STUDY|CACHE_BYTES)'
+own='EXAMPLE|HOME|PATH|HF_HOME|HF_TOKEN|AWS_.*|DAGSTER_.*|CAPPROV_(NAMESPACE|PAGES_PORT|ROOT|STUDY|CACHE_BYTES)'
 variables=$(in_study '\$\{[A-Za-z_][A-Za-z0-9_]*' | cut -c3- | sort -u | { grep -vxE "$own" || true; })
 size=$(in_study "(^|[{, ])volume: *[\"']?[0-9.]+[MGT]i?" | head -n 1 | tr -dc '0-9.MGTi')
 
@@ -101,6 +103,7 @@ END
   put StatefulSet capprov-postgres /spec/volumeClaimTemplates/0/spec/storageClassName "\"$database_class\""
 [ -z "$annotations" ] || put ServiceAccount 'capprov-.*' /metadata/annotations "{${annotations%, }}"
 manifests=$(kubectl kustomize "$overlay")
+! grep -qE 'StudyInstance|PatientPostgres' <<<"$manifests" || fail "the overlay's dagster.yaml is out of date. See CHANGELOG.md."
 [ -z "$print" ] || { echo "$manifests"; exit; }
 
 old_store=$(deployed configmap/capprov-settings '{.data.CAPPROV_ROOT}')
@@ -127,4 +130,4 @@ done
 # The services also come up around a study that cannot run.
 kube exec deployment/capprov-code -- python -m capprov_resources.readiness $quick ||
   fail "the study would not run here. Mend the causes above and deploy again."
-echo "Ready. For the UI at http://127.0.0.1:3000: kubectl -n $namespace port-forward deployment/capprov-webserver 3000"
+echo "Ready. For the UI at http://127.0.0.1:3000: kubectl -n $namespace port-forward deployment/capprov-webserver 3000 3001"

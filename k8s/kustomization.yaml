@@ -19,6 +19,7 @@ configMapGenerator:
     literals:
       - CAPPROV_CACHE_BYTES=5368709120 # half of a service's or a run's /tmp; a step has its own
       - CAPPROV_NAMESPACE=capprov
+      - CAPPROV_PAGES_PORT=3001
       - CAPPROV_ROOT=/shared/store
       - CAPPROV_STUDY=
       - DAGSTER_CURRENT_IMAGE=capprov

@@ -1,4 +1,4 @@
-# The code location: the study's definitions, its schedule and its sensor.
+# The code location: the study's definitions, its schedule and its sensors.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: capprov-code}
@@ -22,7 +22,7 @@ spec:
       containers:
         - name: code
           image: capprov
-          args: [dagster, code-server, start, --host, 0.0.0.0, --port, "4000", --module-name, capprov_assets.definitions]
+          args: [dagster, code-server, start, --host, 0.0.0.0, --port, "4000", --module-name, capprov_assets.cluster_definitions]
           envFrom:
             - configMapRef: {name: capprov-settings}
             - secretRef: {name: capprov-credentials, optional: true}
@@ -173,6 +173,22 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: instance, mountPath: /etc/dagster}
             - {name: study, mountPath: /etc/capprov}
+            - {name: shared, mountPath: /shared}
+        - name: pages # the reports that the UI links to
+          image: capprov
+          args: [uvicorn, "capprov_resources.pages:app", --host, 127.0.0.1, --port, "3001", --log-level, warning]
+          envFrom:
+            - configMapRef: {name: capprov-settings}
+            - secretRef: {name: capprov-credentials, optional: true}
+          resources:
+            requests: {cpu: 10m, memory: 256Mi}
+            limits: {memory: 1Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
             - {name: shared, mountPath: /shared}
       volumes:
         - {name: tmp, emptyDir: {}}

@@ -98,6 +98,8 @@ class Deployment:
     def webserver(self):
         port = free_port()
         forward = ["kubectl", "-n", self.namespace, "port-forward", "deployment/capprov-webserver", f"{port}:3000"]
+        self.pages_port = free_port()
+        forward.append(f"{self.pages_port}:3001")
         with running(forward, self.folder / "forward.log"):
             url = f"http://127.0.0.1:{port}"
             wait_for(lambda: find_job(url, "run_study"), "the code location", 300)
@@ -131,7 +133,8 @@ def _host_overlay(folder, namespace):
     }
 
     def patch(kind, name, **more):
-        spec = {**pod, "containers": [{"name": name, **container, **more}]}
+        names = [name, "pages"] if name == "webserver" else [name]
+        spec = {**pod, "containers": [{"name": one, **container, **more} for one in names]}
         head = {"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": f"capprov-{name}"}}
         return {"patch": json.dumps({**head, "spec": {"template": {"spec": spec}}})}
 

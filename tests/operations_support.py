@@ -22,8 +22,10 @@ from capprov.schemas import count, table, text
 from capprov.stages.example import STUDY_FILE
 from capprov.store import Store
 from capprov.study import load_study
-from capprov_assets.partitions import partitions_definition
+from capprov_assets.graph import build_definitions
+from capprov_assets.layout import lay_out
 from capprov_assets.remote import graphql
+from capprov_resources import StudyResource
 from capprov_resources.instance import open_instance
 
 REPOSITORY = Path(__file__).parent.parent
@@ -36,6 +38,7 @@ class Words(Stage):
     """One row for each shard."""
 
     name = "words"
+    asset = "corpus"
     tables = {"words": WORDS}
     observes = True
 
@@ -49,13 +52,13 @@ class Words(Stage):
         return {}
 
 
-SHARDS = Partitions("shards", lambda words: words.table("words")["shard"].to_pylist(), found_by=Words)
+SHARDS = Partitions("shards", lambda words: words.table("words")["shard"].to_pylist(), Words, lambda _: list("abcd"))
 
 
 class ShardScores(Stage):
     """One row for each shard. A file `fail-<shard>` beside the study makes that shard fail."""
 
-    name = "shard_scores"
+    name = asset = "shard_scores"
     partitions = SHARDS
     tables = {"scores": SCORES}
     partial = True
@@ -90,7 +93,7 @@ class ShardScores(Stage):
 class Total(Stage):
     """One row: the sum."""
 
-    name = "total"
+    name = asset = "total"
     tables = {"total": TOTAL}
 
     scores = Input(ShardScores)
@@ -108,7 +111,7 @@ class Total(Stage):
 class Report(Stage):
     """A page."""
 
-    name = "report"
+    name = asset = "report"
     pages = ("report.html",)
 
     total = Input(Total)
@@ -142,11 +145,39 @@ def builds(folder):
 
 def shown(pipeline):
     """What the UI shows of each shard."""
+    split = lay_out(pipeline)["shard_scores"].partitions_def
     with open_instance(pipeline.store) as instance:
-        definition = partitions_definition(pipeline, "shard_scores")
-        keys = instance.get_dynamic_partitions(definition.name)
-        states = instance.get_status_by_partition(dg.AssetKey("shard_scores"), keys, definition)
-    return {key: state and state.name for key, state in (states or dict.fromkeys(keys)).items()}
+        states = instance.get_status_by_partition(dg.AssetKey("shard_scores"), pipeline.keys("shard_scores"), split)
+    return {key: state and state.name for key, state in (states or {}).items()}
+
+
+def definitions(pipeline, **options):
+    """With a resource that gives this very study, since no file can name the toy's stages."""
+
+    class Opened(StudyResource):
+        @property
+        def pipeline(self):
+            return pipeline
+
+    return build_definitions(pipeline, study=Opened(path="", root=pipeline.store.files.url), **options)
+
+
+def execute(pipeline, job, **options):
+    with open_instance(pipeline.store) as instance:
+        quiet = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+        job = definitions(pipeline).resolve_job_def(job)
+        return job.execute_in_process(quiet, instance, raise_on_error=False, **options)
+
+
+def materialize(pipeline, *names, first=None, last=None):
+    """As the UI does, for the partitions from `first` to `last`."""
+    ends = {"dagster/asset_partition_range_start": first, "dagster/asset_partition_range_end": last or first}
+    return execute(pipeline, "__ASSET_JOB", asset_selection=list(map(dg.AssetKey, names)), tags=ends if first else {})
+
+
+def failure_of(result):
+    [event] = result.get_step_failure_events()
+    return event.step_failure_data.user_failure_data.description
 
 
 def flip_a_bit(path):
@@ -227,9 +258,26 @@ def find_job(url, job):
     raise CapprovError(f"{url} has no job {job}: {entries}")
 
 
-def launch_asset(url, name, key):
-    selector = {**find_job(url, "__ASSET_JOB"), "assetSelection": [{"path": [name]}]}
-    return launch_run(url, selector=selector, executionMetadata={"tags": [{"key": "dagster/partition", "value": key}]})
+def launch_asset(url, name):
+    return launch_run(url, selector={**find_job(url, "__ASSET_JOB"), "assetSelection": [{"path": [name]}]})
+
+
+def materialize_all(url):
+    """Launches the backfill that the UI's button does."""
+    nodes = graphql(url, "{ assetNodes { assetKey { path } isMaterializable } }")["assetNodes"]
+    launch = """mutation($p: LaunchBackfillParams!) {
+        launchPartitionBackfill(backfillParams: $p) { ... on LaunchBackfillSuccess { backfillId } }
+    }"""
+    request = {
+        "assetSelection": [node["assetKey"] for node in nodes if node["isMaterializable"]],
+        "allPartitions": True,
+    }
+    return graphql(url, launch, p=request)["launchPartitionBackfill"]["backfillId"]
+
+
+def backfill_state(url, backfill):
+    query = "query($id: String!) { partitionBackfillOrError(backfillId: $id) { ... on PartitionBackfill { status } } }"
+    return graphql(url, query, id=backfill)["partitionBackfillOrError"]["status"]
 
 
 def launch_run(url, **params):

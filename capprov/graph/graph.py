@@ -1,7 +1,7 @@
 """One study on one store: the addresses of its outputs, and building one of them."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -71,9 +71,21 @@ class Graph:
     def deps(self, name: str) -> list[str]:
         return self._lineage.deps[self.stage(name).name]
 
+    def ancestors(self, name: str) -> set[str]:
+        """The stage itself and all that it waits for, directly or not."""
+        return self._lineage.ancestors[self.stage(name).name]
+
+    def loops(self, names: Sequence[str]) -> dict[str, list[str]]:
+        """Those of these stages that are built round after round, under the last stage of their round."""
+        limits = [stage.limits for stage in map(self.stage, names) if stage.limits]
+        loops = [[name for name in names if self.stage(name).partitions in own] for own in limits]
+        return {loop[-1]: loop for loop in loops}
+
     def order(self, until: str | None = None) -> list[str]:
-        """Stage names, each after its dependencies. With `until`, only that stage and what it needs."""
-        wanted = self.stages if until is None else self._lineage.ancestors[self.stage(until).name]
+        """Stage names, each after its dependencies. With `until`, only that stage or asset and what it needs."""
+        if until and until not in self.stages:
+            until = next((name for name, stage in self.stages.items() if stage.asset == until), until)
+        wanted = self.stages if until is None else self.ancestors(until)
         # A stage's partitions are all there only once the stage that limits them has had its say.
         limiting = [name for name, stage in self.stages.items() if stage.limits and set(self.deps(name)) <= set(wanted)]
         return [name for name in self.stages if name in wanted or name in limiting]
@@ -181,7 +193,7 @@ class Graph:
         stage = self.stage(name)(self)
         ref = f"checks/{name}-{check.name}-{stage.own.fingerprint}"
         verdicts = self.store.read_ref(ref) or []
-        known = next((one for one in verdicts if one["values"] == self._values(one["keys"])), None)
+        known = next((one for one in verdicts if one["values"] == self.digest_of(one["keys"])), None)
         if known and (known["passed"] or not self.runs_checks):
             return CheckResult(known["passed"], known["message"])
         if not self.runs_checks:
@@ -194,20 +206,25 @@ class Graph:
             raise_if_interrupted(error)
             result = CheckResult(False, f"the check itself failed: {describe_error(error)}")
         keys = sorted(map(list, set(stage.keys_read())))
-        verdict = {"keys": keys, "values": self._values(keys), "passed": bool(result.passed), "message": result.message}
+        verdict = {
+            "keys": keys,
+            "values": self.digest_of(keys),
+            "passed": bool(result.passed),
+            "message": result.message,
+        }
         if verdict != known:
             self.store.write_ref(ref, [verdict, *(one for one in verdicts if one is not known)])
         return result
 
-    def needs_checking(self, name: str) -> bool:
-        """Whether a stored stage needs a run of its own, since a check of it is unknown or holds up others."""
-        try:
-            checks = () if self.runs_checks else self.stage(name).checks
-            return any(not self.check(name, check).passed and check.blocking for check in checks)
-        except CapprovError:
-            return True
+    def release_replaced(self, complete: Iterable[str]) -> None:
+        """Lets `capprov clean` take the partitions that these stages no longer have, and the stages that are off."""
+        for name in complete:
+            self.ledger.keep_only(name, self.possible_keys(name))  # with the waves that may be wanted later
+        for name in self.ledger.stages() - set(self.stages):
+            self.ledger.keep_only(name, [])
 
-    def _values(self, keys: list[list[str]]) -> str | None:
+    def digest_of(self, keys: Iterable[Sequence[str]]) -> str | None:
+        """A fingerprint of the values that the study gives these keys."""
         with suppress(AttributeError):  # a key of another version
             return fingerprint([look_up(self.study, tuple(key)) for key in keys])
         return None

@@ -1,6 +1,5 @@
 """Runs a study in this process, and reads its tables."""
 
-import traceback
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -8,9 +7,9 @@ import pyarrow as pa
 
 from capprov.files.storage import DiskFull
 from capprov.graph.graph import Built, Graph
-from capprov.graph.planner import Failure, Planner, Step
+from capprov.graph.planner import Planner
 from capprov.graph.stage import Reader, Stage
-from capprov.graph.walk import Launcher, Walk
+from capprov.graph.walk import Walk
 from capprov.messages import CapprovError, console, suggest
 from capprov.store import Output
 from capprov.store.ledger import Ledger
@@ -23,19 +22,19 @@ class Pipeline(Graph):
 
         After a failure it builds all that does not depend on it, and then raises an error with each cause.
         """
-        launcher = _Direct(self)
-        result = Walk(self, launcher).build(until)
-        for error in launcher.errors.values():
+        result = Walk(self).build(until)
+        for error in result.errors.values():
             if isinstance(error, DiskFull):
                 raise error
         planner = Planner(self)
         fatal = [one for one in result.failures if not self.stage(one.stage).partial or planner.unusable(one.stage)]
-        if len({one.cause for one in fatal}) == 1 and fatal[0].stage in launcher.errors:
-            raise launcher.errors[fatal[0].stage]
+        if len({one.cause for one in fatal}) == 1 and fatal[0].stage in result.errors:
+            raise result.errors[fatal[0].stage]
         if fatal:
             raise CapprovError("\n".join(map(str, fatal)))
-        outputs = [built.output for stage in result.outputs.values() for built in stage]
-        return [Built(output, output.fingerprint not in launcher.made) for output in outputs]
+        for failure in result.failures:
+            console.print(f"warning: going on without {failure}")
+        return [built for stage in result.outputs.values() for built in stage]
 
     def table_files(self, table: str) -> list[Path]:
         """The Parquet files of a table, over all partitions. Refuses if any partition is missing."""
@@ -84,39 +83,3 @@ def _has_all(graph: Graph, name: str) -> bool:
         return all(output.exists for output in graph.outputs(name))
     except CapprovError:
         return False
-
-
-class _Direct(Launcher):
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.made, self._causes = set[str](), dict[str, str]()
-        self.errors: dict[str, Exception] = {}
-        """What stopped a whole stage, so that the caller can catch it by its type."""
-
-    def launch(self, name: str, step: Step) -> None:
-        def build(key: str) -> None:
-            try:
-                if not (built := self.graph.build(name, key)).reused:
-                    self.made.add(built.output.fingerprint)
-            except Exception as error:
-                if len(self.graph.keys(name)) == 1 or isinstance(error, DiskFull):
-                    traceback.clear_frames(error.__traceback__)  # they would keep a model on the GPU
-                    self.errors[name] = error
-                raise
-
-        self.errors.pop(name, None)
-        self._causes.clear()
-        for failure in Planner(self.graph).build_each(name, step.todo, build):
-            if isinstance(failure, Failure):
-                self._causes[failure.key] = failure.cause
-                if name not in self.errors:
-                    self.say(f"warning: going on without {failure}")
-
-    def causes(self, name: str) -> dict[str, str]:
-        return self._causes
-
-    def say(self, message: str) -> None:
-        console.print(message)
-
-    def announce(self, name: str, outputs: list[Built], seconds: float) -> None:
-        """The caller gets the outputs when the run ends."""

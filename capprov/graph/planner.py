@@ -34,9 +34,6 @@ class Step:
 
     stored: dict[str, Output] = field(default_factory=dict)
     todo: list[str] = field(default_factory=list)
-    failed_before: list[str] = field(default_factory=list)
-    frozen: bool = False
-    """Whether the stage is taken as it is."""
     obstacle: CapprovError | None = None
     """Why none of its partitions is ready."""
 
@@ -80,9 +77,8 @@ class Planner:
         ready = [key for key, obstacle in obstacles.items() if not obstacle]
         if obstacles and not ready:
             return Step(obstacle=next(iter(obstacles.values())))
-        failed = [key for key in ready if self.graph.ledger.entry(name, key).failure]  # finding a key clears this
         stored = {key: output for key in ready if (output := self.graph.find(name, key))}
-        return Step(stored, [key for key in ready if self.graph.stage(name).observes or key not in stored], failed)
+        return Step(stored, [key for key in ready if self.graph.stage(name).observes or key not in stored])
 
     def build_each(self, name: str, keys: list[str], build: Callable[[str], _Result]) -> Iterator[_Result | Failure]:
         """Calls `build` for each key in turn. One that fails, or is not ready, does not stop the rest."""
@@ -109,7 +105,7 @@ class Planner:
 
     def _require_ready(self, name: str, key: str) -> None:
         if key not in self.graph.keys(name):
-            raise CapprovError(f"the study no longer has the partition {key!r}. Launch run_study to renew the list.")
+            raise CapprovError(f"the study no longer has the partition {key!r}. Reload the definitions.")
         if obstacle := self.obstacle(name, key):
             raise obstacle
 

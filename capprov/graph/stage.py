@@ -1,4 +1,4 @@
-"""A stage, and its view of the stages before it. One class gives a Dagster asset, SQL tables and a line of `status`."""
+"""A stage, and its view of the stages before it. One class gives a Dagster step, SQL tables and a line of `status`."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ class Partitions:
     keys: Callable[[Any], list[str]]
     """It is given a `Reader` of the stage `found_by`, or without one the study."""
     found_by: type[Stage] | None = None
+    planned: Callable[[Study], list[str]] | None = None
+    """With `found_by`, the keys that the study file allows. Each is a whole key, or the part before its last `-`."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class Stage(Inputs, ABC):
     """
 
     name: ClassVar[str] = ""
+    asset: ClassVar[str] = ""
+    """The asset that the UI shows it as part of. Without one it runs inside the assets that need it."""
     version: ClassVar[int] = 1
     """Raise it when the code gives other results for the same recipe."""
     tables: ClassVar[Mapping[str, pa.Schema]] = {}
@@ -138,6 +142,11 @@ class Stage(Inputs, ABC):
     def wanted(self, keys: list[str]) -> list[str]:
         """Of a dimension that it `limits`."""
         return keys
+
+    @classmethod
+    def most_rounds(cls, study: Study) -> int:
+        """How often a stage that `limits` a dimension may add partitions to it."""
+        return 1
 
     def recipe(self, without: Collection[Declaration[Any]] = ()) -> dict[str, Any]:
         told_apart = not self.partitions or any(

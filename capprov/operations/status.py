@@ -22,24 +22,24 @@ class StageStatus:
     notes: dict[str, list[str]] = field(default_factory=dict)
     """Each cause of a failure or of being out of date, with its keys."""
 
+    @property
+    def is_done(self) -> bool:
+        return self.keys_known and not (self.failed or self.missing)
+
     def add(self, state: list[str], key: str, note: str | None = None) -> None:
         state.append(key)
         if note:
             self.notes.setdefault(note, []).append(key)
 
 
-def study_status(graph: Graph, look_at: Collection[str] | None = None) -> list[StageStatus]:
-    """Looks at the corpus files, benchmarks and models as a run would, but changes nothing in the store.
-
-    With `look_at`, only those stages look, and the others are taken to see what they last saw.
-    """
-    survey = _Survey(graph, look_at)
-    return [survey.stage(name) for name in graph.order()]
+def study_status(graph: Graph) -> list[StageStatus]:
+    """Looks at the corpus files, benchmarks and models as a run would, but changes nothing in the store."""
+    return list(map(Survey(graph).stage, graph.order()))
 
 
 def why_missing(graph: Graph, name: str) -> str:
     """A sentence, after a space, on the first thing that put a stage out of date. Empty if it was never built."""
-    survey = _Survey(graph)
+    survey = Survey(graph)
     with quiet_unless_slow():
         for earlier in graph.order(name) if name in graph.stages and survey.graph.ledger.keys(name) else ():
             for note in survey.stage(earlier).notes:
@@ -48,8 +48,11 @@ def why_missing(graph: Graph, name: str) -> str:
     return ""
 
 
-class _Survey:
+class Survey:
+    """Finds the status of stages, which must be asked for in order. Its `graph` sees the inputs as it found them."""
+
     def __init__(self, graph: Graph, look_at: Collection[str] | None = None) -> None:
+        """With `look_at`, only those stages look at the inputs. The others are taken to see what they last saw."""
         self.look_at = graph.stages if look_at is None else look_at
         self.graph = view = read_only(graph)
         view.ledger = view.ledger.or_namesake()

@@ -1,11 +1,12 @@
 """What a run says: a line for each stage it builds, and at the end its failures, verdicts and report."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 from capprov.graph.graph import Built, Graph
 from capprov.graph.walk import WalkResult
-from capprov.messages import first_few
+from capprov.messages import console, first_few
 from capprov.store import Output
 from capprov.store.reports import report_folder
 
@@ -34,12 +35,12 @@ def bracketed(keys: list[str]) -> str:
     return f"[{first_few(keys)}]" if any(keys) else ""
 
 
-def stage_line(name: str, outputs: list[Built], seconds: float) -> str:
-    built = [one.output for one in outputs if not one.reused]
-    count = f"{len(built):,} built" if built[0].key else "built"
-    count += f" and {len(outputs) - len(built):,} reused" if len(built) < len(outputs) else ""
-    facts = built[0].facts if len(built) == 1 else _rates(built)
-    return _line(f"{name}: {count} in {seconds:.1f} s", {**_rows(built), **facts})
+def print_stage(name: str, outputs: list[Built], seconds: float) -> None:
+    if built := [one.output for one in outputs if not one.reused]:
+        count = f"{len(built):,} built" if built[0].key else "built"
+        count += f" and {len(outputs) - len(built):,} reused" if len(built) < len(outputs) else ""
+        facts = built[0].facts if len(built) == 1 else _rates(built)
+        console.print(_line(f"{name}: {count} in {seconds:.1f} s", {**_rows(built), **facts}))
 
 
 def _rows(outputs: list[Output]) -> dict[str, int]:
@@ -65,16 +66,11 @@ def _line(head: str, facts: dict[str, Any]) -> str:
     return f"{head} ({', '.join(parts)})" if parts else head
 
 
-def closing_words(graph: Graph, result: WalkResult) -> str:
-    """The tally, what the finished stages announce, such as the verdicts, and the paths of their pages."""
-    complete = [name for name in graph.stages if name in result.complete]
-    lines = [
-        tally(result),
-        *(_announcement(graph.outputs(name)[-1]) for name in complete if graph.stage(name).announces),
-    ]
-    if not graph.study.model:
-        lines.append("The study has no `model`, so it has no maps. `capprov forecast` and `capprov mix` need none.")
-    return "\n".join(lines + [f"Report: {url}" for name in complete for url in copy_pages(graph, name)])
+def closing_words(graph: Graph, complete: Collection[str]) -> list[str]:
+    """What these finished stages announce, such as the verdicts, and the paths of their pages."""
+    names = [name for name in graph.stages if name in complete]
+    lines = [_announcement(graph.outputs(name)[-1]) for name in names if graph.stage(name).announces]
+    return lines + [f"Report: {url}" for name in names for url in copy_pages(graph, name)]
 
 
 def _announcement(output: Output) -> str:

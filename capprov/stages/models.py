@@ -56,6 +56,7 @@ class ModelPins(Stage):
     """
 
     name = "model_pins"
+    asset = "models"
     tables = {"model_pins": MODEL_PINS}
     after = (ExampleInputs,)
     observes = True
@@ -216,7 +217,7 @@ class Preflight(_ModelCheck):
     gradients in one batch as each gets alone from plain autograd.
     """
 
-    name = "preflight"
+    name = asset = "preflight"
     version = 3
     tables = {"model_modules": MODEL_MODULES}
     after = (ModelFiles,)

@@ -43,6 +43,7 @@ class PrecisionTrial(Stage):
     """
 
     name = "precision_trial"
+    asset = "preflight"
     tables = {name: PRECISION_TRIAL}
     after = (Preflight,)
     gpu = True

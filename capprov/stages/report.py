@@ -127,7 +127,7 @@ class Report(Stage):
     one offline HTML page that opens with them.
     """
 
-    name = "report"
+    name = asset = "report"
     version = 8
     tables = {"verdicts": VERDICTS, "unlearning_verdicts": UNLEARNING_VERDICTS, "findings": FINDINGS}
     pages = (REPORT_FILE,)

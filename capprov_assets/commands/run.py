@@ -5,9 +5,15 @@ from typing import Annotated
 import typer
 
 from capprov import CapprovError, open_study
+from capprov.files.storage import explaining_full_disk
+from capprov.graph.pipeline import Pipeline
+from capprov.graph.walk import Walk, WalkResult
 from capprov.messages import console
-from capprov.operations.summary import closing_words, problems
+from capprov.operations.inputs import quiet_unless_slow
+from capprov.operations.summary import closing_words, print_stage, problems, tally
 from capprov_assets.commands.options import RootOption, StudyArgument
+
+_NO_MODEL = "The study has no `model`, so it has no maps. `capprov forecast` and `capprov mix` need none."
 
 
 def run(
@@ -30,9 +36,20 @@ def run(
     pipeline.order(until)
     if pipeline.study.example:
         console.print("This study is synthetic: its corpus, model and benchmarks are generated.")
-    from capprov_assets.launchers import run_locally
-
     result = run_locally(pipeline, until)
-    print(closing_words(pipeline, result), flush=True)
+    notes = [] if pipeline.study.model else [_NO_MODEL]
+    print(tally(result), *notes, *closing_words(pipeline, result.complete), sep="\n", flush=True)
     if result.failures:
         raise CapprovError(problems(result))
+
+
+def run_locally(pipeline: Pipeline, until: str | None = None) -> WalkResult:
+    """Builds what is missing in this process, and then tells the Dagster instance beside the store."""
+    with explaining_full_disk(pipeline.store.root):
+        result = Walk(pipeline, listener=print_stage).build(until)
+        from capprov_assets.records import StudySurvey
+        from capprov_resources.instance import open_instance
+
+        with open_instance(pipeline.store) as instance, quiet_unless_slow():
+            StudySurvey(pipeline, instance, look_at={failure.stage for failure in result.failures}).record()
+    return result

@@ -8,7 +8,7 @@ import subprocess
 import time
 import uuid
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from urllib.request import urlopen
 
 import pandas as pd
@@ -20,10 +20,10 @@ from kubernetes.config import load_kube_config
 from operations_support import (
     CAPPROV,
     REPOSITORY,
+    backfill_state,
     capprov,
-    find_job,
     launch_asset,
-    launch_run,
+    materialize_all,
     quick_example,
     require,
     run_log,
@@ -43,6 +43,8 @@ pytestmark = [pytest.mark.cluster, pytest.mark.skipif(not os.environ.get("KUBECO
 SMALL = {"cpus": 0.1, "memory": "3Gi", "scratch": "1Gi", "partitions_per_pod": 8}
 GPU = {**SMALL, "allow_cpu": not IMAGE, "max_pods": "${GPU_PODS:-5}"}
 STEPS = "app.kubernetes.io/component=step_worker"
+RUNS = "app.kubernetes.io/component=run_worker"
+PREFLIGHT_STAGES = ("example_inputs", "model_pins", "model_shapes", "preflight")
 TRIALS = "app.kubernetes.io/component=trial"
 own_node = pytest.mark.skipif(bool(IMAGE), reason="it needs a node with no GPU, whose labels it may change")
 MATRICES = "SELECT benchmark, bin_id, doc_count, mean_score, zscore FROM bin_matrices ORDER BY ALL"
@@ -77,18 +79,13 @@ def seen(cluster):
 
 def test_the_api_server_admits_the_manifests_as_restricted(cluster):
     name = f"{cluster.namespace}-dry"
-    manifests = subprocess.check_output([REPOSITORY / "k8s/deploy.sh", "-p", "-n", name, "image"], text=True)
+    manifests = subprocess.check_output([REPOSITORY / "k8s/deploy.sh", "-p", "-n", name, "image:1"], text=True)
     subprocess.run(["kubectl", "apply", "-f", "-"], input=manifests.split("\n---\n")[0], text=True, check=True)
     try:
         apply = ["kubectl", "apply", "--dry-run=server", "--warnings-as-errors", "-f", "-"]
         assert "deployment.apps/capprov-daemon" in subprocess.check_output(apply, input=manifests, text=True)
     finally:
         subprocess.run(["kubectl", "delete", "namespace", name, "--wait=false"], check=True)
-
-
-def running_scorer(pods):
-    running = [pod["metadata"] for pod in pods if pod["status"]["phase"] == "Running"]
-    return next((pod for pod in running if pod["labels"]["dagster/op"] == "shard_scores"), None)
 
 
 def evict(cluster, pod):
@@ -105,61 +102,58 @@ def cut_off_queries(cluster):
     cluster.kubectl("exec", "capprov-postgres-0", "--", "sh", "-c", psql, sql)
 
 
-def test_a_study_outlives_its_own_pod_and_postgresql_and_keeps_its_gpu_pod(cluster, seen, tmp_path):
-    log, walker = tmp_path / "log", "dagster/job=run_study"
+def runs(url, **filter):
+    """The newest first."""
+    query = "query($filter: RunsFilter) { runsOrError(filter: $filter) { ... on Runs { results { id status } } } }"
+    return graphql(url, query, filter=filter)["runsOrError"]["results"]
 
-    def taken_up(times):
-        assert command.poll() is None, log.read_text()
-        return log.read_text().count("preflight: taking up the runs under way") == times
+
+def test_a_study_outlives_its_own_pod_and_postgresql(cluster, seen, tmp_path):
+    log, held = tmp_path / "log", []
+
+    def hold_next_gpu_pod():
+        def new_pod():
+            assert command.poll() is None, log.read_text()
+            pods = [
+                pod for pod in cluster.pods(f"{STEPS},capprov/stage=preflight") if pod["metadata"]["name"] not in held
+            ]
+            return next((pod["metadata"] for pod in pods if pod["status"]["phase"] == "Running"), None)
+
+        pod = wait_for(new_pod, "a GPU pod", 900)
+        cluster.signal(pod["name"], "SIGSTOP")  # so that its work is under way through what follows
+        held.append(pod["name"])
+        return cluster.running_pod(f"dagster/run-id={pod['labels']['dagster/run-id']},{RUNS}")["name"]
 
     with (
         cluster.webserver() as url,
         running([*CAPPROV, "run", "--cluster", url, "--until", "preflight"], log) as command,
     ):
-        gpu = wait_for(lambda: taken_up(0) and cluster.running_pod(f"{STEPS},dagster/op=preflight"), "a GPU pod", 1800)
-        cluster.signal(gpu["name"], "SIGSTOP")  # so that its work is under way through all that follows
-        its_run = f"dagster/run-id={gpu['labels']['dagster/run-id']},app.kubernetes.io/component=run_worker"
-
-        evict(cluster, cluster.running_pod(walker)["name"])
-        wait_for(lambda: taken_up(1), "the study to go on", 900)
-        for labels in (walker, its_run):  # as when a node is lost
-            cluster.signal(cluster.running_pod(labels)["name"], "SIGKILL")
-        wait_for(lambda: taken_up(2), "the study to go on again", 900)
-
+        cluster.signal(hold_next_gpu_pod(), "SIGKILL")  # as when a node is lost
+        evict(cluster, hold_next_gpu_pod())
+        hold_next_gpu_pod()
         cut_off_queries(cluster)
-        wait_for(lambda: taken_up(3), "the study to go on after a broken query", 900)
         cluster.kubectl("scale", "statefulset/capprov-postgres", "--replicas", "0")
         wait_for(lambda: not cluster.pods("app=capprov-postgres"), "PostgreSQL to stop")
-        cluster.signal(gpu["name"], "SIGCONT")
-        wait_for(lambda: "Waiting for PostgreSQL" in cluster.kubectl("logs", gpu["name"]), "the step to miss it", 600)
-        time.sleep(30)  # Dagster alone gives up after six seconds
+        with suppress(AssertionError):  # its run may have stopped it by now
+            cluster.signal(held[-1], "SIGCONT")
+        time.sleep(45)  # longer than Dagster waits for it
         cluster.kubectl("scale", "statefulset/capprov-postgres", "--replicas", "1")
 
         assert command.wait(900) == 0, log.read_text()
-        assert run_state(url, gpu["labels"]["dagster/run-id"]) == "SUCCESS"
-    [only] = [pod for pod in seen() if pod["metadata"]["labels"]["dagster/op"] == "preflight"]
-    assert (only["metadata"]["uid"], only["status"]["phase"]) == (gpu["uid"], "Succeeded")
-
-
-def test_a_run_that_is_lost_is_submitted_again(cluster):
-    fail = "import dagster, sys; i = dagster.DagsterInstance.get(); i.report_run_failed(i.get_run_by_id(sys.argv[1]))"
-    with cluster.webserver() as url, ThreadPoolExecutor() as pool:
-        command = pool.submit(capprov, "run", "--cluster", url, "--until", "model_pins", timeout=1800)
-        step = wait_for(lambda: cluster.running_pod(f"{STEPS},dagster/op=model_pins"), "a step", 900)
-        cluster.signal(step["name"], "SIGSTOP")
-        lost = step["labels"]["dagster/run-id"]
-        cluster.kubectl("exec", "deployment/capprov-code", "--", "python", "-c", fail, lost)
-        assert f"the run {lost} was lost" in command.result().stderr
+        assert log.read_text().count("The run was lost") >= 3
+        assert runs(url, pipelineName="run_study")[0]["status"] == "SUCCESS"
+        wait_for(lambda: not cluster.running_pod(f"{STEPS},capprov/stage=preflight"), "the lost runs' pods to go")
+    assert {pod["metadata"]["labels"]["capprov/stage"] for pod in seen()} <= {"", *PREFLIGHT_STAGES}
 
 
 def test_the_liveness_probes_pass(cluster):
     for pod in cluster.pods("app"):
-        name, [container] = pod["metadata"]["name"], pod["spec"]["containers"]
+        name = pod["metadata"]["name"]
+        [container] = [one for one in pod["spec"]["containers"] if "livenessProbe" in one]
         if probe := container["livenessProbe"].get("exec"):  # which the kubelet may not have tried yet
-            cluster.kubectl("exec", name, "--", *probe["command"])
+            cluster.kubectl("exec", name, "--container", container["name"], "--", *probe["command"])
         else:
             assert "Liveness probe" not in cluster.kubectl("events", "--for", f"pod/{name}")
-        assert pod["status"]["containerStatuses"][0]["restartCount"] == 0
 
 
 def report_link(url):
@@ -170,29 +164,33 @@ def report_link(url):
     return next(entry["url"] for entry in last["metadataEntries"] if entry)
 
 
-def test_the_example_runs_in_pods_survives_an_eviction_and_equals_the_local_run(cluster, seen, tmp_path):
-    with cluster.webserver() as url, ThreadPoolExecutor() as pool:
-        command = pool.submit(capprov, "run", "--cluster", url, timeout=3600)
-        scorer = wait_for(lambda: command.done() or running_scorer(seen()), "scoring", 3600)
-        assert not command.done(), command.result()
+def test_materialize_all_runs_in_pods_survives_an_eviction_and_equals_the_local_run(cluster, seen, tmp_path):
+    def scorer_or_end():
+        assert backfill_state(url, backfill) == "REQUESTED"
+        return cluster.running_pod(f"{STEPS},capprov/stage=shard_scores")
+
+    with cluster.webserver() as url:
+        backfill = materialize_all(url)
+        scorer = wait_for(scorer_or_end, "scoring", 3600)
         evict(cluster, scorer["name"])
-        assert "Report: /shared/store/reports/synthetic-example/" in command.result().stdout
-        evicted_run = scorer["labels"]["dagster/run-id"]
-        assert "ExecutionStepRestartEvent" in run_log(url, evicted_run)
-        assert run_state(url, evicted_run) == "SUCCESS"
-        with urlopen(url + report_link(url)) as page:
+        wait_for(lambda: backfill_state(url, backfill) != "REQUESTED", "the backfill", 3600)
+        assert backfill_state(url, backfill) == "COMPLETED_SUCCESS"
+        assert "ExecutionStepRestartEvent" in run_log(url, scorer["labels"]["dagster/run-id"])
+        with urlopen(report_link(url).replace(":3001/", f":{cluster.pages_port}/")) as page:
             assert b"synthetic-example" in page.read()
-        assert {node["staleStatus"] for node in graphql(url, "{ assetNodes { staleStatus } }")["assetNodes"]} == {
-            "FRESH"
-        }
+        wait_for(lambda: "STALE" not in str(graphql(url, "{ assetNodes { staleStatus } }")), "the pages to settle", 300)
+        again = capprov("run", "--cluster", url, "--until", "model_shapes", timeout=900)
+        assert "model_shapes: done" in again.stderr
 
     local = open_study(study(tmp_path), tmp_path / "root")
     nodes = json.loads(cluster.kubectl("get", "nodes", "--output", "json"))["items"]
     nodes = {node["metadata"]["name"]: str(node["metadata"]["labels"]).replace("p5.", "h100").upper() for node in nodes}
     pods = [pod for pod in seen() if "nodeName" in pod["spec"]]
-    assert {pod["metadata"]["labels"]["dagster/op"] for pod in pods} == set(local.stages)
+    stages = {pod["metadata"]["labels"]["capprov/stage"] for pod in pods}
+    assert set(local.stages) - stages <= {"followup_runs"}  # which has no partition in this study
     for pod in pods:
-        on_gpu = local.stage(pod["metadata"]["labels"]["dagster/op"]).uses_gpu(local.study)
+        stage = pod["metadata"]["labels"]["capprov/stage"]
+        on_gpu = stage and local.stage(stage).uses_gpu(local.study)
         assert pod["spec"]["containers"][0]["resources"]["limits"].get("nvidia.com/gpu") == ("1" if on_gpu else None)
         assert not on_gpu or "H100" in nodes[pod["spec"]["nodeName"]]
 
@@ -215,19 +213,6 @@ def terminate(url, run_id):
     graphql(url, "mutation($id: String!) { terminateRun(runId: $id) { __typename } }", id=run_id)
 
 
-def test_a_terminated_run_leaves_no_gpu_pod_and_frees_its_slot(cluster):
-    with cluster.webserver() as url:
-        wait_for(lambda: claimed_slots(url) == (0, 2), "the pool, sized by the variable")
-        run_id = launch_asset(url, "benchmark_results", "stem_knowledge")
-        step = f"dagster/run-id={run_id},{STEPS}"
-        cluster.signal(wait_for(lambda: cluster.running_pod(step), "the GPU pod", 600)["name"], "SIGSTOP")
-        assert claimed_slots(url) == (1, 2)
-        terminate(url, run_id)
-        wait_for(lambda: run_state(url, run_id) == "CANCELED", "the run to end", 300)
-        wait_for(lambda: not cluster.pods(step), "the GPU pod to go", 300)
-        wait_for(lambda: claimed_slots(url) == (0, 2), "the slot to be freed", 300)
-
-
 def suspended_step(cluster, name, location):
     """A step Job of a run that this instance does not know."""
     labels = dict([STEPS.split("=")]) | {"dagster/code-location": location, "dagster/run-id": str(uuid.uuid4())}
@@ -236,17 +221,25 @@ def suspended_step(cluster, name, location):
     cluster.create({"apiVersion": "batch/v1", "kind": "Job", **job})
 
 
-def test_the_runs_of_a_terminated_study_are_stopped_and_only_our_jobs_are_removed(cluster):
+def launch_gpu_work(cluster, url):
+    """A run whose GPU step is not in the store."""
+    cluster.kubectl("exec", "deployment/capprov-code", "--", "sh", "-c", "rm -rf /shared/store/outputs/preflight")
+    return launch_asset(url, "preflight")
+
+
+def test_a_terminated_run_leaves_no_gpu_pod_and_only_our_jobs_are_removed(cluster):
     suspended_step(cluster, "of-a-deleted-run", "capprov")
     suspended_step(cluster, "of-another-deployment", "other")
     with cluster.webserver() as url:
-        study_id = launch_run(url, selector=find_job(url, "run_study"))
-        step = wait_for(lambda: cluster.running_pod(STEPS), "a step", 600)
-        cluster.signal(step["name"], "SIGSTOP")
-        child_id = step["labels"]["dagster/run-id"]
-        terminate(url, study_id)
-        wait_for(lambda: run_state(url, child_id) == "CANCELED", "its run to be stopped", 300)
-        wait_for(lambda: not cluster.pods(f"dagster/run-id={child_id}"), "its pods to go", 300)
+        wait_for(lambda: claimed_slots(url) == (0, 2), "the pool, sized by the variable")
+        run_id = launch_gpu_work(cluster, url)
+        step = f"dagster/run-id={run_id},{STEPS},capprov/stage=preflight"
+        cluster.signal(wait_for(lambda: cluster.running_pod(step), "the GPU pod", 600)["name"], "SIGSTOP")
+        assert claimed_slots(url) == (1, 2)
+        terminate(url, run_id)
+        wait_for(lambda: run_state(url, run_id) == "CANCELED", "the run to end", 300)
+        wait_for(lambda: not cluster.pods(step), "the GPU pod to go", 300)
+        wait_for(lambda: claimed_slots(url) == (0, 2), "the slot to be freed", 300)
     jobs = cluster.kubectl("get", "jobs", "--output", "name")
     assert "of-another-deployment" in jobs
     assert "of-a-deleted-run" not in jobs
@@ -348,17 +341,18 @@ def test_the_check_names_a_wrong_selector_within_two_minutes_and_waits_for_a_poo
 
 
 def printed_by(url, run_id):
-    """The stderr of the run's step, as its page shows it."""
+    """The stderr of the run's GPU step, as its page shows it."""
     query = """query($id: ID!) { logsForRun(runId: $id) { ... on EventConnection { events {
-        ... on LogsCapturedEvent { fileKey }
+        ... on LogsCapturedEvent { fileKey stepKeys }
     } } } }"""
-    [key] = [event["fileKey"] for event in graphql(url, query, id=run_id)["logsForRun"]["events"] if event]
+    events = graphql(url, query, id=run_id)["logsForRun"]["events"]
+    [key] = [event["fileKey"] for event in events if event and "preflight.preflight" in event["stepKeys"][0]]
     query = "query($key: [String!]!) { capturedLogs(logKey: $key) { stderr } }"
     return graphql(url, query, key=[run_id, "compute_logs", key])["capturedLogs"]["stderr"]
 
 
-def failed_gpu_run(url):
-    run_id = launch_asset(url, "benchmark_results", "stem_knowledge")
+def failed_gpu_run(cluster, url):
+    run_id = launch_gpu_work(cluster, url)
     wait_for(lambda: run_state(url, run_id) == "FAILURE", "the failure", 600)
     assert "ExecutionStepRestartEvent" not in run_log(url, run_id)
     return run_id
@@ -368,14 +362,15 @@ def failed_gpu_run(url):
 def test_a_step_that_finds_no_gpu_says_so_in_a_log_that_outlives_its_pod(cluster, tmp_path):
     cluster.deploy(study(tmp_path, allow_cpu=False), "-q")
     with cluster.webserver() as url:
-        run_id = failed_gpu_run(url)
+        run_id = failed_gpu_run(cluster, url)
         cluster.kubectl("delete", "jobs", "--selector", f"dagster/run-id={run_id}", "--cascade=foreground")
         assert "finds no GPU" in run_log(url, run_id)
         assert "finds no GPU" in printed_by(url, run_id)
 
 
 def test_a_step_that_finds_no_node_says_why(cluster, tmp_path):
-    cluster.deploy(study(tmp_path, node_selector={"gpu": "none-such"}, deadline_seconds=100, retries=0), "-q")
+    cluster.deploy(study(tmp_path, node_selector={"gpu": "none-such"}, deadline_seconds=130, retries=0), "-q")
     with cluster.webserver() as url:
-        log = run_log(url, failed_gpu_run(url))
-    assert re.search("The step waits.* gpu=none-such.* deadline_seconds", log)
+        run_id = failed_gpu_run(cluster, url)
+        said = "preflight.* waits.* gpu=none-such.* died.* deadline_seconds"
+        wait_for(lambda: re.search(said, run_log(url, run_id)), "the cause")

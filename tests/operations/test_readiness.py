@@ -15,7 +15,7 @@ from support import corpus_rows, write_jsonl, write_study
 from capprov import CapprovError, open_study
 from capprov.store import Store
 from capprov.study import load_study
-from capprov_resources.models import driver_version, no_gpu_message
+from capprov_resources.drivers import driver_version, no_gpu_message
 from capprov_resources.readiness import trials
 from capprov_resources.scheduling import Outlook, pending
 from capprov_resources.trial import FINDINGS, check_inputs, check_store, check_volume

@@ -118,7 +118,7 @@ class BinMatrices(Stage):
     once pooled with its topic and format.
     """
 
-    name = "bin_matrices"
+    name = asset = "bin_matrices"
     version = 3
     tables = {"bin_matrices": BIN_MATRICES}
 

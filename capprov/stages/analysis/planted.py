@@ -16,6 +16,7 @@ class PlantedRanks(Stage):
     """
 
     name = "planted_ranks"
+    asset = "bin_matrices"
     tables = {"planted_ranks": PLANTED_RANKS}
     announces = True
 

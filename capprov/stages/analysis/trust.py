@@ -28,6 +28,7 @@ class Stability(_Resampling):
     """
 
     name = "stability"
+    asset = "bin_matrices"
     version = 3
     tables = schemas.STABILITY
 
@@ -50,6 +51,7 @@ class Contrasts(_Resampling):
     """
 
     name = "contrasts"
+    asset = "bin_matrices"
     version = 2
     tables = schemas.CONTRASTS
 

@@ -16,9 +16,12 @@ from capprov.stages.attribution.documents import ScoredShards
 from capprov.stages.attribution.gradients import BenchmarkGradients, QueryVectors
 from capprov.stages.attribution.method import Method
 from capprov.stages.attribution.probes import bin_arrays
-from capprov.stages.corpus.sampling import SHARDS, WorkingSetManifest, wave_of
+from capprov.stages.corpus.sampling import SHARDS, WorkingSetManifest, most_waves, wave_of
 from capprov.stages.evaluation.items import query_set_key
+from capprov.study import Study
 
+_MOST_ROUNDS = 32
+"""The waves of one Dagster run, whose steps are laid out before it starts."""
 _TOTALS = "totals.safetensors"
 """Sums over this wave and all before it, so that a wave's shards are read once."""
 
@@ -37,6 +40,7 @@ class WaveReliability(Stage):
     """
 
     name = "wave_reliability"
+    asset = "shard_scores"
     tables = {name: WAVE_RELIABILITY}
     partitions = WAVES
     limits = (SHARDS, WAVES)
@@ -65,6 +69,10 @@ class WaveReliability(Stage):
             "bins": self.taxonomy.bins,
             "end": None if wave + 1 < facts["waves"] else "corpus_spent" if ran_out else "sample_spent",
         }
+
+    @classmethod
+    def most_rounds(cls, study: Study) -> int:
+        return min(most_waves(study.sample), _MOST_ROUNDS)
 
     def wanted(self, keys: list[str]) -> list[str]:
         """Up to the first wave that is not yet judged, or was judged to be the last."""

@@ -37,7 +37,7 @@ class ShardScores(Stage):
     adds it to its bin's gradient sum.
     """
 
-    name = "shard_scores"
+    name = asset = "shard_scores"
     tables = {"shard_documents": SHARD_DOCUMENTS}
     partitions = SHARDS
     after = (Preflight,)

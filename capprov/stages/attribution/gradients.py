@@ -30,7 +30,7 @@ class QueryGradients(Stage):
     One row for each query whose projected gradient is stored. Its `objective` says what the loss covers.
     """
 
-    name = "query_gradients"
+    name = asset = "query_gradients"
     tables = {"gradient_queries": GRADIENT_QUERIES}
     partitions = QUERY_SETS
     after = (Preflight,)

@@ -39,6 +39,7 @@ class WhitenedProjections(Stage):
     """
 
     name = "whitened_projections"
+    asset = "preconditioner"
     after = (Preflight,)
     gpu = True
 

@@ -87,7 +87,7 @@ class Preconditioner(Stage):
     projection.
     """
 
-    name = "preconditioner"
+    name = asset = "preconditioner"
     tables = {"preconditioner": PRECONDITIONER}
     gpu = True
 

@@ -100,6 +100,7 @@ class WordCounts(Stage):
     """
 
     name = "word_counts"
+    asset = "forecast"
     tables = {"word_coverage": schemas.WORD_COVERAGE}
 
     census = Input(Census)

@@ -94,7 +94,7 @@ class DedupManifest(Stage):
     One row for each distinct id: where its first copy is, how many copies it has, and whether their texts differ.
     """
 
-    name = "dedup_manifest"
+    name = asset = "dedup_manifest"
     tables = {"dedup_manifest": DEDUP_MANIFEST}
 
     scans = Input(IdScan)

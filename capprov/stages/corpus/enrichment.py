@@ -29,7 +29,7 @@ class EnrichedSidecars(Stage):
     One row for each first copy in a batch of source files: its labels, their probabilities and its token count.
     """
 
-    name = "enriched_sidecars"
+    name = asset = "enriched_sidecars"
     version = 2
     tables = {"enriched_sidecars": ENRICHED_SIDECARS}
     partitions = BATCHES
@@ -60,6 +60,7 @@ class CorpusManifest(Stage):
     """
 
     name = "corpus_manifest"
+    asset = "enriched_sidecars"
     tables = {"corpus_manifest": CORPUS_MANIFEST}
 
     sidecars = Input(EnrichedSidecars, optional=True)

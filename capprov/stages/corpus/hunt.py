@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 from safetensors.numpy import load_file, save_file
 
-from capprov.corpus.candidates import CandidateWriter, Reach, first_rows, reach, slice_count, slice_of
+from capprov.corpus.candidates import MAX_DOCS, CandidateWriter, Reach, first_rows, reach, slice_count, slice_of
 from capprov.corpus.hunt import Hunt, rounds
 from capprov.corpus.labels import LeftOpen
 from capprov.corpus.reserve import reserve_share
@@ -133,6 +133,11 @@ class LabelSlices(Stage):
     @classmethod
     def uses_gpu(cls, study: Study) -> bool:
         return LabelModels.enabled(study)
+
+    @classmethod
+    def most_rounds(cls, study: Study) -> int:
+        """A slice holds at least half of its largest size."""
+        return len(list(rounds(2 * slice_count(study.labels.max_docs or MAX_DOCS))))
 
     def _rounds(self) -> list[range]:
         return list(rounds(math.ceil(self.order.reach.share * self.order.slices)))

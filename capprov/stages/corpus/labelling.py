@@ -44,6 +44,7 @@ class LabelModels(Stage):
     """
 
     name = "label_models"
+    asset = "models"
     tables = {"label_models": LABEL_MODELS}
     observes = True
 

@@ -1,6 +1,7 @@
 """The stages that draw the working set and the preconditioner sample."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,10 @@ from capprov.stages.corpus.enrichment import CorpusManifest
 from capprov.stages.corpus.sources import SourceShards, source_batches
 from capprov.stages.corpus.spread import CORPUS_PARTS, number_and_count
 from capprov.store import Recipe, fingerprint, table_files
+from capprov.study import Study
+from capprov.study.corpus import SampleSettings
 
+_MOST_PLANNED_WAVES = 100
 _CANDIDATES_FILE = "candidates.parquet"
 
 
@@ -179,5 +183,19 @@ def uniform_sample_digest(manifest: Reader) -> str:
     return fingerprint(rows.sort_by("doc_id").to_pydict())
 
 
-SHARDS = Partitions("shards", lambda own: list(_digests(own, "shards")), WorkingSetManifest)
+def most_waves(sample: SampleSettings) -> int:
+    by_tokens = sample.tokens_per_bin and math.ceil(sample.tokens_per_bin / max(sample.min_tokens, 1))
+    return math.ceil((by_tokens or sample.proportional_docs or sample.docs_per_bin) / sample.wave_size)
+
+
+def _planned_shards(study: Study) -> list[str]:
+    """Each topic in each wave. Where only the draw can tell the number of waves, each topic with all of its waves."""
+    sample, topics = study.sample, list(enumerate(study.taxonomy.topics.labels))
+    waves = range(most_waves(sample))
+    if sample.tokens_per_bin or sample.proportional_docs or len(waves) > _MOST_PLANNED_WAVES:
+        return [plan.shard_key(topic.slug, place, 0).rpartition("-")[0] for place, topic in topics]
+    return [plan.shard_key(topic.slug, place, wave) for wave in waves for place, topic in topics]
+
+
+SHARDS = Partitions("shards", lambda own: list(_digests(own, "shards")), WorkingSetManifest, _planned_shards)
 PARTS = Partitions("preconditioner_parts", lambda own: list(_digests(own, "preconditioner_parts")), WorkingSetManifest)

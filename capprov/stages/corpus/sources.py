@@ -49,6 +49,7 @@ class SourceShards(Stage):
     """
 
     name = "source_shards"
+    asset = "corpus"
     tables = {"source_shards": SOURCE_SHARDS, "skipped_files": SKIPPED_FILES}
     after = (ExampleInputs,)
     observes = True

@@ -85,7 +85,7 @@ class WorkingSet(_Documents):
     One row for each sampled document of one topic in one wave. Its text is in `documents.jsonl`.
     """
 
-    name = "working_set"
+    name = asset = "working_set"
     tables = {"working_set": schemas.WORKING_SET}
     partitions = SHARDS
 
@@ -100,6 +100,7 @@ class PreconditionerSample(_Documents):
     """
 
     name = "preconditioner_sample"
+    asset = "working_set"
     tables = {"preconditioner_sample": schemas.PRECONDITIONER_SAMPLE}
     partitions = PARTS
     only_if = STUDY.attribution.preconditioner

@@ -29,6 +29,7 @@ class WordScores(Stage):
     """
 
     name = "word_scores"
+    asset = "forecast"
     tables = {name: WORD_SCORES}
     partitions = BATCHES
     only_if = STUDY.analysis.rank_corpus

@@ -26,6 +26,7 @@ class UndrawnItems(Stage):
     """
 
     name = "undrawn_items"
+    asset = "benchmarks"
     tables = {name: UNDRAWN_ITEMS}
     observes = True
 

@@ -53,6 +53,7 @@ class BenchmarkItems(Stage):
     """
 
     name = "benchmark_items"
+    asset = "benchmarks"
     tables = {"benchmark_items": BENCHMARK_ITEMS}
     partitions = QUERY_SETS
     after = (ExampleInputs,)

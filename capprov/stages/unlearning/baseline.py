@@ -30,6 +30,7 @@ class HeldOutItems(Stage):
     """
 
     name = "held_out_items"
+    asset = "benchmarks"
     tables = {"held_out_items": HELD_OUT_ITEMS}
     observes = True
     only_if = when_on(STUDY.unlearning).held_out

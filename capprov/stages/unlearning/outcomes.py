@@ -17,7 +17,7 @@ class UnlearningOutcomes(Stage):
     One row for each unlearning run and benchmark: accuracy before and after, and gamma net of the null control.
     """
 
-    name = "unlearning_outcomes"
+    name = asset = "unlearning_outcomes"
     version = 4
     tables = schemas.OUTCOMES
 

@@ -1,12 +1,7 @@
-"""Where models run."""
+"""Why a GPU pod finds no GPU."""
 
 import ctypes
 from contextlib import suppress
-from dataclasses import dataclass
-
-from capprov import CapprovError
-from capprov.models.loading import device
-from capprov_resources.compute import ComputeResource
 
 LEAST_DRIVER = 580
 """For CUDA 13, which the pinned torch brings."""
@@ -29,15 +24,3 @@ def no_gpu_message(driver: str | None) -> str:
     else:
         cause = f"Its node has NVIDIA driver {driver}. Check that the image has a CUDA build of torch."
     return f"this GPU pod finds no GPU. {cause} To go on with the CPU, set compute.gpu.allow_cpu in the study."
-
-
-@dataclass(frozen=True)
-class ModelsResource:
-    """Models load once per process, from the cache in HF_HOME, onto CUDA if there is one."""
-
-    compute: ComputeResource
-
-    def require_device(self, gpu_stage: bool) -> None:
-        """A pod that was paid for as a GPU pod must not go on with the CPU in silence."""
-        if gpu_stage and self.compute.on_cluster and not self.compute.gpu.allow_cpu and device().type != "cuda":
-            raise CapprovError(no_gpu_message(driver_version()))
