@@ -20,6 +20,17 @@ RESULT = "result"
 _PARTITION_TAGS = ("dagster/partition", "dagster/asset_partition_range_start")
 
 
+def build_source(steps: Steps, asset: Asset) -> dg.SourceAsset:
+    tags = op_options(steps.pipeline.study.compute, asset.main)["tags"]
+
+    @dg.observable_source_asset(name=asset.name, description=asset.description, op_tags=tags)
+    def observe(context: dg.OpExecutionContext, study: StudyResource, compute: ComputeResource) -> dg.DataVersion:
+        survey = records.StudySurvey(compute.recalling_checks(study), context.instance, look_at=asset.stages)
+        return dg.DataVersion(records.data_version(survey.view, asset))
+
+    return observe
+
+
 def finishing_op(steps: Steps, asset: Asset) -> dg.OpDefinition:
     ins, out = {name: dg.In(dg.Nothing) for name in asset.stages}, dg.Out(dg.Nothing, is_required=False)
 

@@ -3,7 +3,7 @@
 import dagster as dg
 
 from capprov.graph.pipeline import Pipeline
-from capprov_assets.assets import build_asset, build_checks, finishing_op
+from capprov_assets.assets import build_asset, build_checks, build_source, finishing_op
 from capprov_assets.jobs import build_jobs
 from capprov_assets.schedules import build_schedule
 from capprov_assets.sensors import build_sensor, housekeeping
@@ -19,12 +19,15 @@ def build_definitions(
 ) -> dg.Definitions:
     """`pods` is the executor of a cluster. Without it a run's steps share one process, and so a loaded model."""
     steps, schedule = Steps(pipeline), pipeline.study.schedule
-    sources = [dg.AssetSpec(one.name, description=one.description) for one in steps.assets.values() if one.is_source]
+    sources = [build_source(steps, asset) for asset in steps.assets.values() if asset.is_source]
     built = [asset for asset in steps.assets.values() if not asset.is_source]
     finishers = {asset.name: finishing_op(steps, asset) for asset in built}
     jobs = build_jobs(steps, finishers)
     automation = dg.AutomationConditionSensorDefinition(
-        "automation", target=dg.AssetSelection.all(), minimum_interval_seconds=15, default_status=dg.DefaultSensorStatus.RUNNING
+        "automation",
+        target=dg.AssetSelection.all(),
+        minimum_interval_seconds=15,
+        default_status=dg.DefaultSensorStatus.RUNNING,
     )
     return dg.Definitions(
         assets=[*sources, *(build_asset(steps, asset, finishers[asset.name]) for asset in built)],

@@ -15,7 +15,7 @@ from capprov.messages import NotBuilt
 from capprov.operations.summary import problems
 from capprov_assets.layout import Asset, lay_out, nearest
 from capprov_assets.records import log_partitions
-from capprov_resources import ComputeResource, StudyResource
+from capprov_resources import ComputeResource, StudyResource, internals
 from capprov_resources.pods import op_options
 
 UPSTREAM = "upstream"
@@ -71,6 +71,7 @@ class Steps:
         @dg.op(name=f"find_{name}", ins=self._waits(name), out=dg.DynamicOut(list[str]), **op_options(compute))
         def find(context: dg.OpExecutionContext, study: StudyResource) -> Iterator[dg.DynamicOutput[list[str]]]:
             """Lists the partitions that the store lacks, and splits them among pods."""
+            internals.retry_from_the_start(context)
             pipeline, planner = study.pipeline, self._planner_if_ready(study.pipeline, name)
             keys = pipeline.keys(name)
             if context.has_assets_def and context.assets_def.partitions_def:

@@ -20,6 +20,11 @@ def backfill_goes_on(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
     return backfill is not None and backfill.status.name == "REQUESTED"
 
 
+def retry_from_the_start(context: dg.OpExecutionContext) -> None:
+    """By default Dagster retries a lost run from its failed steps, and then misses those that had fanned out."""
+    context.instance.add_run_tags(context.run_id, {"dagster/retry_strategy": "ALL_STEPS"})
+
+
 def tell_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> None:
     instance.report_engine_event(message, run)
 

@@ -90,11 +90,21 @@ def test_libraries_stay_at_home():
         r"altair|vl_convert": r"capprov\.report\..*",
         r"lm_eval": r"",
         r"dagster\w*": r"capprov_\w+.*",
-        r"dagster\._\w+|dagster_k8s": r"capprov_resources\.(\w+_)?internals",
+        r"dagster\w*\..+": r"capprov_resources\.internals",  # all that is public comes from the top of a package
+        r"dagster_webserver|dagster_shared": r"",
     }
     for library, home in homes.items():
         users = {source for source, target in IMPORTS if re.fullmatch(rf"({library})(\..*)?", target)}
         assert [user for user in users if not re.fullmatch(home, user)] == [], library
+
+
+def test_dagster_is_extended_only_through_its_resources():
+    for module, path in MODULES.items():
+        if package(module) in ("capprov_assets", "capprov_resources"):
+            tree = ast.parse(text := path.read_text())
+            bases = {ast.unparse(base) for node in ast.walk(tree) for base in getattr(node, "bases", ())}
+            assert bases <= {"dg.ConfigurableResource[None]", "Enum"}, module
+            assert not re.search(r"sys\.modules|setattr|(?<!self)\._[a-z]", text), module
 
 
 def test_the_engine_names_no_stage():

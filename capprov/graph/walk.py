@@ -111,8 +111,8 @@ class Walk:
             for built in Planner(graph).build_each(name, step.todo, lambda key: self._build_partition(name, key)):
                 if isinstance(built, Failure):
                     self.result.failures.append(built)
-                else:
-                    done[built.output.key or ""] = built.output
+                elif output := graph.reuse(name, built.output.key or ""):  # the next run then need not read it
+                    done[output.key or ""] = output
             graph.refresh()
         graph.store.release_copies()
         keys = graph.keys(name)

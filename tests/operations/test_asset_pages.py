@@ -2,79 +2,84 @@
 
 import json
 import re
-import sys
 
 import dagster as dg
 import pytest
-from dagster._core.remote_origin import InProcessCodeLocationOrigin
-from dagster._core.test_utils import InProcessTestWorkspaceLoadTarget
-from dagster._core.types.loadable_target_origin import LoadableTargetOrigin
-from dagster._core.workspace.context import WorkspaceProcessContext
-from operations_support import builds, shown, toy
-from starlette.applications import Starlette
-from starlette.testclient import TestClient
+from dagster._core.asset_graph_view.asset_graph_view import AssetGraphView
+from dagster._core.definitions.data_version import CachingStaleStatusResolver
+from operations_support import Total, builds, definitions, execute, materialize, shown, toy
 
-from capprov.operations.reaggregation import reason_not_to_run
+from capprov import CapprovError
 from capprov.stages import all_stages
-from capprov_assets.graph import build_definitions
-from capprov_assets.launchers import run_locally
-from capprov_resources import StudyResource, notes
-from capprov_resources.instance import find_runs, instance_home, open_instance
-from capprov_resources.selections import WALK_JOB, WALK_PARTITION
-from capprov_resources.webserver_internals import StudyWebserver
+from capprov_assets.commands.run import run_locally
+from capprov_resources import StudyResource
+from capprov_resources.instance import instance_home, open_instance
+
+ASSETS = ["shard_scores", "total", "report"]
 
 
-def marks(pipeline):
+def causes(pipeline):
+    """What each failing check `up_to_date` says."""
     with open_instance(pipeline.store) as instance:
-        return {name: found for name in pipeline.stages if (found := notes.out_of_date(instance, name))}
+        last = {
+            name: instance.get_latest_asset_check_evaluation_record(dg.AssetCheckKey(dg.AssetKey(name), "up_to_date"))
+            for name in ASSETS
+        }
+    return {name: one.evaluation.description for name, one in last.items() if one and not one.evaluation.passed}
+
+
+def unsynced(pipeline):
+    """By Dagster's own rule, which gives the UI its badges."""
+    loaded = definitions(pipeline)
+    with open_instance(pipeline.store) as instance:
+        view = AssetGraphView.for_test(loaded, instance)
+        rule = CachingStaleStatusResolver(instance, loaded.resolve_asset_graph(), view)
+        parts = [*(("shard_scores", key) for key in "abc"), ("total", None), ("report", None)]
+        return {key or name for name, key in parts if rule.get_status(dg.AssetKey(name), key).name != "FRESH"}
 
 
 def history(pipeline):
     with open_instance(pipeline.store) as instance:
-        pages = [instance.fetch_materializations(dg.AssetKey(name), 1000) for name in pipeline.stages]
+        pages = [instance.fetch_materializations(dg.AssetKey(name), 1000) for name in ASSETS]
     return {record.storage_id for page in pages for record in page.records}
-
-
-def execute(pipeline, job, **options):
-    with open_instance(pipeline.store) as instance:
-        definitions = build_definitions(StudyResource.sharing(pipeline))
-        return definitions.resolve_job_def(job).execute_in_process(instance=instance, **options)
-
-
-def by_hand(pipeline, name, key=None):
-    return execute(pipeline, "__ASSET_JOB", asset_selection=[dg.AssetKey(name)], partition_key=key)
 
 
 class Daemon:
     """Ticks the sensor of definitions that were loaded once, and runs what it asks for."""
 
     def __init__(self, pipeline):
-        self.sensor = build_definitions(StudyResource.sharing(pipeline)).resolve_sensor_def("study_changes")
-        self.cursor = None
+        self.sensor, self.cursor = definitions(pipeline).resolve_sensor_def("study_changes"), None
 
-    def renews(self, pipeline):
-        resources = {"study": StudyResource.sharing(pipeline)}
+    def tick(self, pipeline, study=None):
+        resources = {"study": study or definitions(pipeline).resources["study"]}
         with dg.build_sensor_context(open_instance(pipeline.store), self.cursor, resources=resources) as context:
             tick = self.sensor.evaluate_tick(context)
+            for event in tick.asset_events:
+                context.instance.report_runless_asset_event(event)
         self.cursor = tick.cursor
-        return bool(tick.run_requests) and execute(pipeline, "refresh_assets").success
+        return tick
+
+    def renews(self, pipeline):
+        return bool(self.tick(pipeline).run_requests) and execute(pipeline, "refresh_assets").success
 
 
-def test_an_edit_marks_only_what_it_outdates_and_erases_nothing(tmp_path):
+def test_a_changed_corpus_outdates_what_follows_with_its_cause_and_erases_nothing(tmp_path):
     run_locally(toy(tmp_path))
-    assert set(shown(toy(tmp_path)).values()) == {"MATERIALIZED"}  # which Dagster now has in its cache
+    assert (unsynced(toy(tmp_path)), causes(toy(tmp_path))) == (set(), {})
     before = history(toy(tmp_path))
-    pipeline = toy(tmp_path, words={"a": "x", "b": "longer", "c": "xxx", "d": "new"})
-    run_locally(pipeline, until="words")
-    assert shown(pipeline) == {"a": "MATERIALIZED", "b": None, "c": "MATERIALIZED", "d": None}
-    assert marks(pipeline).keys() == {"shard_scores", "total", "report"}
-    assert marks(pipeline)["shard_scores"] == {"b": 'out of date: text was "xx" and is now "longer"'}
-    by_hand(pipeline, "shard_scores", "b")
-    assert shown(pipeline)["b"] == "MATERIALIZED"
-    assert marks(pipeline).keys() == {"total", "report"}
-    run_locally(toy(tmp_path))
-    assert marks(pipeline) == {}
-    assert before < history(pipeline)
+    execute(pipeline := toy(tmp_path, words={"a": "x", "b": "longer", "c": "xxx"}), "refresh_assets")
+    assert unsynced(pipeline) == {"a", "b", "c"}
+    assert causes(pipeline).keys() == set(ASSETS)
+    assert causes(pipeline)["shard_scores"].startswith("words: out of date: shard b changed")
+    builds(tmp_path)
+    assert materialize(toy(tmp_path), "shard_scores", first="a", last="d").success
+    assert builds(tmp_path) == ["b"]
+    assert unsynced(pipeline) == {"total"}
+    assert materialize(toy(tmp_path), "total", "report").success
+    recorded = history(pipeline)
+    execute(toy(tmp_path), "refresh_assets")
+    assert (unsynced(pipeline), causes(pipeline)) == (set(), {})
+    assert before < recorded == history(pipeline)
 
 
 def test_what_a_notebook_built_is_recorded_and_an_edit_taken_back_adds_no_event(tmp_path):
@@ -82,144 +87,152 @@ def test_what_a_notebook_built_is_recorded_and_an_edit_taken_back_adds_no_event(
     daemon = Daemon(toy(tmp_path))
     assert daemon.renews(toy(tmp_path))
     recorded = history(toy(tmp_path))
-    assert len(recorded) == 6
     assert not daemon.renews(toy(tmp_path))
-    assert daemon.renews(toy(tmp_path, seed=2))
-    assert set(shown(toy(tmp_path, seed=2)).values()) == {None}
+    assert daemon.renews(edited := toy(tmp_path, seed=2))
+    assert unsynced(edited) == {"a", "b", "c", "total", "report"}
+    assert "seed was 1 and is now 2" in causes(edited)["shard_scores"]
     assert daemon.renews(toy(tmp_path))
-    assert set(shown(toy(tmp_path)).values()) == {"MATERIALIZED"}
+    assert (unsynced(toy(tmp_path)), causes(toy(tmp_path))) == (set(), {})
     assert history(toy(tmp_path)) == recorded
 
 
-def test_going_back_to_stored_results_renews_the_copy_of_the_report(tmp_path):
+def test_going_back_to_stored_results_records_them_and_renews_the_copy_of_the_report(tmp_path):
     toy(tmp_path, seed=3).run()
     run_locally(toy(tmp_path))
-    assert Daemon(toy(tmp_path)).renews(toy(tmp_path, seed=3))
+    assert Daemon(toy(tmp_path)).renews(pipeline := toy(tmp_path, seed=3))
     assert (tmp_path / "root/reports/tiny/report.html").read_text() == "<p>18</p>"
+    assert unsynced(pipeline) == set()
 
 
-def test_the_sensor_asks_for_a_reload_and_follows_runs_by_hand_but_not_walks(tmp_path):
-    def reload_request():
+def test_an_asset_is_no_longer_red_once_the_edit_that_broke_it_is_taken_back(tmp_path):
+    def last_run_failed():
         with open_instance(pipeline.store) as instance:
-            return notes.read(instance, notes.RELOAD)
+            [record] = instance.get_asset_records([dg.AssetKey("total")])
+            run = instance.get_run_by_id(record.asset_entry.last_run_id or "")
+        return bool(run and run.is_failure)
 
-    daemon = Daemon(pipeline := toy(tmp_path))
-    assert not daemon.renews(pipeline)
-    run_locally(pipeline)
-    assert [daemon.renews(toy(tmp_path)) for _ in range(2)] == [True, False]
+    run_locally(pipeline := toy(tmp_path))
+    (tmp_path / "fail-b").touch()
+    assert not materialize(toy(tmp_path, seed=2), "shard_scores", first="b").success
+    assert not materialize(toy(tmp_path, seed=2), "total").success
+    assert (shown(pipeline)["b"], last_run_failed()) == ("FAILED", True)
+    assert Daemon(pipeline).renews(toy(tmp_path))
+    assert (shown(pipeline)["b"], last_run_failed()) == ("MATERIALIZED", False)
+
+
+def test_the_sensor_follows_each_run_but_its_own(tmp_path):
+    daemon = Daemon(toy(tmp_path))
     run_locally(toy(tmp_path))
-    assert not daemon.renews(toy(tmp_path))
-    by_hand(toy(tmp_path), "words")
     assert [daemon.renews(toy(tmp_path)) for _ in range(2)] == [True, False]
-    assert reload_request() is None
-    assert not daemon.renews(toy(tmp_path, compute={"gpu": {"max_pods": 1}}))
-    assert reload_request()
+    materialize(toy(tmp_path), "total")
+    assert [daemon.renews(toy(tmp_path)) for _ in range(2)] == [True, False]
 
 
-def test_reaggregation_does_not_forget_that_the_inputs_have_changed(tmp_path):
+def test_a_mistake_in_the_study_file_shows_on_every_asset_until_it_is_mended(tmp_path):
+    run_locally(pipeline := toy(tmp_path))
+    (daemon := Daemon(pipeline)).renews(pipeline)
+    pipeline.file.write_text(pipeline.file.read_text().replace("docs_per_bin", "docs_per_bim"))
+    real = StudyResource(path=str(pipeline.file), root=str(pipeline.store.root))
+    assert [len(daemon.tick(pipeline, real).asset_events) for _ in range(2)] == [3, 0]
+    assert all("Did you mean 'docs_per_bin'" in causes(pipeline)[name] for name in ASSETS)
+    assert daemon.renews(toy(tmp_path))
+    assert causes(pipeline) == {}
+
+
+def test_a_run_that_does_not_look_at_the_inputs_does_not_forget_that_they_changed(tmp_path):
     run_locally(toy(tmp_path))
     (tmp_path / "words.json").write_text(json.dumps({"a": "x", "b": "longer", "c": "xxx"}))
     execute(toy(tmp_path), "refresh_assets")
-    before = marks(toy(tmp_path))
-    assert before["words"] == {"": "out of date: shard b changed"}
-    execute(toy(tmp_path), "reaggregate")
-    assert marks(toy(tmp_path)) == before
+    materialize(toy(tmp_path), "total")
+    assert "total" in causes(toy(tmp_path))
+
+
+def tick_schedule(folder, score=False, **sections):
+    """The job that it launches, or else why it skips."""
+    loaded = definitions(pipeline := toy(folder, schedule={"cron": "@daily", "score": score}, **sections))
+    schedule = loaded.resolve_schedule_def("reaggregation")
+    with dg.build_schedule_context(open_instance(pipeline.store), resources=loaded.resources) as context:
+        result = schedule.evaluate_tick(context)
+    return schedule.job_name if result.run_requests else result.skip_message
 
 
 @pytest.mark.parametrize("score", [False, True])
 def test_the_schedule_scores_changed_inputs_only_if_the_study_says_so(tmp_path, score):
-    def tick():
-        pipeline = toy(tmp_path, schedule={"cron": "@daily", "score": score})
-        definitions = build_definitions(StudyResource.sharing(pipeline))
-        schedule = definitions.resolve_schedule_def("reaggregation")
-        with dg.build_schedule_context(open_instance(pipeline.store), resources=definitions.resources) as context:
-            result = schedule.evaluate_tick(context)
-        return schedule.job_name if result.run_requests else result.skip_message
-
     run_locally(toy(tmp_path))
-    assert tick().startswith("No input changed since")
+    assert tick_schedule(tmp_path, score).startswith("No input changed since")
     execute(toy(tmp_path, words={"a": "y"}), "refresh_assets")
-    assert tick().startswith("run_study" if score else "The inputs of words have changed")
+    assert tick_schedule(tmp_path, score).startswith("run_study" if score else "The corpus changed")
 
 
 def test_a_schedule_that_scores_does_not_pay_for_a_failure_at_every_tick(tmp_path):
-    assert reason_not_to_run(toy(tmp_path)) is None
+    assert tick_schedule(tmp_path, score=True) == "run_study"
     (tmp_path / "fail-b").touch()
-    run_locally(toy(tmp_path))
-    assert reason_not_to_run(toy(tmp_path)).endswith("shard b is cursed")
-    assert reason_not_to_run(toy(tmp_path, seed=2)) is None
+    execute(toy(tmp_path), "run_study")
+    assert "shard b is cursed" in tick_schedule(tmp_path, score=True)
+    assert tick_schedule(tmp_path, score=True, seed=2) == "run_study"
 
 
-def test_the_first_releases_instance_is_taken_up_with_its_settings(tmp_path):
-    pipeline = toy(tmp_path)
+@pytest.mark.parametrize("built_before", [False, True])
+def test_nor_for_an_input_that_cannot_be_read(tmp_path, built_before):
+    toy(tmp_path).run() if built_before else toy(tmp_path)
+    (tmp_path / "words.json").unlink()
+    for job in ("run_study", "refresh_assets"):
+        execute(toy(tmp_path), job)
+    assert tick_schedule(tmp_path, score=True).startswith("No input changed")
+
+
+def test_the_schedule_does_not_launch_a_failing_aggregation_twice(tmp_path, monkeypatch):
+    def fail(*_):
+        raise CapprovError("no sum")
+
+    toy(tmp_path).run(until="shard_scores")
+    monkeypatch.setattr(Total, "build", fail)
+    assert tick_schedule(tmp_path) == "reaggregate"
+    assert not execute(toy(tmp_path), "reaggregate").success
+    assert "total failed: no sum" in tick_schedule(tmp_path)
+
+
+def test_a_study_without_a_cron_has_no_schedule(tmp_path):
+    assert not definitions(toy(tmp_path)).schedules
+
+
+def test_the_totals_follow_a_backfill_once_every_shard_is_up_to_date(tmp_path):
+    def requested():
+        nonlocal cursor
+        execute(toy(tmp_path), "refresh_assets")
+        with open_instance(toy(tmp_path).store) as instance:
+            result = dg.evaluate_automation_conditions(definitions(toy(tmp_path)), instance, cursor=cursor)
+        cursor = result.cursor
+        return result.total_requested
+
+    cursor = None
+    toy(tmp_path, seed=2).run()
+    assert requested() == 0
+    (tmp_path / "fail-b").touch()
+    materialize(toy(tmp_path), "shard_scores", first="a", last="d")
+    assert requested() == 0
+    (tmp_path / "fail-b").unlink()
+    materialize(toy(tmp_path), "shard_scores", first="b")
+    assert [requested(), requested()] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "instance_class: {module: capprov_resources.instance_internals, class: StudyInstance}\n",
+        "instance_class:\n  module: capprov_resources.instance_internals\n  class: StudyInstance\n",
+    ],
+)
+def test_an_instance_that_names_the_class_of_a_release_keeps_its_other_settings(tmp_path, line):
+    pipeline, own = toy(tmp_path), "concurrency: {runs: {max_concurrent_runs: 3}}  # mine\n"
     settings = instance_home(pipeline.store) / "dagster.yaml"
-    settings.write_text("concurrency: {runs: {max_concurrent_runs: 3}}")
+    settings.write_text(line + own)
     with open_instance(pipeline.store) as instance:
-        assert type(instance).__name__ == "StudyInstance"
-        assert instance.get_settings("concurrency") == {"runs": {"max_concurrent_runs": 3}}
-        unselected = dg.DagsterRun("__ASSET_JOB", status=dg.DagsterRunStatus.SUCCESS, step_keys_to_execute=["total"])
-        run = instance.get_run_by_id(instance.add_run(unselected).run_id)
-    assert run.asset_selection == {dg.AssetKey("total")}
-    assert run.remote_job_origin.location_name == "capprov"
+        assert type(instance) is dg.DagsterInstance
+    assert settings.read_text() == own
 
 
-@pytest.fixture
-def webserver(tmp_path, monkeypatch):
-    """The instance of a toy study that has run, and a way to ask its webserver. No daemon takes what is launched."""
-
-    def ask(query, **variables):
-        answer = client.post("/graphql", json={"query": query, "variables": variables})
-        assert answer.status_code == 200, answer.text
-        return next(iter(answer.json()["data"].values()))
-
-    run_locally(pipeline := toy(tmp_path))
-    monkeypatch.setattr(sys.modules[__name__], "defs", build_definitions(StudyResource.sharing(pipeline)), False)
-    origin = InProcessCodeLocationOrigin(
-        LoadableTargetOrigin(module_name=__name__, attribute="defs"),
-        location_name="capprov",
-    )
-    with (
-        open_instance(pipeline.store) as instance,
-        WorkspaceProcessContext(instance, InProcessTestWorkspaceLoadTarget(origin)) as workspace,
-    ):
-        client = TestClient(Starlette(routes=StudyWebserver(workspace).build_routes()))
-        yield instance, ask
-
-
-def test_the_webserver_launches_a_range_again_and_says_when_it_is_gone(tmp_path, webserver):
-    instance, ask = webserver
-    query = """mutation($id: String!) {
-        launchPipelineReexecution(reexecutionParams: {parentRunId: $id, strategy: ALL_STEPS}) {
-            ... on LaunchRunSuccess { run { status } } ... on Error { message }
-    } }"""
-    [run] = find_runs(instance, tags={"dagster/asset_partition_range_end": "c"})
-    assert ask(query, id=run.run_id) == {"run": {"status": "QUEUED"}}
-    run_locally(toy(tmp_path, words={"a": "x"}), until="words")
-    assert ask(query, id=run.run_id)["message"].startswith("The study no longer has shard_scores[c].")
-
-
-def test_a_backfill_of_all_that_is_out_of_date_renews_its_inputs_first(tmp_path, webserver):
-    def backfill(*keys):
-        query = """mutation($request: LaunchBackfillParams!) {
-            launchPartitionBackfill(backfillParams: $request) { ... on LaunchBackfillSuccess { backfillId } }
-        }"""
-        launched = ask(query, request={"assetSelection": [{"path": ["shard_scores"]}], "partitionNames": keys})
-        return instance.get_backfill(launched["backfillId"])
-
-    instance, ask = webserver
-    assert backfill("a", "b", "c").is_asset_backfill
-    execute(toy(tmp_path, words={"a": "x", "b": "y", "c": "z"}), "refresh_assets")
-    assert backfill("b").is_asset_backfill
-    walk = backfill("a", "b", "c")  # all are in doubt until `words` is built
-    assert walk.job_name == WALK_JOB
-    builds(tmp_path)
-    execute(toy(tmp_path), WALK_JOB, run_config=walk.run_config, partition_key=WALK_PARTITION)
-    assert builds(tmp_path) == ["b", "c"]
-    states = {node["opName"]: node["staleStatus"] for node in ask("{ assetNodes { opName staleStatus } }")}
-    assert states == {"words": "FRESH", "shard_scores": "FRESH", "total": "STALE", "report": "STALE"}
-
-
-def test_each_asset_opens_with_a_whole_sentence():
+def test_each_stage_opens_with_a_whole_sentence():
     """The graph shows only the start of the first line, so what a row is comes later."""
     for stage in all_stages():
         assert re.fullmatch(r"(?!One row)[A-Z]\S* (\S+ ){2,}\S+\.", (stage.__doc__ or "").splitlines()[0]), stage.name

@@ -18,13 +18,10 @@ from dagster_k8s.job import (
 )
 from kubernetes.client import ApiClient
 from kubernetes.utils import parse_quantity
-from operations_support import REPOSITORY, quick_example, require, toy
+from operations_support import REPOSITORY, definitions, quick_example, require, toy
 
 from capprov import CapprovError, open_study
 from capprov.study.operations import bytes_in
-from capprov_assets.assets import build_asset
-from capprov_assets.graph import build_definitions
-from capprov_resources import StudyResource
 
 K8S = REPOSITORY / "k8s"
 INSTANCE = yaml.safe_load((K8S / "dagster.yaml").read_text())
@@ -41,13 +38,17 @@ def assert_restricted(pod):
     assert not any("hostPath" in volume for volume in pod.get("volumes", []))
     for container in pod["containers"]:
         assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
-        assert all("valueFrom" in variable for variable in container["env"] if "PASSWORD" in variable["name"])
+        assert all("valueFrom" in variable for variable in container.get("env", []) if "PASSWORD" in variable["name"])
+
+
+def op_of(pipeline, name):
+    return definitions(pipeline).resolve_job_def("run_study").graph.node_named(name).definition
 
 
 def step_job(pipeline, name):
     """As dagster-k8s builds it: the launcher's settings, then the asset's."""
     shared = UserDefinedDagsterK8sConfig.from_dict(INSTANCE["run_launcher"]["config"]["run_k8s_config"])
-    own = get_user_defined_k8s_config(build_asset(pipeline, name).op.tags)
+    own = get_user_defined_k8s_config(op_of(pipeline, name).tags)
     merged = K8sContainerContext(run_k8s_config=shared).merge(K8sContainerContext(run_k8s_config=own))
     job = construct_dagster_k8s_job(DagsterK8sJobConfig("image"), ["dagster"], "step", merged.run_k8s_config)
     return ApiClient().sanitize_for_serialization(job)
@@ -93,7 +94,7 @@ def test_the_deploy_script_puts_in_the_image_and_the_study(tmp_path):
 def printed(*options, **variables):
     """The manifests, by kind and name."""
     require("kubectl")
-    text = subprocess.check_output([K8S / "deploy.sh", "-p", *options, "image"], env=os.environ | variables)
+    text = subprocess.check_output([K8S / "deploy.sh", "-p", *options, "image:1"], env=os.environ | variables)
     return {(manifest["kind"], manifest["metadata"]["name"]): manifest for manifest in yaml.safe_load_all(text)}
 
 
@@ -139,7 +140,7 @@ def test_a_gpu_asset_gets_an_h100_and_a_cpu_asset_none(tmp_path):
     assert {"/dev/shm", "/shared"} <= {mount["mountPath"] for mount in pod["containers"][0]["volumeMounts"]}
     assert pod["automountServiceAccountToken"] is False
     assert "nvidia" not in str(cpu)
-    assert [build_asset(pipeline, name).op.pool for name in ("shard_scores", "total")] == ["gpu", None]
+    assert [op_of(pipeline, name).pool for name in ("shard_scores", "total")] == ["gpu", None]
 
 
 def test_another_label_scheme_replaces_the_default(tmp_path):
@@ -150,7 +151,7 @@ def test_another_label_scheme_replaces_the_default(tmp_path):
     assert "affinity" not in pod
     assert pod["runtimeClassName"] == "nvidia"
     assert pod["tolerations"] == [{"key": "sku", "operator": "Equal", "value": "gpu"}]
-    assert build_asset(pipeline, "shard_scores").op.retry_policy.max_retries == 7
+    assert op_of(pipeline, "shard_scores").retry_policy.max_retries == 7
 
 
 def test_a_stage_has_its_own_sizes_account_and_labels(tmp_path):
@@ -168,7 +169,7 @@ def test_a_stage_has_its_own_sizes_account_and_labels(tmp_path):
     assert pod["spec"]["serviceAccountName"] == "scorer"
     requests = pod["spec"]["containers"][0]["resources"]["requests"]
     assert requests == {"cpu": "3", "memory": "96Gi", "ephemeral-storage": "1Ti", "nvidia.com/gpu": "1"}
-    assert build_asset(pipeline, "shard_scores").op.retry_policy.max_retries == 0
+    assert op_of(pipeline, "shard_scores").retry_policy.max_retries == 0
     assert "scorer" not in str(step_job(pipeline, "total"))
 
 
@@ -205,18 +206,11 @@ def test_a_bad_setting_is_named(tmp_path, section, message):
 
 @pytest.mark.parametrize("cron", ["*/15 * * * *", "0 6,18 * jan-mar MON-FRI", "0 0 30,31 2,4 *", "@daily"])
 def test_the_schedule_runs_on_the_cron_of_the_study(tmp_path, cron):
-    definitions = build_definitions(StudyResource.sharing(toy(tmp_path, schedule={"cron": cron})))
-    schedule = definitions.resolve_schedule_def("reaggregation")
+    schedule = definitions(toy(tmp_path, schedule={"cron": cron})).resolve_schedule_def("reaggregation")
     assert (schedule.cron_schedule, schedule.default_status) == (cron, dg.DefaultScheduleStatus.RUNNING)
 
 
-def test_every_stage_of_the_example_is_a_described_asset_with_its_lineage(tmp_path):
-    pipeline = open_study(None, tmp_path)
-    definitions = build_definitions(StudyResource.sharing(pipeline))
-    dg.Definitions.validate_loadable(definitions)
-    specs = {spec.key.to_user_string(): spec for spec in definitions.resolve_all_asset_specs()}
-    assert set(specs) == set(pipeline.stages)
-    for name, spec in specs.items():
-        assert spec.description
-        assert {dep.asset_key.to_user_string() for dep in spec.deps} == set(pipeline.deps(name))
-    assert (specs["shard_scores"].group_name, specs["working_set"].group_name) == ("attribution", "corpus")
+@pytest.mark.parametrize("image", ["capprov", "capprov:latest", "registry:5000/capprov"])
+def test_the_deploy_script_refuses_an_image_that_may_change(image):
+    done = subprocess.run([K8S / "deploy.sh", "-p", image], capture_output=True, text=True)
+    assert (done.returncode, "Give each build its own tag" in done.stderr) == (1, True)

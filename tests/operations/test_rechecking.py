@@ -5,13 +5,13 @@ import subprocess
 import sys
 import time
 
+import dagster as dg
 import pytest
-from operations_support import Total, flip_a_bit, toy
+from operations_support import Total, definitions, flip_a_bit, toy
 from support import write_jsonl, write_study
 
 from capprov import CapprovError, open_study
 from capprov.graph import STUDY, CheckResult, Input, Setting, Stage, check
-from capprov.graph.walk import Launcher, Walk
 from capprov.operations.inputs import inputs_stamp
 from capprov.store import Store
 from capprov.store.cache import Cache
@@ -59,51 +59,20 @@ def test_an_edit_reruns_only_the_checks_that_read_the_key(tmp_path):
         assert [name for name, _ in log] == expected
 
 
-class Pods(Launcher):
-    """As on a cluster, each step opens the study for itself, builds, and runs the stage's checks."""
+def test_on_a_cluster_only_a_stages_own_step_runs_its_checks(tmp_path):
+    def opened(draws):
+        return toy(tmp_path, more=[checked_stage(log)], analysis={"draws": draws}, compute=on_cpu)
 
-    def __init__(self, open_again):
-        self.open_again, self.failed = open_again, {}
-
-    def launch(self, name, step):
-        for key in step.todo:
-            (pod := self.open_again()).build(name, key)
-            try:
-                for one in pod.stage(name).checks:
-                    pod.check(name, one)
-            except SystemExit:
-                self.failed[name] = {key: "OOMKilled"}
-
-    def causes(self, name):
-        return self.failed.get(name, {})
-
-    def say(self, message):
-        pass
-
-    def announce(self, name, outputs, seconds):
-        pass
-
-
-def test_a_walk_on_a_cluster_leaves_every_check_to_the_stages_own_run(tmp_path):
-    log = []
-
-    def walk(draws, crash=None):
-        def opened():
-            return toy(tmp_path, more=[checked_stage(log, crash)], analysis={"draws": draws})
-
+    def checks_run_by(job, pipeline):
         log.clear()
-        walker = opened()
-        walker.runs_checks = False
-        result = Walk(walker, Pods(opened)).build()
-        assert all(graph is not walker for _, graph in log)
-        return [name for name, _ in log], list(map(str, result.failures))
+        loaded = definitions(pipeline, pods=dg.in_process_executor)
+        loaded.resolve_job_def(job).execute_in_process(raise_on_error=False)
+        return [name for name, _ in log]
 
-    assert walk(100) == (["few_draws", "is_there"], [])
-    assert walk(100) == ([], [])
-    assert walk(200, crash=SystemExit()) == (["few_draws"], ["checked: OOMKilled"])
-    assert walk(200) == (["few_draws"], [])
-    for _ in range(2):
-        assert walk(600) == (["few_draws"], ["checked: failed the check few_draws: There are 600."])
+    log, on_cpu = [], {"gpu": {"allow_cpu": True}}
+    assert checks_run_by("run_study", opened(100)) == ["few_draws", "is_there"]
+    assert checks_run_by("refresh_assets", opened(200)) == []
+    assert checks_run_by("run_study", opened(200)) == ["few_draws"]
 
 
 OPENED = """

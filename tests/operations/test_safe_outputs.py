@@ -18,7 +18,7 @@ from capprov import CapprovError
 from capprov.exports import EXPORTS
 from capprov.files.publishing import published, write_text
 from capprov.messages.secrets import masked, masked_url
-from capprov_assets.metadata import output_metadata
+from capprov_assets.metadata import first_rows
 
 MIX = ("--target", "alpha", "--tokens", 3000)
 LINK = "https://ann:MADEUP1@wiki.example/p?page=2&access_token=MADEUP2"
@@ -176,7 +176,7 @@ def test_no_export_or_preview_holds_a_urls_secrets(study, tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "wiki.example/p" in page and "This page holds document text" in page and "include_documents: false" in page
     for stage in ("id_scan", "sampled_texts", "document_scores", "bin_documents", "exact_scores"):
-        preview = output_metadata(study, study.outputs(stage)[0])["preview"].value
+        preview = first_rows(study.outputs(stage)[0], next(iter(study.stage(stage).tables)))
         assert "wiki.example" in preview and "MADEUP" not in preview
 
 

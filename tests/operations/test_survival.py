@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import dagster as dg
 import pytest
 from operations_support import CAPPROV, all_tables, require
 from support import write_study
@@ -25,7 +26,7 @@ def start(tiny_model, tmp_path_factory):
     attribution = {"max_tokens": 64, "projections": 2, "preconditioner": {"docs": 20}, "checkpoint_seconds": 0}
     study = write_study(tmp_path_factory.mktemp("survival"), tiny_model, attribution=attribution)
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["transformers.models.olmo3.modeling_olmo3", "bergson", "capprov_assets.local"])
+    processes.set_forkserver_preload(["transformers.models.olmo3.modeling_olmo3", "bergson", "capprov_assets.records"])
 
     def start(root, until=UNTIL):
         process = processes.Process(target=run_command, args=(study, str(root), until))
@@ -74,7 +75,7 @@ def test_sigkill_at_twenty_random_moments(start, clean, tmp_path):
         pipeline = assert_like_clean(start.study, root, clean)
         assert not list((root / "tmp").iterdir())
         with open_instance(pipeline.store) as instance:
-            assert all(recorded.is_finished for recorded in instance.get_runs())
+            assert instance.get_latest_materialization_event(dg.AssetKey("dedup_manifest"))
         stores += 1
         if kills == 20:
             break

@@ -4,21 +4,35 @@ from pathlib import Path
 
 import dagster as dg
 import pytest
-from operations_support import ShardScores, Total, Words, builds, flip_a_bit, shown, total, toy
+from operations_support import (
+    ShardScores,
+    Total,
+    Words,
+    builds,
+    execute,
+    failure_of,
+    flip_a_bit,
+    materialize,
+    shown,
+    total,
+    toy,
+)
 
 from capprov import CapprovError, Pipeline
-from capprov.files.storage import DiskFull, Unreachable
+from capprov.files.storage import DiskFull
 from capprov.graph import Input, Stage
-from capprov.operations.reaggregation import frozen_stages, reason_to_skip
+from capprov.operations import reaggregation
+from capprov.operations.reaggregation import frozen_stages
 from capprov.operations.summary import closing_words, problems, tally
-from capprov_assets.assets import build_asset
-from capprov_assets.graph import build_definitions
-from capprov_assets.launchers import run_locally
-from capprov_assets.partitions import ranges
-from capprov_resources import StudyResource, build_resources
+from capprov_assets.commands.run import run_locally
+from capprov_assets.metadata import first_rows
 from capprov_resources.instance import open_instance
 
 PARTIAL = {"attribution": {"allow_partial": True}}
+
+
+def reason_to_skip(pipeline):
+    return reaggregation.reason_to_skip(pipeline, frozen_stages(pipeline))
 
 
 def latest(pipeline, name):
@@ -29,18 +43,19 @@ def latest(pipeline, name):
 
 def test_a_run_records_every_partition_and_a_second_builds_nothing(tmp_path, capfd):
     pipeline = toy(tmp_path, words={"a": "x", "b": "![x](y)|"})
-    words = closing_words(pipeline, run_locally(pipeline))
+    words = closing_words(pipeline, run_locally(pipeline).complete)[-1]
     assert total(pipeline) == 9
     assert shown(pipeline) == {"a": "MATERIALIZED", "b": "MATERIALIZED"}
     assert words.endswith(f"Report: {tmp_path}/root/reports/tiny/report.html")
     assert (tmp_path / "root/reports/tiny/report.html").read_text() == "<p>9</p>"
     assert "tokens per second 1,234" in capfd.readouterr().err
-    metadata = latest(pipeline, "words").metadata
-    assert metadata["dagster/row_count"].value == 2
-    assert [column.description for column in metadata["dagster/column_schema"].value.columns][1] == "Its text."
-    assert r"| b | \!\[x\](y)\| |" in metadata["preview"].value
-    for name, key in (("total", ""), ("shard_scores", "b")):
-        assert latest(pipeline, name).tags["dagster/data_version"] == pipeline.output(name, key).fingerprint
+    metadata = latest(pipeline, "total").metadata
+    assert metadata["dagster/row_count"].value == 1
+    assert [column.description for column in metadata["dagster/column_schema"].value.columns] == [
+        "The sum of the scores."
+    ]
+    assert "| 9 |" in metadata["preview"].value
+    assert r"| b | \!\[x\](y)\| |" in first_rows(pipeline.output("words"), "words")
     builds(tmp_path)
     assert tally(run_locally(toy(tmp_path))) == "Recomputed nothing: all 5 outputs were reused."
     assert builds(tmp_path) == []
@@ -51,7 +66,7 @@ def test_a_failed_partition_spares_the_others_and_is_all_that_a_rerun_builds(tmp
     (tmp_path / "fail-b").touch()
     outcome = run_locally(pipeline)
     assert problems(outcome).startswith("shard_scores[b]: shard b is cursed\nNot reached: total, report.")
-    assert shown(pipeline) == {"a": "MATERIALIZED", "b": "FAILED", "c": "MATERIALIZED"}
+    assert shown(pipeline) == {"a": "MATERIALIZED", "b": None, "c": "MATERIALIZED"}
     assert builds(tmp_path) == ["a", "b", "c"]
     (tmp_path / "fail-b").unlink()
     assert not run_locally(toy(tmp_path)).failures
@@ -80,7 +95,7 @@ def test_a_broken_input_stops_the_run_though_an_old_listing_exists(tmp_path):
     pipeline = toy(tmp_path)
     outcome = run_locally(pipeline)
     assert problems(outcome).startswith(f"words: {tmp_path}/words.json: no such file")
-    assert "Report" not in closing_words(pipeline, outcome)
+    assert closing_words(pipeline, outcome.complete) == []
 
 
 def test_a_rerun_rebuilds_a_damaged_output(tmp_path, monkeypatch):
@@ -113,9 +128,7 @@ def test_reaggregation_uses_new_scores_and_never_makes_any(tmp_path):
     builds(tmp_path)
     assert frozen_stages(pipeline) == {"words", "shard_scores"}
     assert reason_to_skip(pipeline) is None
-    with open_instance(pipeline.store) as instance:
-        job = build_definitions(StudyResource.sharing(pipeline)).resolve_job_def("reaggregate")
-        assert job.execute_in_process(instance=instance).success
+    assert execute(pipeline, "reaggregate").success
     assert (total(pipeline), builds(tmp_path)) == (1, [])
     assert reason_to_skip(toy(tmp_path, **PARTIAL)).startswith("No input changed since")
     pipeline.build("shard_scores", "c")
@@ -126,7 +139,7 @@ def test_reaggregation_uses_new_scores_and_never_makes_any(tmp_path):
 def test_the_schedule_skips_what_would_fail_at_every_tick(tmp_path):
     pipeline = toy(tmp_path, words={"a": ""})
     run_locally(pipeline)
-    assert reason_to_skip(pipeline).endswith("total failed the check positive: It is 0.")
+    assert "total failed the check positive: It is 0." in reason_to_skip(pipeline)
 
 
 def test_reaggregation_takes_in_a_shard_that_is_scored_meanwhile(tmp_path, monkeypatch):
@@ -140,16 +153,8 @@ def test_reaggregation_takes_in_a_shard_that_is_scored_meanwhile(tmp_path, monke
         return facts
 
     monkeypatch.setattr(Total, "build", overtaken)
-    with open_instance(pipeline.store) as instance:
-        build_definitions(StudyResource.sharing(pipeline)).resolve_job_def("reaggregate").execute_in_process(
-            instance=instance
-        )
+    execute(pipeline, "reaggregate")
     assert (tmp_path / "root/reports/tiny/report.html").read_text() == "<p>4</p>"
-
-
-def materialize(pipeline, name):
-    resources = build_resources(StudyResource.sharing(pipeline))
-    return dg.materialize([build_asset(pipeline, name)], resources=resources, raise_on_error=False)
 
 
 def test_materializing_the_report_renews_its_copy(tmp_path):
@@ -159,22 +164,14 @@ def test_materializing_the_report_renews_its_copy(tmp_path):
     assert (tmp_path / "root/reports/tiny/report.html").read_text() == "<p>6</p>"
 
 
-@pytest.mark.parametrize(("error", "retried"), [(Unreachable, True), (CapprovError, False)])
-def test_a_store_that_did_not_answer_is_tried_again_and_a_mistake_is_not(tmp_path, monkeypatch, error, retried):
-    pipeline, build = toy(tmp_path), Total.build
-    pipeline.run(until="shard_scores")
-
-    def fail_once(*_):
-        monkeypatch.setattr(Total, "build", build)
-        raise error("not now")
-
-    monkeypatch.setattr(Total, "build", fail_once)
-    assert materialize(pipeline, "total").success == retried
-
-
 def through_dagster(pipeline):
-    if (result := run_locally(pipeline)).failures and "report" not in result.complete:
-        raise CapprovError(problems(result))
+    """A damaged input fails the run that finds it, and the next builds it again."""
+    result = execute(pipeline, "run_study")
+    causes = [event.step_failure_data.error.message for event in result.get_step_failure_events()]
+    if any("damaged" in cause for cause in causes):
+        through_dagster(pipeline)
+    elif "report" not in {event.step_key for event in result.get_step_success_events()}:
+        raise CapprovError("\n".join(causes))
 
 
 @pytest.mark.parametrize("run", [Pipeline.run, through_dagster])
@@ -205,8 +202,8 @@ def test_a_notebook_and_dagster_treat_failures_damage_and_partial_waves_alike(tm
 def test_an_asset_and_the_schedule_wait_for_what_the_walk_waits_for(tmp_path):
     pipeline = toy(tmp_path)
     pipeline.run(until="words")
-    [failure] = materialize(pipeline, "total").get_step_failure_events()
-    assert "shard_scores[a] is not built" in failure.step_failure_data.error.message
+    said = failure_of(materialize(pipeline, "total"))
+    assert "shard_scores[a] is not built" in said and "part of the asset shard_scores. Materialize all" in said
     pipeline.run()
     assert reason_to_skip(pipeline).startswith("No input changed since")
     flip_a_bit(pipeline.output("total").location / "total.parquet")
@@ -231,7 +228,3 @@ def test_allow_partial_does_not_hide_a_full_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(ShardScores, "build", build)
     with pytest.raises(DiskFull):
         toy(tmp_path, **PARTIAL).run()
-
-
-def test_ranges_are_unbroken_and_bounded():
-    assert ranges(list("abcdefg"), list("gabcef"), 2) == [["a", "b"], ["c"], ["e", "f"], ["g"]]

@@ -22,7 +22,7 @@ from capprov.report.recipe import public_location, settings_text
 from capprov.report.sections import ReportInputs
 from capprov.stages import all_stages
 from capprov.stages.analysis.matrices import Captions
-from capprov_assets.launchers import run_locally
+from capprov_assets.commands.run import run_locally
 
 MARKUP = """</script><script>window.hacked = 1</script><img src=x onerror="window.hacked = 1"><!-- {{ 7 * 7 }} & """
 BENCHMARK = "<b>a'b\"</b> ![x](y)"
@@ -150,7 +150,7 @@ def test_a_chart_that_cannot_be_drawn_fails_no_data(study, monkeypatch, capfd):
 
     monkeypatch.setattr("vl_convert.vegalite_to_png", broken)
     pipeline = study(analysis={"draws": 101})
-    assert "stability" in run_locally(pipeline, "stability").complete
+    assert "stability" in run_locally(pipeline).complete
     assert "The pictures of stability could not be drawn: ValueError: no fonts" in capfd.readouterr().err
 
 
