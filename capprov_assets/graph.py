@@ -8,6 +8,7 @@ from capprov_assets.jobs import build_jobs
 from capprov_assets.schedules import build_schedule
 from capprov_assets.sensors import build_sensor, housekeeping
 from capprov_assets.steps import Steps
+from capprov_assets.trials import build_trial_job
 from capprov_resources import ComputeResource, StudyResource
 
 # Browsers remember a launchpad's config, so with plain values they would go on launching a study served earlier.
@@ -32,7 +33,7 @@ def build_definitions(
     return dg.Definitions(
         assets=[*sources, *(build_asset(steps, asset, finishers[asset.name]) for asset in built)],
         asset_checks=[build_checks(steps, asset) for asset in built],
-        jobs=list(jobs.values()),
+        jobs=[*jobs.values(), *([build_trial_job(pipeline)] if pods else [])],
         schedules=[build_schedule(schedule, jobs)] if schedule.cron else [],
         sensors=[build_sensor(jobs["refresh_assets"], list(finishers)), automation, *([housekeeping] if pods else [])],
         resources={"study": study, "compute": ComputeResource(on_cluster=pods is not None)},

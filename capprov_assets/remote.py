@@ -2,20 +2,25 @@
 
 import json
 import time
+from collections.abc import Iterator
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
+from dagster_graphql import DagsterGraphQLClient, DagsterGraphQLClientError
+
 from capprov.messages import CapprovError, console
 
+ENDS = ("SUCCESS", "FAILURE", "CANCELED")
 _POLL_SECONDS = 2
 _OUTAGE_SECONDS = 1800
 _LOAD_ERRORS = """{ workspaceOrError { ... on Workspace { locationEntries {
     locationOrLoadError { ... on PythonError { message } }
 } } } }"""
 _EVENTS = """query($id: ID!, $cursor: String) { runOrError(runId: $id) {
+    __typename
     ... on Error { message }
     ... on Run { status tags { key value } eventConnection(afterCursor: $cursor) { cursor events {
         __typename
@@ -42,39 +47,50 @@ def graphql(url: str, query: str, **variables: Any) -> Any:
     return answer["data"]
 
 
-def _launch(url: str, until: str | None) -> str:
-    from dagster_graphql import DagsterGraphQLClient, DagsterGraphQLClientError
+def client(url: str) -> DagsterGraphQLClient:
+    parts = urlsplit(url)
+    return DagsterGraphQLClient(parts.netloc, use_https=parts.scheme == "https", path_prefix=parts.path)
 
+
+def launch(url: str, job: str, **options: Any) -> str:
     entries = graphql(url, _LOAD_ERRORS)["workspaceOrError"]["locationEntries"]
     load_errors = [(entry["locationOrLoadError"] or {}).get("message", "") for entry in entries]
-    parts = urlsplit(url)
-    client = DagsterGraphQLClient(parts.netloc, use_https=parts.scheme == "https", path_prefix=parts.path)
     try:
-        return client.submit_job_execution("run_study", op_selection=[f"*{until}"] if until else None)
+        return client(url).submit_job_execution(job, **options)
     except DagsterGraphQLClientError as error:
         raise CapprovError(f"{url} refused the run: {error.args[-1]}. {' '.join(load_errors)}".strip()) from None
 
 
-def _run_state(url: str, run_id: str, cursor: str | None) -> dict[str, Any]:
-    """The run with its events after the cursor. It waits out a restart of the webserver or of its database."""
-    deadline = time.monotonic() + _OUTAGE_SECONDS
+def poll(url: str, run_id: str) -> Iterator[dict[str, Any]]:
+    """The run, again and again, with its new events. It waits out a restart of the webserver or of its database."""
+    cursor, last_answer = None, time.monotonic()
     while True:
         time.sleep(_POLL_SECONDS)
         try:
-            if "status" in (run := graphql(url, _EVENTS, id=run_id, cursor=cursor)["runOrError"]):
-                return run
-            problem = f"{url}: {run['message'].strip()}"
+            run = graphql(url, _EVENTS, id=run_id, cursor=cursor)["runOrError"]
         except CapprovError as error:
-            problem = str(error)
-        if time.monotonic() > deadline or "could not be found" in problem:
-            raise CapprovError(f"{problem}. This command no longer follows the run.")
+            run = {"message": str(error)}
+        if "status" in run:
+            cursor, last_answer = run["eventConnection"]["cursor"], time.monotonic()
+            yield run
+        elif time.monotonic() - last_answer > _OUTAGE_SECONDS or run.get("__typename") == "RunNotFoundError":
+            raise CapprovError(f"cannot follow the run any more: {run['message'].strip()}")
 
 
-def _follow(url: str, run_id: str) -> str:
-    results, failures, cursor, has_ended = [], [], None, False
-    while True:
-        run = _run_state(url, run_id, cursor)
-        cursor, tags = run["eventConnection"]["cursor"], {tag["key"]: tag["value"] for tag in run["tags"]}
+def output_text(event: dict[str, Any]) -> str:
+    return "".join(entry.get("text", "") for entry in event["metadataEntries"])
+
+
+def failure_text(event: dict[str, Any]) -> str:
+    causes = "".join(cause["message"] for cause in (event["error"] or {}).get("causes", []))
+    return (event["failureMetadata"] or {}).get("description") or causes or event["message"]
+
+
+def follow(url: str, run_id: str) -> str:
+    """Relays a run's progress to stderr, and returns what it has for stdout."""
+    console.print(f"Following {url.rstrip('/')}/runs/{run_id}. It goes on if you stop this command.")
+    results, failures, status = [], [], ""
+    for run in poll(url, run_id):
         for event in run["eventConnection"]["events"]:
             match event["__typename"]:
                 case "ExecutionStepSuccessEvent" if not event["stepKey"].startswith(("find_", "finish_")):
@@ -82,22 +98,16 @@ def _follow(url: str, run_id: str) -> str:
                 case "EngineEvent" if event["message"].startswith("The pod of"):
                     console.print(event["message"])
                 case "ExecutionStepOutputEvent":
-                    results += [entry["text"] for entry in event["metadataEntries"] if entry.get("text")]
+                    results.append(output_text(event))
                 case "ExecutionStepFailureEvent":
-                    causes = "".join(cause["message"] for cause in (event["error"] or {}).get("causes", []))
-                    failures.append((event["failureMetadata"] or {}).get("description") or causes or event["message"])
+                    failures.append(failure_text(event))
+        tags = {tag["key"]: tag["value"] for tag in run["tags"]}
         if again := tags.get("dagster/auto_retry_run_id"):
-            console.print(f"The run was lost, and goes on as {url.rstrip('/')}/runs/{again}.")
-            return _follow(url, again)
-        if has_ended and run["status"] == "SUCCESS":
-            return "\n".join(sorted(results, key=lambda text: "Report: " in text))
-        if has_ended and tags.get("dagster/will_retry") != "true":
-            raise CapprovError("\n".join(failures) or f"the run ended as {run['status']}")
-        has_ended = run["status"] in ("SUCCESS", "FAILURE", "CANCELED")  # one more look gets its last events and tags
-
-
-def run_remotely(url: str, until: str | None) -> str:
-    """Launches `run_study`, relays its progress to stderr, and returns what it has for stdout."""
-    run_id = _launch(url, until)
-    console.print(f"Launched {url.rstrip('/')}/runs/{run_id}. It goes on if you stop this command.")
-    return _follow(url, run_id)
+            console.print("The run was lost, and has been launched again.")
+            return follow(url, again)
+        if status in ENDS and tags.get("dagster/will_retry") != "true":
+            break
+        status = run["status"]  # one more look after its end gets its last events and tags
+    if status != "SUCCESS":
+        raise CapprovError("\n".join(failures) or f"the run ended as {status}. Its page says why.")
+    return "\n".join(sorted(filter(None, results), key=lambda text: "Report: " in text))

@@ -40,7 +40,7 @@ def build_sensor(refresh: dg.JobDefinition, assets: Sequence[str]) -> dg.SensorD
     return study_changes
 
 
-@dg.sensor(minimum_interval_seconds=30, default_status=dg.DefaultSensorStatus.RUNNING)
+@dg.sensor(minimum_interval_seconds=15, default_status=dg.DefaultSensorStatus.RUNNING)
 def housekeeping(context: dg.SensorEvaluationContext) -> dg.SkipReason:
     """Removes the pods of runs that are over, and tells each run why a pod of its own waits or has died."""
     from capprov_resources.step_jobs import tend_step_jobs

@@ -1,7 +1,4 @@
-"""All uses of Dagster that it does not mark as public. They only call, and `pyproject.toml` pins their version."""
-
-import os
-from typing import Any
+"""Every call of a method that Dagster does not mark as public. `pyproject.toml` pins its version for them."""
 
 import dagster as dg
 
@@ -31,15 +28,3 @@ def tell_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> 
 
 def fail_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> None:
     instance.report_run_failed(run, message)
-
-
-def job_like_a_step(instance: dg.DagsterInstance, config: dict[str, Any], name: str, command: list[str]) -> Any:
-    """The Kubernetes Job that a step with this `pod_config` gets, with another command."""
-    from dagster_k8s.container_context import K8sContainerContext
-    from dagster_k8s.job import UserDefinedDagsterK8sConfig, construct_dagster_k8s_job
-
-    launcher: Any = instance.run_launcher
-    shared = K8sContainerContext.create_for_run(dg.DagsterRun(name), launcher, include_run_tags=False)
-    merged = shared.merge(K8sContainerContext(run_k8s_config=UserDefinedDagsterK8sConfig.from_dict(config)))
-    settings = merged.get_k8s_job_config(os.environ["DAGSTER_CURRENT_IMAGE"], launcher)
-    return construct_dagster_k8s_job(settings, command, name, merged.run_k8s_config, name, "trial")

@@ -2,7 +2,7 @@
 scheduler and the autoscaler say of the pod."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum
 
 from kubernetes import client
 
@@ -15,13 +15,12 @@ _CANNOT_START = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "C
 
 
 class Outlook(Enum):
-    STARTING = auto()
-    """It has a node."""
-    SCALING = auto()
-    """A node is being added for it."""
-    BUSY = auto()
-    """Its turn may come."""
-    HOPELESS = auto()
+    """What can be said of a pod that has not started."""
+
+    STARTING = "is starting"
+    SCALING = "waits for a new node"
+    BUSY = "waits its turn"
+    HOPELESS = "cannot start"
 
 
 @dataclass(frozen=True)

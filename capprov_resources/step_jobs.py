@@ -31,7 +31,11 @@ def tend_step_jobs(instance: dg.DagsterInstance, told: dict[str, str]) -> dict[s
             delete_job(name, namespace)
         elif datetime.now(UTC) - job.metadata.creation_timestamp > _PATIENCE and (wait := why_waiting(name, namespace)):
             states[name] = wait.outlook.name
-            news = f"waits. {wait.reason}" if wait.outlook.name != told.get(name, Outlook.STARTING.name) else ""
+            news = (
+                f"{wait.outlook.value}. {wait.reason}"
+                if wait.outlook.name != told.get(name, Outlook.STARTING.name)
+                else ""
+            )
         if run and news:
             tell_run(instance, run, f"The pod of the step {labels['dagster/op']} {news}")
     return states

@@ -37,7 +37,7 @@ metadata: {name: capprov-webserver}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: capprov-webserver}
 subjects: [{kind: ServiceAccount, name: capprov-webserver}]
 ---
-# The code location starts the trial pods of a deployment, and its sensor removes the Jobs of runs that are over.
+# The code location's sensor says why pods wait or died, and removes the Jobs of runs that are over.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: capprov-code}
@@ -46,7 +46,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: capprov-code}
 rules:
-  - {apiGroups: [batch], resources: [jobs], verbs: [create, list, delete]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [list, delete]}
   - {apiGroups: [batch], resources: [jobs/status], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [list, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}

@@ -29,7 +29,7 @@ run_monitoring:
   free_slots_after_run_end_seconds: 60
 run_retries: # of a run that lost its pod or the database; a step has retries of its own
   enabled: true
-  max_retries: 20
+  max_retries: 10
   retry_on_asset_or_op_failure: false
 retention:
   sensor: {purge_after_days: 7}

@@ -128,6 +128,6 @@ for part in statefulset/capprov-postgres "${services[@]}"; do
   kube rollout status "$part" --timeout 20m || fail "$part did not start. See: kubectl -n $namespace describe pods,pvc"
 done
 # The services also come up around a study that cannot run.
-kube exec deployment/capprov-code -- python -m capprov_resources.readiness $quick ||
+kube exec deployment/capprov-webserver --container webserver -- python -m capprov_assets.readiness $quick ||
   fail "the study would not run here. Mend the causes above and deploy again."
 echo "Ready. For the UI at http://127.0.0.1:3000: kubectl -n $namespace port-forward deployment/capprov-webserver 3000 3001"

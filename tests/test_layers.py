@@ -90,7 +90,7 @@ def test_libraries_stay_at_home():
         r"altair|vl_convert": r"capprov\.report\..*",
         r"lm_eval": r"",
         r"dagster\w*": r"capprov_\w+.*",
-        r"dagster\w*\..+": r"capprov_resources\.internals",  # all that is public comes from the top of a package
+        r"dagster\w*\..+": r"",  # all that is public comes from the top of a package
         r"dagster_webserver|dagster_shared": r"",
     }
     for library, home in homes.items():

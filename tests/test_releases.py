@@ -6,10 +6,12 @@ import json
 import os
 import re
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tarfile
 
+import dagster as dg
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
@@ -18,6 +20,8 @@ from operations_support import CAPPROV, REPOSITORY, capprov, quick_example
 from support import corpus_rows, question_rows, write_jsonl, write_study
 
 import capprov as package
+from capprov_assets.records import StudySurvey
+from capprov_resources.instance import open_instance
 
 RELEASES = ["5f8daaf", "2b315bc"]
 """Add each release's commit here, and to `STUDIES` a study that uses the keys which it brought."""
@@ -236,6 +240,22 @@ def test_the_commands_work(stored, tmp_path):
     assert "an earlier capprov's results" in said[-1].stderr
     assert {path.stem for path in tmp_path.glob("*.parquet")} == {*tables, "model_weights"}  # which `plan` made
     assert "pearson" in json.loads(capprov("compare", *sorted(tmp_path.rglob("zscored_*.csv")), "--json").stdout)
+
+
+def test_the_dagster_instance_opens_with_its_history(stored, tmp_path):
+    study, root, _ = stored
+    shutil.copytree(root, copy := tmp_path / "root")
+    with sqlite3.connect(copy / "dagster/history/runs.db") as database:
+        run_ids = {row[0] for row in database.execute("SELECT run_id FROM runs")}
+    pipeline = package.open_study(study, root=copy)
+    with open_instance(pipeline.store) as instance:
+        events = instance.fetch_materializations(dg.AssetKey("shard_scores"), 1000).records
+        StudySurvey(pipeline, instance).record()
+        after = instance.fetch_materializations(dg.AssetKey("shard_scores"), 1000).records
+        assert type(instance) is dg.DagsterInstance
+        assert {run.run_id for run in instance.get_runs()} == run_ids != set()
+        assert {one.storage_id for one in after} >= {one.storage_id for one in events} != set()
+        assert instance.get_latest_materialization_event(dg.AssetKey("id_scan"))
 
 
 def test_with_the_changelogs_keys_nothing_is_paid_for_again(stored, release, monkeypatch):

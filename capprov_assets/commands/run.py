@@ -26,11 +26,11 @@ def run(
 ) -> None:
     """Run a study. Only what failed, is missing or is out of date is built."""
     if cluster:
-        from capprov_assets.remote import run_remotely
+        from capprov_assets.remote import follow, launch
 
         if study:
             raise CapprovError("--cluster runs the study that is deployed there, so it takes no STUDY")
-        print(run_remotely(cluster, until))
+        print(follow(cluster, launch(cluster, "run_study", op_selection=[f"*{until}"] if until else None)))
         return
     pipeline = open_study(study, root)
     pipeline.order(until)

@@ -4,12 +4,24 @@ import re
 
 import pytest
 import yaml
-from operations_support import CAPPROV, find_job, free_port, require, run_state, running, wait_for
+from operations_support import (
+    CAPPROV,
+    find_job,
+    free_port,
+    launch_run,
+    materialize_all,
+    require,
+    run_log,
+    run_state,
+    running,
+    wait_for,
+)
 from playwright.sync_api import expect, sync_playwright
-from support import corpus_rows, question_rows, write_jsonl, write_study
+from support import corpus_rows, write_jsonl, write_study
 
 from capprov import open_study
 from capprov.operations.status import study_status
+from capprov_assets.layout import lay_out
 from capprov_assets.remote import graphql
 
 pytestmark = pytest.mark.slow
@@ -19,18 +31,9 @@ PATIENCE = 600
 
 class Site:
     def __init__(self, folder, model):
-        self.study = write_study(folder, model, schedule={"cron": "* * * * *"})
+        self.study = write_study(folder, model, analysis={"draws": 100})
         self.root, self.port = folder / "root", free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        # Addresses do not depend on the store, so a rehearsal tells where to put a folder in the way of two shards.
-        rehearsal = open_study(self.study, folder / "rehearsal")
-        rehearsal.run("query_vectors")
-        rehearsal.run("working_set")
-        self.shards = rehearsal.keys("shard_scores")[1:]
-        addresses = [rehearsal.output("shard_scores", shard).fingerprint for shard in self.shards]
-        self.obstacles = [self.root / "locks" / f"shard_scores-{address}" for address in addresses]
-        for obstacle in self.obstacles:
-            obstacle.mkdir(parents=True)
 
     def runs(self, **filter):
         query = """query($filter: RunsFilter) { runsOrError(filter: $filter) { ... on Runs { results {
@@ -44,9 +47,8 @@ class Site:
         self.study.write_text(yaml.safe_dump(settings, sort_keys=False))
 
     def assets(self, fields):
-        return {
-            node["opName"]: node for node in graphql(self.url, f"{{ assetNodes {{ opName {fields} }} }}")["assetNodes"]
-        }
+        nodes = graphql(self.url, f"{{ assetNodes {{ assetKey {{ path }} {fields} }} }}")["assetNodes"]
+        return {node["assetKey"]["path"][0]: node for node in nodes}
 
     def history(self):
         nodes = self.assets("assetMaterializations(limit: 1000) { timestamp partition }")
@@ -55,17 +57,37 @@ class Site:
     def unsynced(self):
         return {name for name, node in self.assets("staleStatus").items() if node["staleStatus"] == "STALE"}
 
-    def not_done(self):
-        """By `capprov status`."""
-        stages = study_status(open_study(self.study, self.root))
-        return {stage.name for stage in stages if stage.missing or stage.failed or not stage.keys_known}
+    def causes(self):
+        """What each failing check `up_to_date` says."""
+        nodes = self.assets(
+            "assetChecksOrError { ... on AssetChecks { checks { name executionForLatestMaterialization {"
+            " evaluation { success description } } } } }"
+        )
+        last = {
+            name: (check["executionForLatestMaterialization"] or {}).get("evaluation")
+            for name, node in nodes.items()
+            for check in node["assetChecksOrError"]["checks"]
+            if check["name"] == "up_to_date"
+        }
+        return {name: one["description"] for name, one in last.items() if one and not one["success"]}
 
-    def backfilled(self, asset):
-        """The partitions of each run of a backfill, once they have all ended well."""
-        runs = [run for run in self.runs() if run["assetSelection"] == [{"path": [asset]}]]
-        tagged = [(run, {tag["key"]: tag["value"] for tag in run["tags"]}) for run in runs]
-        own = [(tags["dagster/partition"], run["status"]) for run, tags in tagged if "dagster/backfill" in tags]
-        return sorted(key for key, _ in own) if len(own) > 1 and {state for _, state in own} == {"SUCCESS"} else None
+    def not_done(self):
+        """The assets that have a stage which `capprov status` does not count as done."""
+        pipeline = open_study(self.study, self.root)
+        undone = {stage.name for stage in study_status(pipeline) if not stage.is_done}
+        return {one.name for one in lay_out(pipeline).values() if undone & set(one.stages) and not one.is_source}
+
+    def last_run_of(self, asset):
+        return next(run for run in self.runs() if {"path": [asset]} in (run["assetSelection"] or ()))
+
+    def wait_for_backfill(self):
+        query = "{ partitionBackfillsOrError(limit: 1) { ... on PartitionBackfills { results { status } } } }"
+
+        def ending():
+            [last] = graphql(self.url, query)["partitionBackfillsOrError"]["results"]
+            return last["status"].startswith("COMPLETED") and last["status"]
+
+        return wait_for(ending, "the backfill", PATIENCE)
 
     def ticks(self):
         job = find_job(self.url, "reaggregate")
@@ -74,7 +96,7 @@ class Site:
             ... on Schedule { scheduleState { ticks(limit: 100) { status skipReason runIds } } }
         } }"""
         schedule = graphql(self.url, query, selector={**selector, "scheduleName": "reaggregation"})["scheduleOrError"]
-        return schedule["scheduleState"]["ticks"]
+        return schedule["scheduleState"]["ticks"] if schedule else []
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +115,7 @@ def page(site):
     with sync_playwright() as playwright:
         only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=require("chromium"), args=[only_loopback])
-        page = browser.new_page(base_url=site.url, viewport={"width": 1500, "height": 1000})
+        page = browser.new_page(base_url=site.url, viewport={"width": 1500, "height": 950})
         page.set_default_timeout(PATIENCE * 200)
         yield page
         page.screenshot(path=site.root / "last.png")
@@ -105,62 +127,25 @@ def photograph(site, page, name):
     page.screenshot(path=site.root / f"{name}.png")
 
 
-def backfill_two(site, page, asset):
-    page.goto(f"/assets/{asset}?view=partitions")
-    page.get_by_role("button", name="Materialize").last.click()
-    dialog = page.get_by_role("dialog")
-    dialog.get_by_role("button", name="All", exact=True).click()
-    dialog.get_by_text("Backfill only failed and missing partitions").click()
-    expect(dialog.get_by_text("Only 2 failed and missing")).to_be_visible()
-    dialog.get_by_role("button", name="Launch backfill").click()
-    expect(dialog).to_be_hidden()
-    page.goto("about:blank")
-    return wait_for(lambda: site.backfilled(asset), "the backfill", PATIENCE)
-
-
-def test_materialize_all_runs_the_study_and_a_failed_shard_shows_its_cause(site, page):
-    page.goto("/asset-groups")
-    page.get_by_role("button", name="Materialize all").click()
-    launch = page.get_by_role("dialog").get_by_role("button", name="Launch backfill")
-    expect(launch).to_be_enabled()
-    photograph(site, page, "materialize-all")
+def launch_backfill(page):
+    launch = page.get_by_role("dialog").get_by_role("button", name=re.compile("^Launch"))
     launch.click()
     expect(launch).to_be_hidden()
-    page.goto("about:blank")
-    wait_for(lambda: site.runs(pipelineName="materialize_all", statuses=["FAILURE"]), "the study", PATIENCE)
-    page.goto("/assets/shard_scores?view=partitions")
-    expect(page.get_by_text("Failed (2)")).to_be_visible()
-    expect(page.get_by_text("Materialized (1)")).to_be_visible()
-    [failed] = site.runs(pipelineName="__ASSET_JOB", statuses=["FAILURE"])
-    page.goto(f"/runs/{failed['id']}?logs=type:STEP_FAILURE")
-    expect(page.get_by_text(re.compile(rf"shard_scores\[{site.shards[0]}\]: .*Is a directory")).first).to_be_visible()
+    page.goto("about:blank")  # an open page keeps the webserver busy
 
 
-def test_a_backfill_takes_only_the_failed_shards(site, page):
-    for obstacle in site.obstacles:
-        obstacle.rmdir()
-    assert backfill_two(site, page, "shard_scores") == sorted(site.shards)
-    page.goto("/assets/shard_scores?view=partitions")
-    expect(page.get_by_text("Materialized (3)")).to_be_visible()
-
-
-def test_a_run_made_inside_a_walk_can_be_executed_again(site, page):
-    [failed] = site.runs(pipelineName="__ASSET_JOB", statuses=["FAILURE"])
-    page.goto(f"/runs/{failed['id']}")
-    page.get_by_role("button", name=re.compile("Re-execute")).first.click()
-    page.wait_for_url(re.compile(f"/runs/(?!{failed['id']})"))
-    again = re.search(r"/runs/([\w-]+)", page.url)[1]
-    page.goto("about:blank")
-    wait_for(lambda: run_state(site.url, again) == "SUCCESS", "the run", PATIENCE)
-    assert site.runs(runIds=[again])[0]["assetSelection"] == [{"path": ["shard_scores"]}]
-
-
-def test_the_schedule_runs_once_and_then_skips(site):
-    wait_for(lambda: any("No input changed since" in (t["skipReason"] or "") for t in site.ticks()), "a skip", PATIENCE)
-    assert [run["status"] for run in site.runs(pipelineName="reaggregate")] == ["SUCCESS"]
-    assert [tick["status"] for tick in site.ticks() if tick["runIds"]] == ["SUCCESS"]
-    assert (site.root / "reports/tiny/report.html").exists()
-    assert site.unsynced() == site.not_done() == set()  # though the scores were recorded again after their readers
+def test_one_launch_builds_the_study_from_nothing(site, page):
+    page.goto("/asset-groups")
+    for name in site.assets(""):
+        expect(page.locator("foreignObject").get_by_text(name, exact=True)).to_be_in_viewport(ratio=1)
+    page.get_by_role("button", name="Materialize all").click()
+    launch_backfill(page)
+    assert site.wait_for_backfill() == "COMPLETED_SUCCESS"
+    assert site.not_done() == set()
+    runs = site.runs(pipelineName="__ASSET_JOB")
+    assert len(runs) <= 5 and all("dagster/backfill" in str(run["tags"]) for run in runs)
+    wait_for(lambda: not site.unsynced() and not site.causes(), "the pages to settle", PATIENCE)
+    site.before = site.history()
 
 
 def test_the_heatmap_shows(site, page):
@@ -189,51 +174,101 @@ def test_the_reports_asset_shows_the_verdicts_and_opens_the_report(site, page):
     photograph(site, report, "report")
     assert page.request.get(report.url).body() == (site.root / "reports/tiny/report.html").read_bytes()
     assert page.request.get(report.url.replace("report.html", "receipt.json")).status == 404
-    assert "does not hold this report" in page.request.get("/pages/report/0123/report.html").text()
+    assert "does not hold this report" in page.request.get(re.sub("/report/[^/]+", "/report/0123", report.url)).text()
     report.close()
 
 
-def test_a_changed_corpus_file_is_noticed_and_unsynced_agrees_with_status(site, page):
-    site.before = site.history()
-    write_jsonl(site.study.with_name("corpus.jsonl"), corpus_rows(seed=1))
-    wait_for(lambda: "report" in site.unsynced(), "the sensor", PATIENCE)
-    wait_for(lambda: site.unsynced() == site.not_done(), "the last assets", PATIENCE)
-    assert "query_gradients" not in site.unsynced()
-    page.goto("/assets/source_shards")
-    page.get_by_text("Unsynced (1)").first.hover()
-    expect(page.get_by_text("out of date: source_file corpus.jsonl changed")).to_be_visible()
-    photograph(site, page, "unsynced")
+def test_a_typo_shows_on_the_assets_and_the_graph_comes_back_once_it_is_mended(site, page):
+    sound = site.study.read_text()
+    site.study.write_text(sound.replace("docs_per_bin", "docs_per_bim"))
+    wait_for(lambda: "Did you mean 'docs_per_bin'" in site.causes().get("report", ""), "the sensor", PATIENCE)
+    graphql(site.url, 'mutation { reloadRepositoryLocation(repositoryLocationName: "capprov") { __typename } }')
+    assert not site.assets("")
+    site.study.write_text(sound)
+    wait_for(lambda: site.assets("") and not site.causes(), "the graph", PATIENCE)
+
+
+def test_an_edit_shows_what_it_outdates_and_why(site, page):
+    site.edit(lambda study: study["attribution"].update(max_tokens=48))
+    wait_for(lambda: "report" in site.unsynced() and site.causes().keys() == site.not_done(), "the sensor", PATIENCE)
+    assert "dedup_manifest" not in site.unsynced() | site.causes().keys()
+    page.goto("/assets/preconditioner?view=checks")
+    expect(page.get_by_text(re.compile("max_tokens was 64 and is now 48")).first).to_be_visible()
+    photograph(site, page, "cause")
+
+
+def test_materializing_a_stale_asset_says_what_to_build_first(site, page):
+    page.goto("/assets/report")
+    page.get_by_role("button", name="Materialize").last.click()
+    failed = wait_for(lambda: site.runs(pipelineName="__ASSET_JOB", statuses=["FAILURE"]), "the run", PATIENCE)
+    page.goto(f"/runs/{failed[0]['id']}?logs=type:STEP_FAILURE")
+    expect(page.get_by_text(re.compile(r"It is part of the asset \w+\. Materialize all")).first).to_be_visible()
+
+
+def test_a_failed_shard_shows_its_cause(site, page):
+    # Addresses do not depend on the store, so a rehearsal tells where to put a folder in the way of two shards.
+    rehearsal = open_study(site.study, site.root.with_name("rehearsal"))
+    for stage in ("query_vectors", "working_set"):
+        rehearsal.run(stage)
+    site.shards = rehearsal.keys("shard_scores")[1:]
+    addresses = [rehearsal.output("shard_scores", shard).fingerprint for shard in site.shards]
+    site.obstacles = [site.root / "locks" / f"shard_scores-{address}" for address in addresses]
+    for obstacle in site.obstacles:
+        obstacle.mkdir(parents=True)
+    materialize_all(site.url)
+    assert site.wait_for_backfill() == "COMPLETED_FAILED"
     page.goto("/assets/shard_scores?view=partitions")
-    expect(page.get_by_text("Missing (3)")).to_be_visible()
-
-
-def test_after_an_edit_a_backfill_takes_only_the_new_and_the_outdated_benchmark(site, page):
-    write_jsonl(site.study.with_name("gamma.jsonl"), question_rows(6, 3))
-    edited = {
-        "beta": {"kind": "jsonl", "path": "beta.jsonl", "limit": 4},
-        "gamma": {"kind": "jsonl", "path": "gamma.jsonl"},
-    }
-    site.edit(lambda study: study["benchmarks"].update(edited))
-    wait_for(lambda: "benchmark_items" in site.unsynced(), "the sensor", PATIENCE)
-    wait_for(lambda: "gamma" in site.assets("partitionKeys")["benchmark_items"]["partitionKeys"], "a reload", PATIENCE)
-    page.goto("/assets/benchmark_items?view=partitions&partition=beta")
-    expect(page.get_by_text("Missing (2)")).to_be_visible()
+    expect(page.get_by_text("Failed (2)")).to_be_visible()
     expect(page.get_by_text("Materialized (1)")).to_be_visible()
-    expect(page.get_by_text("Unsynced (1)")).to_have_count(2)  # the asset, and this partition
-    photograph(site, page, "partitions")
-    assert backfill_two(site, page, "benchmark_items") == ["beta", "gamma"]
+    page.goto(f"/runs/{site.last_run_of('shard_scores')['id']}?logs=type:STEP_FAILURE")
+    expect(page.get_by_text(re.compile(rf"shard_scores\[{site.shards[0]}\]: .*Is a directory")).first).to_be_visible()
 
 
-def test_the_schedule_takes_in_the_changes_and_every_earlier_materialization_stays(site, page):
-    site.edit(lambda study: (study["schedule"].update(score=True), study["sample"].update(docs_per_bin=6)))
-    wait_for(lambda: site.runs(pipelineName="run_study", statuses=["SUCCESS"]), "the schedule", PATIENCE)
-    maps = open_study(site.study, site.root).table("bin_matrices").to_pylist()
-    assert {row["benchmark"] for row in maps if row["doc_count"] == 6} == {"alpha", "beta", "gamma"}
-    assert site.unsynced() == site.not_done() == set()
+def test_a_backfill_takes_only_the_failed_shards_and_the_matrices_follow(site, page):
+    for obstacle in site.obstacles:
+        obstacle.rmdir()
+    page.goto("/assets/shard_scores?view=partitions")
+    page.get_by_role("button", name="Materialize").last.click()
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_role("button", name="All", exact=True).click()
+    dialog.get_by_text("Backfill only failed and missing partitions").click()
+    expect(dialog.get_by_text("Only 2 failed and missing")).to_be_visible()
+    launch_backfill(page)
+    wait_for(lambda: site.last_run_of("shard_scores")["status"] == "SUCCESS", "the backfill", PATIENCE)
+    tags = {tag["key"]: tag["value"] for tag in site.last_run_of("shard_scores")["tags"]}
+    assert [tags[f"dagster/asset_partition_range_{end}"] for end in ("start", "end")] == site.shards
+    wait_for(lambda: site.not_done() == {"report"}, "the matrices", PATIENCE)
+
+
+def test_the_schedule_runs_once_and_then_skips(site):
+    site.edit(lambda study: study.update(schedule={"cron": "* * * * *"}))
+    wait_for(lambda: any("No input changed since" in (t["skipReason"] or "") for t in site.ticks()), "a skip", PATIENCE)
+    assert [run["status"] for run in site.runs(pipelineName="reaggregate")] == ["SUCCESS"]
+    assert site.not_done() == set()
+    wait_for(lambda: not site.unsynced() and not site.causes(), "the pages to settle", PATIENCE)
+
+
+def test_one_asset_is_materialized_after_its_source_changed(site, page):
+    write_jsonl(site.study.with_name("corpus.jsonl"), corpus_rows(seed=1))
+    wait_for(lambda: "dedup_manifest" in site.unsynced(), "the sensor", PATIENCE)
+    wait_for(lambda: "corpus.jsonl changed" in site.causes().get("dedup_manifest", ""), "its cause", PATIENCE)
+    page.goto("/assets/dedup_manifest")
+    expect(page.get_by_text("Unsynced").first).to_be_visible()
+    page.get_by_role("button", name="Materialize").last.click()
+    wait_for(lambda: "dedup_manifest" not in site.not_done() | site.unsynced(), "the run", PATIENCE)
+    assert "enriched_sidecars" in site.not_done()
+
+
+def test_every_earlier_materialization_stays_with_its_own_report(site, page):
     assert site.before < site.history()
-    page.goto("/assets/report?view=events")
     links = site.assets("assetMaterializations { metadataEntries { ... on UrlMetadataEntry { url } } }")["report"]
     urls = [entry["url"] for event in links["assetMaterializations"] for entry in event["metadataEntries"] if entry]
     assert [page.request.get(url).status for url in set(urls)] == [200, 200]
-    expect(page.get_by_role("link", name=re.compile("report.html")).first).to_be_visible()
-    photograph(site, page, "history")
+
+
+def test_a_run_stops_when_it_is_terminated(site):
+    run_id = launch_run(site.url, selector=find_job(site.url, "run_study"))
+    wait_for(lambda: "ExecutionStepSuccessEvent" in run_log(site.url, run_id), "a step", PATIENCE)
+    graphql(site.url, "mutation($id: String!) { terminateRun(runId: $id) { __typename } }", id=run_id)
+    wait_for(lambda: run_state(site.url, run_id) == "CANCELED", "its end", PATIENCE)
+    assert "report" in site.not_done()

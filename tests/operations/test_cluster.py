@@ -45,7 +45,7 @@ GPU = {**SMALL, "allow_cpu": not IMAGE, "max_pods": "${GPU_PODS:-5}"}
 STEPS = "app.kubernetes.io/component=step_worker"
 RUNS = "app.kubernetes.io/component=run_worker"
 PREFLIGHT_STAGES = ("example_inputs", "model_pins", "model_shapes", "preflight")
-TRIALS = "app.kubernetes.io/component=trial"
+TRIALS = f"{STEPS},dagster/job=try_pods"
 own_node = pytest.mark.skipif(bool(IMAGE), reason="it needs a node with no GPU, whose labels it may change")
 MATRICES = "SELECT benchmark, bin_id, doc_count, mean_score, zscore FROM bin_matrices ORDER BY ALL"
 
@@ -73,7 +73,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def seen(cluster):
-    with cluster.watching(STEPS) as steps:
+    with cluster.watching(f"{STEPS},capprov/stage") as steps:
         yield steps
 
 
@@ -326,8 +326,10 @@ def test_the_check_names_a_wrong_selector_within_two_minutes_and_waits_for_a_poo
         about = {"kind": "Pod", "name": pod["name"], "namespace": cluster.namespace}
         event = {"involvedObject": about, "reason": "TriggeredScaleUp", "message": "pod triggered scale-up"}
         cluster.create({"apiVersion": "v1", "kind": "Event", "metadata": {"name": "scale-up"}, **event})
-        wait_for(lambda: "error: compute.gpu:" in log.read_text(), "the verdict", deadline - time.monotonic())
-        time.sleep(10)  # by now the other pod has waited longer than that one did
+        wait_for(
+            lambda: "compute.gpu: its pod cannot start" in log.read_text(), "the verdict", deadline - time.monotonic()
+        )
+        time.sleep(30)  # by now the check would have given up on the other pod too
         with cluster.node_labelled({"pool": "from-zero"}):
             assert deploying.wait(600) == 1
     errors = dict(re.findall(r"^error: compute\.(\S+): (.*)", log.read_text(), re.MULTILINE))
@@ -372,5 +374,5 @@ def test_a_step_that_finds_no_node_says_why(cluster, tmp_path):
     cluster.deploy(study(tmp_path, node_selector={"gpu": "none-such"}, deadline_seconds=130, retries=0), "-q")
     with cluster.webserver() as url:
         run_id = failed_gpu_run(cluster, url)
-        said = "preflight.* waits.* gpu=none-such.* died.* deadline_seconds"
+        said = "preflight.* cannot start.* gpu=none-such.* died.* deadline_seconds"
         wait_for(lambda: re.search(said, run_log(url, run_id)), "the cause")

@@ -55,5 +55,9 @@ def test_run_and_ui_work(tmp_path, elsewhere, source):
     with running(ui, tmp_path / "ui.log", cwd=elsewhere, env=environment):
         url = f"http://127.0.0.1:{port}"
         wait_for(lambda: find_job(url, "run_study"), "the UI", 300)
-        assets = graphql(url, "{ assetNodes { opName assetMaterializations(limit: 1) { timestamp } } }")["assetNodes"]
-    assert {"bin_matrices", "report"} <= {asset["opName"] for asset in assets if asset["assetMaterializations"]}
+        assets = graphql(url, "{ assetNodes { assetKey { path } assetMaterializations(limit: 1) { timestamp } } }")[
+            "assetNodes"
+        ]
+    assert {"bin_matrices", "report"} <= {
+        asset["assetKey"]["path"][0] for asset in assets if asset["assetMaterializations"]
+    }

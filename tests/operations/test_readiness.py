@@ -15,10 +15,10 @@ from support import corpus_rows, write_jsonl, write_study
 from capprov import CapprovError, open_study
 from capprov.store import Store
 from capprov.study import load_study
+from capprov_assets.trials import trials
 from capprov_resources.drivers import driver_version, no_gpu_message
-from capprov_resources.readiness import trials
+from capprov_resources.pod_checks import check_inputs, check_store, check_volume
 from capprov_resources.scheduling import Outlook, pending
-from capprov_resources.trial import FINDINGS, check_inputs, check_store, check_volume
 
 
 def test_each_kind_of_pod_is_tried_once(tmp_path):
@@ -73,15 +73,16 @@ def test_gated_inputs_fail_though_they_can_be_listed(tmp_path):
     own = {"CAPPROV_STUDY": str(study), "CAPPROV_ROOT": str(tmp_path / "root")}
 
     def findings():
-        command = [sys.executable, "-m", "capprov_resources.trial", "no lock", "inputs"]
-        return json.loads(subprocess.check_output(command, env=hub.environment | own, text=True).removeprefix(FINDINGS))
+        code = """import json, pathlib, capprov_resources.study as s, capprov_resources.pod_checks as c
+print(json.dumps(c.findings(s.deployed_study(), pathlib.Path("no lock"), ["inputs"])))"""
+        return json.loads(subprocess.check_output([sys.executable, "-c", code], env=hub.environment | own, text=True))
 
     with local_hub(tmp_path) as hub:
         hub.fault = lambda kind, method, name: 401 if kind == "resolvers" else None
-        [problems] = findings()["failed"]
+        _, [problems] = findings()
         assert re.findall(r"^(\w+\.\w+): ", problems, re.MULTILINE) == ["model.documents", "corpus.paths"]
         hub.fault = lambda kind, method, name: None
-        assert findings() == {"passed": ["4 inputs can be read"], "failed": []}
+        assert findings() == [["4 inputs can be read"], []]
 
 
 @pytest.mark.parametrize(("version", "cause"), [("570.172.08", "needs 580 or later"), ("580.65.06", "CUDA build")])
@@ -119,3 +120,11 @@ def test_full_nodes_and_growing_pools_are_told_from_mistakes(verdict, events, ou
     wait = pending(pod, events)
     assert wait.outlook is outlook
     assert all(message in wait.reason for message in events.values())
+
+
+def test_a_pool_that_cannot_grow_for_want_of_a_disk_names_the_tag_for_eks():
+    container = client.V1Container(name="step", resources=client.V1ResourceRequirements(requests={"cpu": "8"}))
+    condition = client.V1PodCondition(type="PodScheduled", status="False", reason="Unschedulable", message=_OTHERS)
+    pod = client.V1Pod(spec=client.V1PodSpec(containers=[container]), status=client.V1PodStatus(conditions=[condition]))
+    wait = pending(pod, {"NotTriggerScaleUp": "pod didn't trigger scale-up: 1 Insufficient ephemeral-storage"})
+    assert "node-template/resources/ephemeral-storage" in wait.reason

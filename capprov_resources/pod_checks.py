@@ -1,11 +1,9 @@
-"""What a trial pod tests from the inside. It prints its findings as one line, which `readiness` reads."""
+"""What a trial pod tests from the inside."""
 
-import json
 import os
 import re
-import sys
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,14 +13,13 @@ from filelock import FileLock, Timeout
 from capprov.evaluation.readers.kinds import KINDS
 from capprov.files.opening import explaining, filesystem_of
 from capprov.files.records import file_kind
-from capprov.messages import CapprovError, quiet_libraries
+from capprov.graph.pipeline import Pipeline
+from capprov.messages import CapprovError
 from capprov.models.pins import pin_model
 from capprov.store import Store
 from capprov.study import Study
 from capprov_resources.drivers import driver_version, no_gpu_message
-from capprov_resources.study import deployed_study
 
-FINDINGS = "capprov findings: "
 _MOST_FOLDERS = 20
 
 
@@ -120,26 +117,18 @@ def check_gpu(allow_cpu: bool) -> str:
     return "no GPU, which allow_cpu permits"
 
 
-def findings(lock: Path, parts: list[str]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {"passed": [], "failed": []}
-    try:
-        pipeline = deployed_study()
-    except CapprovError as error:
-        return found | {"failed": [str(error)]}
+def findings(pipeline: Pipeline, lock: Path, parts: Collection[str]) -> tuple[list[str], list[str]]:
+    """What passed, and what failed."""
     checks: dict[str, Callable[[], str]] = {
         "volume": partial(check_volume, lock),
         "store": partial(check_store, pipeline.store),
         "inputs": partial(check_inputs, pipeline.study, pipeline.store.root / "outputs"),
         "gpu": partial(check_gpu, pipeline.study.compute.gpu.allow_cpu),
     }
-    for part in parts:
+    passed, failed = [], []
+    for part in sorted(parts):
         try:
-            found["passed"].append(checks[part]())
+            passed.append(checks[part]())
         except CapprovError as error:
-            found["failed"].append(str(error))
-    return found
-
-
-if __name__ == "__main__":
-    quiet_libraries()
-    print(FINDINGS + json.dumps(findings(Path(sys.argv[1]), sys.argv[2:])))
+            failed.append(str(error))
+    return passed, failed
