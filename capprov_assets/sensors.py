@@ -32,6 +32,8 @@ def build_sensor(refresh: dg.JobDefinition, assets: Sequence[str]) -> dg.SensorD
         last = next((run for run in runs if run.job_name != refresh.name), None)
         if (cursor := fingerprint([state, last and last.run_id])) == context.cursor:
             return dg.SkipReason("Nothing has changed.")
+        if not (last or context.cursor or pipeline.ledger.stages()):  # a first look at a large corpus takes long
+            return dg.SkipReason("Nothing is built yet.")
         is_busy = instance.get_run_records(dg.RunsFilter(statuses=UNDER_WAY), limit=1)
         if is_busy or (last and internals.backfill_goes_on(instance, last)):
             return dg.SkipReason("Waiting for the runs under way to end.")

@@ -6,9 +6,9 @@ from pathlib import Path
 import dagster as dg
 
 from capprov.graph.pipeline import Pipeline
+from capprov.operations.machine_checks import findings
 from capprov.study.operations import PodSettings
 from capprov_resources import StudyResource
-from capprov_resources.pod_checks import findings
 from capprov_resources.pods import pod_config
 
 LOCK_TAG = "capprov/lock"

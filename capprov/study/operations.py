@@ -118,7 +118,7 @@ class PodSettings(Settings):
     retries: NonNegativeInt = 3
     """How often a pod is started again after an eviction or a crash. A mistake in the input is not retried."""
     partitions_per_pod: PositiveInt = 8
-    """How many partitions one pod builds in turn when the whole study runs."""
+    """How many partitions one pod builds in turn."""
     service_account: AccountName | None = None
     """One that exists in the namespace. Default: the deployment's own."""
     labels: Labels = {}
@@ -158,7 +158,7 @@ class GpuPodSettings(PodSettings):
     shared_memory: Memory = "8Gi"
     """The size of /dev/shm."""
     partitions_per_pod: PositiveInt = 1
-    """How many partitions one pod builds in turn when the whole study runs. It loads the model once."""
+    """How many partitions one pod builds in turn. It loads the model once."""
     pool: PoolName = "gpu"
     """The Dagster pool that GPU steps wait in."""
     max_pods: PositiveInt = 8
@@ -191,7 +191,7 @@ class ComputeSettings(Settings):
     cpu: PodSettings = PodSettings()
     """The pods of all other assets."""
     stages: dict[str, StagePodSettings] = {}
-    """By the asset's name."""
+    """By the stage's name."""
     volume: Memory = "500Gi"
     """The size of /shared, which holds the models and by default the store."""
 
@@ -207,7 +207,7 @@ class ComputeSettings(Settings):
 
 class ScheduleSettings(Settings):
     cron: Annotated[str, AfterValidator(_check_cron)] | None = None
-    """When to rebuild the matrices and the report from the scores that exist. Default: the schedule is off."""
+    """When to rebuild the matrices and the report from the scores that exist. Default: there is no schedule."""
     timezone: Annotated[str, AfterValidator(_check_timezone)] = "UTC"
     """The time zone of `cron`."""
     score: bool = False

@@ -19,7 +19,9 @@ _NO_MODEL = "The study has no `model`, so it has no maps. `capprov forecast` and
 def run(
     study: StudyArgument = None,
     root: RootOption = None,
-    until: Annotated[str | None, typer.Option(metavar="ASSET", help="Build only this asset and what it needs.")] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Build only this stage or asset and what it needs.")
+    ] = None,
     cluster: Annotated[
         str | None, typer.Option(metavar="URL", help="Run the study of the deployment whose UI is at this address.")
     ] = None,

@@ -8,7 +8,7 @@ from capprov_assets.commands.options import RootOption, StudyArgument
 
 
 def status(study: StudyArgument = None, root: RootOption = None) -> None:
-    """Show each asset's done, failed and missing partitions, and what is out of date and why."""
+    """Show each stage's done, failed and missing partitions, and what is out of date and why."""
     stages = study_status(pipeline := open_study(study, root))
     width = max(len(stage.name) for stage in stages)
     print(f"{'asset':{width}}  {'done':>6}  {'failed':>6}  {'missing':>7}")

@@ -13,11 +13,11 @@ from operations_support import quick_example, require
 from support import corpus_rows, write_jsonl, write_study
 
 from capprov import CapprovError, open_study
+from capprov.models.drivers import driver_version, no_gpu_message
+from capprov.operations.machine_checks import check_inputs, check_store, check_volume
 from capprov.store import Store
 from capprov.study import load_study
 from capprov_assets.trials import trials
-from capprov_resources.drivers import driver_version, no_gpu_message
-from capprov_resources.pod_checks import check_inputs, check_store, check_volume
 from capprov_resources.scheduling import Outlook, pending
 
 
@@ -73,7 +73,7 @@ def test_gated_inputs_fail_though_they_can_be_listed(tmp_path):
     own = {"CAPPROV_STUDY": str(study), "CAPPROV_ROOT": str(tmp_path / "root")}
 
     def findings():
-        code = """import json, pathlib, capprov_resources.study as s, capprov_resources.pod_checks as c
+        code = """import json, pathlib, capprov_resources.study as s, capprov.operations.machine_checks as c
 print(json.dumps(c.findings(s.deployed_study(), pathlib.Path("no lock"), ["inputs"])))"""
         return json.loads(subprocess.check_output([sys.executable, "-c", code], env=hub.environment | own, text=True))
 

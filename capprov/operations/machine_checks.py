@@ -1,4 +1,4 @@
-"""What a trial pod tests from the inside."""
+"""Whether a machine can work on a study: its volume, the store, the inputs and the GPU."""
 
 import os
 import re
@@ -15,10 +15,10 @@ from capprov.files.opening import explaining, filesystem_of
 from capprov.files.records import file_kind
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError
+from capprov.models.drivers import driver_version, no_gpu_message
 from capprov.models.pins import pin_model
 from capprov.store import Store
 from capprov.study import Study
-from capprov_resources.drivers import driver_version, no_gpu_message
 
 _MOST_FOLDERS = 20
 
