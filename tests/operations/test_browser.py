@@ -9,7 +9,6 @@ from operations_support import (
     find_job,
     free_port,
     launch_run,
-    materialize_all,
     require,
     run_log,
     run_state,
@@ -127,6 +126,13 @@ def photograph(site, page, name):
     page.screenshot(path=site.root / f"{name}.png")
 
 
+def open_backfill(page):
+    page.goto("/assets/shard_scores?view=partitions")
+    page.get_by_role("button", name="Materialize").last.click()
+    (dialog := page.get_by_role("dialog")).get_by_role("button", name="All", exact=True).click()
+    return dialog
+
+
 def launch_backfill(page):
     launch = page.get_by_role("dialog").get_by_role("button", name=re.compile("^Launch"))
     launch.click()
@@ -206,20 +212,20 @@ def test_materializing_a_stale_asset_says_what_to_build_first(site, page):
 
 
 def test_a_failed_shard_shows_its_cause(site, page):
-    # Addresses do not depend on the store, so a rehearsal tells where to put a folder in the way of two shards.
-    rehearsal = open_study(site.study, site.root.with_name("rehearsal"))
+    pipeline = open_study(site.study, site.root)
     for stage in ("query_vectors", "working_set"):
-        rehearsal.run(stage)
-    site.shards = rehearsal.keys("shard_scores")[1:]
-    addresses = [rehearsal.output("shard_scores", shard).fingerprint for shard in site.shards]
+        pipeline.run(stage)
+    site.shards = pipeline.keys("shard_scores")[1:]
+    addresses = [pipeline.output("shard_scores", shard).fingerprint for shard in site.shards]
     site.obstacles = [site.root / "locks" / f"shard_scores-{address}" for address in addresses]
-    for obstacle in site.obstacles:
+    for obstacle in site.obstacles:  # a folder in the place of a shard's lock
         obstacle.mkdir(parents=True)
-    materialize_all(site.url)
-    assert site.wait_for_backfill() == "COMPLETED_FAILED"
+    open_backfill(page)
+    launch_backfill(page)
+    wait_for(lambda: site.last_run_of("shard_scores")["status"] == "FAILURE", "the backfill", PATIENCE)
     page.goto("/assets/shard_scores?view=partitions")
     expect(page.get_by_text("Failed (2)")).to_be_visible()
-    expect(page.get_by_text("Materialized (1)")).to_be_visible()
+    expect(page.get_by_text("Materialized (22)")).to_be_visible()
     page.goto(f"/runs/{site.last_run_of('shard_scores')['id']}?logs=type:STEP_FAILURE")
     expect(page.get_by_text(re.compile(rf"shard_scores\[{site.shards[0]}\]: .*Is a directory")).first).to_be_visible()
 
@@ -227,10 +233,7 @@ def test_a_failed_shard_shows_its_cause(site, page):
 def test_a_backfill_takes_only_the_failed_shards_and_the_matrices_follow(site, page):
     for obstacle in site.obstacles:
         obstacle.rmdir()
-    page.goto("/assets/shard_scores?view=partitions")
-    page.get_by_role("button", name="Materialize").last.click()
-    dialog = page.get_by_role("dialog")
-    dialog.get_by_role("button", name="All", exact=True).click()
+    dialog = open_backfill(page)
     dialog.get_by_text("Backfill only failed and missing partitions").click()
     expect(dialog.get_by_text("Only 2 failed and missing")).to_be_visible()
     launch_backfill(page)
