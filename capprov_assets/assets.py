@@ -26,7 +26,7 @@ def build_source(steps: Steps, asset: Asset) -> dg.SourceAsset:
     @dg.observable_source_asset(name=asset.name, description=asset.description, op_tags=tags)
     def observe(context: dg.OpExecutionContext, study: StudyResource, compute: ComputeResource) -> dg.DataVersion:
         survey = records.StudySurvey(compute.recalling_checks(study), context.instance, look_at=asset.stages)
-        return dg.DataVersion(records.data_version(survey.view, asset))
+        return dg.DataVersion(survey.version_of(asset))
 
     return observe
 
@@ -35,7 +35,7 @@ def finishing_op(steps: Steps, asset: Asset) -> dg.OpDefinition:
     ins, out = {name: dg.In(dg.Nothing) for name in asset.stages}, dg.Out(dg.Nothing, is_required=False)
 
     @dg.op(name=f"finish_{asset.name}", ins=ins, out=out, **op_options(steps.pipeline.study.compute))
-    def finish(context: dg.OpExecutionContext, study: StudyResource) -> Iterator[dg.Output[None]]:
+    def finish(context: dg.OpExecutionContext, study: StudyResource) -> Iterator[Any]:
         """Makes sure that the store has all of the asset, and records it."""
         pipeline, selection = study.pipeline, context.run.asset_selection or ()
         pipeline.refresh()
@@ -47,11 +47,11 @@ def finishing_op(steps: Steps, asset: Asset) -> dg.OpDefinition:
         pipeline.release_replaced(complete := asset.stages if chosen == asset.partitions else [])
         words = "\n".join(closing_words(pipeline, complete))
         if not context.has_assets_def:
-            records.record_asset(pipeline, context.instance, asset, asset.partitions or [""])
+            yield from records.unrecorded(pipeline, context.instance, asset, asset.partitions or [""])
             yield dg.Output(None, metadata={RESULT: words})
         elif not asset.partitions or len(selection) != 1:  # each partition is already recorded, with its own metadata
-            version = dg.DataVersion(records.data_version(pipeline, asset))
-            yield dg.Output(None, metadata=asset_metadata(pipeline, asset), data_version=version)
+            version = dg.DataVersion(records.data_version(pipeline, asset, chosen))
+            yield dg.Output(None, metadata=asset_metadata(pipeline, asset, chosen), data_version=version)
 
     return finish
 
@@ -84,8 +84,9 @@ def _following_backfills(steps: Steps, asset: Asset) -> dg.AutomationCondition |
     when = dg.AutomationCondition
     alone, by_range = (when.any_new_update_has_run_tags(tag_keys={tag}) for tag in _PARTITION_TAGS)
     backfilled = when.any_deps_match(by_range | alone).allow(dg.AssetSelection.assets(*joined))
-    unready = when.any_deps_match(when.missing() | when.in_progress() | when.any_checks_match(~when.check_passed()))
-    return (backfilled.since_last_handled() & ~unready & ~when.in_progress()).with_label("follow a backfill")
+    busy, incomplete = when.in_progress(), when.missing() | when.any_checks_match(~when.check_passed())
+    unready = when.any_deps_match(busy if steps.pipeline.study.attribution.allow_partial else busy | incomplete)
+    return (backfilled.since_last_handled() & ~unready & ~busy).with_label("follow a backfill")
 
 
 def build_checks(steps: Steps, asset: Asset) -> dg.AssetsDefinition:

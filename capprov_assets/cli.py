@@ -3,29 +3,11 @@
 import io
 import signal
 import sys
+from importlib import import_module
 
 import typer
 
 from capprov.messages import CapprovError, console, quiet_libraries
-from capprov_assets.commands import (
-    ask,
-    clean,
-    compare,
-    explain,
-    export,
-    forecast,
-    init,
-    mix,
-    pins,
-    plan,
-    query,
-    run,
-    score,
-    select,
-    sql,
-    status,
-    ui,
-)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -36,10 +18,10 @@ def _start() -> None:
     quiet_libraries()
 
 
-_STUDYING = (init, plan, query, run, status, sql)
-_DECIDING = (ask, select, forecast, mix, score, explain, compare)
-for module in (*_STUDYING, *_DECIDING, ui, export, pins, clean):
-    app.command()(getattr(module, module.__name__.rpartition(".")[2]))
+_STUDYING = ("init", "plan", "query", "run", "status", "sql")
+_DECIDING = ("ask", "select", "forecast", "mix", "score", "explain", "compare")
+for _name in (*_STUDYING, *_DECIDING, "ui", "export", "pins", "clean"):
+    app.command()(getattr(import_module(f"capprov_assets.commands.{_name}"), _name))
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import base64
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 import dagster as dg
@@ -30,9 +31,9 @@ def column_metadata(stage: type[Stage]) -> dict[str, dg.TableSchema]:
     return {"dagster/column_schema": dg.TableSchema(columns)}
 
 
-def asset_metadata(graph: Graph, asset: Asset, partition: str = "") -> dict[str, Any]:
+def asset_metadata(graph: Graph, asset: Asset, partitions: Collection[str]) -> dict[str, Any]:
     """Of the asset's main stage, with the pictures of all its stages."""
-    keys = asset.keys(graph, asset.main, [partition] if partition else asset.partitions)
+    keys = asset.keys(graph, asset.main, partitions)
     outputs, stage = [graph.output(asset.main, key) for key in keys], graph.stage(asset.main)
     metadata: dict[str, Any] = {"study": graph.study.name + (" (synthetic)" if graph.study.example else "")}
     if not outputs:

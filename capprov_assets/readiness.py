@@ -64,6 +64,7 @@ def main() -> bool:
     subprocess.run(
         ["dagster", "instance", "concurrency", "set", compute.gpu.pool, str(compute.gpu.max_pods)], check=True
     )
+    remote.client(_URL).reload_repository_location("capprov")  # the webserver may have started before it
     if "--no-pods" not in sys.argv:
         with tempfile.TemporaryDirectory(prefix=".trial-", dir=SHARED) as folder, FileLock(lock := f"{folder}/lock"):
             run_id = remote.launch(_URL, "try_pods", tags={LOCK_TAG: lock})

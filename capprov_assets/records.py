@@ -1,6 +1,6 @@
 """Tells the Dagster instance what the store holds for the study. It adds events, and erases none."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -19,17 +19,18 @@ from capprov_assets.metadata import asset_metadata
 from capprov_resources import internals
 
 UP_TO_DATE = "up_to_date"
+UNREADABLE = "unreadable"
+"""The data version of a source that could not be read."""
 _MOST_CAUSES = 4
 _VERSION, _INPUT_VERSION, _INPUT_EVENT = (
     f"dagster/{tag}" for tag in ("data_version", "input_data_version", "input_event_pointer")
 )
 
 
-def data_version(graph: Graph, asset: Asset, partition: str = "") -> str:
+def data_version(graph: Graph, asset: Asset, partitions: Collection[str] = ()) -> str:
     if asset.is_source:
         return fingerprint(list(observed(graph, asset.stages)))
-    keys = asset.keys(graph, asset.main, [partition] if partition else asset.partitions)
-    return fingerprint([graph.output(asset.main, key) for key in keys])
+    return fingerprint([graph.output(asset.main, key) for key in asset.keys(graph, asset.main, partitions)])
 
 
 def _last_event(instance: dg.DagsterInstance, asset: Asset, partition: str = "") -> tuple[str, Mapping[str, str]]:
@@ -44,7 +45,7 @@ def _last_event(instance: dg.DagsterInstance, asset: Asset, partition: str = "")
 
 def _provenance(graph: Graph, instance: dg.DagsterInstance, asset: Asset, partition: str) -> dict[str, str]:
     """The tags that Dagster gives a materialization of its own, from which it works out what is unsynced."""
-    tags = {"dagster/code_version": asset.code_version, _VERSION: data_version(graph, asset, partition)}
+    tags = {"dagster/code_version": asset.code_version, _VERSION: data_version(graph, asset, [partition])}
     for dep in asset.deps:
         event, its_tags = _last_event(instance, dep)
         tags |= {f"{_INPUT_EVENT}/{dep.name}": event, f"{_INPUT_VERSION}/{dep.name}": its_tags.get(_VERSION, "INITIAL")}
@@ -52,7 +53,7 @@ def _provenance(graph: Graph, instance: dg.DagsterInstance, asset: Asset, partit
 
 
 def _event(graph: Graph, asset: Asset, partition: str, tags: dict[str, str]) -> dg.AssetMaterialization:
-    metadata = asset_metadata(graph, asset, partition)
+    metadata = asset_metadata(graph, asset, [partition])
     return dg.AssetMaterialization(asset.name, metadata=metadata, partition=partition or None, tags=tags)
 
 
@@ -63,21 +64,23 @@ def log_partitions(context: dg.OpExecutionContext, graph: Graph, asset: Asset, p
             context.log_event(_event(graph, asset, partition, _provenance(graph, context.instance, asset, partition)))
 
 
-def record_asset(graph: Graph, instance: dg.DagsterInstance, asset: Asset, partitions: Collection[str]) -> None:
-    """Records stored partitions that the UI would show as missing, failed or unsynced. `""` is a whole asset."""
+def unrecorded(
+    graph: Graph, instance: dg.DagsterInstance, asset: Asset, partitions: Collection[str]
+) -> Iterator[dg.AssetMaterialization]:
+    """Events for stored partitions that the UI would show as missing, failed or unsynced. `""` is a whole asset."""
     # Dagster compares an input with partitions by its last event, and any other by its data version.
     ignored = {f"{_INPUT_VERSION if dep.partitions else _INPUT_EVENT}/{dep.name}" for dep in asset.deps}
     failed = internals.failed_partitions(instance, asset.name, asset.partitions_def)
     for partition in partitions:
         tags, recorded = _provenance(graph, instance, asset, partition), _last_event(instance, asset, partition)[1]
         if partition in failed or any(recorded.get(tag) != tags[tag] for tag in tags.keys() - ignored):
-            instance.report_runless_asset_event(_event(graph, asset, partition, tags))
+            yield _event(graph, asset, partition, tags)
 
 
-def changed_sources(graph: Graph, instance: dg.DagsterInstance) -> list[Asset]:
-    """Those that were last observed to differ from what the study was built from."""
+def changed_sources(graph: Graph, instance: dg.DagsterInstance) -> list[tuple[Asset, str]]:
+    """Those that were last observed to differ from what the study was built from, each with that version."""
     seen = [(one, _last_event(instance, one)[1].get(_VERSION)) for one in lay_out(graph).values() if one.is_source]
-    return [source for source, version in seen if version and version != data_version(graph, source)]
+    return [(source, version) for source, version in seen if version and version != data_version(graph, source)]
 
 
 def stage_checks(graph: Graph, asset: Asset) -> dict[str, tuple[str, Check]]:
@@ -90,10 +93,14 @@ class StudySurvey:
     """What `capprov status` says, in terms of assets. It looks at changed sources and at the stages in `look_at`."""
 
     def __init__(self, graph: Graph, instance: dg.DagsterInstance, look_at: Collection[str] = ()) -> None:
-        changed = [name for source in changed_sources(graph, instance) for name in source.stages]
+        changed = [name for source, _ in changed_sources(graph, instance) for name in source.stages]
         survey = Survey(graph, {*look_at, *changed})
         self.graph, self.view, self.instance = graph, survey.graph, instance
         self.statuses = {name: survey.stage(name) for name in graph.order()}
+
+    def version_of(self, source: Asset) -> str:
+        has_failed = any(self.statuses[name].failed for name in source.stages)
+        return UNREADABLE if has_failed else data_version(self.view, source)
 
     def check_results(self, asset: Asset) -> list[dict[str, Any]]:
         """The fields of each check's result."""
@@ -116,13 +123,18 @@ class StudySurvey:
         for asset in lay_out(self.graph).values():
             try:
                 if asset.is_source:
-                    tags = {_VERSION: data_version(self.view, asset)}
+                    tags = {_VERSION: self.version_of(asset)}
                     if _last_event(self.instance, asset)[1].get(_VERSION) != tags[_VERSION]:
                         report(dg.AssetObservation(asset.name, tags=tags))
                     continue
                 results = self.check_results(asset)
-                record_asset(self.view, self.instance, asset, self._done(asset, results))
-                if _last_event(self.instance, asset)[1] or any(self.statuses[name].notes for name in asset.stages):
+                for event in unrecorded(self.view, self.instance, asset, self._done(asset, results)):
+                    report(event)
+                check = dg.AssetCheckKey(dg.AssetKey(asset.name), UP_TO_DATE)
+                is_known = _last_event(self.instance, asset)[
+                    1
+                ] or self.instance.get_latest_asset_check_evaluation_record(check)
+                if is_known or any(self.statuses[name].notes for name in asset.stages):
                     for fields in results:
                         report(dg.AssetCheckEvaluation(dg.AssetKey(asset.name), **fields))
                 if self.graph.stage(asset.main).pages and self.graph.find(asset.main):

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 import dagster as dg
 
 from capprov import CapprovError
+from capprov.operations.inputs import inputs_stamp
 from capprov.operations.reaggregation import frozen_stages, reason_to_skip
+from capprov.store import fingerprint
 from capprov.study.operations import ScheduleSettings
-from capprov_assets.records import changed_sources
+from capprov_assets.records import UNREADABLE, changed_sources
 from capprov_resources import ComputeResource, StudyResource
 from capprov_resources.instance import UNDER_WAY
 
@@ -31,10 +33,21 @@ def build_schedule(settings: ScheduleSettings, jobs: Mapping[str, dg.JobDefiniti
         try:
             pipeline = compute.recalling_checks(study)
             reason = reason_to_skip(pipeline, () if settings.score else frozen_stages(pipeline))
-            if reason and (changed := " and ".join(one.name for one in changed_sources(pipeline, context.instance))):
-                reason = None if settings.score else f"The {changed} changed. Launch run_study, or set schedule.score."
+            changed = [one.name for one, seen in changed_sources(pipeline, context.instance) if seen != UNREADABLE]
+            if reason and changed:
+                reason = (
+                    None if settings.score else f"The {changed[0]} changed. Launch run_study, or set schedule.score."
+                )
+            # A pod that is killed notes no failure in the store, so the run's own record must stop a repeat.
+            tags = {
+                "capprov/attempt": fingerprint(
+                    [pipeline.study, inputs_stamp(pipeline), sorted(pipeline.ledger.noted())]
+                )
+            }
         except CapprovError as error:
-            reason = str(error)
-        return dg.SkipReason(reason) if reason else dg.RunRequest()
+            return dg.SkipReason(str(error))
+        if context.instance.get_run_records(dg.RunsFilter(tags=tags, statuses=[dg.DagsterRunStatus.FAILURE]), limit=1):
+            reason = reason or "Nothing has changed since the last run failed."
+        return dg.SkipReason(reason) if reason else dg.RunRequest(tags=tags)
 
     return reaggregation

@@ -46,12 +46,14 @@ def serve(pipeline: Pipeline, port: int) -> None:
 
 
 def _reload_after_edits(file: Path, port: int) -> None:
-    """A file with a mistake is not loaded, so that the graph stays and its checks can name the mistake."""
-    loaded = file.stat().st_mtime_ns
+    """A file with a mistake is not loaded, so that the graph stays and its checks can name the mistake.
+
+    The study also changes when its labels are found in the corpus, and that gains one.
+    """
+    loaded = file.stat().st_mtime_ns, deployed_study(offline=True).study
     while True:
-        time.sleep(2)
+        time.sleep(5)
         with suppress(OSError, CapprovError, DagsterGraphQLClientError):
-            if (edited := file.stat().st_mtime_ns) != loaded:
-                deployed_study(offline=True)
+            if (now := (file.stat().st_mtime_ns, deployed_study(offline=True).study)) != loaded:
                 DagsterGraphQLClient("127.0.0.1", port).reload_repository_location("capprov")
-                loaded = edited
+                loaded = now

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from capprov.graph.graph import Graph
 from capprov.graph.planner import Planner, Step
-from capprov.messages import NotBuilt
+from capprov.messages import CapprovError, NotBuilt
 from capprov.stages.attribution.documents import ShardScores
 
 
@@ -32,6 +32,8 @@ def reason_to_skip(graph: Graph, frozen: Collection[str]) -> str | None:
         for key in (key for key in step.todo if key not in step.stored):
             if cause := graph.failure(name, key):
                 problems.append(f"{name} failed: {cause}")
+                if not graph.stage(name).partial:  # Dagster starts no partition of the stages after it
+                    planner.block(name, CapprovError(cause))
             elif not (frozen and planner.unusable(ShardScores.name)):
                 return None
     if problems:

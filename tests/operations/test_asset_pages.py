@@ -7,11 +7,13 @@ import dagster as dg
 import pytest
 from dagster._core.asset_graph_view.asset_graph_view import AssetGraphView
 from dagster._core.definitions.data_version import CachingStaleStatusResolver
-from operations_support import Total, builds, definitions, execute, materialize, shown, toy
+from operations_support import ShardScores, Total, builds, definitions, execute, materialize, shown, toy
 
 from capprov import CapprovError
+from capprov.graph import Input
 from capprov.stages import all_stages
 from capprov_assets.commands.run import run_locally
+from capprov_assets.records import StudySurvey
 from capprov_resources import StudyResource
 from capprov_resources.instance import instance_home, open_instance
 
@@ -128,15 +130,16 @@ def test_the_sensor_follows_each_run_but_its_own(tmp_path):
     assert [daemon.renews(toy(tmp_path)) for _ in range(2)] == [True, False]
 
 
-def test_a_mistake_in_the_study_file_shows_on_every_asset_until_it_is_mended(tmp_path):
-    run_locally(pipeline := toy(tmp_path))
+@pytest.mark.parametrize("until", ["words", None])
+def test_a_mistake_in_the_study_file_shows_on_every_asset_until_it_is_mended(tmp_path, until):
+    run_locally(pipeline := toy(tmp_path), until)
     (daemon := Daemon(pipeline)).renews(pipeline)
     pipeline.file.write_text(pipeline.file.read_text().replace("docs_per_bin", "docs_per_bim"))
     real = StudyResource(path=str(pipeline.file), root=str(pipeline.store.root))
     assert [len(daemon.tick(pipeline, real).asset_events) for _ in range(2)] == [3, 0]
     assert all("Did you mean 'docs_per_bin'" in causes(pipeline)[name] for name in ASSETS)
     assert daemon.renews(toy(tmp_path))
-    assert causes(pipeline) == {}
+    assert all(cause.endswith("is not built.") and until for cause in causes(pipeline).values())
 
 
 def test_a_run_that_does_not_look_at_the_inputs_does_not_forget_that_they_changed(tmp_path):
@@ -192,16 +195,55 @@ def test_the_schedule_does_not_launch_a_failing_aggregation_twice(tmp_path, monk
     assert "total failed: no sum" in tick_schedule(tmp_path)
 
 
+def test_nor_for_the_partitions_that_wait_behind_a_failed_one(tmp_path):
+    class Before(ShardScores):
+        name, asset, partial, tables = "before", "", False, {}
+
+        def build(self, out):
+            if self.key == "a":
+                raise CapprovError("no start")
+            return {}
+
+    class After(Before):
+        name = "after"
+        before = Input(Before)
+
+    execute(toy(tmp_path, more=[Before, After]), "run_study")
+    assert "before failed: no start" in tick_schedule(tmp_path, score=True, more=[Before, After])
+
+
+def test_nor_for_a_run_that_died_without_a_word(tmp_path):
+    loaded = definitions(pipeline := toy(tmp_path, schedule={"cron": "@daily", "score": True}))
+    with dg.build_schedule_context(open_instance(pipeline.store), resources=loaded.resources) as context:
+        [request] = loaded.resolve_schedule_def("reaggregation").evaluate_tick(context).run_requests
+        context.instance.add_run(dg.DagsterRun("run_study", status=dg.DagsterRunStatus.FAILURE, tags=request.tags))
+    assert tick_schedule(tmp_path, score=True) == "Nothing has changed since the last run failed."
+    assert tick_schedule(tmp_path, score=True, compute={"gpu": {"memory": "1Ti"}}) == "run_study"
+
+
+def test_an_input_that_is_gone_stays_in_sight_until_it_is_back(tmp_path):
+    run_locally(toy(tmp_path))
+    (tmp_path / "words.json").rename(tmp_path / "away")
+    execute(pipeline := toy(tmp_path), "refresh_assets")
+    with open_instance(pipeline.store) as instance:
+        StudySurvey(toy(tmp_path), instance).record()  # as when the UI starts
+    assert "no such file" in causes(pipeline)["shard_scores"]
+    (tmp_path / "away").rename(tmp_path / "words.json")
+    execute(toy(tmp_path), "refresh_assets")
+    assert (causes(pipeline), unsynced(pipeline)) == ({}, set())
+
+
 def test_a_study_without_a_cron_has_no_schedule(tmp_path):
     assert not definitions(toy(tmp_path)).schedules
 
 
-def test_the_totals_follow_a_backfill_once_every_shard_is_up_to_date(tmp_path):
+@pytest.mark.parametrize("partial", [False, True])
+def test_the_totals_follow_a_backfill_once_every_shard_that_they_need_is_up_to_date(tmp_path, partial):
     def requested():
         nonlocal cursor
-        execute(toy(tmp_path), "refresh_assets")
-        with open_instance(toy(tmp_path).store) as instance:
-            result = dg.evaluate_automation_conditions(definitions(toy(tmp_path)), instance, cursor=cursor)
+        execute(pipeline := toy(tmp_path, attribution={"allow_partial": partial}), "refresh_assets")
+        with open_instance(pipeline.store) as instance:
+            result = dg.evaluate_automation_conditions(definitions(pipeline), instance, cursor=cursor)
         cursor = result.cursor
         return result.total_requested
 
@@ -210,7 +252,7 @@ def test_the_totals_follow_a_backfill_once_every_shard_is_up_to_date(tmp_path):
     assert requested() == 0
     (tmp_path / "fail-b").touch()
     materialize(toy(tmp_path), "shard_scores", first="a", last="d")
-    assert requested() == 0
+    assert [requested(), requested()] == [partial, 0]
     (tmp_path / "fail-b").unlink()
     materialize(toy(tmp_path), "shard_scores", first="b")
     assert [requested(), requested()] == [1, 0]

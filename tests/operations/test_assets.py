@@ -66,6 +66,11 @@ def test_shards_and_what_follows_them_can_share_a_run(tmp_path):
     assert (tmp_path / "root/reports/tiny/report.html").read_text() == "<p>6</p>"
 
 
+def test_one_shard_can_share_a_run_while_others_are_missing(tmp_path):
+    result = materialize(toy(tmp_path), "shard_scores", "total", first="a")
+    assert [event.step_key for event in result.get_step_failure_events()] == ["total.total"]
+
+
 def test_a_run_that_goes_on_past_a_failed_shard_still_fails(tmp_path):
     pipeline = toy(tmp_path, attribution={"allow_partial": True})
     (tmp_path / "fail-b").touch()

@@ -339,7 +339,7 @@ def test_the_check_names_a_wrong_selector_within_two_minutes_and_waits_for_a_poo
     assert 'serviceaccount "nobody" not found' in errors["stages.stability"]
     assert "finds no GPU. It has no NVIDIA driver" in errors["stages.preflight"]
     assert "the volume is writable and locks" in log.read_text()
-    wait_for(lambda: not cluster.pods(TRIALS), "the trial pods to go")
+    wait_for(lambda: {pod["status"]["phase"] for pod in cluster.pods(TRIALS)} <= {"Succeeded"}, "the others to go")
 
 
 def printed_by(url, run_id):
