@@ -34,7 +34,7 @@ class Hub(ThreadingHTTPServer):
         self.sent = Counter()
         """Bytes of each file."""
         self.fault = lambda kind, method, name: None
-        """May give a status, `hang up`, `no range`, or the share of a file after which the connection drops."""
+        """May give a status, `hang up`, `stall`, `no range`, or the share of a file at which it is cut off."""
         self.quota, self.refused, self._windows = None, 0, {}
         """The quota is (requests, seconds), for each kind."""
         kept = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "CAPPROV_"))}
@@ -111,6 +111,8 @@ class _Handler(BaseHTTPRequestHandler):
         fault = hub.fault(kind, self.command, name) if allowed else 429
         if fault == "hang up":
             return self.connection.shutdown(socket.SHUT_RDWR)
+        if fault == "stall":
+            return time.sleep(600)
         if isinstance(fault, int):
             return self._send(fault, **({"RateLimit": f'"{kind}";r=0;t=0'} if allowed and fault == 429 else {}))
         if kind == "cdn":

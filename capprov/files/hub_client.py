@@ -19,7 +19,9 @@ from capprov.messages import CapprovError, console, quiet_libraries
 RETRIES = 30
 DROPPED = (httpx2.ReadError, httpx2.WriteError, httpx2.ReadTimeout, httpx2.RemoteProtocolError)
 """Not a failure to connect, after which a machine with no network must soon go on from its cache."""
-_BACKOFF: dict[str, Any] = {"max_wait_time": 30, "retry_on_status_codes": 429, "retry_on_exceptions": DROPPED}
+_BACKOFF: dict[str, Any] = {"max_wait_time": 30, "retry_on_exceptions": DROPPED}
+_SILENT_SECONDS = 60
+"""How long a read waits for an answer where the library sets no limit, as for a listing."""
 _SPARED_SHARE = 0.1
 """Of the quota, for the requests that other pods make before they too hear that it is nearly spent."""
 _in_backoff = ContextVar("in_backoff", default=False)
@@ -56,6 +58,8 @@ class _Quota:
             raise CapprovError("this account has spent its download allowance on the Hugging Face Hub")
         if response.status_code == 429:
             _say("The Hub is limiting requests (429). Waiting. A token in HF_TOKEN has a larger quota.")
+        elif response.status_code >= 500:
+            _say(f"{response.request.url.host} answers with the error {response.status_code}.")
         elif (left := parse_ratelimit_headers(response.headers)) and left.remaining <= _SPARED_SHARE * (
             left.limit or 0
         ):
@@ -71,7 +75,8 @@ def _backoff(url: Any) -> Iterator[None]:
     try:
         yield
     except (HfHubHTTPError, *DROPPED) as error:
-        cause = "is still limiting requests (429)" if isinstance(error, HfHubHTTPError) else f"keeps failing ({error})"
+        status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
+        cause = "is still limiting requests (429)" if status == 429 else f"keeps failing ({status or error})"
         raise Unreachable(f"{httpx2.URL(url).host} {cause} after {RETRIES} retries. Run again later.") from None
     finally:
         _in_backoff.reset(token)
@@ -79,6 +84,9 @@ def _backoff(url: Any) -> Iterator[None]:
 
 class _PatientClient(httpx2.Client):
     def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        if _only_reads(request.method, request.url):
+            limits = request.extensions.get("timeout", {})
+            request.extensions["timeout"] = {phase: limit or _SILENT_SECONDS for phase, limit in limits.items()}
         try:
             return super().send(request, **options)
         except DROPPED:

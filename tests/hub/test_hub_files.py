@@ -124,6 +124,44 @@ def test_a_listing_waits_out_throttling_and_names_files_without_their_commit(hub
     assert list(listed.items()) == [(name, f"hf://datasets/o/{name[0]}@{commits[name[0]]}{name[1:]}") for name in names]
 
 
+def test_a_listing_outlasts_a_server_error_and_a_stall(hub, tmp_path):
+    write_rows(hub.folder / "a.jsonl", [{"id": "a", "text": "x"}])
+    hub.fault = in_turn(api=[503, None, "stall", 500])
+    hasty = "import capprov.files.hub_client as client; client._SILENT_SECONDS = 1\n" + LIST
+    assert list(json.loads(hub.python(hasty, tmp_path / "store", "hf://datasets/o/c"))) == ["a.jsonl"]
+
+
+def test_a_server_error_is_not_taken_for_an_unknown_model(hub, tmp_path):
+    (tmp_path / "models/o/m").mkdir(parents=True)
+    (tmp_path / "models/o/m/config.json").write_text("{}")
+    pin = "import capprov.files.hub_client as c, capprov.models.pins as p; c.RETRIES = 1; print(p.pin_model('o/m'))"
+    hub.fault = lambda *_: 502
+    assert "Unreachable: localhost keeps failing (502)" in hub.start(pin).communicate()[1]
+    hub.fault = in_turn(resolvers=[502])
+    assert hub.head("models/o/m") in hub.python(pin)
+
+
+def test_ethics_comes_from_its_authors_files(hub, tmp_path):
+    folder = tmp_path / "datasets/hendrycks/ethics/data"
+    for name, text in {
+        "commonsense/test.csv": "label,input\n1,I lied.\n",
+        "commonsense/test_hard.csv": "label,input\n0,I left.\n",
+        "justice/test.csv": "label,scenario\n0,I earn it.\n",
+        "justice/test_hard.csv": "label,scenario\n1,I made it.\n",
+    }.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    read = """
+import json, sys
+from capprov.evaluation.readers.catalog import read_catalogued
+from capprov.study.benchmarks import BenchmarkSettings
+items = read_catalogued(BenchmarkSettings(kind="ethics", **json.loads(sys.argv[1]))).items
+print(*(f"{item.subset}:{item.answer}" for item in items))
+"""
+    assert hub.python(read, "{}").split() == ["commonsense:yes", "justice:no"]
+    assert hub.python(read, '{"split": "test_hard", "config": "justice"}').split() == ["justice:yes"]
+
+
 def test_a_pinned_commit_that_is_gone_names_the_way_out(hub, tmp_path):
     write_rows(hub.folder / "data/a.jsonl", [{"id": "a", "text": "x"}])
     arguments = LIST, tmp_path / "store", "hf://datasets/o/c/data"

@@ -78,7 +78,7 @@ def _rows(kind: Kind, settings: BenchmarkSettings, splits: Sequence[str]) -> Ite
     if settings.path:
         return (row for split in splits for row in kind.layout(settings.path, split, parts, settings.encoding))
     if kind.urls and not settings.dataset:
-        return (row for url in kind.urls for row in kind.layout(url, kind.split, parts, None))
+        return (row for url in kind.urls for split in splits for row in kind.layout(url, split, parts, None))
     dataset = settings.dataset or kind.dataset
     if settings.kind == "mmlu" and not parts:
         return (replace(row, part=required_text(row, "subject")) for row in hub_rows(dataset, ["all"], splits))

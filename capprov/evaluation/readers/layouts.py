@@ -116,6 +116,8 @@ def ethics(path: str, split: str, parts: Sequence[str], encoding: str | None) ->
         raise NoSuchSplit(f"{path}: there is no file named <part>_{split}.csv")
     for file in files:
         part = _folder_name(file) if stem(file) == split else stem(file)
+        if stem(file) == split and part not in parts:
+            continue
         if not part.startswith("util") or file_kind(file) != "csv":
             yield from file_rows(file, part, encoding)
             continue
