@@ -79,7 +79,8 @@ def test_the_plan_counts_the_time_of_tokenising_the_corpus(tmp_path, tiny_model)
 def test_plan_prints_a_table_or_json(tmp_path, tiny_model):
     study = write_study(tmp_path, tiny_model, unlearning={"experiments": ["global_top"], "seeds": [0, 1]})
     common = ("plan", study, "--root", tmp_path / "store")
-    assert "shard_scores" in capprov(*common)
+    assert "shard_scores" in (printed := capprov(*common)) and "on a cluster" not in printed
+    assert "on a cluster" in capprov(*common, "--h100")
     plan = json.loads(capprov(*common, "--json", "--tflops", 2))
     assert plan["flops_per_second"] == 2e12
     assert plan["stages"][-1]["partitions"] == 2 * (1 + 2 * 2)

@@ -226,6 +226,8 @@ def test_the_sample_of_a_budget_fits_it_and_one_more_wave_does_not(study, tmp_pa
         study.plan(tflops=-1)
     with pytest.raises(CapprovError, match="no sample fits"):
         study.plan(hours=1e-9, tflops=1e-6)
+    too_few = CliRunner().invoke(app, ["plan", str(study.file), "--root", str(study.store.root), "--hours", "1e-9"])
+    assert "shard_scores" in too_few.stdout and "no sample fits" in str(too_few.exception)
 
 
 def test_the_expected_reliability_is_what_a_larger_sample_gives():
