@@ -31,7 +31,8 @@ from scoring_race import best_batching, race
 from capprov.attribution.cost import matmul_rate
 from capprov.attribution.metric import Metric
 from capprov.attribution.modules import model_size
-from capprov.attribution.trial import bf16_agreement, choose_precision, device_name, has_bf16
+from capprov.attribution.trial import bf16_agreement, choose_precision, device_name
+from capprov.models.loading import has_bf16
 
 SECTIONS = ("speed", "projections", "bf16", "untied")
 REPEAT_SECONDS = 240

@@ -55,7 +55,8 @@ def serve(options):
 
 
 def measure(options, folder):
-    from capprov.attribution.trial import device_name, has_bf16
+    from capprov.attribution.trial import device_name
+    from capprov.models.loading import has_bf16
 
     archive = subprocess.run(["git", "archive", options.against, "capprov"], cwd=REPOSITORY, check=True, stdout=-1)
     subprocess.run(["tar", "x", "-C", folder], input=archive.stdout, check=True)

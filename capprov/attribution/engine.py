@@ -17,7 +17,7 @@ from capprov.attribution.modules import Module, linear_modules
 from capprov.attribution.projections import Projections
 from capprov.messages import CapprovError, console
 from capprov.models.batching import batches_by_length
-from capprov.models.loading import matmul_precision
+from capprov.models.loading import any_length_attention, matmul_precision
 from capprov.models.memory import bytes_per_token, tokens_that_fit
 from capprov.models.own_forward import can_pack
 from capprov.models.parts import context_length, require_known_tokens
@@ -96,7 +96,7 @@ class Engine:
 
     def _try(self, batch: list[Example]) -> Tensor | None:
         try:
-            with matmul_precision(self.precision):
+            with matmul_precision(self.precision), any_length_attention():
                 return self.loop(batch)
         except torch.OutOfMemoryError:
             return None  # the traceback holds the activations, so they can be freed only outside this handler

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -10,11 +11,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from capprov.attribution.hooked import factors
-from capprov.attribution.kronecker import Whitening, module_weight
+from capprov.attribution.kronecker import Whitening, module_weight, whitened_sides
 from capprov.attribution.modules import Module
+from capprov.messages import CapprovError
 from capprov.models.memory import upload
 from capprov.models.products import add_product, product
 from capprov.models.tokens import Example
+
+_WORKING_BYTES = 4e9
+"""For CUDA itself, and the activations of one short text."""
+
+
+def require_room(weights: int, modules: Sequence[Module], in_bf16: bool, memory: int) -> None:
+    """Refuses a GPU that cannot hold the model, the whitening and one whole query gradient."""
+    whitening = sum(prod(shape) for _, shapes in whitened_sides(modules) for shape in shapes)
+    beside = 4 * (whitening + sum(module.inputs * module.outputs for module in modules)) + _WORKING_BYTES
+    if (needed := (2 if in_bf16 else 4) * weights + beside) > memory:
+        smaller = ", or set attribution.precision: bf16" if 2 * weights + beside <= memory else ""
+        raise CapprovError(
+            f"the exact scores of the strongest documents need {needed / 1e9:.0f} GB, and this GPU has "
+            f"{memory / 1e9:.0f} GB. Use a larger GPU{smaller}."
+        )
 
 
 @dataclass(frozen=True)

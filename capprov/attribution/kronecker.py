@@ -121,6 +121,7 @@ class MomentLoop:
                 if block.ndim == 1:
                     block.div_(mean).add_(damping).rsqrt_()
                 else:
-                    values, axes = torch.linalg.eigh(block / mean)
+                    scaled = (block / mean).double() if block.is_cuda else block / mean  # cuSOLVER can fail in fp32
+                    values, axes = (part.float() for part in torch.linalg.eigh(scaled))
                     torch.mm(axes * (values.clamp_min(0) + damping).rsqrt(), axes.T, out=block)
         return Whitening(self.totals)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from capprov.messages import CapprovError
+from capprov.models.loading import has_bf16
 from capprov.models.tokens import Example, encode_documents
 
 if TYPE_CHECKING:
@@ -45,15 +46,6 @@ class Choice:
     reason: str
     agreement: float | None = None
     """None if there was no trial."""
-
-
-def has_bf16(device: torch.device) -> bool:
-    """Whether it multiplies bf16 in hardware."""
-    import torch
-
-    from capprov.models.products import cpu_has_bf16
-
-    return torch.cuda.get_device_capability(device) >= (8, 0) if device.type == "cuda" else cpu_has_bf16()
 
 
 def device_name(device: torch.device) -> str:

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from capprov.messages import Advance, CapprovError, progress
 from capprov.models.batching import batches_by_length, read_ahead
-from capprov.models.loading import any_length_attention, load_config, load_tokenizer, load_weights
+from capprov.models.loading import any_length_attention, has_bf16, load_config, load_tokenizer, load_weights
 from capprov.models.memory import forward_bytes, shrinking, tokens_that_fit, upload
 from capprov.models.pins import ModelPin
 from capprov.models.tokens import encode_documents
@@ -42,7 +42,7 @@ def _load(pin: ModelPin, auto_class: Any) -> Any:
         raise CapprovError(f"{pin.name} is not trained for this use: it has no weights for {missing[0]}")
     if not type(model).__module__.startswith("transformers.models."):
         model = _repair_remote_model(model)
-    reduced = model.device.type == "cuda" and torch.cuda.is_bf16_supported()
+    reduced = model.device.type == "cuda" and has_bf16(model.device)
     return model.to(torch.bfloat16 if reduced else torch.float32).eval()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, reduce
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from capprov.messages import CapprovError
 from capprov.models.adapters import fit_vocabulary, merged
 from capprov.models.checkpoints import require_all_placed, require_one_set_of_weights
+from capprov.models.drivers import refuse_old_driver
 from capprov.models.pins import ModelPin
 
 if TYPE_CHECKING:
@@ -39,7 +41,21 @@ _PLAIN_RUNNING = {
 def device() -> torch.device:
     import torch
 
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if torch.version.cuda and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        refuse_old_driver()
+    return torch.device("cpu")
+
+
+def has_bf16(where: torch.device) -> bool:
+    """Whether the device multiplies bf16 in hardware. torch's own answer counts emulation too."""
+    import torch
+
+    if where.type == "cuda":
+        return torch.cuda.get_device_capability(where) >= (8, 0)
+    cpu = torch.cpu.get_capabilities()
+    return torch.backends.mkldnn.is_available() and any(cpu.get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
 @cache

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from capprov.models import native
+from capprov.models.loading import has_bf16
 
 _LONGEST_NATIVE_SUM = 16384
 """In bytes. Past it a panel leaves the cache, and oneDNN, which splits the sum, is the faster."""
@@ -23,14 +24,9 @@ def outruns_torch() -> bool:
     return torch.backends.mkldnn.is_available() and "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
 
 
-def cpu_has_bf16() -> bool:
-    cpu = torch.cpu.get_capabilities()
-    return torch.backends.mkldnn.is_available() and any(cpu.get(name) for name in ("avx512_bf16", "amx_bf16"))
-
-
 def widens(tensor: Tensor) -> bool:
     """Without bf16 instructions, fp32 makes the same products many times faster than torch's emulation."""
-    return tensor.is_cpu and tensor.dtype == torch.bfloat16 and not cpu_has_bf16()
+    return tensor.is_cpu and tensor.dtype == torch.bfloat16 and not has_bf16(tensor.device)
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -44,6 +40,8 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, dtype: torc
     if _by_onednn(left):
         return onednn_product(left, right, bias)
     if dtype != left.dtype and bias is None and not left.is_cpu:
+        if left.is_cuda and not has_bf16(left.device):  # such a card, a T4 for one, has no `out_dtype`
+            return left.to(dtype) @ right.to(dtype)
         return torch.mm(left, right, out_dtype=dtype)
     return (left @ right if bias is None else torch.addmm(bias, left, right)).to(dtype)
 

@@ -6,11 +6,10 @@ from functools import cache
 
 import numpy as np
 
-from capprov.attribution.trial import has_bf16
 from capprov.graph import Facts
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import NotBuilt
-from capprov.models.loading import device
+from capprov.models.loading import device, has_bf16
 from capprov.stages.precision import AutoPrecision, describe_choice
 from capprov.study.attribution import Precision, PrecisionSetting
 

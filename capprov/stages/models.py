@@ -19,7 +19,7 @@ from capprov.messages import CapprovError, console
 from capprov.models.fetching import fetch_weights
 from capprov.models.flops import ModelSize
 from capprov.models.folders import remembering_digests
-from capprov.models.loading import load_model, load_tokenizer, release_model, weightless_model
+from capprov.models.loading import device, load_model, load_tokenizer, release_model, weightless_model
 from capprov.models.pins import ModelPin, pin_model
 from capprov.schemas import column, count, table, text
 from capprov.stages.example import ExampleInputs
@@ -139,10 +139,6 @@ class _ModelCheck(Stage):
     method = Setting(STUDY.attribution.method)
     engine = Setting(STUDY.attribution.engine)
     max_tokens = Setting(STUDY.attribution.max_tokens)
-    max_query_tokens = Setting(STUDY.attribution.max_query_tokens)
-    projections = Setting(STUDY.attribution.projections)
-    projection_dim = Setting(STUDY.attribution.projection_dim)
-    preconditioner = Setting(STUDY.attribution.preconditioner)
     trainer: Setting[TrainerSettings | None] = Setting(when_on(STUDY.unlearning).trainer)
 
     @stands_for(pins, trainer)
@@ -150,16 +146,6 @@ class _ModelCheck(Stage):
         models = {"documents": pinned_model(self.pins, "documents"), "queries": pinned_model(self.pins, "queries")}
         adapter = self.trainer and self.trainer.model_dump(include={"lora_modules", "gradient_checkpointing"})
         return {**models, "adapter": adapter} if adapter else models
-
-    @stands_for(max_query_tokens)
-    def _query_length(self) -> Recipe:
-        """A short limit that repeats `max_tokens` is checked with it."""
-        is_repeated = self.method == "kronecker" and self.max_query_tokens == self.max_tokens < 256
-        return {"max_query_tokens": None if is_repeated else self.max_query_tokens}
-
-    @stands_for(preconditioner)
-    def _fit(self) -> Recipe:
-        return {"preconditioner": self.preconditioner and self.preconditioner.model_copy(update={"keep": None})}
 
 
 class ModelShapes(_ModelCheck):
@@ -171,6 +157,21 @@ class ModelShapes(_ModelCheck):
 
     name = "model_shapes"
     tables = {"model_weights": MODEL_WEIGHTS}
+
+    max_query_tokens = Setting(STUDY.attribution.max_query_tokens)
+    projections = Setting(STUDY.attribution.projections)
+    projection_dim = Setting(STUDY.attribution.projection_dim)
+    preconditioner = Setting(STUDY.attribution.preconditioner)
+
+    @stands_for(max_query_tokens)
+    def _query_length(self) -> Recipe:
+        """A short limit that repeats `max_tokens` is checked with it."""
+        is_repeated = self.method == "kronecker" and self.max_query_tokens == self.max_tokens < 256
+        return {"max_query_tokens": None if is_repeated else self.max_query_tokens}
+
+    @stands_for(preconditioner)
+    def _fit(self) -> Recipe:
+        return {"preconditioner": self.preconditioner and self.preconditioner.model_copy(update={"keep": None})}
 
     def build(self, out: Path) -> Facts:
         from capprov.attribution.preflight import inspect_model, require_same_modules
@@ -227,10 +228,12 @@ class Preflight(_ModelCheck):
     precision = Setting(STUDY.attribution.precision, changes_result=False)
 
     @stands_for(shapes)
-    def _same_recipe(self) -> Recipe:
+    def _not_the_sizes(self) -> Recipe:
+        """The layers follow from the models and the method. The sizes of the sketch and its fit play no part."""
         return {}
 
     def build(self, out: Path) -> Facts:
+        self._require_room_for_exact_scores()
         for pin in dict.fromkeys(pinned_model(self.pins, role) for role in ("queries", "documents")):
             if pin.has_adapter:
                 console.print(f"The adapter in {pin.name} is merged into the weights of {pin.root.name}.")
@@ -246,6 +249,17 @@ class Preflight(_ModelCheck):
             out, model_modules=[{"module": one.name, **asdict(one)} for one in scored_modules(self.shapes)]
         )
         return facts
+
+    def _require_room_for_exact_scores(self) -> None:
+        """They come after all scoring, which is too late to find out."""
+        import torch
+
+        from capprov.attribution.exact import require_room
+
+        if self.method != "trackstar" and device().type == "cuda":
+            weights = sum(self.shapes.table("model_weights")["weights"].to_pylist())
+            memory = torch.cuda.get_device_properties(device()).total_memory
+            require_room(weights, scored_modules(self.shapes), self.precision == "bf16", memory)
 
     def _fault(self, pin: ModelPin, precision: Precision, engine: str | None = None) -> str | None:
         from capprov.attribution.batch_trial import batching_fault

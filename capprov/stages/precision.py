@@ -11,14 +11,13 @@ from capprov.attribution.trial import (
     bf16_agreement,
     choose_precision,
     device_name,
-    has_bf16,
     too_small_for_bf16,
     trial_examples,
     trial_settings,
 )
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, stands_for
 from capprov.messages import console
-from capprov.models.loading import device, load_model, load_tokenizer
+from capprov.models.loading import device, has_bf16, load_model, load_tokenizer
 from capprov.models.pins import ModelPin
 from capprov.schemas import real, table, text
 from capprov.stages.models import ModelPins, ModelShapes, Preflight, model_size, pinned_model

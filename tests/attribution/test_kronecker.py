@@ -11,8 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, Olmo3Config
 
 from capprov import CapprovError, open_study
 from capprov.attribution import kronecker
+from capprov.attribution.exact import require_room
 from capprov.attribution.library import create_module_projection_matrix
-from capprov.attribution.modules import modules_for
+from capprov.attribution.modules import Module, modules_for
 from capprov.models.loading import load_fresh_model, load_tokenizer, release_model
 from capprov.models.pins import pin_model
 from capprov.models.tokens import Example, encode_query
@@ -259,3 +260,12 @@ def test_the_plan_gives_what_it_stores_and_holds(tmp_path, tiny_model):
     Olmo3Config(vocab_size=100_278).save_pretrained(large)
     notes = " ".join(plan_study(study(tmp_path, large, {"projections": 4}), tflops=1).notes)
     assert "whitened_projections holds 4.1 GB" in notes and "exact_scores holds 16 GB" in notes
+
+
+def test_a_7b_model_is_refused_on_40_gb_in_fp32_but_not_in_bf16_or_on_80():
+    widths = {"self_attn.o_proj": 4096, "mlp.down_proj": 11008}
+    layers = [Module(f"layers.{at}.{name}", 4096, inputs) for at in range(32) for name, inputs in widths.items()]
+    with pytest.raises(CapprovError, match=r"need 4\d GB, and this GPU has 40 GB.* attribution.precision: bf16"):
+        require_room(7_300_000_000, layers, False, 40 * 10**9)
+    require_room(7_300_000_000, layers, True, 40 * 10**9)
+    require_room(7_300_000_000, layers, False, 80 * 10**9)

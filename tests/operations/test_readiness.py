@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 from filelock import FileLock
@@ -13,7 +14,7 @@ from operations_support import quick_example, require
 from support import corpus_rows, write_jsonl, write_study
 
 from capprov import CapprovError, open_study
-from capprov.models.drivers import driver_version, no_gpu_message
+from capprov.models.drivers import driver_version, no_gpu_message, refuse_old_driver
 from capprov.operations.machine_checks import check_inputs, check_store, check_volume
 from capprov.store import Store
 from capprov.study import load_study
@@ -85,18 +86,18 @@ print(json.dumps(c.findings(s.deployed_study(), pathlib.Path("no lock"), ["input
         assert findings() == [["4 inputs can be read"], []]
 
 
-@pytest.mark.parametrize(("version", "cause"), [("570.172.08", "needs 580 or later"), ("580.65.06", "CUDA build")])
-def test_an_old_driver_is_named(tmp_path, version, cause):
+@pytest.mark.parametrize(("version", "is_old"), [("570.172.08", True), ("580.65.06", False)])
+def test_an_old_driver_is_named(tmp_path, version, is_old):
     source = f"""#include <cstdio>
     extern "C" int nvmlInit_v2() {{ return 0; }}
     extern "C" int nvmlSystemGetDriverVersion(char *to, unsigned most) {{ snprintf(to, most, "{version}"); return 0; }}
     """
     library = str(tmp_path / "nvml.so")
-    assert "no NVIDIA driver" in no_gpu_message(driver_version(library))
+    assert "no NVIDIA driver" in no_gpu_message(driver_version(f"{library}.absent"))
     subprocess.run([require("g++"), "-shared", "-fPIC", "-xc++", "-", "-o", library], input=source.encode(), check=True)
-    message = no_gpu_message(driver_version(library))
-    assert version in message
-    assert cause in message
+    assert version in no_gpu_message(driver_version(library))
+    with pytest.raises(CapprovError, match=f"driver {version}.* needs 580") if is_old else nullcontext():
+        refuse_old_driver(library)
 
 
 _OTHERS = "2 node(s) didn't match Pod's node affinity/selector"
