@@ -22,8 +22,9 @@ lint: .venv/installed-dev
 test: .venv/installed-dev
 	$(PYTEST) --numprocesses 2 --dist loadfile
 
+# The tests of the UI mostly wait for its daemon, so a third process keeps both cores busy.
 test-slow: .venv/installed-dev
-	$(PYTEST) -m slow --numprocesses 2 --dist loadfile
+	$(PYTEST) -m slow --numprocesses 3 --dist loadfile
 
 test-cluster: .venv/installed-dev
 	$(PYTEST) -m cluster
