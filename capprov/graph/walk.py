@@ -12,8 +12,8 @@ from capprov.messages import CapprovError, console
 from capprov.store.migration import ChangedDefaults
 
 _MOST_TRIES = 3
-StageListener = Callable[[str, list[Built], float], None]
-"""Hears of a stage that has ended: its name, its outputs and the seconds that it took."""
+StageListener = Callable[[Graph, str, list[Built], float], None]
+"""Hears of a stage that has ended: the graph, its name, its outputs and the seconds that it took."""
 
 
 @dataclass
@@ -119,7 +119,7 @@ class Walk:
         outputs = [Built(done[key], done[key].fingerprint not in self._made) for key in keys if key in done]
         self.result.outputs[name] = outputs
         if self.listener:
-            self.listener(name, outputs, time.monotonic() - start)
+            self.listener(graph, name, outputs, time.monotonic() - start)
         if len(outputs) == len(keys):
             self._run_checks(name)
 

@@ -19,7 +19,7 @@ from capprov.study.loading import StudyFile, StudySource
 
 DEFAULT_ROOT = ".capprov"
 _GROUPS = [
-    "example", "models", "precision", "corpus", "evaluation", "attribution", "analysis", "mixing", "unlearning",
+    "example", "corpus", "models", "precision", "evaluation", "attribution", "analysis", "mixing", "unlearning",
     "report",
 ]  # fmt: skip
 
@@ -30,7 +30,10 @@ def group_of(stage: type[Stage]) -> str:
 
 @cache
 def all_stages() -> list[type[Stage]]:
-    """Stages that only look at the inputs come first, so that a mistake shows before any long work."""
+    """Stages that only look at the inputs come first, so that a mistake shows before any long work.
+
+    The corpus comes next, since the forecast needs no weights of a model.
+    """
     stages = [
         value
         for module in pkgutil.walk_packages(__path__, f"{__name__}.")

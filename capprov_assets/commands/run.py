@@ -46,9 +46,11 @@ def run(
 
 
 def run_locally(pipeline: Pipeline, until: str | None = None) -> WalkResult:
-    """Builds what is missing in this process, and then tells the Dagster instance beside the store."""
+    """Builds what is missing in this process, and tells the Dagster instance beside the store what is new."""
     with explaining_full_disk(pipeline.store.root):
         result = Walk(pipeline, listener=print_stage).build(until)
+        if not result.failures and all(built.reused for own in result.outputs.values() for built in own):
+            return result  # importing Dagster would take longer than all the rest, and the UI looks for itself
         from capprov_assets.records import StudySurvey
         from capprov_resources.instance import open_instance
 

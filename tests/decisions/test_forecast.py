@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from decisions_support import FORMATS, MIXTURES, TOPICS, command, documents, without_model, words_of
+from decisions_support import FORMATS, MIXTURES, TOPICS, command, documents, planted_study, without_model, words_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import write_jsonl
@@ -199,3 +199,10 @@ def test_a_run_that_is_left_out_does_not_predict_itself():
 def test_the_census_is_bounded_and_keeps_small_bins_whole(tokens, most):
     shares = census_shares(tokens := np.array(tokens), most)
     assert min(tokens.sum(), most) / 2 <= shares @ tokens <= most and (shares[tokens <= most / len(tokens)] == 1).all()
+
+
+def test_a_run_prints_the_ranking_by_words_before_it_tries_the_model(tmp_path, tiny_model):
+    pipeline = planted_study(tmp_path, tiny_model)
+    assert pipeline.order().index("word_counts") < pipeline.order().index("preflight")
+    said = command("run", pipeline, "--until", "forecast").stderr
+    assert re.search(r"alpha +rivers, .*\n +beta +gardens, ", said, re.IGNORECASE)
