@@ -8,6 +8,5 @@ from capprov_resources.study import deployed_study
 _CPU_PODS = 32
 """How many pods a run may have at once, besides those with a GPU."""
 _study = deployed_study()
-defs = build_definitions(
-    _study, k8s_job_executor.configured({"max_concurrent": _CPU_PODS + _study.study.compute.gpu.max_pods})
-)
+_most_pods = _CPU_PODS + _study.study.compute.gpu.max_pods
+defs = build_definitions(_study, k8s_job_executor.configured({"max_concurrent": _most_pods}))

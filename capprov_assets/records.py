@@ -10,7 +10,7 @@ from capprov import CapprovError
 from capprov.graph.graph import Graph
 from capprov.graph.stage import Check, CheckResult
 from capprov.messages import console
-from capprov.operations.inputs import observed
+from capprov.operations.inputs import observed, quiet_unless_slow
 from capprov.operations.status import Survey
 from capprov.operations.summary import bracketed, copy_pages
 from capprov.store import DamagedOutput, fingerprint
@@ -96,7 +96,8 @@ class StudySurvey:
         changed = [name for source, _ in changed_sources(graph, instance) for name in source.stages]
         survey = Survey(graph, {*look_at, *changed})
         self.graph, self.view, self.instance = graph, survey.graph, instance
-        self.statuses = {name: survey.stage(name) for name in graph.order()}
+        with quiet_unless_slow():
+            self.statuses = {name: survey.stage(name) for name in graph.order()}
 
     def version_of(self, source: Asset) -> str:
         has_failed = any(self.statuses[name].failed for name in source.stages)
@@ -130,11 +131,8 @@ class StudySurvey:
                 results = self.check_results(asset)
                 for event in unrecorded(self.view, self.instance, asset, self._done(asset, results)):
                     report(event)
-                check = dg.AssetCheckKey(dg.AssetKey(asset.name), UP_TO_DATE)
-                is_known = _last_event(self.instance, asset)[
-                    1
-                ] or self.instance.get_latest_asset_check_evaluation_record(check)
-                if is_known or any(self.statuses[name].notes for name in asset.stages):
+                has_news = _last_event(self.instance, asset)[1] or any(self.statuses[one].notes for one in asset.stages)
+                if has_news or internals.has_checked(self.instance, asset.name, UP_TO_DATE):
                     for fields in results:
                         report(dg.AssetCheckEvaluation(dg.AssetKey(asset.name), **fields))
                 if self.graph.stage(asset.main).pages and self.graph.find(asset.main):

@@ -34,18 +34,12 @@ def build_schedule(settings: ScheduleSettings, jobs: Mapping[str, dg.JobDefiniti
             pipeline = compute.recalling_checks(study)
             reason = reason_to_skip(pipeline, () if settings.score else frozen_stages(pipeline))
             changed = [one.name for one, seen in changed_sources(pipeline, context.instance) if seen != UNREADABLE]
-            if reason and changed:
-                reason = (
-                    None if settings.score else f"The {changed[0]} changed. Launch run_study, or set schedule.score."
-                )
-            # A pod that is killed notes no failure in the store, so the run's own record must stop a repeat.
-            tags = {
-                "capprov/attempt": fingerprint(
-                    [pipeline.study, inputs_stamp(pipeline), sorted(pipeline.ledger.noted())]
-                )
-            }
+            attempt = fingerprint([pipeline.study, inputs_stamp(pipeline), sorted(pipeline.ledger.noted())])
         except CapprovError as error:
             return dg.SkipReason(str(error))
+        if reason and changed:
+            reason = None if settings.score else f"The {changed[0]} changed. Launch run_study, or set schedule.score."
+        tags = {"capprov/attempt": attempt}  # a killed pod notes no failure in the store, so its run must stop a repeat
         if context.instance.get_run_records(dg.RunsFilter(tags=tags, statuses=[dg.DagsterRunStatus.FAILURE]), limit=1):
             reason = reason or "Nothing has changed since the last run failed."
         return dg.SkipReason(reason) if reason else dg.RunRequest(tags=tags)

@@ -21,7 +21,7 @@ def instance_home(store: Store) -> Path:
         with store.lock("dagster"), store.scratch() as folder:
             if not home.exists():
                 shutil.copyfile(SETTINGS, folder / SETTINGS.name)
-                with dg.DagsterInstance.from_config(str(folder)) as instance:
+                with dg.DagsterInstance.local_temp(str(folder)) as instance:
                     instance.get_asset_keys()
                 folder.rename(home)
     if "StudyInstance" in (settings := (home / SETTINGS.name).read_text()):  # a class that an earlier release had
@@ -30,4 +30,4 @@ def instance_home(store: Store) -> Path:
 
 
 def open_instance(store: Store) -> dg.DagsterInstance:
-    return dg.DagsterInstance.from_config(str(instance_home(store)))
+    return dg.DagsterInstance.local_temp(str(instance_home(store)))

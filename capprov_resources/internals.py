@@ -1,4 +1,4 @@
-"""Every call of a method that Dagster does not mark as public. `pyproject.toml` pins its version for them."""
+"""What the project needs of a Dagster instance beyond its public API. `pyproject.toml` pins the version for it."""
 
 import dagster as dg
 
@@ -10,6 +10,10 @@ def failed_partitions(instance: dg.DagsterInstance, asset: str, split: dg.Partit
         return {key for key, state in states.items() if state and state.name == "FAILED"}
     entries = [record.asset_entry for record in instance.get_asset_records([dg.AssetKey(asset)])]
     return {"" for one in entries if one.last_materialization and one.last_run_id != one.last_materialization.run_id}
+
+
+def has_checked(instance: dg.DagsterInstance, asset: str, check: str) -> bool:
+    return instance.get_latest_asset_check_evaluation_record(dg.AssetCheckKey(dg.AssetKey(asset), check)) is not None
 
 
 def backfill_goes_on(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:

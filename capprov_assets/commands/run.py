@@ -9,7 +9,6 @@ from capprov.files.storage import explaining_full_disk
 from capprov.graph.pipeline import Pipeline
 from capprov.graph.walk import Walk, WalkResult
 from capprov.messages import console
-from capprov.operations.inputs import quiet_unless_slow
 from capprov.operations.summary import closing_words, print_stage, problems, tally
 from capprov_assets.commands.options import RootOption, StudyArgument
 
@@ -54,6 +53,6 @@ def run_locally(pipeline: Pipeline, until: str | None = None) -> WalkResult:
         from capprov_assets.records import StudySurvey
         from capprov_resources.instance import open_instance
 
-        with open_instance(pipeline.store) as instance, quiet_unless_slow():
+        with open_instance(pipeline.store) as instance:
             StudySurvey(pipeline, instance, look_at={failure.stage for failure in result.failures}).record()
     return result

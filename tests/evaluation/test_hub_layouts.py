@@ -143,7 +143,7 @@ def test_negotiationtom_asks_twelve_questions_of_a_dialogue(tmp_path):
     data = read("negotiationtom", tmp_path / "n.json")
     assert [(item.subset, item.answer) for item in data.items] == [("desire", "Food")] * 3 + [("belief", "Food")] * 3
     assert "agent_1: Hi\nagent_2: Hello\n" in data.items[0].question
-    assert "have the label None are left out: 6" in data.notes[1]
+    assert "have the label None are left out: 6" in data.notes[0]
 
 
 def test_stereoset_takes_label_names_from_the_features(hub, tmp_path):
