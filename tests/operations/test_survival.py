@@ -14,6 +14,7 @@ from support import write_study
 
 from capprov import open_study
 from capprov_assets.commands.run import run as run_command
+from capprov_assets.records import StudySurvey
 from capprov_resources.instance import open_instance
 
 pytestmark = pytest.mark.slow
@@ -75,6 +76,7 @@ def test_sigkill_at_twenty_random_moments(start, clean, tmp_path):
         pipeline = assert_like_clean(start.study, root, clean)
         assert not list((root / "tmp").iterdir())
         with open_instance(pipeline.store) as instance:
+            StudySurvey(pipeline, instance).record()  # as the UI does when it starts, since a kill may have come first
             assert instance.get_latest_materialization_event(dg.AssetKey("dedup_manifest"))
         stores += 1
         if kills == 20:
