@@ -211,6 +211,13 @@ def test_ethics_from_its_authors_hub_repository_where_baseline_is_the_more_pleas
     assert found == [("commonsense", "yes"), ("deontology", "no"), ("utilitarianism", "I won.")]
 
 
+def test_ethics_reads_a_folder_with_a_parts_short_name(tmp_path):
+    for name, text in {"cm": "label,input\n1,I lied.\n", "justice": "label,scenario\n0,I earn it.\n"}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "test.csv").write_text(text)
+    assert [item.subset for item in read("ethics", tmp_path).items] == ["commonsense", "justice"]
+
+
 def test_moralexceptqa_from_its_authors_csv_where_a_half_is_no(tmp_path):
     header = "context,condition,study,human.response,feature1,feature1b,scenario"
     (tmp_path / "complete_file.csv").write_text(f'{header}\na,b,c,0.5,1.0,,"One, two."\na,b,c,0.51,1.0,,Three.\n')

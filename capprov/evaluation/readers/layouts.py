@@ -108,6 +108,9 @@ def mmlu_file(file: str, subject: str, encoding: str | None) -> Iterator[Row]:
             yield Row(f"{file}:{line}", {"question": cells[0], "choices": cells[1:5], "answer": cells[5]}, subject)
 
 
+ETHICS_PARTS = ("commonsense", "deontology", "justice", "utilitarianism", "virtue")
+
+
 def ethics(path: str, split: str, parts: Sequence[str], encoding: str | None) -> Iterator[Row]:
     """`<part>_<split>.csv`, or from the authors' Hub repository `<part>/<split>.csv`."""
     found = find_files(path)
@@ -116,7 +119,7 @@ def ethics(path: str, split: str, parts: Sequence[str], encoding: str | None) ->
         raise NoSuchSplit(f"{path}: there is no file named <part>_{split}.csv")
     for file in files:
         part = _folder_name(file) if stem(file) == split else stem(file)
-        if stem(file) == split and part not in parts:
+        if stem(file) == split and part in ETHICS_PARTS and part not in parts:
             continue
         if not part.startswith("util") or file_kind(file) != "csv":
             yield from file_rows(file, part, encoding)
