@@ -15,8 +15,6 @@ from capprov_assets.steps import Steps
 from capprov_resources import ComputeResource, StudyResource
 from capprov_resources.pods import op_options
 
-RESULT = "result"
-"""The metadata that holds what `capprov run` prints on stdout."""
 _PARTITION_TAGS = ("dagster/partition", "dagster/asset_partition_range_start")
 
 
@@ -48,7 +46,7 @@ def finishing_op(steps: Steps, asset: Asset) -> dg.OpDefinition:
         words = "\n".join(closing_words(pipeline, complete))
         if not context.has_assets_def:
             yield from records.unrecorded(pipeline, context.instance, asset, asset.partitions or [""])
-            yield dg.Output(None, metadata={RESULT: words})
+            yield dg.Output(None, metadata={"result": words})  # which `capprov run --cluster` prints
         elif not asset.partitions or len(selection) != 1:  # each partition is already recorded, with its own metadata
             version = dg.DataVersion(records.data_version(pipeline, asset, chosen))
             yield dg.Output(None, metadata=asset_metadata(pipeline, asset, chosen), data_version=version)

@@ -14,8 +14,8 @@ from capprov_resources.pods import op_options
 
 
 def build_jobs(steps: Steps, finishers: Mapping[str, dg.OpDefinition]) -> dict[str, dg.JobDefinition]:
-    pipeline, pods = steps.pipeline, steps.pipeline.study.compute
-    analyses = [name for name in pipeline.stages if name not in frozen_stages(pipeline)]
+    pipeline, pods, frozen = steps.pipeline, steps.pipeline.study.compute, frozen_stages(steps.pipeline)
+    analyses = [name for name in pipeline.stages if name not in frozen]
     largest = max(analyses, key=lambda name: pods.pod(name, on_gpu=False).memory_bytes, default="")
 
     @dg.job

@@ -4,6 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from graphlib import TopologicalSorter
 
 import dagster as dg
@@ -36,8 +37,12 @@ class Asset:
             return graph.keys(stage)
         return [key for key in graph.keys(stage) if self.partition_of(key) in partitions]
 
+    @cached_property
+    def _partition_set(self) -> frozenset[str]:
+        return frozenset(self.partitions)
+
     def partition_of(self, key: str) -> str:
-        return key if key in self.partitions else key.rpartition("-")[0]
+        return key if key in self._partition_set else key.rpartition("-")[0]
 
 
 def lay_out(graph: Graph) -> dict[str, Asset]:

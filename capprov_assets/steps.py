@@ -79,8 +79,8 @@ class Steps:
             if obstacle := next(filter(None, (planner.obstacle(name, key) for key in keys)), None):
                 raise self._refusal(obstacle)
             todo = [key for key in keys if stage.observes or not pipeline.find(name, key)]
-            if asset := self._partitioned(name):
-                log_partitions(context, pipeline, asset, context.partition_keys if context.has_assets_def else [])
+            if context.has_assets_def and (asset := self._partitioned(name)):
+                log_partitions(context, pipeline, asset, context.partition_keys)
             for number, start in enumerate(range(0, len(todo), most), 1):
                 label = re.sub(r"\W", "_", f"{number}_{todo[start]}").rstrip("_")
                 yield dg.DynamicOutput(todo[start : start + most], label)

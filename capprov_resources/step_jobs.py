@@ -31,11 +31,8 @@ def tend_step_jobs(instance: dg.DagsterInstance, told: dict[str, str]) -> dict[s
             delete_job(name, namespace)
         elif datetime.now(UTC) - job.metadata.creation_timestamp > _PATIENCE and (wait := why_waiting(name, namespace)):
             states[name] = wait.outlook.name
-            news = (
-                f"{wait.outlook.value}. {wait.reason}"
-                if wait.outlook.name != told.get(name, Outlook.STARTING.name)
-                else ""
-            )
+            if states[name] != told.get(name, Outlook.STARTING.name):
+                news = f"{wait.outlook.value}. {wait.reason}"
         if run and news:
             tell_run(instance, run, f"The pod of the step {labels['dagster/op']} {news}")
     return states

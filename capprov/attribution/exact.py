@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from capprov.attribution.hooked import factors
-from capprov.attribution.kronecker import Whitening, module_weight, whitened_sides
+from capprov.attribution.kronecker import Whitening, module_weight, whitening_bytes
 from capprov.attribution.modules import Module
 from capprov.messages import CapprovError
 from capprov.models.memory import upload
@@ -24,8 +23,7 @@ _WORKING_BYTES = 4e9
 
 def require_room(weights: int, modules: Sequence[Module], in_bf16: bool, memory: int) -> None:
     """Refuses a GPU that cannot hold the model, the whitening and one whole query gradient."""
-    whitening = sum(prod(shape) for _, shapes in whitened_sides(modules) for shape in shapes)
-    beside = 4 * (whitening + sum(module.inputs * module.outputs for module in modules)) + _WORKING_BYTES
+    beside = whitening_bytes(modules) + 4 * sum(module.inputs * module.outputs for module in modules) + _WORKING_BYTES
     if (needed := (2 if in_bf16 else 4) * weights + beside) > memory:
         smaller = ", or set attribution.precision: bf16" if 2 * weights + beside <= memory else ""
         raise CapprovError(

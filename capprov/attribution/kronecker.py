@@ -7,6 +7,7 @@ what it did. TrackStar whitens after the sketch, when the directions that tell d
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -52,6 +53,11 @@ def whitened_sides(modules: Sequence[Module]) -> Iterator[tuple[str, list[tuple[
         elif not module.makes_values:
             yield f"left.{slot}", _blocks(module.outputs)
         yield f"right.{slot}", _blocks(module.inputs)
+
+
+def whitening_bytes(modules: Sequence[Module]) -> int:
+    """The size of all factors' blocks, in fp32."""
+    return 4 * sum(prod(shape) for _, shapes in whitened_sides(modules) for shape in shapes)
 
 
 def _blocks(width: int) -> list[tuple[int, ...]]:

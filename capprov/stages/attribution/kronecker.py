@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import chain
-from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -127,11 +126,10 @@ class Kronecker(Method):
         return query_metric(self.name, scored_modules(self.shapes), device)
 
     def fits(self, corpus_rows: float, sketch: Sketch, modules: list[Module]) -> Iterator[Fit]:
-        from capprov.attribution.kronecker import whitened_sides
+        from capprov.attribution.kronecker import whitening_bytes
 
-        factors = 4 * sum(prod(shape) for _, shapes in whitened_sides(modules) for shape in shapes)
         widths = sum(module.inputs + module.outputs for module in modules)
-        both = factors + 4 * widths * sketch.projections * sketch.side(modules)
+        both = whitening_bytes(modules) + 4 * widths * sketch.projections * sketch.side(modules)
         yield Fit(WhitenedProjections.name, 1, both, both, round(min(self.docs, corpus_rows)))
 
 
