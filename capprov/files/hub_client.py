@@ -22,8 +22,6 @@ DROPPED = (httpx2.ReadError, httpx2.WriteError, httpx2.ReadTimeout, httpx2.Remot
 _BACKOFF: dict[str, Any] = {"max_wait_time": 30, "retry_on_exceptions": DROPPED}
 _SILENT_SECONDS = 60
 """How long a read waits for an answer where the library sets no limit, as for a listing."""
-_SPARED_SHARE = 0.1
-"""Of the quota, for the requests that other pods make before they too hear that it is nearly spent."""
 _in_backoff = ContextVar("in_backoff", default=False)
 
 
@@ -36,34 +34,14 @@ def _say(message: str) -> None:
     _say_once(message, int(time.monotonic() // 60))
 
 
-class _Quota:
-    """The Hub counts the requests of all pods, and says in each answer how many are left, and for how long."""
-
-    def __init__(self) -> None:
-        self._spent_until: dict[tuple[str, bool], float] = {}
-
-    @staticmethod
-    def _kind(request: httpx2.Request) -> tuple[str, bool]:
-        return request.url.host, "/resolve/" in request.url.path
-
-    def wait(self, request: httpx2.Request) -> None:
-        if (seconds := self._spent_until.get(self._kind(request), 0) - time.monotonic()) > 0:
-            _say("The Hub's quota of requests is nearly spent. Waiting for it to be renewed.")
-            time.sleep(seconds)
-
-    def note(self, response: httpx2.Response) -> None:
-        from huggingface_hub.utils import parse_ratelimit_headers
-
-        if response.headers.get("X-Error-Code") == "EgressLimitReached":
-            raise CapprovError("this account has spent its download allowance on the Hugging Face Hub")
-        if response.status_code == 429:
-            _say("The Hub is limiting requests (429). Waiting. A token in HF_TOKEN has a larger quota.")
-        elif response.status_code >= 500:
-            _say(f"{response.request.url.host} answers with the error {response.status_code}.")
-        elif (left := parse_ratelimit_headers(response.headers)) and left.remaining <= _SPARED_SHARE * (
-            left.limit or 0
-        ):
-            self._spent_until[self._kind(response.request)] = time.monotonic() + left.reset_in_seconds + 1
+def _explain(response: httpx2.Response) -> None:
+    """Says why the library waits, and stops it where waiting cannot help."""
+    if response.headers.get("X-Error-Code") == "EgressLimitReached":
+        raise CapprovError("this account has spent its download allowance on the Hugging Face Hub")
+    if response.status_code == 429:
+        _say("The Hub is limiting requests (429). Waiting. A token in HF_TOKEN has a larger quota.")
+    elif response.status_code >= 500:
+        _say(f"{response.request.url.host} answers with the error {response.status_code}.")
 
 
 @contextmanager
@@ -126,9 +104,6 @@ def use_patient_client() -> None:
     quiet_libraries()
     from huggingface_hub import get_session, set_client_factory
 
-    usual, quota = get_session(), _Quota()
-    hooks: dict[str, list[Any]] = {
-        "request": [*usual.event_hooks["request"], quota.wait],
-        "response": [*usual.event_hooks["response"], quota.note],
-    }
+    usual = get_session()
+    hooks = usual.event_hooks | {"response": [*usual.event_hooks["response"], _explain]}
     set_client_factory(partial(_PatientClient, event_hooks=hooks, follow_redirects=True, timeout=usual.timeout))

@@ -93,14 +93,15 @@ def test_a_lost_connection_passes_through_the_parquet_reader(hub, rows, good_req
     assert hub.python(READ, 0, "a.parquet").startswith("Unreachable hf://datasets/o/c/a.parquet: the connection keeps")
 
 
-def test_processes_together_stay_within_the_quota(hub, rows):
+def test_processes_that_spend_the_quota_wait_until_it_is_renewed(hub, rows):
     write_rows(hub.folder / "a.jsonl", rows[:1])
     hub.quota = 40, 3
     readers = [hub.start(READ, 0, *["a.jsonl"] * 30) for _ in range(3)]
     printed = [reader.communicate() for reader in readers]
     assert [out.split() for out, _ in printed] == [[digest(rows[:1])] * 30] * 3
-    assert (len(hub.requests), hub.refused) == (90, 0)
-    assert any("quota of requests is nearly spent" in errors for _, errors in printed)
+    assert len(hub.requests) - hub.refused == 90
+    assert 0 < hub.refused <= 2 * len(readers)  # each asks once in a window that is spent
+    assert any("limiting requests" in errors for _, errors in printed)
 
 
 LIST = """
