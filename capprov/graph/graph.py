@@ -20,6 +20,7 @@ from capprov.messages import (
     WiringError,
     console,
     describe_error,
+    progress,
     quiet_libraries,
     raise_if_interrupted,
     suggest,
@@ -199,7 +200,8 @@ class Graph:
         if not self.runs_checks:
             raise CapprovError(f"the check {check.name} of {name} has not run. Materialize {name}.")
         try:
-            result = check.test(stage)
+            with progress(f"Checking {name}"):
+                result = check.test(stage)
         except CapprovError:
             raise
         except Exception as error:

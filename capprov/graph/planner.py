@@ -2,7 +2,6 @@
 
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -83,7 +82,7 @@ class Planner:
     def build_each(self, name: str, keys: list[str], build: Callable[[str], _Result]) -> Iterator[_Result | Failure]:
         """Calls `build` for each key in turn. One that fails, or is not ready, does not stop the rest."""
         crashed, full_disk = False, ""
-        with progress(name, len(keys), "partitions") if len(keys) > 1 else nullcontext(lambda _: None) as advance:
+        with progress(name, len(keys) if len(keys) > 1 else None, "partitions") as advance:
             for key in keys:
                 result: _Result | Failure = Failure(name, key, full_disk)
                 try:

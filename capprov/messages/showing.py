@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -10,17 +11,18 @@ from datetime import timedelta
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 Advance = Callable[[float], None]
 """Adds an amount to a progress bar."""
 
 _Item = TypeVar("_Item")
-_LOG_EVERY_SECONDS = 15
+_LOG_EVERY_SECONDS = 10
 _bars = Progress(
     TextColumn("{task.description}", markup=False),
     BarColumn(),
+    TimeElapsedColumn(),
     TextColumn("{task.fields[status]}", markup=False),
     console=console,
     transient=True,
@@ -37,28 +39,32 @@ def _status(done: float, total: float | None, unit: str, seconds: float) -> str:
     return f"{done:,.0f}/{total:,.0f} {unit}, {speed}, {left} left"
 
 
+def _log_until(over: threading.Event) -> None:
+    """Says what the innermost bar would show. It has a thread of its own, so a step that counts nothing speaks too."""
+    while not over.wait(_LOG_EVERY_SECONDS):
+        for task in _bars.tasks[-1:]:
+            console.print(f"{task.description}: {task.fields['status'] or f'working, {task.elapsed:.0f} s so far'}")
+
+
 @contextmanager
-def progress(title: str, total: float | None, unit: str) -> Iterator[Advance]:
-    """Gives `advance(amount)`. Draws a bar on a terminal, and prints a line now and then anywhere else."""
-    start = logged = time.monotonic()
-    done = 0.0
+def progress(title: str, total: float | None = None, unit: str = "") -> Iterator[Advance]:
+    """Gives `advance(amount)`. Draws a bar on a terminal, and prints a line every few seconds anywhere else."""
+    start, done, over = time.monotonic(), 0.0, threading.Event()
     task = _bars.add_task(title, total=total, status="")
     if console.is_terminal:
         _bars.start()
+    elif len(_bars.tasks) == 1:
+        threading.Thread(target=_log_until, args=[over], daemon=True).start()
 
     def advance(amount: float) -> None:
-        nonlocal done, logged
+        nonlocal done
         done += amount
-        now = time.monotonic()
-        status = _status(done, total, unit, now - start)
-        _bars.update(task, completed=done, status=status)
-        if not console.is_terminal and now - logged >= _LOG_EVERY_SECONDS:
-            logged = now
-            console.print(f"{title}: {status}")
+        _bars.update(task, completed=done, status=_status(done, total, unit, time.monotonic() - start))
 
     try:
         yield advance
     finally:
+        over.set()
         _bars.remove_task(task)
         if console.is_terminal and not _bars.tasks:
             _bars.stop()

@@ -8,7 +8,7 @@ from capprov import CapprovError, open_study
 from capprov.files.storage import explaining_full_disk
 from capprov.graph.pipeline import Pipeline
 from capprov.graph.walk import Walk, WalkResult
-from capprov.messages import console
+from capprov.messages import console, progress
 from capprov.operations.summary import closing_words, print_stage, problems, tally
 from capprov_assets.commands.options import RootOption, StudyArgument
 
@@ -50,9 +50,10 @@ def run_locally(pipeline: Pipeline, until: str | None = None) -> WalkResult:
         result = Walk(pipeline, listener=print_stage).build(until)
         if not result.failures and all(built.reused for own in result.outputs.values() for built in own):
             return result  # importing Dagster would take longer than all the rest, and the UI looks for itself
-        from capprov_assets.records import StudySurvey
-        from capprov_resources.instance import open_instance
+        with progress("Recording the run for the UI"):
+            from capprov_assets.records import StudySurvey
+            from capprov_resources.instance import open_instance
 
-        with open_instance(pipeline.store) as instance:
-            StudySurvey(pipeline, instance, look_at={failure.stage for failure in result.failures}).record()
+            with open_instance(pipeline.store) as instance:
+                StudySurvey(pipeline, instance, look_at={failure.stage for failure in result.failures}).record()
     return result
