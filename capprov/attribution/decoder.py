@@ -92,8 +92,9 @@ class _PackedBatch:
 
     def _linear(self, layers: tuple[nn.Linear, ...], inputs: Tensor) -> tuple[list[Tensor], Callable[..., Tensor]]:
         """The outputs of layers that share one input, and a function from their gradients to that input's."""
-        rights = {}
-        if scored := [layer for layer in layers if layer in self.slots]:
+        scored = [layer for layer in layers if layer in self.slots]
+        rights = dict.fromkeys(scored, inputs)
+        if scored and self.factors.projections.count:
             # A thin product costs little more than reading its input, so the layers share one.
             if layers not in self.joined:
                 self.joined[layers] = torch.cat([self.factors.projections.right[self.slots[one]] for one in scored], 1)

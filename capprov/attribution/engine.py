@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from capprov.attribution.decoder import DecoderLoop
-from capprov.attribution.hooked import HookedLoop
-from capprov.attribution.modules import Module, linear_modules
+from capprov.attribution.hooked import FACTORS_HOLD, HookedLoop, factors
+from capprov.attribution.modules import HEAD, Module, linear_modules
 from capprov.attribution.projections import Projections
 from capprov.messages import CapprovError, console
 from capprov.models.batching import batches_by_length
@@ -135,16 +135,39 @@ def _fastest_loop(model: Any, projections: Projections) -> Loop:
     padded = HookedLoop(model, projections)
     if not can_pack(model):
         return padded
-    # The trial avoids the ends of the vocabulary: a run of special tokens has a gradient that bf16 rounding swamps.
-    middle = model.config.vocab_size // 2
-    trial = [Example([middle + i % middle for i in span]) for span in (range(16), range(16, 27))]
-    expected = padded(trial).flatten()
+    expected = padded(trial := _trial_examples(model))
     loops: dict[str, DecoderLoop | HookedLoop] = {"packed": HookedLoop(model, projections, pads=False)}
     if DecoderLoop.supports(model):
         loops = {"fast": DecoderLoop(model, projections)} | loops
-    for name, loop in loops.items():
-        agreement = F.cosine_similarity(loop(trial).flatten(), expected, dim=0)
-        if agreement >= (0.999 if model.dtype == torch.float32 else 0.9):
-            return loop
-        console.print(f"The {name} loop does not reproduce this model (cosine {agreement:.3f}); using a slower one.")
-    return padded
+    return next((loop for name, loop in loops.items() if _reproduces(model, name, loop(trial), expected)), padded)
+
+
+def whole_factors(model: Any, modules: list[Module]) -> Callable[[Sequence[Example]], list[tuple[Tensor, Tensor]]]:
+    """What gives `hooked.factors` of a batch the fastest. The fast loop never holds the head's output gradients."""
+    general = partial(factors, model, modules)
+    if not DecoderLoop.supports(model) or any(module.name == HEAD for module in modules):
+        return general
+    loop, token_bytes = DecoderLoop(model, Projections.none(modules)), bytes_per_token(model, FACTORS_HOLD, False)
+
+    def fast(batch: Sequence[Example]) -> list[tuple[Tensor, Tensor]]:
+        tokens = sum(len(example.ids) for example in batch)
+        if tokens_that_fit(model.device, token_bytes, tokens) < tokens:  # only the general loop can recompute
+            return general(batch)
+        return loop.factors(batch).by_example()
+
+    trial = _trial_examples(model)
+    found, expected = (torch.cat([left.flatten() for left, _ in way(trial)]) for way in (fast, general))
+    return fast if _reproduces(model, "fast", found, expected) else general
+
+
+def _trial_examples(model: Any) -> list[Example]:
+    """They avoid the ends of the vocabulary: a run of special tokens has a gradient that bf16 rounding swamps."""
+    middle = model.config.vocab_size // 2
+    return [Example([middle + i % middle for i in span]) for span in (range(16), range(16, 27))]
+
+
+def _reproduces(model: Any, loop: str, found: Tensor, expected: Tensor) -> bool:
+    agreement = float(F.cosine_similarity(found.flatten().float(), expected.flatten().float(), dim=0))
+    if not (agrees := agreement >= (0.999 if model.dtype == torch.float32 else 0.9)):
+        console.print(f"The {loop} loop does not reproduce this model (cosine {agreement:.3f}); using a slower one.")
+    return agrees

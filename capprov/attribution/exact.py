@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capprov.attribution.hooked import factors
+from capprov.attribution.engine import whole_factors
 from capprov.attribution.kronecker import Whitening, module_weight, whitening_bytes
 from capprov.attribution.modules import Module
 from capprov.messages import CapprovError
@@ -48,7 +48,7 @@ class _WhitenedGradients:
     ) -> None:
         """`total` is the sum of the queries' gradients, as [outputs, inputs] for each module."""
         self.model, self.modules, self.whitening, self.total = model, modules, whitening, total
-        self.normalize = normalize
+        self.normalize, self._whole = normalize, whole_factors(model, modules)
 
     def _factors(self, batch: Sequence[Example]) -> Iterator[tuple[Tensor, Tensor]]:
         """With `normalize`, scaled so that each example's whitened gradient in each module has unit length."""
@@ -59,7 +59,7 @@ class _WhitenedGradients:
             rows[at, : len(group)] = torch.arange(start, start := start + len(group))
             weights[at, 1 : len(group)], weights[at, 0] = -1 / max(len(group) - 1, 1), 1
         rows, weights = upload(rows, self.model.device), upload(weights, self.model.device)
-        waiting = deque(factors(self.model, self.modules, [example for group in groups for example in group]))
+        waiting = deque(self._whole([example for group in groups for example in group]))
         for slot in range(len(waiting)):
             left, right = waiting.popleft()  # so that a factor and its whitened copy are not both kept
             left = (self.whitening(f"left.{slot}", left)[rows] * weights[..., None, None]).flatten(1, 2)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from capprov.attribution.modules import HEAD, temperature_of
 from capprov.attribution.projections import Projections
@@ -26,7 +27,7 @@ class Factors:
 
     def add(self, slot: int, d_outputs: Tensor, right: Tensor, places: Tensor | None = None) -> None:
         """Without `places` there is a row for each token. A place of -1 is somewhere in the first example."""
-        left = product(d_outputs, self.projections.left[slot])
+        left = product(d_outputs, self.projections.left[slot]) if self.projections.count else d_outputs
         if places is None:
             self._uses[slot].append((left, right))
         else:
@@ -41,6 +42,14 @@ class Factors:
         for slot, left in zip(slots, lefts, strict=True):
             self._uses[slot].append((layout.spread(left.to(hidden.dtype)), layout.spread(self.right(slot, hidden))))
         return d_hidden
+
+    def by_example(self) -> list[tuple[Tensor, Tensor]]:
+        """Takes out the two factors of each module, which was used once, as [examples, tokens, width]."""
+        lengths, found = [length - 1 for length in self.layout.lengths], []
+        for own in self._uses:
+            left, right = (pad_sequence(list(side.split(lengths)), batch_first=True) for side in own.pop())
+            found.append((left, right))
+        return found
 
     def by_token(self, weights: Tensor) -> Tensor:
         """Each position's term of the sketch, dotted with `weights` [projections, modules, dim * dim]."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capprov.attribution.hooked import factors
+from capprov.attribution.engine import whole_factors
 from capprov.attribution.metric import Metric
 from capprov.attribution.modules import HEAD, Module
 from capprov.attribution.projections import Projections
@@ -96,7 +96,7 @@ class MomentLoop:
     holds = 2.5
 
     def __init__(self, model: Any, modules: list[Module]) -> None:
-        self.model, self.modules = model, modules
+        self.model, self.factors = model, whole_factors(model, modules)
         self.sides = {
             side: [torch.zeros(shape, device=model.device) for shape in shapes]
             for side, shapes in whitened_sides(modules)
@@ -108,7 +108,7 @@ class MomentLoop:
         lengths = upload([example.labelled for example in batch], self.model.device)
         sizes = []
         # Nothing is added until the activations are freed, since a batch that runs out of memory is tried again.
-        for slot, (left, right) in enumerate(factors(self.model, self.modules, batch)):
+        for slot, (left, right) in enumerate(self.factors(batch)):
             sizes.append(left.sum((1, 2)) + right.sum((1, 2)))
             # The left one is that of the summed loss, and padding has no gradient.
             for side, values, weights in (("left", left, lengths[:, None]), ("right", right, left.any(-1))):

@@ -28,7 +28,6 @@ from capprov.store import Checkpoints
 WINDOW = 256
 """Examples that are read, tokenised and sorted together."""
 _PART_BYTES = 2**24
-_STATE = "state.safetensors"
 
 
 Window = tuple[list[str], Sequence[Example]]
@@ -78,9 +77,13 @@ class GradientPass:
         windows: Iterable[Window],
         parts: Path | None = None,
         checkpoints: Checkpoints | None = None,
+        state: str = "state",
     ) -> dict[str, Any]:
-        """Keeps what `update` returns, a value per example, in the folder `parts`. Gives counts and the rate."""
-        self.parts, self.checkpoints = parts, checkpoints
+        """Keeps what `update` returns, a value per example, in the folder `parts`. Gives counts and the rate.
+
+        Passes that share their `checkpoints` each need their own name for the `state`.
+        """
+        self.parts, self.checkpoints, self._state = parts, checkpoints, f"{state}.safetensors"
         if self.parts:
             self.parts.mkdir(parents=True, exist_ok=True)
         self._restore()
@@ -134,12 +137,12 @@ class GradientPass:
                 with checkpoints.saving(self._saved_parts[part.name]) as path:
                     shutil.copyfile(part, path)
         counts = {"tokens": torch.from_numpy(self.tokens), "labelled": torch.from_numpy(self.labelled)}
-        with checkpoints.saving(_STATE) as path:
+        with checkpoints.saving(self._state) as path:
             save_file(self.totals | counts, path, {"parts": json.dumps(self._saved_parts)})
 
     def _restore(self) -> None:
         """Takes the checkpoint if all of it is there. Otherwise the pass starts over."""
-        if not self.checkpoints or not (path := self.checkpoints.load(_STATE)):
+        if not self.checkpoints or not (path := self.checkpoints.load(self._state)):
             return
         try:
             with safe_open(path, "pt") as file:

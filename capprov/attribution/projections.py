@@ -45,6 +45,11 @@ class Projections:
         return cls(modules, count, dim, left, right)
 
     @classmethod
+    def none(cls, modules: list[Module]) -> "Projections":
+        """They leave each module's inputs and output gradients whole."""
+        return cls(modules, 0, 0, [], [])
+
+    @classmethod
     def of_sides(cls, sides: Mapping[str, Tensor], modules: list[Module], count: int, model: Any) -> "Projections":
         """From matrices that are named `side.slot`, on the model's device and in its type."""
         left, right = (

@@ -21,6 +21,7 @@ from capprov.stages.corpus.reading import Reading
 from capprov.stages.evaluation.items import query_set_key, query_set_name
 from capprov.stages.evaluation.results import BenchmarkResults, stored_queries
 from capprov.stages.models import ModelPins, pinned_model, scored_modules
+from capprov.store import Checkpoints, fingerprint
 from capprov.study import Study
 from capprov.study.attribution import Precision, PrecisionSetting
 
@@ -40,6 +41,7 @@ def exact_parts(
     name: str,
     queries: Mapping[str, Sequence[Example]],
     documents: Mapping[str, Example],
+    checkpoints: Checkpoints | None = None,
 ) -> tuple[np.ndarray, int]:
     """The scores' parts [documents, tokens], and how many tokens were read. The first pin is the queries' model."""
     import torch
@@ -61,16 +63,19 @@ def exact_parts(
 
     asking = partial(QuerySum, normalize=bool(method.query_metric().normalization))
     reading = partial(DocumentDots, longest=longest)
-    for pin, loop, unit, names, examples, update in (
-        (pins[0], asking, "queries", [f"query {id!r} of {name}" for id in queries], asked, lambda *_: None),
-        (pins[1], reading, "documents", [f"document {id!r}" for id in documents], list(documents.values()), keep),
-    ):
+    sums = {f"total.{slot}": one for slot, one in enumerate(total)}
+    passes = (
+        (asking, "queries", [f"query {id!r} of {name}" for id in queries], asked, sums, lambda *_: None),
+        (reading, "documents", [f"document {id!r}" for id in documents], [*documents.values()], {"parts": parts}, keep),
+    )
+    for pin, (loop, unit, names, examples, totals, update) in zip(pins, passes, strict=True):
         model = load_model(pin, precision)
         engine = sketch.engine_for(model, loop(model, modules, whitening, total), precision)
         if examples is asked:  # each brings its distractors into the batch
             engine.batch_tokens = max(engine.batch_tokens // max(map(len, queries.values())), 1)
-        work = GradientPass(f"Exact gradients for {name}", unit, len(examples), {}, update)
-        tokens += work.run(engine, example_windows(names, examples))["tokens"]
+        work = GradientPass(f"Exact gradients for {name}", unit, len(examples), totals, update)
+        windows = example_windows(names, examples)
+        tokens += work.run(engine, windows, checkpoints=checkpoints, state=fingerprint(names))["tokens"]
         del model, engine  # before the other model loads
     return parts.cpu().numpy(), tokens
 
@@ -121,17 +126,31 @@ class ExactScores(Stage):
         write_extremes(self.scores.output.file("document_scores.parquet"), candidates, CANDIDATES * self.top_k, name)
         chosen = {row["doc_id"]: row for row in pq.read_table(candidates).to_pylist()}
         documents = list(self.texts.read(f"Reading candidates of {name}", lambda row: row["doc_id"] in chosen))
-        asking, reading = (pinned_model(self.pins, role) for role in (self.sets[name].model_role, "documents"))
-        queries = encoded_queries(stored_queries(self.results[self.key]), load_tokenizer(asking), self.query_tokens)
-        reader, ids = self.reading.reader(reading, self.max_tokens), [row["doc_id"] for row in documents]
+        reader = self.reading.reader(pinned_model(self.pins, "documents"), self.max_tokens)
+        ids = [row["doc_id"] for row in documents]
         examples = dict(zip(ids, reader.examples(ids, [row["text"] for row in documents]), strict=True))
-        parts, tokens = exact_parts(self.sketch, self.method, (asking, reading), name, queries, examples)
+        scores, tokens = self._scores(name, examples)
         rows = [
             chosen[row["doc_id"]]
             | {"score": score, "sketched_score": chosen[row["doc_id"]]["score"], "url": row["url"]}
             | {"excerpt": reader.stretch(row["doc_id"], row["text"]).strip()[:LONGEST_EXCERPT]}
-            for row, score in zip(documents, parts.sum(1).tolist(), strict=True)
+            for row, score in zip(documents, scores, strict=True)
         ]
         self.write_tables(out, exact_scores=rows)
         write_extremes(out / "exact_scores.parquet", out / "top_documents.parquet", self.top_k)
         return {"documents": len(rows), "tokens": tokens}
+
+    def _scores(self, name: str, documents: dict[str, Example]) -> tuple[list[float], int]:
+        """Also how many tokens were read. The store remembers each score, which no other benchmark can change."""
+        queries = self.gradients.recipe(self.key, without=[QueryGradients.label])
+        ref = f"exact/{fingerprint([self.version, queries, self.precision])}"
+        known, tokens = self.store.read_ref(ref) or {}, 0
+        marks = {doc_id: fingerprint([one.ids, one.labels]) for doc_id, one in documents.items()}
+        if new := {doc_id: one for doc_id, one in documents.items() if marks[doc_id] not in known}:
+            asking, reading = (pinned_model(self.pins, role) for role in (self.sets[name].model_role, "documents"))
+            asked = encoded_queries(stored_queries(self.results[self.key]), load_tokenizer(asking), self.query_tokens)
+            scoring = self.sketch, self.method, (asking, reading)
+            parts, tokens = exact_parts(*scoring, name, asked, new, self.own.checkpoints)
+            known |= zip(map(marks.get, new), parts.sum(1).tolist(), strict=True)
+            self.store.write_ref(ref, known)
+        return [known[mark] for mark in marks.values()], tokens
