@@ -28,7 +28,7 @@ def test_the_plan_foretells_what_the_run_spends(tmp_path, tiny_model):
     pipeline = open_study(write_study(tmp_path, tiny_model, attribution=settings), tmp_path / "store")
     rough = {cost.stage: cost for cost in plan_study(pipeline, tflops=1).stages}
     assert not (tmp_path / "store/outputs/shard_scores").exists()
-    assert rough["shard_scores"].documents == 54  # the whole corpus, since its labels are not known yet
+    assert (rough["shard_scores"].documents, rough["shard_scores"].partitions) == (36, 3)  # it has read all labels
     pipeline.run("working_set_manifest")
     plan = {cost.stage: cost for cost in plan_study(pipeline, tokens_per_second=100).stages}
     pipeline.run("shard_scores")

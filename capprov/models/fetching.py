@@ -36,6 +36,22 @@ def fetch_weights(pin: ModelPin) -> list[Path]:
     return files
 
 
+def is_fetched(pin: ModelPin) -> bool:
+    """Whether the cache has all weights of the model and of any base. It asks nothing of the Hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    def cached(name: str) -> Path | None:
+        found = try_to_load_from_cache(pin.name, name, revision=pin.revision)
+        return Path(found) if isinstance(found, str) else None
+
+    if pin.base and not is_fetched(pin.base):
+        return False
+    if pin.is_local:
+        return True
+    first = next(filter(None, map(cached, ADAPTER_FILES if pin.has_adapter else MODEL_FILES)), None)
+    return first is not None and (first.suffix != ".json" or all(map(cached, shard_names(pin, first))))
+
+
 def shard_names(pin: ModelPin, index: Path) -> list[str]:
     try:
         return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))

@@ -14,7 +14,7 @@ from capprov.messages import console
 Step = Callable[..., Any]
 """A function of tensors that changes none of them. Those with two axes or more have tokens along one."""
 Fuse = Callable[[Step], Step]
-_FEWEST_WEIGHTS = 30_000_000
+FEWEST_FUSED_WEIGHTS = 30_000_000
 _refused: set[str] = set()
 """Kinds of device for which compiling has failed."""
 
@@ -25,7 +25,7 @@ def unfused(step: Step) -> Step:
 
 def fuser(model: Any) -> Fuse:
     """It depends on the model alone, and not on the amount of work, so that all of a study's jobs round alike."""
-    large = sum(weight.numel() for weight in model.parameters()) >= _FEWEST_WEIGHTS
+    large = sum(weight.numel() for weight in model.parameters()) >= FEWEST_FUSED_WEIGHTS
     return fused if large and model.device.type in ("cpu", "cuda") else unfused
 
 

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from capprov.attribution.modules import Module
 
 _ITEMS_MEASURED = 200
+_SLOW_SAMPLING = 2.5
+"""A CPU that writes one token at a time mostly waits for its memory, so such a token counts as this many."""
 
 
 @dataclass(frozen=True)
@@ -54,16 +56,16 @@ def inspect_model(pipeline: Pipeline) -> Model:
     return Model(model_size(shapes), scored_modules(shapes))
 
 
-def measure_queries(pipeline: Pipeline) -> dict[str, Queries]:
+def measure_queries(pipeline: Pipeline, on_gpu: bool) -> dict[str, Queries]:
     benchmarks, pins, measured = Benchmarks(pipeline), Reader(pipeline, ModelPins), {}
     for name, settings in pipeline.study.query_sets.items():
         tokenizer, limit = load_tokenizer(pinned_model(pins, settings.model_role)), pipeline.study.attribution
-        own = _measure(benchmarks[name], settings.queries, tokenizer, limit.query_token_limit)
+        own = _measure(benchmarks[name], settings.queries, tokenizer, limit.query_token_limit, on_gpu)
         measured[name] = own.with_reasoning(settings.queries)
     return measured
 
 
-def _measure(benchmark: Benchmark, style: QueryStyle, tokenizer: Any, limit: int) -> Queries:
+def _measure(benchmark: Benchmark, style: QueryStyle, tokenizer: Any, limit: int, on_gpu: bool) -> Queries:
     count, evaluation = len(benchmark.items), benchmark.evaluation
     items = benchmark.items[:: max(count // _ITEMS_MEASURED, 1)]
     requests = [query_request(benchmark, item, style, tokenizer) for item in items]
@@ -74,12 +76,12 @@ def _measure(benchmark: Benchmark, style: QueryStyle, tokenizer: Any, limit: int
     lengths, labelled = np.array([(len(query.ids), query.labelled) for query in queries]).T
 
     read, prefixes = 0, set()
-    for item in items if runs_evaluator(benchmark) else ():
+    for item in items if runs_evaluator(benchmark) and (on_gpu or not benchmark.waits_for_a_gpu) else ():
         request = evaluation_request(benchmark, item, tokenizer)
         prefixes.add(request.context[: request.shared])
         own = request.context[request.shared :] + "".join(request.continuations)
         longest = (evaluation.max_tokens or LONGEST_TEXT) if item.is_text else None
         read += len(tokenizer(own, verbose=False)["input_ids"][:longest])
-        read += item.sampled * evaluation.repeats * evaluation.max_new_tokens
+        read += item.sampled * evaluation.repeats * evaluation.max_new_tokens * (1 if on_gpu else _SLOW_SAMPLING)
     tokens = read * count / len(items) + sum(len(tokenizer(text)["input_ids"]) for text in prefixes)
     return Queries(count, count * len(ends) / len(items), lengths, labelled, tokens)

@@ -31,7 +31,8 @@ class Rates:
         scored_on_gpu = any(shard.get("device") == "cuda" for shard in self._finished(SCORING))
         self._other_gpu = h100 or stated or (scored_on_gpu and device().type != "cuda")
         self._fastest: Precision = "bf16" if self._other_gpu or has_bf16(device()) else "fp32"
-        self.labelling: Precision = self._fastest if self._other_gpu or device().type == "cuda" else "fp32"
+        self.on_gpu = self._other_gpu or device().type == "cuda"
+        self.labelling: Precision = self._fastest if self.on_gpu else "fp32"
         self._matmul_rate = cache(self._find_matmul_rate)
 
     def precision(self, written: PrecisionSetting) -> Precision:

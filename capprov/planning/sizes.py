@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from statistics import NormalDist
 from textwrap import shorten
 from typing import Annotated, Self
 
@@ -11,7 +12,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from capprov.corpus.sources import SourceFile, make_batches
 from capprov.messages import CapprovError, suggest
 from capprov.planning.models import Model, Queries
-from capprov.planning.workload import Corpus, IdBytes, log_normal
+from capprov.planning.workload import Corpus, IdBytes
 from capprov.study import Study
 from capprov.study.base import KeyMistake, Settings
 from capprov.study.loading import load_section
@@ -19,6 +20,11 @@ from capprov.study.loading import load_section
 _LENGTHS = 10_000
 _SCANNED_BYTES_PER_SECOND, _TOKENISED_PER_SECOND = 100e6, 5e5
 _BYTES_PER_TOKEN, _PACKING, _CHOICES = 4, 0.44, 4
+
+
+def log_normal(spread: float, count: int) -> np.ndarray:
+    """Even quantiles, with a median of 1."""
+    return np.exp([spread * NormalDist().inv_cdf((place + 0.5) / count) for place in range(count)])
 
 
 class CorpusSizes(Settings):
@@ -65,7 +71,7 @@ class Sizes(Settings):
         size, place = math.ceil(own.bytes * share / count), study.corpus.paths[0]
         files = [SourceFile(f"{number}", place, size, "") for number in range(count)]
         spread = math.sqrt(2 * math.log(own.mean_tokens / own.median_tokens))
-        text_bytes = own.mean_tokens * _BYTES_PER_TOKEN
+        text_bytes, bins = own.mean_tokens * _BYTES_PER_TOKEN, log_normal(own.bin_spread, study.taxonomy.size)
         return Corpus(
             batches=list(make_batches(files, study.corpus.files_per_batch).values()),
             rows=rows,
@@ -77,7 +83,7 @@ class Sizes(Settings):
             packing=_PACKING,
             id_bytes=IdBytes(own.id_bytes + 4, own.id_bytes + 4, own.id_bytes / 2 + 2),
             warnings=[],
-            bin_spread=own.bin_spread,
+            bin_shares=bins / bins.sum(),
         )
 
     def model_of(self, study: Study) -> Model:

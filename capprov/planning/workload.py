@@ -3,7 +3,6 @@
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from statistics import NormalDist
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +15,7 @@ from capprov.corpus.labels import NO_LABEL, FieldLabeller
 from capprov.corpus.listing import list_study_corpus
 from capprov.corpus.reserve import reserve_share
 from capprov.corpus.sources import SourceFile, make_batches
+from capprov.corpus.statistics import count_bins
 from capprov.files.records import ReadPolicy
 from capprov.files.tokenized import Tokenized
 from capprov.graph import Reader
@@ -33,6 +33,7 @@ _PEEK_DOCUMENTS = 2000
 _PEEK_IDS = 100_000
 _PEEK_FILES = 200
 _PEEK_SECONDS = 20
+_MOST_COUNTED = 10**8
 _TOKENISED_CHARS = 20_000
 
 
@@ -63,8 +64,10 @@ class Corpus:
     """The share of a text's bytes that zstd leaves."""
     id_bytes: IdBytes
     warnings: list[str]
-    bin_spread: float = 0
-    """The standard deviation of the logarithm of the bins' sizes."""
+    bin_shares: np.ndarray
+    """Of all documents. Those that have no label are in no bin."""
+    known_share: float = 0
+    """Of the corpus, whose labels were read. The rest is taken to fill the bins evenly, unless sizes are stated."""
 
     @property
     def files(self) -> list[SourceFile]:
@@ -87,8 +90,7 @@ class Corpus:
         """How many documents of each bin can be drawn."""
         labelled = self.reach(study).documents if study.labels.only_sample else self.documents or np.inf
         long_enough = max(int(np.sum(self.lengths >= study.sample.min_tokens)), 1) / len(self.lengths)
-        shares = log_normal(self.bin_spread, study.taxonomy.size)
-        return labelled * long_enough * shares / shares.sum()
+        return labelled * long_enough * self.bin_shares.clip(1e-30)  # an uncounted corpus is endless
 
 
 @dataclass(frozen=True)
@@ -104,11 +106,6 @@ class Sample:
     drawn: bool
 
 
-def log_normal(spread: float, count: int) -> np.ndarray:
-    """Even quantiles, with a median of 1."""
-    return np.exp([spread * NormalDist().inv_cdf((place + 0.5) / count) for place in range(count)])
-
-
 def peek_corpus(pipeline: Pipeline) -> Corpus:
     settings = pipeline.study.corpus
     found = list_study_corpus(settings, pipeline.study.sample.seed, Revisions(pipeline.store).pinned_path).files
@@ -122,15 +119,21 @@ def peek_corpus(pipeline: Pipeline) -> Corpus:
     whole_files, ids, documents_seen = True, set[str](), set[tuple[str, int]]()
     rows = read_bytes = text_bytes = 0
     labelling = Labelling(pipeline)
-    labellers = [one for one in map(labelling.labeller, labelling.axes) if isinstance(one, FieldLabeller)]
+    both = [labelling.labeller("topic"), labelling.labeller("format")]
+    labellers = [one for one in both if isinstance(one, FieldLabeller)]
     paths = tuple(path for one in labellers for path in (one.field, one.probabilities) if path)
     layout, unlabelled = SourceBatch(pipeline).layout(paths, tuple(one.confidence for one in labellers)), labellers
-    heads: list[Documents] = []
+    taxonomy = pipeline.study.taxonomy
+    by_bin, heads = np.zeros(taxonomy.size), list[Documents]()
     start = time.perf_counter()
     for file in (by_size[place] for place in order[:_PEEK_FILES]):
         for documents in read_documents(file, layout, policy):
             labelled = [one for one in labellers if (one.label(documents).positions != NO_LABEL).any()]
             unlabelled = [one for one in unlabelled if one not in labelled]
+            if not labelling.by_model:
+                topics, formats = (one.label(documents).positions for one in both)
+                has_bin = (topics != NO_LABEL) & (formats != NO_LABEL)
+                by_bin += np.bincount((topics * len(taxonomy.formats) + formats)[has_bin], minlength=taxonomy.size)
             if rows < _PEEK_IDS:
                 ids.update(own := documents.ids.to_pylist())
                 documents_seen.update(zip(own, documents.text_hashes().tolist(), strict=True))
@@ -172,6 +175,10 @@ def peek_corpus(pipeline: Pipeline) -> Corpus:
         counted = pipeline.output("dedup_manifest").facts
         if pipeline.output("source_shards").facts["bytes"] == size:
             total, unique = counted["rows"], counted["documents"]
+    known = rows / total if total and by_bin.any() else 0
+    shares = min(known, 1) * by_bin / rows + max(1 - known, 0) / taxonomy.size
+    if counted_shares := _counted_shares(pipeline, size):
+        shares, known = np.array(counted_shares), 1
     return Corpus(
         batches=list(make_batches(files, settings.files_per_batch).values()),
         rows=total,
@@ -183,7 +190,20 @@ def peek_corpus(pipeline: Pipeline) -> Corpus:
         packing=_stored_bytes(first.texts, "zstd") * len(first) / first.texts.nbytes,
         id_bytes=IdBytes(first.ids.nbytes / len(first), *(_stored_bytes(first.ids, one) for one in ("lz4", "zstd"))),
         warnings=warnings,
+        bin_shares=shares,
+        known_share=known,
     )
+
+
+def _counted_shares(pipeline: Pipeline, size: int) -> list[float] | None:
+    """From the labels that a run has stored for these files, unless they are too many to count quickly."""
+    with suppress(NotBuilt):
+        manifest = pipeline.output("corpus_manifest")
+        if pipeline.output("source_shards").facts["bytes"] == size and manifest.facts["documents"] <= _MOST_COUNTED:
+            counts = count_bins(manifest.table_files("corpus_manifest"), pipeline.study.taxonomy.size, 0).documents
+            labelled = counts.sum() if pipeline.study.labels.only_sample else manifest.facts["documents"]
+            return (counts / labelled).tolist() if counts.any() else None
+    return None
 
 
 def _stored_bytes(column: pa.Array, compression: str) -> float:
@@ -230,9 +250,9 @@ def expected_sample(study: Study, corpus: Corpus) -> Sample:
     )
     drawn = np.minimum(eligible, per_bin)
     if wanted := settings.proportional_docs:
-        shares = log_normal(corpus.bin_spread, taxonomy.size)
-        drawn = np.minimum(eligible, wanted * shares / shares.sum())
-    documents, waves = max(round(drawn.sum()), 1), np.ceil(drawn.round(6) / settings.wave_size).clip(1)
-    shards, cells = (min(int(count), documents) for count in (waves.max() * len(taxonomy.topics), waves.sum()))
+        drawn = np.minimum(eligible, wanted * corpus.bin_shares / corpus.bin_shares.sum())
+    documents, waves = max(round(drawn.sum()), 1), np.ceil(drawn.round(6) / settings.wave_size)
+    topics = waves.reshape(len(taxonomy.topics), -1).any(1).sum()
+    shards, cells = (min(max(int(count), 1), documents) for count in (waves.max() * topics, waves.sum()))
     full_shard = min(drawn.max(), settings.wave_size) * len(taxonomy.formats) / documents
     return Sample(documents, lengths, shards, cells, min(max(full_shard, 1 / shards), 1), drawn=False)

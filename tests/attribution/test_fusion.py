@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("kind", ["llama", "olmo3", "gemma2"])
 def test_fused_steps_equal_autograd_and_are_compiled_once(monkeypatch, kind):
-    monkeypatch.setattr(fusion, "_FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(fusion, "FEWEST_FUSED_WEIGHTS", 0)
     torch.compiler.reset()
     model, examples, compiled = make_model(kind), mixed_examples(), torch._dynamo.utils.counters["stats"]
     before = compiled["unique_graphs"]
@@ -33,7 +33,7 @@ from capprov.attribution.engine import DecoderLoop, Engine
 from capprov.models import fusion
 from capprov.study.attribution import AttributionSettings
 
-fusion._FEWEST_WEIGHTS = 0
+fusion.FEWEST_FUSED_WEIGHTS = 0
 model, examples = make_model(), mixed_examples()
 assert isinstance(Engine(model, AttributionSettings(method="trackstar", precision="fp32")).loop, DecoderLoop)
 print(relative_error(engine_gradients(model, examples), naive_gradients(model, examples)))
