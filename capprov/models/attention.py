@@ -25,6 +25,8 @@ def attend(
     """
     window = min(window or layout.longest, layout.longest)
     if q.is_cpu and not cap:
+        if _torch_is_faster(q, layout) and window == layout.longest:
+            return _by_torch(q, k, v, layout, scale)
         if native.takes(q):
             return native.attend(q, k, v, layout.starts, layout.longest, scale, window)
         if q.dtype == torch.bfloat16 and native.library():
@@ -44,6 +46,28 @@ def attend(
         return d_q, d_k, d_v
 
     return torch.cat(outs), backward
+
+
+def _torch_is_faster(q: Tensor, layout: Layout) -> bool:
+    """Than kernels.cpp: on AVX2, for short documents of one length and narrow heads."""
+    is_small = len(layout.runs) == 1 and layout.longest <= 64 and q.shape[-1] <= 64
+    return is_small and q.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
+def _by_torch(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> tuple[Tensor, Backward]:
+    def by_document(tensor: Tensor) -> Tensor:
+        return tensor.unflatten(0, layout.runs[0]).transpose(1, 2)
+
+    inputs, aten = [by_document(side) for side in (q, k, v)], torch.ops.aten
+    out, sums = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, True, scale=scale)
+
+    def backward(d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        forward = (*inputs, out, sums, 0.0, True)
+        found = aten._scaled_dot_product_flash_attention_for_cpu_backward(by_document(d_out), *forward, scale=scale)
+        d_q, d_k, d_v = (side.transpose(1, 2).flatten(0, 1) for side in found)
+        return d_q, d_k, d_v
+
+    return out.transpose(1, 2).flatten(0, 1), backward
 
 
 def _narrowed(wide: Backward, dtype: torch.dtype) -> Backward:
