@@ -68,6 +68,7 @@ class PreconditionerSettings(Settings):
 
 BEHAVIOUR_TOKENS = 2048
 """A habit can be anywhere in a chat. This default gives way to a model's shorter context."""
+_LONGER_WINDOWS = {"kronecker": 128, "trackstar": 128, "behaviour": BEHAVIOUR_TOKENS}
 _NEED_TRACKSTAR = {"preconditioner": None, "normalization": "global", "engine": "bergson"}
 """Values that only the paper's method has, so that writing one chooses it."""
 _PRECONDITIONER_DEFAULTS = {
@@ -93,8 +94,8 @@ def _needs_trackstar(section: dict[str, Any]) -> bool:
 class AttributionSettings(Settings):
     method: Literal["step", "kronecker", "behaviour", "trackstar"] = "step"
     """For a step of more training, for training to its end, for a learnt behaviour (its default), or the paper's."""
-    max_tokens: int = Field(default=128, ge=2)
-    """How many tokens of a document are scored. Default under `behaviour`: 2,048, or what the model reads."""
+    max_tokens: int = Field(default=64, ge=2)
+    """How many tokens of a document are scored. Default under `behaviour`: 2,048, and under the other two: 128."""
     window: Literal["random", "start"] = "random"
     """Which stretch of a longer document is scored: one drawn by `sample.seed` and its id, or the paper's `start`."""
     max_query_tokens: int | None = Field(default=None, ge=2)
@@ -133,8 +134,8 @@ class AttributionSettings(Settings):
             data = _with_defaults(data, method="trackstar")
         if data.get("method") == "trackstar":
             data = _with_defaults(data, projection_dim=16, normalization="global")
-        if data.get("method") == "behaviour":
-            data = _with_defaults(data, max_tokens=BEHAVIOUR_TOKENS)
+        if window := _LONGER_WINDOWS.get(str(data.get("method"))):
+            data = _with_defaults(data, max_tokens=window)
         defaults = _PRECONDITIONER_DEFAULTS.get(str(data.get("method")))
         if defaults and isinstance(fit := data.get("preconditioner", {}), dict):
             data = data | {"preconditioner": _with_defaults(fit, **defaults)}
