@@ -10,7 +10,7 @@ from pydantic import Field, TypeAdapter
 from capprov.files.chats import Turn
 from capprov.messages import CapprovError
 from capprov.store import fingerprint
-from capprov.study.benchmarks import AccuracyMetric, EvaluationSettings, Form, Tier
+from capprov.study.benchmarks import SAMPLING_KEYS, AccuracyMetric, EvaluationSettings, Form, Tier
 
 SHOTS_KEPT = 64
 """For each subset, since a whole training split is of no use as examples."""
@@ -160,6 +160,15 @@ class Benchmark:
         return self.data.items
 
     @cached_property
+    def is_sampled(self) -> bool:
+        return any(item.sampled for item in self.items)
+
+    @property
+    def waits_for_a_gpu(self) -> bool:
+        """Sampling solutions takes a CPU longer than all the rest of a study, so there the user must ask for it."""
+        return self.is_sampled and not self.evaluation.asks_for_sampling
+
+    @cached_property
     def form(self) -> Form:
         if all(item.verbatim for item in self.items):  # a prompt that is taken as written has no choices to letter
             return "cloze"
@@ -184,14 +193,14 @@ class Benchmark:
             return LOSS
         if any(item.choices for item in self.items):
             return self.choice_metric
-        return "pass@1" if any(item.sampled for item in self.items) else "exact_match"
+        return "pass@1" if self.is_sampled else "exact_match"
 
     @cached_property
     def fingerprint(self) -> str:
         """Covers everything that `evaluate` depends on, besides the model and its precision."""
         ignored = {"enabled", "precision", "batch_tokens", "form", "metric"}
-        if not any(item.sampled for item in self.items):
-            ignored |= {"repeats", "temperature", "top_p", "max_new_tokens", "seed"}
+        if not self.is_sampled:
+            ignored |= SAMPLING_KEYS
         data = ITEM_SET.dump_python(self.data, warnings=False)
         return fingerprint([data, self.form, self.choice_metric, self.evaluation.model_dump(exclude=ignored)])
 

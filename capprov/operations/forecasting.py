@@ -8,19 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse, stats
 
-from capprov.graph.graph import Graph
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, first_few
 from capprov.mixing.forecast import fitted_to_runs
 from capprov.mixing.regions import Regions
 from capprov.mixing.runs import FEWEST_RUNS, MOST_MIXTURES, MOST_RUNS, Mixtures, RunTable, read_losses, read_mixtures
-from capprov.report.wording import text_table
 from capprov.schemas.rows import Row
 from capprov.stages.corpus.census import StoredCounts, WordCounts
 from capprov.stages.corpus.statistics import CorpusStatistics
 
 _FEW_WORDS = 20_000
-_FIRST_REGIONS = 3
 
 
 @dataclass(frozen=True)
@@ -34,19 +31,6 @@ def count_words(pipeline: Pipeline) -> None:
     """Builds what a forecast or a mixture for a new model is made from."""
     for stage in (CorpusStatistics, WordCounts):
         pipeline.run(stage.name)
-
-
-def first_ranking(graph: Graph) -> str:
-    """For each benchmark, the regions of the first axis under which alone the forecast loss is lowest."""
-    counts, taxonomy = StoredCounts(graph.output(WordCounts.name)), graph.study.taxonomy
-    bins = np.arange(taxonomy.size)
-    axis = taxonomy.topics if len(taxonomy.topics) > 1 else taxonomy.formats
-    tokens = sparse.csr_array((counts.words.astype(float), (bins, bins // (taxonomy.size // len(axis)))))
-    counted, rows = np.flatnonzero(tokens.sum(0)), []
-    for name in (name for name in counts.names if len(counted) > 1 and counts.occurrences[name].any()):
-        order = counted[np.argsort(counts.model(name, tokens[:, counted]).losses_alone(), kind="stable")]
-        rows.append([name, ", ".join(axis.labels[place].name for place in order[:_FIRST_REGIONS])])
-    return text_table("By word counts alone, the regions that help most", ["", "best first"], rows) if rows else ""
 
 
 def forecast_losses(pipeline: Pipeline, mixtures: Any, runs: Any, encoding: str | None) -> ForecastRows:

@@ -7,6 +7,7 @@ from typing import Any
 from capprov.graph.graph import Built, Graph
 from capprov.graph.walk import WalkResult
 from capprov.messages import console, first_few
+from capprov.stages.analysis.matrices import BinMatrices
 from capprov.stages.corpus.census import WordCounts
 from capprov.store import Output
 from capprov.store.reports import report_folder
@@ -42,10 +43,10 @@ def print_stage(graph: Graph, name: str, outputs: list[Built], seconds: float) -
         count += f" and {len(outputs) - len(built):,} reused" if len(built) < len(outputs) else ""
         facts = built[0].facts if len(built) == 1 else _rates(built)
         console.print(_line(f"{name}: {count} in {seconds:.1f} s", {**_rows(built), **facts}))
-        if name == WordCounts.name:
-            from capprov.operations.forecasting import first_ranking  # SciPy's statistics are slow to import
+        if name in (WordCounts.name, BinMatrices.name):
+            from capprov.operations.rankings import ranking_after  # SciPy is slow to import
 
-            console.print(first_ranking(graph))
+            console.print(ranking_after(name, graph))
 
 
 def _rows(outputs: list[Output]) -> dict[str, int]:

@@ -22,6 +22,8 @@ _GROUPS = [
     "example", "corpus", "models", "precision", "evaluation", "attribution", "analysis", "mixing", "unlearning",
     "report",
 ]  # fmt: skip
+_AFTER_THE_MAPS = ("controls", "exact_scores", "passages", "index_scores")
+"""They take long, and only the report and the tables of documents need them."""
 
 
 def group_of(stage: type[Stage]) -> str:
@@ -41,9 +43,12 @@ def all_stages() -> list[type[Stage]]:
         if isinstance(value, type) and issubclass(value, Stage) and value.__module__ == module.name and value.name
     ]
     groups = [*_GROUPS, *map(group_of, stages)]
-    return sorted(
-        stages, key=lambda stage: (not stage.named_by_path, not stage.observes, groups.index(group_of(stage)))
-    )
+
+    def place(stage: type[Stage]) -> tuple[bool, bool, int]:
+        group = "mixing" if stage.name in _AFTER_THE_MAPS else group_of(stage)
+        return not stage.named_by_path, not stage.observes, groups.index(group)
+
+    return sorted(stages, key=place)
 
 
 def open_study(study: StudySource | None = None, root: str | Path | None = None) -> Pipeline:

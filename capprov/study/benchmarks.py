@@ -25,6 +25,7 @@ IMPORT_KINDS = ("olmes", "lm_eval")
 _OWN_KINDS = (*FILE_KINDS, *IMPORT_KINDS, "hub")
 NOT_ON_THE_HUB = (*FILE_KINDS, *IMPORT_KINDS, "tombench", "negotiationtom")
 _RIVAL_COLUMNS = (("question", "prompt", "text"), ("choices", "fixed_choices", "completion", "text"))
+SAMPLING_KEYS = {"repeats", "temperature", "top_p", "max_new_tokens", "seed"}
 _DESIGN = {
     "socialiqa": ("social", "reasoning"),
     "mmlu_social_sciences": ("social", "knowledge"),
@@ -44,7 +45,7 @@ class EvaluationSettings(Overridable):
     """How accuracy is measured. Nothing here changes a query, so nothing here redoes a gradient."""
 
     enabled: bool = True
-    """`false` skips evaluation, and `correct` is null."""
+    """`false` skips it, and `correct` is null. A CPU samples solutions only if this or a sampling key is set."""
     form: Form | None = None
     """Rank the letters of listed choices, or the choices' texts. Default: `multiple_choice` for built-in benchmarks,
     `cloze` for your own."""
@@ -70,6 +71,10 @@ class EvaluationSettings(Overridable):
     """Of that sampling."""
     batch_tokens: PositiveInt | None = None
     """Tokens in one pass. It changes no prediction among choices. Default: chosen for the device."""
+
+    @property
+    def asks_for_sampling(self) -> bool:
+        return not self.model_fields_set.isdisjoint({"enabled", *SAMPLING_KEYS})
 
 
 class QueryStyle(Overridable):

@@ -11,7 +11,7 @@ from capprov.evaluation.items import LOSS, Benchmark, Outcome
 from capprov.evaluation.prompts import query_rows, query_template
 from capprov.graph import STUDY, Facts, Input, Reader, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import console
-from capprov.models.loading import load_model, load_tokenizer, matmul_precision
+from capprov.models.loading import device, load_model, load_tokenizer, matmul_precision
 from capprov.models.tokens import Templated
 from capprov.schemas.evaluation import BENCHMARK_GATE, BENCHMARK_METRICS, BENCHMARK_PREDICTIONS, BENCHMARK_QUERIES
 from capprov.stages.evaluation.items import QUERY_SETS, Benchmarks, query_set_key, query_set_name, runs_evaluator
@@ -20,7 +20,7 @@ from capprov.stages.precision import AutoPrecision
 from capprov.store import Output, fingerprint
 from capprov.study import Study
 from capprov.study.attribution import Precision, Role
-from capprov.study.benchmarks import BenchmarkSettings, EvaluationSettings, QueryStyle
+from capprov.study.benchmarks import SAMPLING_KEYS, BenchmarkSettings, EvaluationSettings, QueryStyle
 
 _Asking = TypeVar("_Asking", QueryStyle, EvaluationSettings)
 _DISTRACTORS_FILE = "distractors.json"
@@ -34,6 +34,12 @@ def _reasons(benchmark: Benchmark, settings: BenchmarkSettings) -> bool:
     evaluated = runs_evaluator(benchmark)
     wanted = (item.needs_reasoning and (evaluated or not item.rationale) for item in benchmark.items)
     return settings.variant == "instruct_cot" and any(wanted)
+
+
+def _only_asks_for_sampling(benchmark: Benchmark) -> bool:
+    """Whether the study asks for it with values that would not tell its results from those that a CPU skipped."""
+    own, usual = (one.model_dump(include=SAMPLING_KEYS) for one in (benchmark.evaluation, EvaluationSettings()))
+    return benchmark.is_sampled and benchmark.evaluation.asks_for_sampling and own == usual
 
 
 def following_documents(settings: _Asking, pins: Reader) -> _Asking:
@@ -77,6 +83,7 @@ class BenchmarkResults(Stage):
             "objective": style.objective,
             "worked": has_solutions and style.shows_work,
             **({"metric": LOSS} if evaluated and benchmark.continues_passages else {}),
+            **({"asked_for": True} if evaluated and _only_asks_for_sampling(benchmark) else {}),
             **({"template_of": pinned_model(self.pins, "documents")} if follows_documents else {}),
         }
 
@@ -115,7 +122,12 @@ class BenchmarkResults(Stage):
         name = query_set_name(self.benchmarks.sets, self.key)
         benchmark, queries = self.make_queries(self.benchmarks[name])
         outcomes = [item.recorded for item in benchmark.items if item.recorded and benchmark.evaluation.enabled]
-        if runs_evaluator(benchmark):
+        if runs_evaluator(benchmark) and benchmark.waits_for_a_gpu and device().type == "cpu":
+            console.print(
+                f"{name}: its accuracy needs sampled solutions, which are slow on a CPU. To have it all the same, "
+                "give the benchmark `evaluation: {enabled: true}`. That takes no gradient again."
+            )
+        elif runs_evaluator(benchmark):
             from capprov.evaluation.evaluator import evaluate
 
             pin = pinned_model(self.pins, self.benchmarks.sets[name].model_role)
