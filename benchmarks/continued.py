@@ -1,10 +1,11 @@
 """How well gradient maps, word counts and embeddings predict what more training does to SmolLM2-135M's answers.
 
-    python benchmarks/continued.py --root DIR [--split held_out] [--only KIND...] [--json]
+    python benchmarks/continued.py --root DIR [--split held_out] [--only KIND...] [--sample-seeds N...] [--json]
 
 `continued_truth.py` has the truth. A figure is the Spearman correlation over its regions, as a mean over tasks: with
 the fall in the right answers' loss, or with the rise in their margin. A 95% interval resamples regions and tasks. The
-ceiling is the root of two runs' agreement. The store is under the root, so a run that is stopped goes on where it was.
+ceiling is the root of two runs' agreement. A map's figures are means over the samples of the seeds. The store is under
+the root, so a run that is stopped goes on where it was.
 """
 
 import json
@@ -39,21 +40,27 @@ def estimate(values):
 
 def measure(options):
     experiment, tasks = Experiment(options.data, options.runs), TASKS[options.split]
-    inputs = Inputs(options.data, options.root, REGIONS[: options.regions])
-    truth, results, ours = experiment.truth(inputs.regions, runs=1), {}, None
+    regions = REGIONS[: options.regions]
+    samples = [Inputs(options.data, options.root, regions, seed) for seed in options.sample_seeds]
+    truth, results, ours = experiment.truth(regions, runs=1), {}, None
+
+    def over_samples(predictions, name):
+        return np.mean([correlations(one, truth, name) for one in predictions], 0)
+
     for kind in options.only:
         variants = PREDICTORS[kind]
 
         def merit(name, variants=variants):
-            return correlations(variants[name](inputs, TASKS["choosing"]), truth, "loss")[0]
+            return correlations(variants[name](samples[0], TASKS["choosing"]), truth, "loss")[0]
 
         best = max(variants, key=merit) if len(variants) > 1 else next(iter(variants))
-        predicted = variants[best](inputs, tasks)
+        predicted = [variants[best](inputs, tasks) for inputs in samples]
         ours = predicted if kind == "map" else ours
-        results[kind] = {"variant": best} | {name: estimate(correlations(predicted, truth, name)) for name in SIGNS}
+        results[kind] = {"variant": best} | {name: estimate(over_samples(predicted, name)) for name in SIGNS}
+        results[kind]["by_sample"] = [round(float(over_samples([one], "loss")[0]), 2) for one in predicted]
         if ours and kind != "map":
-            own = correlations({task: ours[task] for task in predicted}, truth, "loss")
-            results[kind]["lead_of_the_map"] = estimate(own - correlations(predicted, truth, "loss"))
+            own = over_samples([{task: one[task] for task in predicted[0]} for one in ours], "loss")
+            results[kind]["lead_of_the_map"] = estimate(own - over_samples(predicted, "loss"))
     agreed = agreement(experiment.truth(REGIONS[:REPEATED_REGIONS], runs=2), tasks)
     return results | {"ceiling": {name: round(value**0.5, 2) for name, value in agreed.items()}}
 
@@ -61,6 +68,7 @@ def measure(options):
 def main():
     parser = yardstick_parser(__doc__, TASKS)
     parser.add_argument("--only", nargs="+", choices=PREDICTORS, default=list(PREDICTORS))
+    parser.add_argument("--sample-seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--runs", type=Path, default=RUNS_FILE)
     parser.add_argument("--regions", type=int, default=MEASURED_REGIONS)
     options = parser.parse_args()

@@ -3,7 +3,7 @@
 from functools import cached_property, partial
 
 import numpy as np
-from continued_peer import DAMPINGS, LAYERS, ekfac
+from continued_peer import DAMPINGS, LAYERS, REGION_WINDOWS, ekfac
 from continued_truth import MEASURED_ITEMS, MODEL, TASKS, prompt_and_answers, region_texts, task_items
 from signal_sets import open_variant, write_lines
 from transformers import AutoTokenizer
@@ -17,8 +17,8 @@ EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Inputs:
-    def __init__(self, data, root, regions):
-        self.data, self.root, self.regions = data, root, regions
+    def __init__(self, data, root, regions, seed):
+        self.data, self.root, self.regions, self.seed = data, root, regions, seed
         self.texts = {region: texts for region, texts in region_texts(data).items() if region in regions}
 
     def items(self, task):
@@ -43,6 +43,7 @@ class Inputs:
             "corpus": {"paths": "corpus.jsonl"},
             "labels": {"topic": "region", "taxonomy": {"topics": self.regions}},
             "model": {"documents": MODEL},
+            "sample": {"docs_per_bin": REGION_WINDOWS, "seed": self.seed},
             "evaluation": {"enabled": False},
             "benchmarks": {"first": {"kind": "jsonl", "path": f"{first}.jsonl"}},
             "probes": {task: {"kind": "jsonl", "path": f"{task}.jsonl", "queries": style} for task in tasks},
@@ -68,7 +69,7 @@ class Inputs:
         """Each region's mean embedding, of as many windows as a map reads."""
         rng, centres = np.random.default_rng(0), []
         for texts in map(self.texts.get, self.regions):
-            drawn = (texts[at] for at in rng.choice(len(texts), 48, replace=len(texts) < 48))
+            drawn = (texts[at] for at in rng.choice(len(texts), REGION_WINDOWS, len(texts) < REGION_WINDOWS))
             windows = [text[rng.integers(max(len(text) - 600, 1)) :][:600] for text in drawn]
             centres.append(self.embedder.embed(windows).mean(0))
         return np.array(centres)
@@ -96,7 +97,7 @@ def region_means(inputs, pipeline, tasks, suffix=""):
 
 
 def paper(inputs, tasks):
-    """The tasks are benchmarks, since they shape its preconditioner. It reads as much of a page as our map does."""
+    """The tasks are benchmarks, since they shape its preconditioner. It reads the first 128 tokens of a page."""
     recipe = {"method": "trackstar", "window": "start", "projections": 1, "preconditioner": {"docs": 400}}
     asked = {task: {"kind": "jsonl", "path": f"{task}.jsonl"} for task in tasks}
     return region_means(inputs, inputs.study(tasks, {}, attribution=recipe, benchmarks=asked, probes={}), tasks)
@@ -127,6 +128,7 @@ kronecker_map = partial(gradient_map, attribution={"method": "kronecker"})
 PARTS = ("answers", "items")
 PREDICTORS = {
     "map": {"defaults": gradient_map},
+    "longer_windows": {"": partial(gradient_map, attribution={"max_tokens": 128})},
     "kronecker": {"": kronecker_map},
     "text": {"": partial(kronecker_map, objective="text")},
     "margin": {"": partial(kronecker_map, objective="margin")},

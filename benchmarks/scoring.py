@@ -1,6 +1,7 @@
 """Scoring speed and accuracy against stock Bergson, as ratios measured in one run.
 
     python benchmarks/scoring.py --json            SmolLM2-135M on real pages; needs CAPPROV_REFERENCE_DATA
+    python benchmarks/scoring.py --json --quick    both races at small sizes, in under five minutes
     python benchmarks/scoring.py --json --cuda     a random model shaped like OLMo-3-7B; needs no download
     python benchmarks/scoring.py --json --cuda --precision bf16     the same, with both sides in bf16
 
@@ -27,6 +28,7 @@ from scoring_limit import KERNELS, timed_with_rate
 from scoring_ours import Kronecker, Ours
 from scoring_peer import Bergson
 from scoring_race import best_batching, race
+from scoring_truth import QUICK, Sizes, time_to_agreement
 
 from capprov.attribution.cost import matmul_rate
 from capprov.attribution.metric import Metric
@@ -34,7 +36,7 @@ from capprov.attribution.modules import model_size
 from capprov.attribution.trial import bf16_agreement, choose_precision, device_name
 from capprov.models.loading import has_bf16
 
-SECTIONS = ("speed", "projections", "bf16", "untied")
+SECTIONS = ("truth", "speed", "projections", "bf16", "untied")
 REPEAT_SECONDS = 240
 """The race over all pages is run again until it has taken this long, so that a slow processor still ends in time."""
 BATCHINGS = {
@@ -246,14 +248,17 @@ def measure(options, folder):
         "auto_precision": choice.precision,
         "auto_reason": choice.reason,
     }
+    if "truth" in options.only and inputs.model.name_or_path:
+        chosen, sizes = choice.precision, QUICK if options.quick else Sizes()
+        figures["truth"] = time_to_agreement(Path(options.data), models[chosen], folder, chosen, sizes, options.seed)
     if "bf16" in options.only:
         figures |= bf16_maps(inputs, models, folder, choice.precision)
-    auto = (models[choice.precision], choice.precision) if precision == "fp32" else None
+    auto = (models[choice.precision], choice.precision) if precision == "fp32" and not options.quick else None
     inputs.model = models["bf16" if precision == "bf16" else "fp32"]
     del models  # a GPU needs the room
     torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"  # for Bergson; capprov sets its own
     if "speed" in options.only:
-        figures |= speed(inputs, folder, precision, options.repeats, auto)
+        figures |= speed(inputs, folder, precision, options.repeats, auto, everything=not options.quick)
     if "projections" in options.only:
         figures |= projection_cost(inputs, folder, precision)
     if "untied" in options.only and inputs.model.name_or_path and precision != "bf16":
@@ -272,6 +277,10 @@ def main():
     parser.add_argument("--queries", type=int, help="for each of the four benchmarks")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--data", default=os.environ.get("CAPPROV_REFERENCE_DATA"))
+    parser.add_argument("--seed", type=int, default=4, help="of the windows that race against the truth")
+    parser.add_argument("--quick", action="store_true", help="too small to judge agreement, but it shows the speeds")
+    if parser.parse_args().quick:
+        parser.set_defaults(only=("truth", "speed"), documents=4, queries=2, repeats=1)
     options = parser.parse_args()
     if options.cuda and not torch.cuda.is_available():
         parser.error("--cuda needs a CUDA device")

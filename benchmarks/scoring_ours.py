@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from capprov.attribution.engine import Engine
-from capprov.attribution.kronecker import MomentLoop, document_metric
+from capprov.attribution.kronecker import MomentLoop, document_metric, query_metric
 from capprov.attribution.metric import Metric, add_second_moments, mix
 from capprov.attribution.modules import modules_for
 from capprov.attribution.passes import GradientPass, example_windows, read_parts
@@ -23,6 +23,9 @@ def _run(engine, examples, totals, update, parts=None):
 
 class Ours:
     """TrackStar, with one projection unless told otherwise."""
+
+    query_metric = None
+    """Where it is not that of the documents."""
 
     def __init__(self, model, folder, **settings):
         paper = {"method": "trackstar", "precision": "fp32", "projections": 1}
@@ -44,8 +47,8 @@ class Ours:
 
     def scorer(self, query_sets, metric):
         """A function from documents to their [documents, benchmarks] scores."""
-        device = self.engine.device
-        means = [query_groups(parts, metric, sum(len(rows) for rows, _ in parts))[0] for parts in query_sets]
+        device, asking = self.engine.device, self.query_metric or metric
+        means = [query_groups(parts, asking, sum(len(rows) for rows, _ in parts))[0] for parts in query_sets]
         means = torch.stack(means).to(device)
         tensors = (None if one is None else one.to(device) for one in (metric.whitening, metric.scales))
         metric = Metric(metric.normalization, *tensors)
@@ -59,16 +62,17 @@ class Ours:
 
 
 class Kronecker(Ours):
-    """With that method's defaults, and whitening that is fitted on `value`."""
+    """With the defaults of a method that whitens, which is fitted on `value`."""
 
-    def __init__(self, model, folder, value, precision):
-        settings = AttributionSettings(method="kronecker", precision=precision)
-        modules, count = modules_for(model, "kronecker"), settings.projections
+    def __init__(self, model, folder, value, precision, method="kronecker"):
+        settings = AttributionSettings(method=method, precision=precision)
+        modules, count = modules_for(model, method), settings.projections
         moments, side = MomentLoop(model, modules), sketch_side(settings.projection_dim, len(modules))
         _run(Engine(model, settings, loop=moments), value, moments.totals, lambda rows, sizes: None)
         random = Projections.make(modules, count, side, torch.float32, model.device)
         folded = moments.whitening(settings.preconditioner.damping).folded(random)
         self.engine, self.folder = Engine(model, settings, Projections.of_sides(folded, modules, count, model)), folder
+        self.query_metric = query_metric(method, modules, "cpu")
 
     def metric(self, value, query_sets):
         return document_metric(self.engine.modules, "cpu")

@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -10,12 +11,15 @@ import capprov.attribution.library  # noqa: F401  (keeps Bergson off the root lo
 
 # isort: split
 from bergson import CollectorComputer, GradientProcessor, IndexConfig, Scorer, collect_gradients, load_gradients
+from bergson.config.config import HessianConfig, InversionConfig
 from bergson.data import allocate_batches
 from bergson.hessians.autocorrelation import AutocorrelationCollector
-from bergson.hessians.preconditioner import DensePreconditioner
+from bergson.hessians.hessian_approximations import fit_factored_hessians
+from bergson.hessians.preconditioner import DensePreconditioner, FactoredPreconditioner
 from bergson.process_grads import normalize_and_aggregate_grads
 from bergson.score.score import _make_split_hessian
 from bergson.score.score_writer import InMemorySequenceScoreWriter
+from bergson.score.scorer import _materialized
 from bergson.utils.math import compute_lambda
 from datasets import Dataset, disable_progress_bars
 
@@ -23,18 +27,19 @@ disable_progress_bars()
 
 
 class Bergson:
-    def __init__(self, model, folder):
+    def __init__(self, model, folder, dim=16, modules=None):
+        """A `dim` of 0 leaves gradients whole. By default every linear layer is scored."""
         # Its own modules over the same weights, because its hooks stay attached while capprov takes a turn.
         shared = {id(weight): torch.nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
         self.model, self.folder = copy.deepcopy(model, shared), folder
-        self.processor = GradientProcessor(projection_dim=16)
-        self.modules = list(AutocorrelationCollector.discover_targets(model.base_model))
+        self.dim, self.processor = dim, GradientProcessor(projection_dim=dim or None)
+        self.modules = modules or list(AutocorrelationCollector.discover_targets(model.base_model))
 
     def _job(self, examples, batching):
         labels = [[-100] * e.first_label + e.ids[e.first_label :] for e in examples]
         data = Dataset.from_dict({"input_ids": [e.ids for e in examples], "labels": labels})
         config = IndexConfig(
-            str(Path(tempfile.mkdtemp(dir=self.folder)) / "run"), projection_dim=16, loss_reduction="mean"
+            str(Path(tempfile.mkdtemp(dir=self.folder)) / "run"), projection_dim=self.dim, loss_reduction="mean"
         )
         config.partial_run_path.mkdir()
         self.model.get_input_embeddings().requires_grad_(True)  # as Bergson's own loader sets a model up
@@ -51,7 +56,8 @@ class Bergson:
 
     def _collect(self, examples, batching, scorer=None):
         data, config, batches = self._job(examples, batching)
-        collect_gradients(self.model, data, self.processor, config, batches=batches, scorer=scorer)
+        own = {"batches": batches, "scorer": scorer, "target_modules": set(self.modules)}
+        collect_gradients(self.model, data, self.processor, config, **own)
         self.model.zero_grad()
         return config.partial_run_path
 
@@ -97,3 +103,58 @@ class Bergson:
         scorer = Scorer(stacked, self.modules, write, device, torch.float32, unit_normalize=True, index_transform=split)
         self._collect(documents, batching, scorer)
         return writer.scores
+
+
+class _QuerySum:
+    """Takes a scorer's place, and adds up the whole gradients."""
+
+    streaming = False
+
+    def __init__(self):
+        self.sums = {}
+
+    def __call__(self, rows, gradients):
+        for name, own in gradients.items():
+            self.sums[name] = self.sums.get(name, 0) + _materialized(own).sum(0, keepdim=True, dtype=torch.float32)
+
+
+class _TimedScorer(Scorer):
+    seconds = 0
+
+    def accumulate(self, name, gradient):
+        start = time.perf_counter()
+        super().accumulate(name, gradient)
+        self.seconds += time.perf_counter() - start
+
+
+class Ekfac(Bergson):
+    """With no projection."""
+
+    def __init__(self, model, folder, modules):
+        super().__init__(model, folder, 0, modules)
+
+    def fit(self, documents, batching):
+        data, config, batches = self._job(documents, batching)
+        self.factors, hessian = config.partial_run_path, HessianConfig("kfac", ev_correction=True)
+        own = {"target_modules": set(self.modules), "attention_cfgs": {}, "batches": batches, "path": str(self.factors)}
+        fit_factored_hessians(self.model, data, config, hessian, **own, do_eigendecomposition=True)
+        self.model.zero_grad()
+
+    def query_sum(self, queries, batching):
+        self._collect(queries, batching, total := _QuerySum())
+        return total.sums
+
+    def inverted(self, sums, damping):
+        """The query sets' gradients times the inverse curvature."""
+        inversion = InversionConfig(damping_factor=damping)
+        factors = FactoredPreconditioner.from_path(self.factors, inversion_cfg=inversion, ev_correction=True)
+        found = factors.apply({name: torch.cat([own[name] for own in sums]) for name in self.modules})
+        return {name: values.to(self.model.dtype) for name, values in found.items()}
+
+    def dots(self, documents, variants, batching):
+        """[documents, variants x query sets], and the seconds that went into the products with the queries."""
+        stacked = {name: torch.cat([own.pop(name) for own in variants]) for name in self.modules}
+        writer = InMemorySequenceScoreWriter(len(documents), len(stacked[self.modules[0]]))
+        scorer = _TimedScorer(stacked, self.modules, writer, self.model.device, self.model.dtype)
+        self._collect(documents, batching, scorer)
+        return writer.scores, scorer.seconds
