@@ -82,11 +82,16 @@ STAGES = {
         partial(stages.scoring, method="kronecker"), "pages", 256,
         reference=partial(stages.plain_scoring, method="kronecker"),
     ),
+    "scoring, step": Stage(
+        partial(stages.scoring, method="step"), "windows", 4096, reference=partial(stages.plain_scoring, method="step")
+    ),
     "scoring, general loop": Stage(stages.general_scoring, "pages", 128, reference=stages.plain_scoring),
     "query gradients": Stage(stages.scoring, "queries", 1024, reference=stages.plain_scoring),
     "curvature": Stage(stages.curvature, "pages", 64),
-    "kronecker moments": Stage(stages.kronecker_moments, "pages", 32),
-    "exact scores": Stage(stages.exact_scores, "pages", 8, precision="fp32"),
+    "moments, kronecker": Stage(partial(stages.whitening_moments, method="kronecker"), "pages", 32),
+    "moments, step": Stage(partial(stages.whitening_moments, method="step"), "windows", 200),
+    "exact scores, kronecker": Stage(partial(stages.exact_scores, method="kronecker"), "pages", 8, precision="fp32"),
+    "exact scores, step": Stage(partial(stages.exact_scores, method="step"), "windows", 60, precision="fp32"),
     "likelihoods": Stage(stages.likelihoods, "queries", 2048, forward_flops),
     "sampling": Stage(stages.sampling, "queries", 256, None),
     "labelling": Stage(stages.labelling, "pages", 2048, encoder_flops),
@@ -157,6 +162,8 @@ def measure(device):
         "pages": source.pages(2048) if on_gpu else source.pages(16, 256),
         "queries": source.queries(2048 if on_gpu else 16),
         "few pages": [source.text(length) for length in (200, 130, 70, 65)],
+        "windows": [source.text(64) for _ in range(4096 if on_gpu else 16)],
+        "few windows": [source.text(length) for length in (64, 64, 50, 9)],
         "few queries": source.queries(16),
     }
     rows, results, limits = {name: {} for name in STAGES}, {name: [] for name in STAGES}, {}

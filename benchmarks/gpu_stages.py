@@ -24,8 +24,8 @@ from capprov.models.memory import upload
 from capprov.models.tokens import Example
 from capprov.unlearning.adapter import AdaptedModel
 
-SKETCHES = {"trackstar": (1, 16), "kronecker": (4, 32)}
-"""Projections and their side: the paper's, which Bergson gets too, and those that `init` gives a 7B model."""
+SKETCHES = {"trackstar": (1, 16), "kronecker": (4, 32), "step": (4, 40)}
+"""Projections and their side: the paper's, which Bergson gets too, and the defaults for a 7B model."""
 NEW_TOKENS = 32
 
 
@@ -86,9 +86,9 @@ def curvature(model):
     return partial(_run, engine, update=lambda rows, gradients: add_second_moments(total, gradients))
 
 
-def kronecker_moments(model):
+def whitening_moments(model, method):
     """It has one result, whose rows are the first block of each factor."""
-    loop = MomentLoop(model, modules_for(model, "kronecker"))
+    loop = MomentLoop(model, modules_for(model, method))
     engine = _engine(model, loop=loop)
 
     def add_up(examples):
@@ -98,9 +98,9 @@ def kronecker_moments(model):
     return add_up
 
 
-def exact_scores(model):
+def exact_scores(model, method):
     """The first example's first tokens are the query. A row has an example's score by token."""
-    modules, ones = modules_for(model, "kronecker"), partial(torch.ones, device=model.device)
+    modules, ones = modules_for(model, method), partial(torch.ones, device=model.device)
     roots = {
         f"{side}.{at}": ones(shape[0]).diag_embed() if len(shape) == 2 else ones(shape)
         for side, shapes in whitened_sides(modules)

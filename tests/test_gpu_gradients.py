@@ -27,8 +27,10 @@ STAGES = {
     "general loop": stages.general_scoring,
     "padded loop": stages.plain_scoring,
     "curvature": stages.curvature,
-    "kronecker moments": stages.kronecker_moments,
-    "exact scores": stages.exact_scores,
+    "kronecker moments": partial(stages.whitening_moments, method="kronecker"),
+    "kronecker exact scores": partial(stages.exact_scores, method="kronecker"),
+    "step moments": partial(stages.whitening_moments, method="step"),
+    "step exact scores": partial(stages.exact_scores, method="step"),
     "unlearning": lambda model: lambda examples: stages.unlearning(model)(examples),  # it sizes batches when made
 }
 
@@ -113,4 +115,4 @@ runpy.run_path({str(script)!r}, run_name="__main__")
     done = subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = json.loads(done.stdout)["stages"]
-    assert len(rows) == 11 and all(row["agreement"] > 0.9 and row["tokens_per_second"] > 0 for row in rows.values())
+    assert len(rows) == 14 and all(row["agreement"] > 0.9 and row["tokens_per_second"] > 0 for row in rows.values())

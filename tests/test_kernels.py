@@ -74,6 +74,20 @@ def plain_attention(q, k, v, scale, window, cap):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), v)
 
 
+def test_short_documents_on_avx2_take_torchs_attention(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    layout = Layout(random_examples([64] * 3), torch.device("cpu"))
+    sides = [torch.randn(3 * 63, count, 64) for count in (9, 3, 3)]
+    with torch.profiler.profile() as profile:
+        out, backward = attend(*sides, layout, 0.2)
+    assert any("flash_attention_for_cpu" in event.name for event in profile.events())
+    d_out, exact = torch.randn_like(out), [side.double().requires_grad_() for side in sides]
+    documents = zip(*(side.split(63) for side in exact), strict=True)
+    expected = torch.cat([plain_attention(*document, 0.2, None, None) for document in documents])
+    pairs = zip([out, *backward(d_out)], [expected, *torch.autograd.grad(expected, exact, d_out.double())], strict=True)
+    assert all(relative_error(found, wanted.detach()) < 1e-5 for found, wanted in pairs)
+
+
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize(
     ("heads", "key_heads", "dim", "window", "cap"),

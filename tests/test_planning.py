@@ -47,6 +47,30 @@ def test_the_plan_foretells_what_the_run_spends(tmp_path, tiny_model):
     assert "finished shards" in plan_study(pipeline).notes[0]
 
 
+def test_the_plan_has_a_row_for_every_stage_that_runs_a_model(tmp_path, tiny_model):
+    study = write_study(tmp_path, tiny_model, {}, unlearning={"experiments": ["global_top"]})
+    pipeline = open_study(study, tmp_path / "store")
+    timed = {cost.stage for cost in plan_study(pipeline, tflops=1).stages if cost.seconds}
+    on_gpu = {name for name, stage in pipeline.stages.items() if stage.uses_gpu(pipeline.study)}
+    assert on_gpu - timed <= {"followup_runs"} and "other stages" in timed  # this study has no follow-up
+
+
+def test_a_larger_sample_is_planned_from_the_labels_that_a_run_has_stored(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr("capprov.planning.workload._PEEK_DOCUMENTS", 1)
+    rows = corpus_rows(topics=2, formats=1, per_bin=30)[25:]  # bins of 5 and 30
+    for number in range(5):
+        write_jsonl(tmp_path / f"parts/{number}.jsonl", rows[7 * number :][:7])
+
+    def sample_of(quota):
+        sections = {"corpus": {"paths": "parts"}, "sample": {"docs_per_bin": quota, "min_tokens": 2}}
+        return open_study(write_study(tmp_path, tiny_model, **sections), tmp_path / "store")
+
+    assert any("of the corpus that was not read" in note for note in plan_study(sample_of(4), tflops=1).notes)
+    sample_of(4).run("corpus_manifest")
+    planned = {cost.stage: cost.documents for cost in plan_study(sample_of(20), tflops=1).stages}
+    assert planned["shard_scores"] == 5 + 20
+
+
 def test_the_flop_count_is_no_more_than_torch_counts_for_the_pass(tiny_model, monkeypatch):
     from attribution_support import random_examples
 

@@ -216,6 +216,38 @@ def test_neither_benchmarks_nor_the_split_into_jobs_fit_it_again(tmp_path, tiny_
     assert "query_gradients[beta]" in changed and not {"whitened_projections", "query_vectors[alpha]"} & changed
 
 
+def test_a_changed_benchmark_leaves_the_others_exact_scores_alone(tmp_path, tiny_model):
+    first = study(tmp_path, tiny_model)
+    first.run("exact_scores")
+    before = of_alpha(first, "exact_scores").set_index("doc_id").score.to_dict()
+    write_jsonl(tmp_path / "beta.jsonl", question_rows(5, 9))
+    second = study(tmp_path, tiny_model)
+    second.run("exact_scores")
+    assert [output.facts["tokens"] > 0 for output in second.outputs("exact_scores")] == [False, True]
+    assert of_alpha(second, "exact_scores").set_index("doc_id").score.to_dict() == before
+
+
+@pytest.mark.parametrize("batches", [2, 11])  # among the queries, and among the documents
+def test_exact_scores_go_on_from_a_checkpoint(tmp_path, tiny_model, batches):
+    settings = {"method": "step", "checkpoint_seconds": 0, "batch_tokens": 1}
+    pipeline, passes = study(tmp_path, tiny_model, settings), []
+    pipeline.run("document_scores")
+
+    def count(module, inputs, output):
+        """A pass makes its rotations once. The trial of the fast loop has 2 padded rows, or 25 packed tokens."""
+        if "Rotary" in type(module).__name__ and inputs[0].shape[0] not in (2, 25):
+            passes.append(1)
+            if len(passes) == batches + 1:
+                raise KeyboardInterrupt
+
+    with torch.nn.modules.module.register_module_forward_hook(count):
+        with pytest.raises(KeyboardInterrupt):
+            pipeline.build("exact_scores", "alpha")
+        exact = pipeline.build("exact_scores", "alpha").output.table("exact_scores").to_pandas()
+    assert len(passes) == 8 + 18 + 1  # only the interrupted batch is done twice
+    assert relative_error(exact.score.tolist(), Oracle(tiny_model, method="step").scores(exact.doc_id)) < 1e-3
+
+
 def test_another_fit_is_not_served_by_the_engine_of_the_last(tmp_path, tiny_model):
     scores = []
     for damping in (0.05, 5):

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from capprov import CapprovError, open_study
 from capprov.exports import export
+from capprov.models.loading import device
 from capprov.stages.evaluation.items import query_set_key, query_set_name
 from capprov_assets.cli import app
 
@@ -248,6 +249,18 @@ def test_a_problem_with_no_gold_solution_gets_the_models_reasoning(study, tmp_pa
         (True, " 4"),
         (False, " It is 5. So the answer is 5."),
     ]
+
+
+@pytest.mark.skipif(device().type != "cpu", reason="a GPU samples unasked")
+def test_a_cpu_samples_solutions_only_once_that_is_asked_for(study, tmp_path, capsys):
+    write_jsonl(tmp_path / "alpha.jsonl", [{"question": "the?", "answer": "it is 5\n#### 5"}])
+    problems = {"kind": "gsm8k", "path": "alpha.jsonl"}
+    waiting = study("query_gradients", benchmarks={"alpha": problems})
+    assert rows(waiting, "benchmark_predictions") == []
+    assert "`evaluation: {enabled: true}`" in capsys.readouterr().err
+    asked = study(benchmarks={"alpha": problems | {"evaluation": {"enabled": True}}})
+    assert len(rows(asked, "benchmark_predictions")[0]["samples"]) == 8
+    assert all(built.reused for built in asked.run("query_gradients"))
 
 
 def test_the_gate_knows_what_one_constant_answer_scores(study, tmp_path):

@@ -184,6 +184,10 @@ for name, stage in study.stages.items():
     assert not stage.uses_gpu(study.study) or "model_files" in study.order(name), name
 study.run(sys.argv[3])
 """
+PLANNED_DOWNLOAD = """
+import sys, capprov
+print(capprov.open_study(*sys.argv[1:]).plan(tflops=1)["stages"]["download_bytes"][-1].as_py() > 0)
+"""
 
 
 def test_weights_are_fetched_once_and_before_any_gpu_stage(tmp_path, tiny_model):
@@ -195,9 +199,11 @@ def test_weights_are_fetched_once_and_before_any_gpu_stage(tmp_path, tiny_model)
     shards = {path.name: path.stat().st_size for path in folder.glob("*.safetensors")}
     study = write_study(tmp_path, {"documents": "allenai/tiny"})
     with local_hub(tmp_path / "hub") as hub:
+        assert hub.python(PLANNED_DOWNLOAD, study, tmp_path / "store").split() == ["True"]
         for until in ("model_files", "preflight"):
             hub.python(FETCH, study, tmp_path / "store", until)
             weights = {
                 name: size for name, size in hub.sent.items() if size and name.endswith((".safetensors", ".bin"))
             }
             assert len(shards) > 1 and weights == shards
+        assert hub.python(PLANNED_DOWNLOAD, study, tmp_path / "store").split() == ["False"]
