@@ -128,7 +128,10 @@ def confounds_section(inputs: ReportInputs) -> Section:
             "These count for nothing in the verdicts, their maps and the mixtures. The paper's figures keep them: "
             "masses, contrasts, consensus, wording and unlearning. The table left_out_documents lists them."
         )
-    clear = "No benchmark's accuracy is in doubt, no map follows length, and no copy of an item was found."
+    clear = (
+        "No benchmark's accuracy is in doubt, and no copy of an item was found. No map follows length by more than "
+        "chance could give with so many regions."
+    )
     templated, template_blocks = _template_check(inputs)
     blocks = [_gate_table(inputs), *_subset_table(inputs), *template_blocks, *score_blocks(inputs)]
     return Section("confounds", "Could something else explain the maps?", (findings or [clear]) + templated, blocks)

@@ -48,10 +48,16 @@ def ruling(inputs: ReportInputs, name: str) -> Ruling:
     if not (rows := inputs.rows("unlearning_verdicts", benchmark=name)):
         if not regions:
             return Ruling("not_run", "There is no region to test.", "")
+        if inputs.rows("benchmark_gate", benchmark=name, direct_answer=False):
+            return Ruling("not_run", "It has no accuracy for unlearning to take away.", "")
         how = (
             f"set unlearning.topics to {topic} and three others" if topic else "unlearn its top documents (global_top)"
         )
-        return Ruling("not_run", "The map alone shows association, not cause.", f"Test it: {how}.")
+        return Ruling(
+            "not_run",
+            "The map alone shows association, not cause.",
+            f"Test it: {how}. capprov plan then gives the cost.",
+        )
     (row,) = rows
     reason, step = _REASONS[row["reason"]] if row["reason"] else ("", "")
     return Ruling(row["verdict"], f"{_effect(inputs, row)} {reason}".strip(), step.format(topic=topic))

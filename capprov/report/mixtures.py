@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from capprov.report.heatmaps import bin_heatmap
+from capprov.report.regions import LISTED
 from capprov.report.sections import Block, Figure, Heading, ReportInputs, Section
 from capprov.report.tables import Columns, tabulate
 from capprov.report.wording import EFFECT_UNITS, listing
 from capprov.schemas.rows import Row
 from capprov.study.taxonomy import Taxonomy
 
-_LISTED = 10
+_TABLED = 10
 
 
 def mixture_chart(taxonomy: Taxonomy, weights: Sequence[Row]) -> Any:
@@ -51,6 +52,9 @@ def mixtures_section(inputs: ReportInputs) -> Section:
         cut = [row for row in ranked[::-1] if row["weight"] < 0.999 * row["natural_weight"]]
         moved = sum(row["weight"] - row["natural_weight"] for row in raised)
         lead = f"moves {moved:.1%} of the tokens" if raised else "is the natural one"
+        if raised and cut:
+            gaining, losing = (listing(map(region, own[:LISTED])) for own in (raised, cut))
+            lead += f", most of all to {gaining}, and from {losing}"
         aims = (target if weight > 0 else f"less of {target}" for target, weight in settings.targets.items())
         findings.append(f"The mixture {name}, for {listing(aims)}, {lead}.")
         caption = "Weight over the corpus's own. 1 is twice as much, and −1 half as much."
@@ -63,5 +67,5 @@ def mixtures_section(inputs: ReportInputs) -> Section:
             tabulate("Predicted effects", effect_columns, effects, f"{unit} Only training can confirm them."),
         ]
         sides = {"The largest gains": raised, "The largest cuts": cut}
-        blocks += [tabulate(title, weight_columns, own[:_LISTED], folded=True) for title, own in sides.items() if own]
+        blocks += [tabulate(title, weight_columns, own[:_TABLED], folded=True) for title, own in sides.items() if own]
     return Section("mixtures", "What should I train on?", findings, blocks)

@@ -21,10 +21,6 @@ VERDICTS = {
 }
 LEVELS = {"grid": "bins", "topic": "topics", "format": "formats"}
 _SOURCES = ("documents", "queries", "projections")
-_REMEDIES = {
-    "queries": "queries (a higher limit, or a larger benchmark)",
-    "projections": "projections (attribution.projections)",
-}
 _SHAPES = ["circle", "square", "triangle", "diamond"]
 _NEEDS = {"documents": "one document a bin", "queries": "one query", "projections": "one projection"}
 
@@ -73,7 +69,8 @@ def _more_documents(inputs: ReportInputs, growth: float) -> str:
     filled = [row for row in inputs.rows("corpus_bins") if row["sampled"]]
     enlarge = "raise corpus.file_share" if inputs.study.corpus.file_share < 1 else "add to the corpus"
     if sum(row["doc_count"] > 0 for row in inputs.rows("underfilled_bins")) > len(filled) / 2:
-        return f"documents a bin (most have run out: {enlarge}, or lower sample.min_tokens)"
+        shorter = ", or lower sample.min_tokens" * (inputs.study.sample.min_tokens > 2)  # fewer have no loss
+        return f"documents a bin (most have run out: {enlarge}{shorter})"
     sample = inputs.study.sample
     key = next(key for key in ("tokens_per_bin", "proportional_docs", "docs_per_bin") if getattr(sample, key))
     if sum(row["eligible"] < growth * row["sampled"] for row in filled) > len(filled) / 2:
@@ -81,11 +78,21 @@ def _more_documents(inputs: ReportInputs, growth: float) -> str:
     return f"documents a bin (sample.{key})"
 
 
+def _more_queries(inputs: ReportInputs, name: str) -> str:
+    limit = inputs.study.query_sets[name].limit
+    is_cut = limit and any(row["items"] == limit for row in inputs.rows("benchmark_gate", benchmark=name))
+    return f"queries (raise its limit from {limit:,})" if is_cut else "queries (all of its items are used: add more)"
+
+
 def remedy(inputs: ReportInputs, row: Row) -> str:
     """The setting that would help this map most, if any would."""
     if not (source := row["limited_by"]):
         return ""
-    more = _more_documents(inputs, row["growth"] or 2) if source == "documents" else _REMEDIES[source]
+    more = "projections (attribution.projections)"
+    if source == "documents":
+        more = _more_documents(inputs, row["growth"] or 2)
+    elif source == "queries":
+        more = _more_queries(inputs, row["benchmark"])
     return f"about {ceil(row['growth'])} times the {more}" if row["growth"] else f"more {more}"
 
 

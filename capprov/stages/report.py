@@ -128,7 +128,7 @@ class Report(Stage):
     """
 
     name = asset = "report"
-    version = 8
+    version = 9
     tables = {"verdicts": VERDICTS, "unlearning_verdicts": UNLEARNING_VERDICTS, "findings": FINDINGS}
     pages = (REPORT_FILE,)
     announces = True

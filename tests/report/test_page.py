@@ -109,6 +109,8 @@ def test_the_page_has_what_the_study_has(study, other):
     page = study.output("report").file("report.html").read_text(encoding="utf-8")
     for text in ("The mixture wet, for alpha, moves", '<mark class="supports"'):
         assert text in page
+    assert '<li><a href="#mixtures">What should I train on?</a></li>' in page
+    assert re.search(r"of the tokens, most of all to rivers × \w+.*, and from", page)
     assert "What differs from the study earlier?" in page
     assert study.table("comparison").drop(["other"]).to_pylist() == other.compare(study).regions.to_pylist()
     assert study.table("unlearning_verdicts")["reason"].to_pylist()[1] == "no_accuracy"

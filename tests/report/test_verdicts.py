@@ -18,8 +18,11 @@ from capprov.analysis.support import find_support
 from capprov.report.contrasts import _delta_blocks, stands_apart
 from capprov.report.maps import _map_figure
 from capprov.report.regions import named_regions
+from capprov.report.trust import remedy
 from capprov.report.verdicts import verdict_of
 from capprov.study.taxonomy import WEB_ORGANIZER
+
+AT_CHANCE = {"above_chance": False, "accuracy": 0.3, "chance": 0.25, "direct_answer": True}
 
 
 def test_a_strong_bin_is_named_alone_and_the_rest_is_called_noise():
@@ -29,7 +32,7 @@ def test_a_strong_bin_is_named_alone_and_the_rest_is_called_noise():
     assert verdict.answers["Trust"] == "Firm. Too strong to be noise. The other bins are mostly noise."
     assert report.rows("map_reliability", level="grid")[0]["reliability"] > 0.5  # which that one bin makes
     assert verdict.command == "capprov mix STUDY --target social --tokens N"
-    assert verdict.next_study == "Test it: set unlearning.topics to social_life and three others."
+    assert verdict.next_study.startswith("Test it: set unlearning.topics to social_life and three others. capprov plan")
 
 
 def test_a_format_is_not_named_for_its_only_filled_bin():
@@ -78,7 +81,7 @@ def test_the_figures_mark_just_what_the_verdict_names():
     [
         ({"projections": 1}, {}, "leaves out noise from projections"),
         ({"projections": 2}, {}, "with only two projections"),
-        ({}, {"benchmark_gate": [{"above_chance": False, "accuracy": 0.3, "chance": 0.25}]}, "(30% against 25%)"),
+        ({}, {"benchmark_gate": [AT_CHANCE]}, "(30% against 25%)"),
         ({}, {"score_summaries": [{"bin_length_r": 0.9}]}, "follow the documents' length"),
     ],
 )
@@ -98,9 +101,26 @@ def test_the_advice_on_documents_is_one_that_this_study_can_follow():
     assert "(sample.docs_per_bin)" in advice(report)
     assert "(score the remaining waves)" in advice(replace(report, partial=True))
     assert "(sample.tokens_per_bin)" in advice(report_of(scores, {"tokens_per_bin": 1000}))
-    assert "most have run out" in advice(report_of(scores, underfilled_bins=[{"doc_count": 4}] * 400))
+    spent = {"underfilled_bins": [{"doc_count": 4}] * 400}
+    assert "(most have run out: add to the corpus)" in advice(report_of(scores, **spent))
+    assert "or lower sample.min_tokens" in advice(report_of(scores, {"min_tokens": 512}, **spent))
     assert "add to the corpus" in advice(report_of(scores, corpus_bins=[{"sampled": 4, "eligible": 5}] * 576))
     assert "labels.max_docs" in advice(report_of(scores, bin_estimates=[{"left_short": True}] * 400))
+
+
+@pytest.mark.parametrize(("limit", "advice"), [(None, "add more"), (100, "add more"), (40, "raise its limit from 40")])
+def test_a_higher_limit_is_advised_only_where_it_left_items_out(limit, advice):
+    gate = [{"benchmark": "a", "items": 40}]
+    report = report_of({"a": planted(0)}, benchmark_gate=gate)
+    limited = {"a": report.study.benchmarks["a"].model_copy(update={"limit": limit})}
+    report = replace(report, study=report.study.model_copy(update={"benchmarks": limited}))
+    assert advice in remedy(report, {"benchmark": "a", "limited_by": "queries", "growth": 3})
+
+
+def test_unlearning_is_not_advised_for_a_benchmark_without_an_accuracy():
+    gate = [{"benchmark": "a", "above_chance": None, "warning": None, "direct_answer": False}]
+    verdict = verdict_of(report_of({"a": planted(1, {BLOG: 25})}, benchmark_gate=gate), "a")
+    assert verdict.regions and "unlearn" not in verdict.next_study and "no accuracy" in verdict.unlearning.evidence
 
 
 def test_a_map_that_differs_only_by_being_noise_does_not_stand_apart():
@@ -129,7 +149,7 @@ def test_a_format_is_told_apart_from_its_noisy_bins_and_can_be_tested():
 
 
 def test_no_more_documents_are_asked_for_while_the_model_is_at_chance():
-    gate = [{"benchmark": "a", "above_chance": False, "accuracy": 0.3, "chance": 0.25}]
+    gate = [AT_CHANCE | {"benchmark": "a"}]
     verdict = verdict_of(report_of({"a": planted(0)}, benchmark_gate=gate), "a")
     assert verdict.next_study.startswith("First show that the model can do it")
     assert verdict.unlearning.evidence == "There is no region to test."
