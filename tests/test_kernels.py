@@ -66,6 +66,12 @@ def test_products_of_any_shape_and_layout(device, dtype):
                 assert relative_error(sums, exact + total) < TOLERANCES[dtype]
 
 
+@pytest.mark.parametrize("tokens", [200, 201])
+def test_second_moments_of_bf16_rows_are_summed_in_fp32(device, tokens):
+    rows, total = torch.randn(tokens, 70, device=device).bfloat16()[:, :40], torch.ones(40, 40, device=device)
+    assert relative_error(products.add_second_moment(total, rows), rows.double().T @ rows.double() + 1) < 1e-5
+
+
 def plain_attention(q, k, v, scale, window, cap):
     k, v = (side.repeat_interleave(q.shape[1] // k.shape[1], 1) for side in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * scale

@@ -15,6 +15,9 @@ from capprov.models.loss import head_loss
 from capprov.models.memory import upload
 from capprov.models.products import product
 
+_MODULES_IN_CACHE = 4
+"""A CPU sums this many at a time. A GPU takes all at once, which spares it launches."""
+
 
 class Factors:
     def __init__(self, projections: Projections, layout: Layout) -> None:
@@ -73,15 +76,18 @@ class Factors:
 
     def sketches(self) -> Tensor:
         """[examples, projections, modules, dim * dim]. A layer may have been used never, or several times."""
-        shape = (len(self._uses), len(self.layout.lengths), self.projections.count, self.projections.dim**2)
+        shape = (len(self.layout.lengths), self.projections.count, len(self._uses), self.projections.dim**2)
         total = torch.zeros(shape, device=self.layout.ids.device)
+        together = _MODULES_IN_CACHE if total.is_cpu else len(self._uses)
         for turn in range(max(map(len, self._uses))):
-            slots = [slot for slot, own in enumerate(self._uses) if turn < len(own)]
-            pairs = [self._uses[slot][turn] for slot in slots]
-            left, right = (self.layout.split(torch.stack(side), 1) for side in zip(*pairs, strict=True))
-            sums = torch.cat([self.projections.contract(*run) for run in zip(left, right, strict=True)], dim=1)
-            total.index_add_(0, upload(slots, total.device), sums)
+            used = [slot for slot, own in enumerate(self._uses) if turn < len(own)]
+            for slots in (used[start : start + together] for start in range(0, len(used), together)):
+                pairs = [self._uses[slot][turn] for slot in slots]
+                left, right = (self.layout.split(torch.stack(side), 1) for side in zip(*pairs, strict=True))
+                sums = torch.cat([self.projections.contract(*run) for run in zip(left, right, strict=True)], dim=1)
+                total.index_add_(2, upload(slots, total.device), sums.permute(1, 2, 0, 3))
         for slot, d_outputs, inputs, places in self._routed:
             outer = self._split(d_outputs)[..., None] * self._split(inputs)[..., None, :]
-            total[slot].index_add_(0, torch.bucketize(places, self.layout.starts[1:], right=True), outer.flatten(2))
-        return total.permute(1, 2, 0, 3)
+            examples = torch.bucketize(places, self.layout.starts[1:], right=True)
+            total[:, :, slot].index_add_(0, examples, outer.flatten(2))
+        return total

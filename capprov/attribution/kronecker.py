@@ -19,7 +19,7 @@ from capprov.attribution.modules import HEAD, Module
 from capprov.attribution.projections import Projections
 from capprov.messages import tracked
 from capprov.models.memory import upload
-from capprov.models.products import add_product, product
+from capprov.models.products import add_second_moment, product
 from capprov.models.tokens import Example
 
 VALUE_WEIGHT = 0.25
@@ -113,9 +113,9 @@ class MomentLoop:
             # The left one is that of the summed loss, and padding has no gradient.
             for side, values, weights in (("left", left, lengths[:, None]), ("right", right, left.any(-1))):
                 if blocks := self.sides.get(f"{side}.{slot}"):
-                    rows = (values.float() * weights[..., None]).flatten(0, 1)
+                    rows = (values * weights[..., None]).flatten(0, 1)
                     for block, part in zip(blocks, rows.split(list(map(len, blocks)), 1), strict=True):
-                        add_product(block, part.T, part) if block.ndim == 2 else block.add_(part.square().sum(0))
+                        add_second_moment(block, part) if block.ndim == 2 else block.add_(part.float().square().sum(0))
         return torch.stack(sizes, 1).float()
 
     def whitening(self, damping: float) -> Whitening:

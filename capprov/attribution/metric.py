@@ -19,14 +19,12 @@ _ROUNDING = 1e-6
 class Metric:
     normalization: str | None
     whitening: Tensor | None = None  # H^(-1/2)
-    scales: Tensor | None = None  # [modules, 1]
+    scales: Tensor | None = None  # [modules, 1]: each one's length under `per_module`
 
     def vectors(self, gradients: Tensor) -> Tensor:
         """[examples, projections, modules * size]. A zero gradient gives a zero vector."""
         if self.normalization == "per_module":
-            gradients = _unit(gradients)
-        if self.scales is not None:
-            gradients = gradients * self.scales
+            gradients = _unit(gradients, 1 if self.scales is None else self.scales)
         if self.whitening is not None:
             gradients = (gradients.permute(1, 2, 0, 3) @ self.whitening).permute(2, 0, 1, 3)
         return _unit(gradients.flatten(2)) if self.normalization == "global" else gradients.flatten(2)
@@ -38,9 +36,9 @@ class Metric:
         return torch.autograd.grad(self.vectors(gradient[None])[0], gradient, query)[0]
 
 
-def _unit(values: Tensor) -> Tensor:
+def _unit(values: Tensor, scales: Tensor | int = 1) -> Tensor:
     """Autograd takes the length as given, so to it `vectors` is linear."""
-    return values / values.detach().norm(2, -1, keepdim=True).clamp_min(_TINY)
+    return values / (values.detach().norm(2, -1, keepdim=True).clamp_min(_TINY) / scales)
 
 
 def add_second_moments(total: Tensor, gradients: Tensor) -> None:

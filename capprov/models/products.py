@@ -55,6 +55,12 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return total.addmm_(left, right)
 
 
+def add_second_moment(total: Tensor, rows: Tensor) -> Tensor:
+    """total += rows.T @ rows, in fp32. Rows stay in bf16 only for a kernel that does not round its sums."""
+    rows = rows.float() if rows.is_cpu and not _natively(rows.T) else rows
+    return add_product(total, rows.T, rows)
+
+
 def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     right = right if right.T.is_contiguous() else right.contiguous()  # with gaps, oneDNN is a hundred times slower
     return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
