@@ -65,7 +65,8 @@ def test_batches_are_sized_so_that_they_fit_at_the_first_try(stage, dtype):
         before, gpu.peak = gpu.live, gpu.live
         gpu.capacity = before + 6e9
         work(texts(*[512] * 20))
-    assert gpu.refusals == 0 and gpu.peak - before > 1.2e9
+    least = 0.7e9 if stage.startswith("step") else 1.2e9  # those leave room for the general loop, which holds more
+    assert gpu.refusals == 0 and gpu.peak - before > least
 
 
 def test_a_pass_waits_for_the_gpu_once_a_batch_whatever_the_lengths():

@@ -198,7 +198,8 @@ def test_the_plan_gives_each_stage_its_own_precision_and_rate(tmp_path, sturdy, 
         return CliRunner().invoke(app, [*command, *options], catch_exceptions=False).stdout
 
     costs = pd.DataFrame(json.loads(plan("--h100", "--json"))["stages"]).dropna(subset="precision")
-    assert (costs.seconds * costs.flops_per_second).tolist() == pytest.approx(costs.flops.tolist())
+    passes = costs.dropna(subset="tokens")  # the trials also load and compile
+    assert (passes.seconds * passes.flops_per_second).tolist() == pytest.approx(passes.flops.tolist())
     rate = costs.set_index(["stage", "precision"]).flops_per_second
     assert rate["shard_scores", "bf16"] > rate["query_gradients", "bf16"] > rate["benchmark_results", "bf16"]
     assert rate["benchmark_results", "bf16"] > rate["unlearning_runs", "tf32"] > rate["benchmark_results", "fp32"]
