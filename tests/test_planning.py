@@ -65,10 +65,31 @@ def test_a_larger_sample_is_planned_from_the_labels_that_a_run_has_stored(tmp_pa
         sections = {"corpus": {"paths": "parts"}, "sample": {"docs_per_bin": quota, "min_tokens": 2}}
         return open_study(write_study(tmp_path, tiny_model, **sections), tmp_path / "store")
 
-    assert any("of the corpus that was not read" in note for note in plan_study(sample_of(4), tflops=1).notes)
+    assert any("followed from the files that were read" in note for note in plan_study(sample_of(4), tflops=1).notes)
     sample_of(4).run("corpus_manifest")
     planned = {cost.stage: cost.documents for cost in plan_study(sample_of(20), tflops=1).stages}
     assert planned["shard_scores"] == 5 + 20
+
+
+@pytest.mark.parametrize("labels", ["field", "folder"])
+def test_the_sample_of_files_that_were_not_read_is_foretold(tmp_path, tiny_model, monkeypatch, labels):
+    monkeypatch.setattr("capprov.planning.workload._PEEK_DOCUMENTS", 1)
+    for number, folder in enumerate(["a"] * 6 + ["b", "c"]):
+        count = 100 if folder == "a" or labels == "field" else 5
+        rows = [
+            {"id": f"{number}-{i:02}", "text": f"we {i:02}", "topic": (None, None, "a", "b")[i % 4]}
+            for i in range(count)
+        ]
+        write_jsonl(tmp_path / f"parts/{folder}/{number}.jsonl", rows)
+    axis = {"source": "folder"} if labels == "folder" else "topic"
+    sections = {
+        "corpus": {"paths": "parts"},
+        "labels": {"topic": axis, "format": None, "taxonomy": {"topics": list("abcdef")}},
+        "sample": {"docs_per_bin": 300, "min_tokens": 2},
+    }
+    pipeline = open_study(write_study(tmp_path, tiny_model, **sections), tmp_path / "store")
+    planned = {cost.stage: cost.documents for cost in plan_study(pipeline, tflops=1).stages}
+    assert planned["shard_scores"] == pytest.approx(400 if labels == "field" else 310, rel=0.05)
 
 
 def test_the_flop_count_is_no_more_than_torch_counts_for_the_pass(tiny_model, monkeypatch):

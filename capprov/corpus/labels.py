@@ -182,12 +182,12 @@ class FolderLabeller:
     unknown_count: int = 0
 
     def label(self, documents: Documents) -> Labels:
-        lookup = {file.name: self._position(file) for file in set(documents.files)}
+        lookup = {file.name: self.position_of(file) for file in set(documents.files)}
         positions = np.fromiter((lookup[file.name] for file in documents.files), np.int32, len(documents))
         self.unknown_count += int((positions == _UNKNOWN).sum())
         return replace(SingleLabel().label(documents), positions=np.maximum(positions, NO_LABEL))
 
-    def _position(self, file: SourceFile) -> int:
+    def position_of(self, file: SourceFile) -> int:
         folders = [str(folder) for folder in PurePosixPath(file.name).parents][:-1]
         position = next((found for folder in folders if (found := self.axis.find(folder)) is not None), _UNKNOWN)
         if folders and position == _UNKNOWN and not self.skip_unknown:

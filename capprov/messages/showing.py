@@ -40,10 +40,10 @@ def _status(done: float, total: float | None, unit: str, seconds: float) -> str:
 
 
 def _log_until(over: threading.Event) -> None:
-    """Says what the innermost bar would show. It has a thread of its own, so a step that counts nothing speaks too."""
-    while not over.wait(_LOG_EVERY_SECONDS):
-        for task in _bars.tasks[-1:]:
-            console.print(f"{task.description}: {task.fields['status'] or f'working, {task.elapsed:.0f} s so far'}")
+    """Says what the bars would show. It has a thread of its own, so a step that counts nothing speaks too."""
+    while not over.wait(_LOG_EVERY_SECONDS) and (tasks := _bars.tasks):
+        counted = [f"{task.description}: {task.fields['status']}" for task in tasks if task.fields["status"]]
+        console.print("; ".join(counted) or f"{tasks[0].description}: working, {tasks[0].elapsed:.0f} s so far")
 
 
 @contextmanager

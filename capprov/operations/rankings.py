@@ -23,7 +23,7 @@ def ranking_after(stage: str, graph: Graph) -> str:
     else:
         title, rankings = "By gradients, before any test for noise, the regions that help", _by_gradients(graph)
     rows = [
-        [name, ", ".join(regions[:shown]), ", ".join(regions[::-1][:shown])]
+        [name, "; ".join(regions[:shown]), "; ".join(regions[::-1][:shown])]
         for name, regions in rankings
         if (shown := min(len(regions) // 2, _SHOWN_REGIONS))
     ]

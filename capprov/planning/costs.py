@@ -112,7 +112,7 @@ def _sample_notes(study: Study, corpus: Corpus, sample: Sample, sizes: Sizes | N
     if not sample.drawn and corpus.known_share < 1:
         bins = "all bins were of one size"
         if corpus.known_share:
-            bins = f"the {1 - corpus.known_share:.0%} of the corpus that was not read filled the bins evenly"
+            bins = f"the bins' sizes followed from the files that were read, {corpus.known_share:.0%} of the corpus"
         elif sizes and sizes.corpus.bin_spread:
             bins = "the bins' sizes were log-normal"
         yield f"The sample is counted as if {bins}; `capprov run --until working_set_manifest` makes it exact."

@@ -123,11 +123,12 @@ class ModelCosts:
         for name, own in self.queries.items():
             cost = self._pass("query_gradients", own.passes, own.lengths, own.labelled)
             self.query_costs[name] = replace(cost, documents=own.items)
-            flops = self.evaluation_flops[name] = 2 * self.size.body_weights * own.evaluated_tokens
+            self.evaluation_flops[name] = 2 * self.size.body_weights * own.evaluated_tokens
+            tokens, flops = (0, 0) if own.skips_evaluation else (own.evaluated_tokens, self.evaluation_flops[name])
             precision = self.rates.precision(
                 self.study.query_sets[name].evaluation.over(self.study.evaluation).precision
             )
-            cost = StageCost("benchmark_results", None, own.items, own.evaluated_tokens, flops, precision=precision)
+            cost = StageCost("benchmark_results", None, own.items, tokens, flops, precision=precision)
             evaluations.setdefault(precision, []).append(cost)
         for costs in evaluations.values():  # a row for each precision, since a benchmark may have its own
             yield _summed(costs, 500)

@@ -43,6 +43,8 @@ class Queries:
     lengths: np.ndarray
     labelled: np.ndarray
     evaluated_tokens: float
+    skips_evaluation: bool = False
+    """Unlearning evaluates it all the same."""
 
     def with_reasoning(self, style: QueryStyle) -> Queries:
         """As if the model always wrote all that it may."""
@@ -75,8 +77,8 @@ def _measure(benchmark: Benchmark, style: QueryStyle, tokenizer: Any, limit: int
     queries = [encode_query(tokenizer, *texts, limit, items[0].is_text) for texts in ends]
     lengths, labelled = np.array([(len(query.ids), query.labelled) for query in queries]).T
 
-    read, prefixes = 0, set()
-    for item in items if runs_evaluator(benchmark) and (on_gpu or not benchmark.waits_for_a_gpu) else ():
+    read, prefixes = 0.0, set()
+    for item in items if runs_evaluator(benchmark) else ():
         request = evaluation_request(benchmark, item, tokenizer)
         prefixes.add(request.context[: request.shared])
         own = request.context[request.shared :] + "".join(request.continuations)
@@ -84,4 +86,6 @@ def _measure(benchmark: Benchmark, style: QueryStyle, tokenizer: Any, limit: int
         read += len(tokenizer(own, verbose=False)["input_ids"][:longest])
         read += item.sampled * evaluation.repeats * evaluation.max_new_tokens * (1 if on_gpu else _SLOW_SAMPLING)
     tokens = read * count / len(items) + sum(len(tokenizer(text)["input_ids"]) for text in prefixes)
-    return Queries(count, count * len(ends) / len(items), lengths, labelled, tokens)
+    return Queries(
+        count, count * len(ends) / len(items), lengths, labelled, tokens, benchmark.waits_for_a_gpu and not on_gpu
+    )

@@ -15,13 +15,13 @@ from capprov.corpus.labels import NO_LABEL, FieldLabeller
 from capprov.corpus.listing import list_study_corpus
 from capprov.corpus.reserve import reserve_share
 from capprov.corpus.sources import SourceFile, make_batches
-from capprov.corpus.statistics import count_bins
 from capprov.files.records import ReadPolicy
 from capprov.files.tokenized import Tokenized
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, NotBuilt
 from capprov.models.loading import load_tokenizer
+from capprov.planning.bin_shares import LabelTally, stored_shares
 from capprov.stages.corpus.labelling import Labelling, no_labels_advice
 from capprov.stages.corpus.rendering import Rendering
 from capprov.stages.corpus.sources import SourceBatch
@@ -33,7 +33,6 @@ _PEEK_DOCUMENTS = 2000
 _PEEK_IDS = 100_000
 _PEEK_FILES = 200
 _PEEK_SECONDS = 20
-_MOST_COUNTED = 10**8
 _TOKENISED_CHARS = 20_000
 
 
@@ -67,7 +66,7 @@ class Corpus:
     bin_shares: np.ndarray
     """Of all documents. Those that have no label are in no bin."""
     known_share: float = 0
-    """Of the corpus, whose labels were read. The rest is taken to fill the bins evenly, unless sizes are stated."""
+    """Of the corpus, whose labels were read."""
 
     @property
     def files(self) -> list[SourceFile]:
@@ -119,21 +118,16 @@ def peek_corpus(pipeline: Pipeline) -> Corpus:
     whole_files, ids, documents_seen = True, set[str](), set[tuple[str, int]]()
     rows = read_bytes = text_bytes = 0
     labelling = Labelling(pipeline)
-    both = [labelling.labeller("topic"), labelling.labeller("format")]
-    labellers = [one for one in both if isinstance(one, FieldLabeller)]
+    labellers = [one for one in map(labelling.labeller, labelling.axes) if isinstance(one, FieldLabeller)]
     paths = tuple(path for one in labellers for path in (one.field, one.probabilities) if path)
     layout, unlabelled = SourceBatch(pipeline).layout(paths, tuple(one.confidence for one in labellers)), labellers
-    taxonomy = pipeline.study.taxonomy
-    by_bin, heads = np.zeros(taxonomy.size), list[Documents]()
+    tally, unread, heads = LabelTally(labelling), set(files), list[Documents]()
     start = time.perf_counter()
     for file in (by_size[place] for place in order[:_PEEK_FILES]):
         for documents in read_documents(file, layout, policy):
             labelled = [one for one in labellers if (one.label(documents).positions != NO_LABEL).any()]
             unlabelled = [one for one in unlabelled if one not in labelled]
-            if not labelling.by_model:
-                topics, formats = (one.label(documents).positions for one in both)
-                has_bin = (topics != NO_LABEL) & (formats != NO_LABEL)
-                by_bin += np.bincount((topics * len(taxonomy.formats) + formats)[has_bin], minlength=taxonomy.size)
+            tally.add(documents)
             if rows < _PEEK_IDS:
                 ids.update(own := documents.ids.to_pylist())
                 documents_seen.update(zip(own, documents.text_hashes().tolist(), strict=True))
@@ -144,6 +138,7 @@ def peek_corpus(pipeline: Pipeline) -> Corpus:
                 whole_files = False
                 break
         read_bytes += file.size
+        unread.remove(file)
         if rows >= _PEEK_DOCUMENTS:
             break
     if not rows:
@@ -175,10 +170,10 @@ def peek_corpus(pipeline: Pipeline) -> Corpus:
         counted = pipeline.output("dedup_manifest").facts
         if pipeline.output("source_shards").facts["bytes"] == size:
             total, unique = counted["rows"], counted["documents"]
-    known = rows / total if total and by_bin.any() else 0
-    shares = min(known, 1) * by_bin / rows + max(1 - known, 0) / taxonomy.size
-    if counted_shares := _counted_shares(pipeline, size):
-        shares, known = np.array(counted_shares), 1
+    known = read_bytes / size if whole_files and tally.labellers else 0
+    shares = tally.shares(known, list(unread))
+    if (counted_shares := stored_shares(pipeline, size)) is not None:
+        shares, known = counted_shares, 1
     return Corpus(
         batches=list(make_batches(files, settings.files_per_batch).values()),
         rows=total,
@@ -193,17 +188,6 @@ def peek_corpus(pipeline: Pipeline) -> Corpus:
         bin_shares=shares,
         known_share=known,
     )
-
-
-def _counted_shares(pipeline: Pipeline, size: int) -> list[float] | None:
-    """From the labels that a run has stored for these files, unless they are too many to count quickly."""
-    with suppress(NotBuilt):
-        manifest = pipeline.output("corpus_manifest")
-        if pipeline.output("source_shards").facts["bytes"] == size and manifest.facts["documents"] <= _MOST_COUNTED:
-            counts = count_bins(manifest.table_files("corpus_manifest"), pipeline.study.taxonomy.size, 0).documents
-            labelled = counts.sum() if pipeline.study.labels.only_sample else manifest.facts["documents"]
-            return (counts / labelled).tolist() if counts.any() else None
-    return None
 
 
 def _stored_bytes(column: pa.Array, compression: str) -> float:

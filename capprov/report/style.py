@@ -71,14 +71,23 @@ def figure_spec(figure: Figure, notices: Sequence[str] = (), warnings: Mapping[s
     return spec | {"title": title, "config": _CONFIG}
 
 
+def _drawable(part: Any) -> Any:
+    """A spec without the characters that XML forbids, one of which aborts the renderer's whole process."""
+    if isinstance(part, dict):
+        return {key: _drawable(value) for key, value in part.items()}
+    if isinstance(part, list):
+        return list(map(_drawable, part))
+    return re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]", "?", part) if isinstance(part, str) else part
+
+
 def render_png(spec: Spec, scale: float) -> bytes:
     """With `scale` pixels for each point of the layout."""
-    return vl_convert.vegalite_to_png(spec, scale=scale, allowed_base_urls=[])
+    return vl_convert.vegalite_to_png(_drawable(spec), scale=scale, allowed_base_urls=[])
 
 
 def render_figure(spec: Spec, scale: float) -> tuple[dict[str, bytes], int]:
     """The PNG and the vector PDF by their suffixes, and the width in mm at which the smallest text has 6 points."""
-    svg = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
+    svg = vl_convert.vegalite_to_svg(_drawable(spec), allowed_base_urls=[])
     width = float(re.findall(r' width="([\d.]+)"', svg)[0])
     files = {"png": vl_convert.svg_to_png(svg, scale=scale), "pdf": vl_convert.svg_to_pdf(svg)}
     return files, round(width * 6 / FONT * 25.4 / 72)

@@ -227,10 +227,10 @@ class Preflight(_ModelCheck):
     shapes = Input(ModelShapes)
     precision = Setting(STUDY.attribution.precision, changes_result=False)
 
-    @stands_for(shapes)
+    @stands_for(shapes, _ModelCheck.max_tokens)
     def _not_the_sizes(self) -> Recipe:
-        """The layers follow from the models and the method. The sizes of the sketch and its fit play no part."""
-        return {}
+        """The layers follow from the models and the method. The fast loop's families treat all lengths alike."""
+        return {} if self.shapes.output.facts["loop"] == "fast" else {"max_tokens": self.max_tokens}
 
     def build(self, out: Path) -> Facts:
         self._require_room_for_exact_scores()

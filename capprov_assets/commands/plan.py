@@ -37,22 +37,23 @@ def plan(
     pipeline = open_study(study, root)
     result = plan_study(pipeline, tflops, tokens_per_second, h100, load_sizes(sizes) if sizes else None)
     if as_json:
-        more = {"total": asdict(result.total)}
-        more |= {} if hours is None else {"budget": asdict(fit_budget(pipeline, result, hours))}
         gpu = {"maps": result.gpu_seconds(), "unlearning": result.gpu_seconds(unlearning=True)}
         shown = {name: value for name, value in asdict(result).items() if name != "eligible"}
-        print(json.dumps(shown | more | {"gpu_seconds": gpu}, indent=1, default=float))
+        shown |= {"total": asdict(result.total), "gpu_seconds": gpu}
+        try:
+            shown |= {} if hours is None else {"budget": asdict(fit_budget(pipeline, result, hours))}
+        finally:  # also if the hours do not suffice
+            print(json.dumps(shown, indent=1, default=float))
         return
     _print_table(_stage_rows(result), 12)
     if h100 or "compute" in pipeline.study.model_fields_set:
         _print_table(_pod_rows(result), 21)
         volume = pipeline.study.compute.volume_bytes
         print(f"The volume holds up to {short_bytes(result.volume_bytes)} of {short_bytes(volume)}.")
-    unlearning = result.gpu_seconds(unlearning=True)
-    print(
-        f"The GPU stages take {short_time(result.gpu_seconds())} for the maps"
-        f"{f', and {short_time(unlearning)} for unlearning' if unlearning else ''}."
-    )
+    if maps := result.gpu_seconds():
+        unlearning = result.gpu_seconds(unlearning=True)
+        more = f", and {short_time(unlearning)} for unlearning" if unlearning else ""
+        print(f"The GPU stages take {short_time(maps)} for the maps{more}.")
     print(*result.notes, sep="\n", flush=True)
     if hours is not None:
         print("", *fit_budget(pipeline, result, hours).sentences(), sep="\n")

@@ -252,15 +252,19 @@ def test_a_problem_with_no_gold_solution_gets_the_models_reasoning(study, tmp_pa
 
 
 @pytest.mark.skipif(device().type != "cpu", reason="a GPU samples unasked")
-def test_a_cpu_samples_solutions_only_once_that_is_asked_for(study, tmp_path, capsys):
+def test_a_cpu_samples_solutions_only_once_that_is_asked_for(study, tmp_path):
     write_jsonl(tmp_path / "alpha.jsonl", [{"question": "the?", "answer": "it is 5\n#### 5"}])
     problems = {"kind": "gsm8k", "path": "alpha.jsonl"}
     waiting = study("query_gradients", benchmarks={"alpha": problems})
     assert rows(waiting, "benchmark_predictions") == []
-    assert "`evaluation: {enabled: true}`" in capsys.readouterr().err
+    waiting.run("benchmark_gate")
+    assert "`evaluation: {enabled: true}`" in rows(waiting, "benchmark_gate")[0]["warning"]
     asked = study(benchmarks={"alpha": problems | {"evaluation": {"enabled": True}}})
     assert len(rows(asked, "benchmark_predictions")[0]["samples"]) == 8
     assert all(built.reused for built in asked.run("query_gradients"))
+    unlearning = study("benchmark_items", benchmarks={"alpha": problems}, unlearning={"experiments": ["global_top"]})
+    flops = {row["stage"]: row["flops"] for row in unlearning.plan()["stages"].to_pylist()}
+    assert flops["benchmark_results"] == 0 < flops["unlearning_baseline"]
 
 
 def test_the_gate_knows_what_one_constant_answer_scores(study, tmp_path):

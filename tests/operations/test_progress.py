@@ -24,7 +24,8 @@ def test_a_step_speaks_whether_or_not_it_counts_its_work(monkeypatch, capsys):
         wait_for("Loading: working")
         with progress("Scoring", 4, "documents") as advance:
             advance(1)
-            wait_for("Scoring: 1/4 documents")
+            with progress("Tokenising", 9, "texts"):
+                wait_for("Scoring: 1/4 documents")
 
 
 def test_words_rank_before_any_gradient_and_the_maps_before_the_exact_scores(tmp_path, tiny_model, capsys):

@@ -15,7 +15,7 @@ from support import corpus_rows, save_tiny_model, write_jsonl, write_study
 
 from capprov import CapprovError, open_study
 from capprov.report.maps import _map_figure, _marginals_figure
-from capprov.report.style import CATEGORIES, OPPOSE, SUPPORT, figure_spec
+from capprov.report.style import CATEGORIES, OPPOSE, SUPPORT, figure_spec, render_png
 
 
 @pytest.fixture(scope="module")
@@ -163,6 +163,14 @@ def test_exported_figures_are_legible_in_a_column_and_cut_no_label(study):
         texts, points = drawn(spec)
         assert points >= 6 and not any("…" in text for text in texts), title
     assert name in "".join(drawn(next(iter(specs.values())))[0])
+
+
+def test_a_control_character_in_a_name_is_drawn_as_a_question_mark():
+    def png(name):
+        spec = figure_spec(_map_figure(report_of({name: planted(1)}), name))
+        return render_png(spec | {"datasets": dict.fromkeys(spec["datasets"], [])}, 1)  # noqa: RUF024
+
+    assert png("red\x1b[31m") == png("red?[31m")
 
 
 # Machado, Oliveira and Fernandes (2009), at full severity, on linear RGB.

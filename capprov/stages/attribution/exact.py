@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -64,7 +65,7 @@ def exact_parts(
     asking = partial(QuerySum, normalize=bool(method.query_metric().normalization))
     reading = partial(DocumentDots, longest=longest)
     sums = {f"total.{slot}": one for slot, one in enumerate(total)}
-    passes = (
+    passes: tuple[Any, ...] = (
         (asking, "queries", [f"query {id!r} of {name}" for id in queries], asked, sums, lambda *_: None),
         (reading, "documents", [f"document {id!r}" for id in documents], [*documents.values()], {"parts": parts}, keep),
     )
@@ -151,6 +152,6 @@ class ExactScores(Stage):
             asked = encoded_queries(stored_queries(self.results[self.key]), load_tokenizer(asking), self.query_tokens)
             scoring = self.sketch, self.method, (asking, reading)
             parts, tokens = exact_parts(*scoring, name, asked, new, self.own.checkpoints)
-            known |= zip(map(marks.get, new), parts.sum(1).tolist(), strict=True)
+            known |= {marks[doc_id]: score for doc_id, score in zip(new, parts.sum(1).tolist(), strict=True)}
             self.store.write_ref(ref, known)
         return [known[mark] for mark in marks.values()], tokens

@@ -23,6 +23,9 @@ from capprov.study.attribution import Precision, Role
 from capprov.study.benchmarks import SAMPLING_KEYS, BenchmarkSettings, EvaluationSettings, QueryStyle
 
 _Asking = TypeVar("_Asking", QueryStyle, EvaluationSettings)
+_NOT_SAMPLED = (
+    "Not evaluated, since a CPU samples solutions slowly. To have that, give it `evaluation: {enabled: true}`."
+)
 _DISTRACTORS_FILE = "distractors.json"
 _CHATS_FILE = "chats.json"
 """The ids of the queries whose prompts are `Templated`."""
@@ -122,12 +125,7 @@ class BenchmarkResults(Stage):
         name = query_set_name(self.benchmarks.sets, self.key)
         benchmark, queries = self.make_queries(self.benchmarks[name])
         outcomes = [item.recorded for item in benchmark.items if item.recorded and benchmark.evaluation.enabled]
-        if runs_evaluator(benchmark) and benchmark.waits_for_a_gpu and device().type == "cpu":
-            console.print(
-                f"{name}: its accuracy needs sampled solutions, which are slow on a CPU. To have it all the same, "
-                "give the benchmark `evaluation: {enabled: true}`. That takes no gradient again."
-            )
-        elif runs_evaluator(benchmark):
+        if runs_evaluator(benchmark) and not (benchmark.waits_for_a_gpu and device().type == "cpu"):
             from capprov.evaluation.evaluator import evaluate
 
             pin = pinned_model(self.pins, self.benchmarks.sets[name].model_role)
@@ -220,6 +218,8 @@ class BenchmarkGate(Stage):
                 accuracy = measure(metric, benchmark.items, [outcome.score for outcome in outcomes], protocol.macro)
                 constant = constant_answer_score(benchmark.items, protocol.macro, benchmark.form == "multiple_choice")
                 ruling = rule(accuracy, protocol, settings.tier, constant)
+            if runs_evaluator(benchmark) and not outcomes:
+                ruling = replace(ruling, warning=_NOT_SAMPLED)
             ruling = replace(ruling, warning=None) if settings.is_template else ruling  # it has no answers to get right
             role = "benchmark" if name in self.not_probes else "probe"
             direct_answer = protocol.direct_answer and metric != LOSS
