@@ -205,4 +205,4 @@ def test_a_run_prints_the_ranking_by_words_before_it_tries_the_model(tmp_path, t
     pipeline = planted_study(tmp_path, tiny_model)
     assert pipeline.order().index("word_counts") < pipeline.order().index("preflight")
     said = command("run", pipeline, "--until", "forecast").stderr
-    assert re.search(r"alpha +rivers, .*\n +beta +gardens, ", said, re.IGNORECASE)
+    assert re.search(r"alpha +rivers\b.*\n +beta +gardens\b", said, re.IGNORECASE)

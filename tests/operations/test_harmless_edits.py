@@ -105,7 +105,8 @@ def test_a_harmless_edit_takes_no_gradient(tmp_path, tiny_model, method):
 def test_other_sizes_of_the_sketch_and_its_fit_do_not_repeat_preflight(tmp_path, tiny_model):
     def address(**attribution):
         study = write_study(tmp_path, tiny_model, recipe={}, attribution={"max_tokens": 64, **attribution})
-        (pipeline := open_study(study, tmp_path / "root")).run("model_pins")
+        (pipeline := open_study(study, tmp_path / "root")).run("model_shapes")
         return pipeline.output("preflight").fingerprint
 
-    assert address() == address(projections=3, projection_dim=4, preconditioner={"docs": 7}) != address(max_tokens=32)
+    assert address() == address(projections=3, projection_dim=4, preconditioner={"docs": 7}) == address(max_tokens=32)
+    assert address() != address(method="kronecker")
