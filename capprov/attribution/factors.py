@@ -15,8 +15,8 @@ from capprov.models.loss import head_loss
 from capprov.models.memory import upload
 from capprov.models.products import product
 
-_MODULES_IN_CACHE = 4
-"""A CPU sums this many at a time. A GPU takes all at once, which spares it launches."""
+_CACHED_ENTRIES = 2**21
+"""A CPU sums as many modules at a time as fill this. A GPU takes all at once, which spares it launches."""
 
 
 class Factors:
@@ -78,7 +78,8 @@ class Factors:
         """[examples, projections, modules, dim * dim]. A layer may have been used never, or several times."""
         shape = (len(self.layout.lengths), self.projections.count, len(self._uses), self.projections.dim**2)
         total = torch.zeros(shape, device=self.layout.ids.device)
-        together = _MODULES_IN_CACHE if total.is_cpu else len(self._uses)
+        entries = self.layout.offsets[-1] * self.projections.count * self.projections.dim
+        together = -(-_CACHED_ENTRIES // entries) if total.is_cpu else len(self._uses)
         for turn in range(max(map(len, self._uses))):
             used = [slot for slot, own in enumerate(self._uses) if turn < len(own)]
             for slots in (used[start : start + together] for start in range(0, len(used), together)):
