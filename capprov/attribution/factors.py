@@ -47,11 +47,15 @@ class Factors:
         return d_hidden
 
     def by_example(self) -> list[tuple[Tensor, Tensor]]:
-        """Takes out the two factors of each module, which was used once, as [examples, tokens, width]."""
+        """Takes out each module's two factors, as [examples, tokens, width], with a run of tokens for each use."""
         lengths, found = [length - 1 for length in self.layout.lengths], []
         for own in self._uses:
-            left, right = (pad_sequence(list(side.split(lengths)), batch_first=True) for side in own.pop())
+            left, right = (
+                torch.cat([pad_sequence(list(use.split(lengths)), batch_first=True) for use in side], 1)
+                for side in zip(*own, strict=True)
+            )
             found.append((left, right))
+            own.clear()
         return found
 
     def by_token(self, weights: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Olmo3Config
 
 from capprov import CapprovError, open_study
 from capprov.attribution import kronecker
+from capprov.attribution.engine import whole_factors
 from capprov.attribution.exact import require_room
 from capprov.attribution.library import create_module_projection_matrix
 from capprov.attribution.modules import Module, modules_for
@@ -214,6 +215,18 @@ def test_neither_benchmarks_nor_the_split_into_jobs_fit_it_again(tmp_path, tiny_
     write_jsonl(tmp_path / "beta.jsonl", question_rows(5, 9))
     changed = rebuilt("query_vectors")
     assert "query_gradients[beta]" in changed and not {"whitened_projections", "query_vectors[alpha]"} & changed
+
+
+def test_the_fast_loop_gives_whole_gradients_also_of_a_layer_that_is_used_twice(tiny_model, capsys):
+    model = load_fresh_model(pin_model(str(tiny_model)))
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    modules, batch = modules_for(model, "step"), [Example(list(range(5, 25))), Example(list(range(40, 47)), 3)]
+    found = whole_factors(model, modules)(batch)
+    assert "does not reproduce" not in capsys.readouterr().err
+    for row, example in enumerate(batch):
+        expected = full_gradients(model, example)
+        for module, (left, right) in zip(modules, found, strict=True):
+            assert relative_error(left[row].T @ right[row], expected[module.name]) < 1e-4
 
 
 def test_a_changed_benchmark_leaves_the_others_exact_scores_alone(tmp_path, tiny_model):
