@@ -120,7 +120,7 @@ class StudySurvey:
 
     def record(self) -> None:
         """Observes the sources, records what is done, and says in a check why the rest is not."""
-        report = self.instance.report_runless_asset_event
+        report, checked = self.instance.report_runless_asset_event, {}
         for asset in lay_out(self.graph).values():
             try:
                 if asset.is_source:
@@ -133,12 +133,15 @@ class StudySurvey:
                     report(event)
                 has_news = _last_event(self.instance, asset)[1] or any(self.statuses[one].notes for one in asset.stages)
                 if has_news or internals.has_checked(self.instance, asset.name, UP_TO_DATE):
-                    for fields in results:
-                        report(dg.AssetCheckEvaluation(dg.AssetKey(asset.name), **fields))
+                    checked[asset.name] = results
                 if self.graph.stage(asset.main).pages and self.graph.find(asset.main):
                     copy_pages(self.graph, asset.main)
             except DamagedOutput as error:
                 console.print(f"warning: {error}")
+        for name, results in checked.items():
+            internals.wait_past_materialization(self.instance, name)
+            for fields in results:
+                report(dg.AssetCheckEvaluation(dg.AssetKey(name), **fields))
 
     def _done(self, asset: Asset, results: list[dict[str, Any]]) -> list[str]:
         if not asset.partitions:

@@ -1,5 +1,7 @@
 """What the project needs of a Dagster instance beyond its public API. `pyproject.toml` pins the version for it."""
 
+import time
+
 import dagster as dg
 
 
@@ -14,6 +16,12 @@ def failed_partitions(instance: dg.DagsterInstance, asset: str, split: dg.Partit
 
 def has_checked(instance: dg.DagsterInstance, asset: str, check: str) -> bool:
     return instance.get_latest_asset_check_evaluation_record(dg.AssetCheckKey(dg.AssetKey(asset), check)) is not None
+
+
+def wait_past_materialization(instance: dg.DagsterInstance, asset: str) -> None:
+    """SQLite stamps a check in whole seconds, so one from the second of the materialization would seem the older."""
+    for record in instance.fetch_materializations(dg.AssetKey(asset), limit=1).records:
+        time.sleep(min(max(int(record.timestamp) + 1.01 - time.time(), 0), 1.01))
 
 
 def backfill_goes_on(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:

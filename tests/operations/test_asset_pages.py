@@ -237,6 +237,14 @@ def test_a_study_without_a_cron_has_no_schedule(tmp_path):
     assert not definitions(toy(tmp_path)).schedules
 
 
+def test_a_check_that_follows_its_materialization_at_once_is_not_stamped_before_it(tmp_path):
+    run_locally(pipeline := toy(tmp_path))
+    with open_instance(pipeline.store) as instance:
+        [built] = instance.fetch_materializations(key := dg.AssetKey("total"), limit=1).records
+        checked = instance.get_latest_asset_check_evaluation_record(dg.AssetCheckKey(key, "up_to_date"))
+    assert built.timestamp < checked.create_timestamp
+
+
 @pytest.mark.parametrize("partial", [False, True])
 def test_the_totals_follow_a_backfill_once_every_shard_that_they_need_is_up_to_date(tmp_path, partial):
     def requested():
