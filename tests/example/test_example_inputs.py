@@ -70,8 +70,10 @@ def test_a_small_example_is_learnt_and_its_planted_bins_rank_first(tmp_path):
     }
     assert [(row["rank"], row["bins"]) for row in pipeline.table("planted_ranks").to_pylist()] == [(1, 96)] * 4
 
+    # A mixture moves only what is named, and in so small a study that can take longer windows than the default.
+    pipeline = example_study(tmp_path, example={"topics": 4, "epochs": 12}, attribution={"max_tokens": 128})
     pipeline.run(until="corpus_statistics")
-    pipeline.run(until="document_scores")
+    pipeline.run(until="bin_matrices")
     scores = pipeline.table("document_scores").to_pandas()
     for lesson in LESSONS:
         weights = pipeline.mix(lesson.benchmark, 3000, max_repeats=2).weights.to_pandas().set_index(["topic", "format"])
