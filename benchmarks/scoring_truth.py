@@ -59,7 +59,7 @@ class Side:
     def timing(self, step):
         start = time.perf_counter()
         yield
-        self.seconds[step] = self.seconds.get(step, 0) + time.perf_counter() - start
+        self.seconds[step] = time.perf_counter() - start
         console.print(f"{step}: {self.seconds[step]:.0f} s")
 
 

@@ -137,6 +137,8 @@ def test_stated_sizes_cost_what_the_same_model_costs_from_its_folder(tmp_path, t
     plan = plan_study(pipeline, tflops=1, sizes=load_sizes(tmp_path / "sizes.yaml"))
     stated = {cost.stage: cost for cost in plan.stages}
     assert list(stated) == list(measured)
+    # A document stores one vector and a bin two. Stated sizes spread 54 documents over 54 bins; the folder has 36 in 9.
+    assert stated["shard_scores"].disk_bytes / (54 + 2 * 54) == measured["shard_scores"].disk_bytes / (36 + 2 * 9)
     assert stated["value_curvature"].disk_bytes == measured["value_curvature"].disk_bytes
     ours, theirs = (side["shard_scores"].flops / side["shard_scores"].tokens for side in (stated, measured))
     assert ours == pytest.approx(theirs, rel=0.1)

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from capprov.corpus.documents import Documents
-from capprov.corpus.labels import NO_LABEL, FolderLabeller
+from capprov.corpus.labels import FolderLabeller
 from capprov.corpus.sources import SourceFile
 from capprov.corpus.statistics import count_bins
 from capprov.graph.pipeline import Pipeline
@@ -23,20 +23,19 @@ class LabelTally:
         self.labellers = [] if labelling.by_model else [labelling.labeller("topic"), labelling.labeller("format")]
         sizes = len(labelling.taxonomy.topics), len(labelling.taxonomy.formats)
         self.counts = np.zeros(np.add(sizes, 1))
-        """Topics by formats. The last row and column are for documents without that label."""
+        """Topics by formats. Documents without a label are at `NO_LABEL`, -1: the last row or column."""
         self.is_mixed = [False, False]
         """For each axis, whether one file has held several of its labels."""
 
     def add(self, documents: Documents) -> None:
         if positions := [one.label(documents).positions for one in self.labellers]:
-            np.add.at(self.counts, tuple(np.where(own == NO_LABEL, -1, own) for own in positions), 1)
+            np.add.at(self.counts, tuple(positions), 1)
             self.is_mixed = [mixed or len(set(own)) > 1 for mixed, own in zip(self.is_mixed, positions, strict=True)]
 
     def shares(self, read_share: float, unread: Sequence[SourceFile]) -> np.ndarray:
         """Documents without a label are in no bin, so these may sum to less than 1."""
         rest = np.outer(self._unread_shares(0, unread), self._unread_shares(1, unread))
-        known = read_share * bool(self.labellers)
-        return (known * self.counts[:-1, :-1] / max(self.counts.sum(), 1) + (1 - known) * rest).ravel()
+        return (read_share * self.counts[:-1, :-1] / max(self.counts.sum(), 1) + (1 - read_share) * rest).ravel()
 
     def _unread_shares(self, axis: int, unread: Sequence[SourceFile]) -> np.ndarray:
         """Folders tell by their files' sizes. Files of one label each tell nothing of the others."""

@@ -46,7 +46,7 @@ class ModelCosts:
         model = sizes.model_of(self.study) if sizes else inspect_model(pipeline)
         self.queries = sizes.queries_of(self.study) if sizes else measure_queries(pipeline, rates.on_gpu)
         pins = Reader(pipeline, ModelPins)
-        self.pins = [] if sizes else list({pinned_model(pins, "documents"), pinned_model(pins, "queries")})
+        self.pins = [] if sizes else list(dict.fromkeys(pinned_model(pins, role) for role in ("documents", "queries")))
         self.rates, self.precision = rates, rates.precision(self.study.attribution.precision)
         self.method, self.size, modules = Method.chosen_by(self.study)(pipeline), model.size, model.modules
         sketch = self.method.sketch(pipeline)

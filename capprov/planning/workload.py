@@ -170,10 +170,10 @@ def peek_corpus(pipeline: Pipeline) -> Corpus:
         counted = pipeline.output("dedup_manifest").facts
         if pipeline.output("source_shards").facts["bytes"] == size:
             total, unique = counted["rows"], counted["documents"]
-    known = read_bytes / size if whole_files and tally.labellers else 0
-    shares = tally.shares(known, list(unread))
-    if (counted_shares := stored_shares(pipeline, size)) is not None:
-        shares, known = counted_shares, 1
+    shares, known = stored_shares(pipeline, size), 1.0
+    if shares is None:
+        known = read_bytes / size if whole_files and tally.labellers else 0
+        shares = tally.shares(known, list(unread))
     return Corpus(
         batches=list(make_batches(files, settings.files_per_batch).values()),
         rows=total,

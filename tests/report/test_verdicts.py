@@ -32,7 +32,9 @@ def test_a_strong_bin_is_named_alone_and_the_rest_is_called_noise():
     assert verdict.answers["Trust"] == "Firm. Too strong to be noise. The other bins are mostly noise."
     assert report.rows("map_reliability", level="grid")[0]["reliability"] > 0.5  # which that one bin makes
     assert verdict.command == "capprov mix STUDY --target social --tokens N"
-    assert verdict.next_study.startswith("Test it: set unlearning.topics to social_life and three others. capprov plan")
+    assert verdict.next_study == (
+        "Test it: set unlearning.topics to social_life and three others. capprov plan then gives the cost."
+    )
 
 
 def test_a_format_is_not_named_for_its_only_filled_bin():
