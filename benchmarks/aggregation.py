@@ -22,10 +22,9 @@ import pyarrow.parquet as pq
 
 from capprov.analysis.distributions import distribution_tables, extreme_documents
 from capprov.analysis.maps import Bins, aggregate_scores, bin_matrix_rows
-from capprov.analysis.noise import Evidence
-from capprov.analysis.resampling import read_blocks
-from capprov.analysis.stability import stability_tables
-from capprov.files.digests import file_digest
+from capprov.analysis.noise import Evidence, read_blocks
+from capprov.analysis.support import stability_tables
+from capprov.files.opening import file_digest
 from capprov.schemas.attribution import DOCUMENT_SCORES
 from capprov.study.taxonomy import WEB_ORGANIZER
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from capprov.corpus.descriptions import describe_labels
+from capprov.corpus.labels import describe_labels
 from capprov.corpus.zero_shot import ZeroShot
 from capprov.files.records import read_records
 from capprov.models.pins import pin_model

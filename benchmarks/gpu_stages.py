@@ -13,10 +13,9 @@ from capprov.attribution.engine import Engine
 from capprov.attribution.exact import DocumentDots, QuerySum
 from capprov.attribution.hooked import HookedLoop
 from capprov.attribution.kronecker import MomentLoop, Whitening, whitened_sides
-from capprov.attribution.metric import Metric, add_second_moments
 from capprov.attribution.modules import modules_for
 from capprov.attribution.projections import Projections
-from capprov.attribution.scoring import ShardScorer
+from capprov.attribution.scoring import Metric, ShardScorer, add_second_moments
 from capprov.corpus.encoders import Encoder
 from capprov.evaluation.generation import Sampling, generate
 from capprov.evaluation.likelihood import Scorer

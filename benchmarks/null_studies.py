@@ -6,9 +6,8 @@ import numpy as np
 
 from capprov.analysis.contrasts import INTERPERSONAL, PRESCRIPTIVE
 from capprov.analysis.maps import Array, Bins
-from capprov.analysis.noise import Evidence
-from capprov.analysis.resampling import Blocks
-from capprov.schemas.rows import Row
+from capprov.analysis.noise import Blocks, Evidence
+from capprov.schemas import Row
 
 DESIGN = {"a": ("x", "p"), "b": ("x", "q"), "c": ("y", "p"), "d": ("y", "q")}
 """Four benchmarks, with their domain and capability. Where they are unequal, `a` is the noisiest."""

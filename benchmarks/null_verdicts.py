@@ -20,8 +20,7 @@ from nulls import Alarms, rates, show
 
 from capprov import open_study
 from capprov.analysis.maps import Array, Bins, standardize
-from capprov.analysis.noise import Evidence, noisy_map
-from capprov.analysis.resampling import BLOCKS, Blocks
+from capprov.analysis.noise import BLOCKS, Blocks, Evidence, noisy_map
 from capprov.analysis.support import AXES, find_support
 from capprov.graph.pipeline import Pipeline
 from capprov.study.attribution import ModelSettings

@@ -29,17 +29,15 @@ from null_studies import (
 )
 
 from capprov.analysis import contrasts
-from capprov.analysis.correctness import correctness_tables
-from capprov.analysis.correlation import pearson
-from capprov.analysis.design import design_tables
+from capprov.analysis.design import correctness_tables, design_tables
 from capprov.analysis.intervals import intervals
 from capprov.analysis.lexical import Document, LexicalSample
-from capprov.analysis.maps import Array, Bins
+from capprov.analysis.maps import Array, Bins, pearson
 from capprov.analysis.noise import Evidence, NoisyMap, combine, noisy_map
 from capprov.analysis.pooling import BinNoise, pool
 from capprov.analysis.reliability import is_top, noise_p_value, top_count
-from capprov.report.scores import confounding_r
-from capprov.schemas.rows import Row, grouped
+from capprov.report.confounds import confounding_r
+from capprov.schemas import Row, grouped
 from capprov.unlearning.inference import agreement, paired_tests, pooled_subtasks
 
 DRAWS, LEVEL, AXES = 200, 0.05, ("topic", "format")

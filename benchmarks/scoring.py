@@ -31,8 +31,8 @@ from scoring_race import best_batching, race
 from scoring_truth import QUICK, Sizes, time_to_agreement
 
 from capprov.attribution.cost import matmul_rate
-from capprov.attribution.metric import Metric
 from capprov.attribution.modules import model_size
+from capprov.attribution.scoring import Metric
 from capprov.attribution.trial import bf16_agreement, choose_precision, device_name
 from capprov.models.loading import has_bf16
 

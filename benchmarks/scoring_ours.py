@@ -8,11 +8,10 @@ import torch
 
 from capprov.attribution.engine import Engine
 from capprov.attribution.kronecker import MomentLoop, document_metric, query_metric
-from capprov.attribution.metric import Metric, add_second_moments, mix
 from capprov.attribution.modules import modules_for
 from capprov.attribution.passes import GradientPass, example_windows, read_parts
 from capprov.attribution.projections import Projections
-from capprov.attribution.scoring import ShardScorer, query_groups
+from capprov.attribution.scoring import Metric, ShardScorer, add_second_moments, mix, query_groups
 from capprov.study.attribution import AttributionSettings, sketch_side
 
 

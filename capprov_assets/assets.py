@@ -5,8 +5,8 @@ from typing import Any
 
 import dagster as dg
 
+from capprov.graph.pipeline import WalkResult
 from capprov.graph.planner import Failure
-from capprov.graph.walk import WalkResult
 from capprov.operations.summary import closing_words, problems
 from capprov_assets import records
 from capprov_assets.layout import Asset

@@ -4,9 +4,8 @@ import dagster as dg
 
 from capprov.graph.pipeline import Pipeline
 from capprov_assets.assets import build_asset, build_checks, build_source, finishing_op
+from capprov_assets.automation import build_schedule, build_sensor, housekeeping
 from capprov_assets.jobs import build_jobs
-from capprov_assets.schedules import build_schedule
-from capprov_assets.sensors import build_sensor, housekeeping
 from capprov_assets.steps import Steps
 from capprov_assets.trials import build_trial_job
 from capprov_resources import ComputeResource, StudyResource

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import dagster as dg
 
-from capprov.graph.walk import Walk
+from capprov.graph.pipeline import Walk
 from capprov.operations.reaggregation import frozen_stages
 from capprov.operations.summary import closing_words, print_stage, problems, tally
 from capprov_assets.records import StudySurvey

@@ -8,9 +8,8 @@ from typing import Any
 import dagster as dg
 
 from capprov import CapprovError
-from capprov.graph.pipeline import Pipeline
+from capprov.graph.pipeline import Pipeline, WalkResult
 from capprov.graph.planner import Failure, Planner
-from capprov.graph.walk import WalkResult
 from capprov.messages import NotBuilt
 from capprov.operations.summary import problems
 from capprov_assets.layout import Asset, lay_out, nearest

@@ -4,8 +4,8 @@ import dagster as dg
 
 from capprov import CapprovError
 from capprov.graph.pipeline import Pipeline
-from capprov.models.drivers import driver_version, no_gpu_message
 from capprov.models.loading import device
+from capprov.models.memory import driver_version, no_gpu_message
 from capprov_resources.study import StudyResource
 
 

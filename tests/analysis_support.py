@@ -3,8 +3,7 @@
 import numpy as np
 
 from capprov.analysis.maps import Bins
-from capprov.analysis.noise import Evidence
-from capprov.analysis.resampling import BLOCKS, Blocks
+from capprov.analysis.noise import BLOCKS, Blocks, Evidence
 from capprov.study.taxonomy import Axis, Label, Taxonomy
 
 

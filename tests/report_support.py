@@ -9,7 +9,7 @@ import pytest
 from analysis_support import evidence_of, simulate
 
 from capprov.analysis.maps import Bins
-from capprov.analysis.stability import stability_tables
+from capprov.analysis.support import stability_tables
 from capprov.report.sections import ReportInputs
 from capprov.study import Study
 from capprov.study.taxonomy import WEB_ORGANIZER

@@ -5,7 +5,7 @@ import fsspec
 import pytest
 
 from capprov import CapprovError
-from capprov.files.digests import Digests
+from capprov.files.opening import Digests
 
 ABC = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"  # the SHA-256 standard's own example
 

@@ -16,7 +16,7 @@ LAYERS = [
     ["capprov_resources"],
     ["capprov"],
     ["public"],
-    ["exports", "planning"],
+    ["exports", "planning", "starter"],
     ["operations"],
     ["stages"],
     ["corpus", "evaluation", "attribution", "analysis", "mixing", "unlearning", "report", "example"],

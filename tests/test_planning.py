@@ -178,7 +178,9 @@ def test_init_takes_a_share_of_a_large_corpus_and_all_labels_that_cost_nothing(t
     for number in range(100):
         write_jsonl(tmp_path / f"data/{number:02d}.jsonl", [{"id": f"{number:02d}", "text": "Hi.", "topic": "games"}])
     capprov("init", tmp_path / "small.yaml", "--corpus", tmp_path / "data")
-    monkeypatch.setattr("capprov.planning.starter._FIRST_LOOK_BYTES", 20 * (tmp_path / "data/00.jsonl").stat().st_size)
+    monkeypatch.setattr(
+        "capprov.starter.study_file._FIRST_LOOK_BYTES", 20 * (tmp_path / "data/00.jsonl").stat().st_size
+    )
     capprov("init", tmp_path / "large.yaml", "--corpus", tmp_path / "data")
     small, large = load_study(tmp_path / "small.yaml"), load_study(tmp_path / "large.yaml")
     assert (small.corpus.file_share, large.corpus.file_share, large.labels.scope) == (1, 0.2, "all")

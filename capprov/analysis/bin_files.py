@@ -12,11 +12,10 @@ import numpy as np
 
 from capprov.analysis.maps import Array, Bins, Row, standardize
 from capprov.files.records import ReadPolicy, field, read_records
-from capprov.files.records.fields import spelling
-from capprov.files.records.numbers import EMPTY_CELLS, column_numbers
-from capprov.files.tables import FORMULA, CsvWriter
+from capprov.files.records.fields import EMPTY_CELLS, column_numbers, spelling
+from capprov.files.writing import FORMULA, CsvWriter
 from capprov.messages import CapprovError
-from capprov.study.limits import MOST_BINS, MOST_LABELS, MOST_MAPS
+from capprov.study.base import MOST_BINS, MOST_LABELS, MOST_MAPS
 from capprov.study.taxonomy import WEB_ORGANIZER, Axis
 
 PUBLISHED_COLUMNS = ("topic_label", "format_label", "mean_score", "zscore", "doc_count")

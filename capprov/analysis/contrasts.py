@@ -10,11 +10,19 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from scipy import sparse
 
-from capprov.analysis.correlation import FEWEST_BINS, pearson, spearman, summed_correlations
 from capprov.analysis.intervals import adjusted, intervals
-from capprov.analysis.maps import Array, Bins, Row, nullable, values_at
-from capprov.analysis.noise import NoisyMap, combine, each_and_the_rest
-from capprov.analysis.resampling import chunks
+from capprov.analysis.maps import (
+    FEWEST_BINS,
+    Array,
+    Bins,
+    Row,
+    nullable,
+    pearson,
+    spearman,
+    summed_correlations,
+    values_at,
+)
+from capprov.analysis.noise import NoisyMap, chunks, combine, each_and_the_rest
 from capprov.analysis.true_maps import difference_q_values, reliability_roots, true_deltas
 
 Maps = Mapping[str, Array]

@@ -8,7 +8,7 @@ from scipy import stats
 
 from capprov.analysis.noise import NoisyMap
 from capprov.analysis.reliability import MOSTLY_NOISE, TOO_LOW_TO_EXTRAPOLATE, assess
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
 
 Decision = Literal["go_on", "reached", "cannot_help", "sample_spent", "corpus_spent"]
 _DOUBT = 0.01

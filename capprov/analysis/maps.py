@@ -1,4 +1,4 @@
-"""Bin means, masses and z scores."""
+"""Bin means, masses and z scores, and the correlations between maps."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
+from scipy import sparse, stats
 
 from capprov.files.database import connect
 from capprov.messages import CapprovError
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
 from capprov.study.taxonomy import Taxonomy
 
 Array = NDArray[Any]
@@ -131,3 +131,39 @@ def values_at(columns: Mapping[str, Array], position: int) -> Row:
     """Counts stay whole, and a value that is not finite becomes None."""
     found = {name: values[position].item() for name, values in columns.items()}
     return {name: value if math.isfinite(value) else None for name, value in found.items()}
+
+
+FEWEST_BINS = 3
+"""Two points always correlate perfectly."""
+
+
+def pearson(first: Array, second: Array) -> Array:
+    """Along the last axis, with broadcasting. NaN where it is undefined."""
+    both = np.isfinite(first) & np.isfinite(second)
+    count = both.sum(-1, keepdims=True)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        x, y = (np.where(both, values, 0) for values in (first, second))
+        x, y = (both * (values - values.sum(-1, keepdims=True) / count) for values in (x, y))
+        r = (x * y).sum(-1) / np.sqrt((x * x).sum(-1) * (y * y).sum(-1))
+    return np.where(count[..., 0] >= FEWEST_BINS, np.clip(r, -1, 1), np.nan)
+
+
+def spearman(first: Array, second: Array) -> Array:
+    """Like `pearson`."""
+    both = np.isfinite(first) & np.isfinite(second)
+    return pearson(
+        *(stats.rankdata(np.where(both, side, np.nan), axis=-1, nan_policy="omit") for side in (first, second))
+    )
+
+
+def summed_correlations(maps: Array, weights: Array) -> Array:
+    """Each map's Pearson r with all the others, summed: [draws, maps].
+
+    `maps` [(draws,) maps, bins] are complete, and `weights` [draws, bins] say how often each bin counts.
+    """
+    shares = (weights / weights.sum(-1, keepdims=True))[:, None]
+    residuals = (maps - (maps * shares).sum(-1, keepdims=True)) * np.sqrt(shares)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        units = residuals / np.linalg.norm(residuals, axis=-1, keepdims=True)
+    sums = np.einsum("dmb,db->dm", units, units.sum(1)) - 1
+    return np.where(((weights > 0).sum(-1) >= FEWEST_BINS)[:, None], sums, np.nan)

@@ -10,7 +10,7 @@ from capprov.analysis.maps import Bins, membership, values_at
 from capprov.analysis.noise import Evidence, noisy_map
 from capprov.analysis.reliability import assess
 from capprov.messages import CapprovError
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
 
 _LEAST_RELIABILITY = 0.25
 """Below it, the spread of the true map is too unsure to divide by."""

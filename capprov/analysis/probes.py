@@ -7,9 +7,8 @@ import numpy as np
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
-from capprov.analysis.correlation import pearson
 from capprov.analysis.design import STRONG
-from capprov.analysis.maps import Array, Bins, Row, nullable
+from capprov.analysis.maps import Array, Bins, Row, nullable, pearson
 from capprov.files.database import connect
 
 CLUSTER_R = 0.5

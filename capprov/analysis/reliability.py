@@ -7,9 +7,8 @@ from typing import Literal
 import numpy as np
 from scipy import stats
 
-from capprov.analysis.correlation import pearson
 from capprov.analysis.intervals import trusted_share
-from capprov.analysis.maps import Array, Row, nullable
+from capprov.analysis.maps import Array, Row, nullable, pearson
 from capprov.analysis.noise import SOURCES, Evidence, NoisyMap
 
 RELIABLE, MOSTLY_NOISE = 0.8, 0.5

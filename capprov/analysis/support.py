@@ -1,15 +1,15 @@
-"""The one rule for which regions of a map are clear of its noise. Verdicts, figures and mixtures follow it."""
+"""The one rule for which regions of a map are clear of its noise, and the tables and decisions that follow from it."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 from scipy import sparse, stats
 
 from capprov.analysis.intervals import intervals, p_values
-from capprov.analysis.maps import Array, Bins
+from capprov.analysis.maps import Array, Bins, Row, standardize, values_at
 from capprov.analysis.noise import Evidence, NoisyMap, noisy_map
-from capprov.analysis.pooling import POOLING_DRAWS
-from capprov.analysis.reliability import STRICT, noise_p_value
+from capprov.analysis.pooling import NORMAL_MARGIN, POOLING_DRAWS, BinNoise, pool
+from capprov.analysis.reliability import STRICT, Reliability, agreement, assess, noise_p_value, top_count, top_shares
 
 AXES = ("topic", "format")
 
@@ -78,3 +78,103 @@ def _hold_without_a_bin(z: NoisyMap, members: sparse.csr_array, named: Array, si
     rest.data[strongest[lifted & has_others]] = 0
     without = z.averaged(rest)
     return (np.sign(without.values) == signs) & (~lifted | (has_others & (p_values(without) < STRICT)))
+
+
+_NEARLY_AS_FAR = 0.9
+
+
+@dataclass(frozen=True)
+class RegionScores:
+    """In standard deviations of the true map. Both arrays hold 0 where nothing is scored."""
+
+    z: Array
+    """The best guess at each region's score, against the mean over all scored tokens."""
+    lead: Array
+    """How far it lies from the median region, as far as the evidence shows that. Most regions have 0."""
+
+    @property
+    def too_noisy(self) -> bool:
+        return not np.ptp(self.lead) > 1e-9
+
+
+def region_scores(evidence: Evidence, bins: Bins, tokens: sparse.csr_array, level: str) -> RegionScores | None:
+    """`tokens` [bins, regions] holds each bin's corpus tokens under its region. None if the noise is unmeasured.
+
+    A score comes from a document's mean loss over tokens, so it stands for each of them and is not divided among them.
+    """
+    support = find_support(evidence, bins)
+    noisy, bins, tokens = noisy_map(evidence, POOLING_DRAWS), bins[evidence.filled], tokens[evidence.filled]
+    if "documents" not in noisy.sources or not noisy.values.std() > 0 or not tokens.sum():
+        return None
+    noise = replace(BinNoise.of(noisy, bins), level_margin=0)  # what moves all bins alike changes no choice among them
+    pooled, sizes = pool(noisy.values, noise, bins), tokens.sum(0)
+    bin_variance = ((pooled["high"] - pooled["low"]) / 2 / NORMAL_MARGIN) ** 2
+    shares, scored = tokens / sizes.clip(1), sizes > 0
+    score, variance = pooled["score"] @ shares, bin_variance @ shares**2
+    if level in AXES:
+        variance += scored * noise.shared[AXES.index(level)] * (1 - (shares**2).sum(0))
+    unit = np.sqrt(score[scored].var() + variance[scored].mean()) or 1
+    z = np.where(scored, score - np.average(score, weights=sizes), 0) / unit
+    return RegionScores(z, _bin_leads(pooled["score"], bin_variance, support, bins) @ shares / unit)
+
+
+def _bin_leads(scores: Array, variance: Array, support: Support, bins: Bins) -> Array:
+    """A bin that the verdict's rule names has its own lead. Any other has those of its topic and format, if named."""
+    own, inherited = _leads(scores, variance, support.named["bin"], scores.mean()), np.zeros(len(bins))
+    for axis in AXES:
+        members = bins.members(axis)[1]
+        others = (own == 0) @ members
+        means, of_means = ((own == 0) * values @ members / others.clip(1) for values in (scores, variance))
+        if (known := others > 0).any() and members.shape[1] < len(bins):
+            leads, named = np.zeros(len(means)), support.named[axis][known]
+            leads[known] = _leads(means[known], of_means[known] / others[known], named, scores.mean())
+            inherited += members @ leads
+    return np.where(own == 0, inherited, own)
+
+
+def _leads(scores: Array, variance: Array, named: Array, mean: float) -> Array:
+    """From the median. A region is named for its distance from the mean, and one strong region can put all others
+    below that. So one that is much nearer the median must be clear of that too."""
+    leads = scores - np.median(scores)
+    least = np.minimum(
+        _NEARLY_AS_FAR * np.abs(scores - mean), stats.norm.isf(STRICT / 2 / len(scores)) * np.sqrt(variance)
+    )
+    return np.where(named & (np.abs(leads) > least), leads, 0)
+
+
+def stability_tables(
+    name: str, evidence: Evidence, bins: Bins, draws: int = 1000, seed: int = 0, top_bins: int = 20
+) -> dict[str, list[Row]]:
+    """The rows of `map_reliability`, `map_agreement`, `bin_intervals` and `marginals` for one query set."""
+    support = find_support(evidence, bins)
+    noisy, bins = noisy_map(evidence, draws, seed, name), bins[evidence.filled]
+    ranks = stats.rankdata(-noisy.values, "ordinal").astype(int)
+    columns = {"mean_score": noisy.values, "rank": ranks, "named": support.named["bin"], **asdict(intervals(noisy))}
+    for source in ("documents", "queries"):
+        columns |= intervals(noisy.only(source)).ends(f"{source}_")
+    marginals: list[Row] = []
+    tables: dict[str, list[Row]] = {"map_reliability": [], "map_agreement": [], "marginals": marginals}
+    if np.isfinite(standardize(noisy.values)).all():
+        z, count = noisy.standardized(), top_count(top_bins, len(bins))
+        found, shares = intervals(z), top_shares(noisy, count)
+        columns |= {"zscore": z.values, **found.ends("z_"), "z_q_value": found.q_value}
+        if shares:
+            columns["top_share"] = np.min(list(shares.values()), axis=0)
+        tables["map_agreement"] = agreement(evidence, noisy, shares, count)
+        whole, named = assess(z), support.named["bin"]
+        rest = assess(z.without(named)) if 0 < named.sum() < len(named) - 1 else whole
+        trust = {"usable": support.usable["bin"], "rest": rest.verdict, **asdict(whole)}
+        tables["map_reliability"].append({"level": "grid", **trust})
+        for axis in AXES:
+            labels, members = bins.members(axis)
+            if len(labels) > 1:
+                marginal = z.averaged(members)
+                own = {"mean_z": marginal.values, "named": support.named[axis], **asdict(intervals(marginal))}
+                marginals += [{"axis": axis, "label": one, **values_at(own, i)} for i, one in enumerate(labels)]
+                tables["map_reliability"].append(
+                    {"level": axis, "usable": support.usable[axis], **asdict(assess(marginal))}
+                )
+    else:
+        tables["map_reliability"].append({"level": "grid", "usable": False, "rest": "unknown", **asdict(Reliability())})
+    tables["bin_intervals"] = bins.rows(columns)
+    return {table: [{"benchmark": name, **row} for row in rows] for table, rows in tables.items()}

@@ -13,8 +13,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from capprov.attribution.engine import Engine
-from capprov.attribution.experts import expert_matrices, expert_name, expert_weights, fused_experts
-from capprov.attribution.modules import HEAD, modules_for
+from capprov.attribution.modules import HEAD, expert_matrices, expert_name, expert_weights, fused_experts, modules_for
 from capprov.attribution.projections import Projections
 from capprov.attribution.trial import trial_examples
 from capprov.messages import CapprovError

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from capprov.attribution.experts import watched_experts
 from capprov.attribution.factors import Factors
-from capprov.attribution.modules import HEAD, Module, temperature_of
+from capprov.attribution.modules import HEAD, Module, temperature_of, watched_experts
 from capprov.attribution.projections import Projections
 from capprov.models.fusion import Fuse, fuser, unfused
 from capprov.models.layout import Layout

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from capprov.attribution.engine import whole_factors
-from capprov.attribution.metric import Metric
 from capprov.attribution.modules import HEAD, Module
 from capprov.attribution.projections import Projections
+from capprov.attribution.scoring import Metric
 from capprov.messages import tracked
 from capprov.models.memory import upload
 from capprov.models.products import add_second_moment, product

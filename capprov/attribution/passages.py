@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from capprov.messages.secrets import masked
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
 
 _BREAK = re.compile(r"\n\s*|[.!?][\"')”’]*\s+|[。！？]")
 _LONGEST_PASSAGE = 64  # in tokens

@@ -15,7 +15,7 @@ from capprov.attribution.modules import (
     weight_rows,
 )
 from capprov.messages import CapprovError
-from capprov.models.flops import ModelSize
+from capprov.models.batching import ModelSize
 from capprov.models.loading import load_tokenizer, weightless_model
 from capprov.models.parts import context_length
 from capprov.models.pins import ModelPin

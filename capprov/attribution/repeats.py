@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from capprov.files.database import connect
 from capprov.models.tokens import Example
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
 
 DIGESTS = 8
 _PASSAGE_TOKENS = 16

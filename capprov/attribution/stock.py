@@ -8,7 +8,6 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 
-from capprov.attribution.experts import fused_experts
 from capprov.attribution.library import (
     GradientCollector,
     GradientProcessor,
@@ -17,7 +16,7 @@ from capprov.attribution.library import (
     fwd_bwd_factory,
     pad_and_tensor,
 )
-from capprov.attribution.modules import linear_modules
+from capprov.attribution.modules import fused_experts, linear_modules
 from capprov.attribution.projections import projection_seed
 from capprov.models.rotary import own_rotations
 from capprov.models.tokens import Example

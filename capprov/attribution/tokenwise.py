@@ -11,7 +11,7 @@ from torch import Tensor
 from capprov.attribution.decoder import DecoderLoop
 from capprov.attribution.engine import Engine
 from capprov.attribution.hooked import HookedLoop
-from capprov.attribution.metric import Metric
+from capprov.attribution.scoring import Metric
 from capprov.messages import CapprovError
 from capprov.models.loading import matmul_precision
 from capprov.models.tokens import Example

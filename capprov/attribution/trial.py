@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch
 
     from capprov.attribution.engine import Engine
-    from capprov.models.flops import ModelSize
+    from capprov.models.batching import ModelSize
     from capprov.study.attribution import AttributionSettings, Precision
 
 LEAST_AGREEMENT = 0.999

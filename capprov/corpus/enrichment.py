@@ -1,7 +1,7 @@
 """Sidecars: the labels and token count of each first copy."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from capprov.corpus.documents import Documents, RecordLayout, reread_documents
 from capprov.corpus.labels import NO_LABEL, Labeller, Labels, ModelLabeller
@@ -16,13 +17,14 @@ from capprov.corpus.rendering import Renderer
 from capprov.corpus.reserve import ReserveReader
 from capprov.corpus.sources import SourceFile, unchanged
 from capprov.corpus.writing import TableWriter, streamed
-from capprov.files.digests import Digests
+from capprov.files.database import connect
+from capprov.files.opening import Digests
 from capprov.files.tokenized import Tokenized
 from capprov.files.words import words_of
 from capprov.messages import Advance, console
 from capprov.models.batching import read_ahead
 from capprov.models.tokens import LONG_TEXT_CHARS, whole_documents
-from capprov.schemas.corpus import ENRICHED_SIDECARS
+from capprov.schemas.corpus import CORPUS_MANIFEST, ENRICHED_SIDECARS
 from capprov.study.taxonomy import Taxonomy
 
 TOKENS_PER_WORD = 1.35
@@ -185,3 +187,31 @@ def write_sidecars(batch: Batch, first_copies: Path, enricher: Enricher, out: Pa
             with TableWriter(path, ENRICHED_SIDECARS):
                 pass
     return counts
+
+
+_FOUND = ["topic", "format", "bin_id", "token_count"]
+_BY_BATCH = f"""
+CREATE TEMP TABLE found AS
+SELECT number, doc_id, {", ".join(_FOUND)} FROM looked_at JOIN files USING (source_file) ORDER BY number
+"""
+Rows = Callable[[str, Path], Iterator[pa.RecordBatch]]
+
+
+@contextmanager
+def partly_labelled(slices: Sequence[Path], batches: Mapping[str, Sequence[SourceFile]], spill: Path) -> Iterator[Rows]:
+    """Gives a function from a batch's key and its dedup manifest to its rows, with nulls for those not looked at."""
+    numbers = {key: number for number, key in enumerate(batches)}
+    files = [{"source_file": file.name, "number": numbers[key]} for key, own in batches.items() for file in own]
+    with connect({"looked_at": slices}, spill) as db:
+        db.register("files", pa.Table.from_pylist(files))
+        db.execute(_BY_BATCH)
+
+        def rows(key: str, first_copies: Path) -> Iterator[pa.RecordBatch]:
+            found = db.sql("SELECT * FROM found WHERE number = ?", params=[numbers[key]]).to_arrow_table()
+            with streamed(first_copies) as firsts:
+                for piece in firsts.iter_batches(2**18):
+                    own = found.select(_FOUND).take(pc.index_in(piece["doc_id"], found["doc_id"].combine_chunks()))
+                    columns = [own[name] if name in _FOUND else piece[name] for name in CORPUS_MANIFEST.names]
+                    yield from pa.table(columns, CORPUS_MANIFEST.names).cast(CORPUS_MANIFEST).to_batches()
+
+        yield rows

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from capprov.corpus.enrichment import Batch, rows_by_file
-from capprov.corpus.plan import split_by
 from capprov.corpus.rendering import Renderer
+from capprov.corpus.sampling import split_by
 from capprov.files.tokenized import own_ids, own_labels
 from capprov.messages import Advance, CapprovError
 from capprov.schemas.corpus import SAMPLED_TEXTS

@@ -1,9 +1,9 @@
 """Labels of one axis, from record fields or from a model's probabilities."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import pyarrow as pa
 from capprov.corpus.documents import Documents
 from capprov.corpus.sources import SourceFile
 from capprov.messages import CapprovError, suggest
+from capprov.study.corpus import CustomLabel
 from capprov.study.taxonomy import Axis
 
 NO_LABEL = -1
@@ -222,3 +223,12 @@ def folder_topic(path: str) -> str | None:
     """From Dolma3's folder names. None for the code, maths, arXiv and Wikipedia folders, which have no topic."""
     match = _DOLMA3_FOLDER.fullmatch(path.split("/")[-2])
     return match[1] if match else None
+
+
+# An embedding follows subject more than form, so formats also get phrases of the kind that such pages contain.
+def describe_labels(axis: Axis, custom: Sequence[CustomLabel] | None) -> list[list[str]]:
+    """One or more texts for each label, in the axis's order."""
+    if custom:
+        return [[label.description or label.name] for label in custom]
+    lines = [line.split("\t") for line in Path(__file__).with_suffix(".tsv").read_text("utf-8").splitlines()]
+    return [[text for label, text in lines if label == slug] for slug in axis.slugs]

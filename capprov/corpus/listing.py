@@ -15,7 +15,7 @@ from typing import Any
 
 from fsspec.utils import glob_translate
 
-from capprov.files.hub_paths import HubPath, gone_commit_advice
+from capprov.files.hub import HubPath, gone_commit_advice
 from capprov.files.opening import explaining, filesystem_of
 from capprov.files.records import BadRow, ReadPolicy, field, file_kind, read_records
 from capprov.files.records.fields import unpacked

@@ -1,15 +1,24 @@
-"""Draws by hash priority, in one pass and in memory that grows with the sample alone."""
+"""Draws documents by hash priority, and lays them out in shards and preconditioner parts."""
 
-from collections.abc import Sequence
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
+import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from capprov.corpus.writing import streamed
+from capprov.messages import Advance
+from capprov.schemas.corpus import CORPUS_MANIFEST, SAMPLING_PLAN
+from capprov.study.base import require_few_partitions
 from capprov.study.corpus import SampleSettings
 from capprov.study.draws import priorities, proportional_quotas
+from capprov.study.taxonomy import Taxonomy
 
 _SLACK_ROWS = 2**17
 _NO_LIMIT = np.iinfo(np.uint64).max
@@ -70,3 +79,100 @@ class Draw:
         kept = table.take(order[keep])
         self._held, self._waiting, self._kept = [kept], 0, len(kept)
         return kept
+
+
+SHARD_CONTENT = ("doc_id", "text_hash", "topic", "format", "bin_id", "rank", "token_count")
+PART_CONTENT = ("doc_id", "text_hash")
+
+
+def digest_columns(table: pa.Table, names: Sequence[str]) -> str:
+    digest = hashlib.sha256()
+    for name in names:
+        digest.update(orjson.dumps(table[name].to_pylist()))
+    return digest.hexdigest()[:32]
+
+
+def uniform_sample_key(seed: int) -> str:
+    """The preconditioner's sample has its own priorities, so that it is independent of the working set."""
+    return f"{seed}/preconditioner"
+
+
+def draw_samples(
+    manifests: Sequence[Path], settings: SampleSettings, quotas: Quotas, preconditioner_docs: int, advance: Advance
+) -> tuple[pa.Table, pa.Table]:
+    """The working set, and the preconditioner sample, which is uniform and knows no bins or token floor."""
+    working_set = Draw(CORPUS_MANIFEST, quotas, str(settings.seed))
+    uniform = Draw(CORPUS_MANIFEST, Quotas([preconditioner_docs]), uniform_sample_key(settings.seed))
+    for path in manifests:
+        with streamed(path) as file:
+            for piece in file.iter_batches(2**16):
+                long_enough = pc.greater_equal(piece["token_count"], settings.min_tokens)
+                eligible = piece.filter(pc.and_(piece["bin_id"].is_valid(), long_enough))
+                working_set.offer(eligible, eligible["bin_id"].to_numpy() - 1)
+                if preconditioner_docs:
+                    uniform.offer(piece, np.zeros(len(piece), np.int64))
+                advance(len(piece))
+    return working_set.result(), uniform.result()
+
+
+def underfilled_bins(drawn: pa.Table, quotas: Quotas, taxonomy: Taxonomy) -> list[dict[str, Any]]:
+    bins = drawn["bin_id"].to_numpy() - 1
+    documents = np.bincount(bins, minlength=taxonomy.size).tolist()
+    tokens = np.bincount(bins, drawn["token_count"].to_numpy(), taxonomy.size).astype(np.int64).tolist()
+    held = tokens if quotas.unit == "tokens" else documents
+    return [
+        {"topic": topic, "format": format, "bin_id": i + 1, "doc_count": documents[i], "token_count": tokens[i]}
+        | {"wanted": quotas.amounts[i], "unit": quotas.unit}
+        for i, (topic, format) in enumerate(taxonomy.bins)
+        if held[i] < quotas.amounts[i]
+    ]
+
+
+def split_by(table: pa.Table, codes: np.ndarray) -> Iterator[tuple[int, pa.Table]]:
+    """The rows of each code, in their order, by ascending code."""
+    order = np.argsort(codes, kind="stable")
+    present, starts = np.unique(codes[order], return_index=True)
+    table = table.combine_chunks()
+    for code, rows in zip(present.tolist(), np.split(order, starts[1:]), strict=False):
+        yield code, table.take(rows)
+
+
+@dataclass(frozen=True)
+class Partition:
+    key: str
+    documents: pa.Table
+    """Rows of the sampling plan, in the order in which they are stored."""
+    digest: str
+
+
+def _partition(key: str, sample: str, rows: pa.Table, content: Sequence[str]) -> Partition:
+    rows = rows.append_column("sample", pa.repeat(sample, len(rows)))
+    rows = rows.append_column("partition", pa.repeat(key, len(rows)))
+    return Partition(key, rows.select(SAMPLING_PLAN.names), digest_columns(rows, content))
+
+
+def shard_key(topic: str, position: int, wave: int) -> str:
+    if not re.fullmatch(r"[a-z0-9_]{1,60}", topic):
+        topic = f"topic.{position}"
+    return f"{topic}-w{wave:03d}"
+
+
+def make_shards(drawn: pa.Table, taxonomy: Taxonomy, wave_size: int) -> list[Partition]:
+    """One topic in one wave each, wave by wave, with their rows by bin and rank."""
+    waves = drawn["rank"].to_numpy().astype(np.int64) // wave_size
+    topics = (drawn["bin_id"].to_numpy() - 1) // len(taxonomy.formats)
+    shards = []
+    require_few_partitions("shards", len(np.unique(codes := waves * len(taxonomy.topics) + topics)))
+    for code, rows in split_by(drawn, codes):
+        wave, topic = divmod(code, len(taxonomy.topics))
+        key = shard_key(taxonomy.topics.labels[topic].slug, topic, wave)
+        shards.append(_partition(key, "working_set", rows, SHARD_CONTENT))
+    return shards
+
+
+def make_parts(drawn: pa.Table, size: int) -> list[Partition]:
+    require_few_partitions("preconditioner_parts", -(-len(drawn) // size))
+    return [
+        _partition(f"part-{start // size:04d}", "preconditioner", drawn[start : start + size], PART_CONTENT)
+        for start in range(0, len(drawn), size)
+    ]

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from capprov.files.digests import Digests
-from capprov.files.hub_paths import cannot_change
+from capprov.files.hub import cannot_change
+from capprov.files.opening import Digests
 from capprov.messages import CapprovError
 
 _BATCH_BYTES = 4 * 2**30

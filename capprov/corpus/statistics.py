@@ -1,14 +1,20 @@
-"""How skewed a corpus is over its bins."""
+"""How large and how skewed the bins of a corpus are, and how much they hold to train on."""
 
-from collections.abc import Sequence
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import duckdb
 import numpy as np
+import pyarrow as pa
 
-from capprov.files.database import connect
-from capprov.schemas.rows import Row
+from capprov.corpus.writing import TableWriter
+from capprov.files.database import connect, parquet_paths
+from capprov.schemas import Row
+from capprov.schemas.corpus import TEXT_COPIES
+from capprov.study.corpus import AxisName
 from capprov.study.draws import proportional_quotas
 from capprov.study.taxonomy import Taxonomy
 
@@ -113,3 +119,126 @@ def lengths(manifests: Sequence[Path]) -> list[Row]:
 def weighted_lengths(db: duckdb.DuckDBPyConnection) -> list[Row]:
     """Of a view `manifest` whose documents each stand for `weight` of the corpus."""
     return list(db.sql(_LENGTHS.format(documents="sum(weight)")).to_arrow_table().to_pylist())
+
+
+_COPIES = """
+SELECT text_hash, arg_min(doc_id, place) AS first_id, arg_min_null(bin_id, place) AS first_bin, count(*) AS copies
+FROM (
+    SELECT *, (file_index::BIGINT << 40) + file_row_number AS place FROM read_parquet($files, hive_partitioning = false)
+)
+WHERE text_hash IN (SELECT text_hash FROM manifest GROUP BY ALL HAVING count(*) > 1)
+GROUP BY text_hash ORDER BY text_hash
+"""
+_SUMS = """
+SELECT coalesce(bin_id, 0), token_count >= $floor, count(*), sum(token_count), sum(worth), sum(worth * token_count)
+FROM (
+    SELECT bin_id, token_count, IF(coalesce(first_id, doc_id) = doc_id, scale, 0) AS worth
+    FROM manifest JOIN files USING (source_file) LEFT JOIN copies USING (text_hash)
+    WHERE token_count IS NOT NULL
+) GROUP BY ALL
+"""
+
+
+def write_text_copies(manifests: Sequence[Path], out: Path) -> None:
+    """`manifests` are in the order of the corpus."""
+    with connect({"manifest": manifests}, out.parent) as db, TableWriter(out, TEXT_COPIES) as writer:
+        for piece in db.sql(_COPIES, params={"files": parquet_paths(manifests)}).to_arrow_reader(2**17):
+            writer.write(piece)
+
+
+def file_scales(names: Sequence[str], by_folder: Mapping[str, float]) -> pa.Table:
+    """How many files like it each file that was read stands for."""
+    scales = [by_folder.get(posixpath.dirname(name), 1.0) for name in names]
+    return pa.table({"source_file": names, "scale": scales})
+
+
+def supply_rows(
+    manifests: Sequence[Path], copies: Path, scales: pa.Table, counts: BinCounts, lengths: Row, min_tokens: int
+) -> list[Row]:
+    """The rows of `corpus_supply`. `lengths` is the whole corpus's row of `corpus_lengths`.
+
+    Where only some documents are labelled, `counts` holds estimates, and those documents divide each bin.
+    """
+    sums = np.zeros((4, len(counts.tokens) + 1, 2))  # [measures, no bin and then the bins, too short or not]
+    with connect({"manifest": manifests, "copies": [copies]}, copies.parent) as db:
+        db.register("files", scales)
+        for bin_id, drawable, *values in db.execute(_SUMS, {"floor": min_tokens}).fetchall():
+            sums[:, bin_id, int(drawable)] = values
+    wholes = [(lengths["doc_count"], counts.documents), (lengths["mean"] * lengths["doc_count"], counts.tokens)]
+    sizes = np.array([[max(whole - binned.sum(), 0), *binned] for whole, binned in wholes])
+    documents, tokens = np.rint(sums[2:] * (sizes / sums[:2].sum(2).clip(1))[..., None]).astype(int)
+    return [
+        {"bin_id": bin_id or None, "drawable": bool(drawable)}
+        | {"doc_count": documents[bin_id, drawable], "token_count": tokens[bin_id, drawable]}
+        for bin_id, drawable in np.argwhere((documents > 0) & (tokens > 0)).tolist()
+    ]
+
+
+# A document that was ruled out has only its first label. Those of that label that were not stand for it too.
+_WEIGHTED = """
+CREATE VIEW manifest AS
+WITH strata AS (
+    SELECT {axis} AS stratum, count(*) AS seen, count(*) FILTER (NOT ruled_out) AS whole FROM looked_at GROUP BY ALL
+)
+SELECT looked_at.*, {documents}::DOUBLE / (SELECT sum(seen) FROM strata) * seen / whole AS weight
+FROM looked_at JOIN strata ON {axis} IS NOT DISTINCT FROM stratum
+WHERE NOT ruled_out
+"""
+_BINS = """
+SELECT coalesce(bin_id, 0), count(*), sum(weight), sum(weight * token_count),
+       coalesce(sum(weight) FILTER (token_count >= $floor), 0)
+FROM manifest GROUP BY ALL
+"""
+
+
+@contextmanager
+def weighted(slices: Sequence[Path], first_axis: AxisName, documents: int) -> Iterator[duckdb.DuckDBPyConnection]:
+    """With the view `manifest`, in which a document's `weight` is how many of the corpus it stands for."""
+    with connect({"looked_at": slices}) as db:
+        db.execute(_WEIGHTED.format(axis=first_axis, documents=documents))
+        yield db
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Each is indexed by bin_id - 1."""
+
+    labelled: np.ndarray
+    doc_count: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    token_count: np.ndarray
+    eligible: np.ndarray
+
+
+def bin_sizes(db: duckdb.DuckDBPyConnection, shape: tuple[int, int], first: AxisName, floor: int) -> Sizes:
+    """`shape` counts the topics and formats."""
+    sums = np.zeros((4, shape[0] * shape[1] + 1))
+    for bin_id, *values in db.execute(_BINS, {"floor": floor}).fetchall():
+        sums[:, bin_id] = values
+    documents = round(sums[1].sum())
+    # With those in no bin they add up to the corpus, of which a mixture takes what no bin has for a region.
+    counts = np.array(proportional_quotas([round(size * 2**20) for size in sums[1].tolist()], documents))[1:]
+    seen, sizes, tokens, eligible = sums[:, 1:]
+    along = 1 if first == "topic" else 0
+    row_seen, row_size = (values.reshape(shape).sum(along, keepdims=True) for values in (seen, sizes))
+    [(looked_at,)] = db.execute("SELECT count(*) FROM looked_at").fetchall()
+    rates = np.divide(row_seen, row_size, out=np.full(row_seen.shape, looked_at / documents), where=row_seen > 0)
+    low, high = size_intervals(seen, np.broadcast_to(rates, shape).ravel() * documents, documents)
+    whole = (np.rint(values).astype(np.int64) for values in (tokens, np.minimum(eligible, counts)))
+    return Sizes(seen.astype(np.int64), counts, np.minimum(low, counts), np.maximum(high, counts), *whole)
+
+
+def size_intervals(seen: np.ndarray, drawn: np.ndarray, documents: int) -> tuple[np.ndarray, np.ndarray]:
+    """95% intervals for a bin of which `seen` came up among `drawn` documents.
+
+    Clopper and Pearson's, applied to the documents that were not drawn, so it closes when all were.
+    """
+    from scipy.stats import beta
+
+    rest = np.maximum(documents - drawn, 0)
+    scale = np.maximum(rest / documents, 1e-9)  # the rest's own randomness, as a smaller number of draws
+    hits, misses = seen * scale, np.maximum(drawn - seen, 0) * scale
+    low = np.where(seen > 0, beta.ppf(0.025, np.maximum(hits, 1e-9), misses + 1), 0)
+    high = np.where(misses > 1e-6 * scale, beta.ppf(0.975, hits + 1, np.maximum(misses, 1e-9)), 1)
+    return np.rint(seen + rest * low).astype(np.int64), np.rint(seen + rest * high).astype(np.int64)

@@ -9,15 +9,15 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from capprov.evaluation.gate import average, last_number, sample_metrics
 from capprov.evaluation.generation import Sampling, generate
 from capprov.evaluation.items import LONGEST_TEXT, LOSS, Benchmark, Item, Outcome
 from capprov.evaluation.likelihood import Likelihood, Scorer
-from capprov.evaluation.metrics import average, last_number, sample_metrics
 from capprov.evaluation.prompts import Request, evaluation_request
 from capprov.messages import Advance, CapprovError, progress
 from capprov.models.parts import context_length, require_known_tokens
 from capprov.models.tokens import Example, encode_query
-from capprov.schemas.rows import Row, mean
+from capprov.schemas import Row, mean
 
 _UNLIMITED = 1 << 30
 _NEAR_TIE = {"full": 2e-3, "reduced": 0.25}

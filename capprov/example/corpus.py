@@ -11,8 +11,7 @@ from typing import Any
 
 import zstandard
 
-from capprov.example.lessons import LESSONS, Lesson, Question
-from capprov.example.prose import write_page
+from capprov.example.lessons import LESSONS, Lesson, Question, write_page
 from capprov.study.taxonomy import WEB_ORGANIZER
 
 _DOCUMENTS_PER_BIN = (4, 4, 4, 5, 6)

@@ -1,12 +1,37 @@
-"""What the four benchmarks test, and the one bin that teaches each."""
+"""The generated texts: ordinary prose for every bin, and the lessons that the four benchmarks test."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 from random import Random
 from typing import Any
 
-from capprov.example.prose import NAMES, TEXTS
+import yaml
+
+NAMES = ("Ada", "Ben", "Cleo", "Dev", "Elsa", "Finn", "Gita", "Hugo", "Iris", "Jon", "Kira", "Leo")
+_ADJECTIVES = ("new", "old", "small", "large", "simple", "popular")
+_VERBS = ("check", "choose", "compare", "find", "review", "share")
+_DAYS = ("Monday", "Tuesday", "Friday", "Sunday")
+TEXTS = yaml.safe_load(Path(__file__).with_name("texts.yaml").read_text("utf-8"))
+
+
+def write_page(topic: str, format: str, rng: Random) -> str:
+    """Two or three sentences that teach nothing a benchmark asks."""
+    role, place, *things = TEXTS["topics"][topic].split()
+    thing, other = rng.sample(things, 2)
+    text = f"{TEXTS['formats'][format]} {rng.choice(TEXTS['closings'])}".format(
+        role=role,
+        place=place,
+        thing=thing,
+        other=other,
+        name=rng.choice(NAMES),
+        adjective=rng.choice(_ADJECTIVES),
+        verb=rng.choice(_VERBS),
+        day=rng.choice(_DAYS),
+    )
+    return text.replace(" a actor", " an actor").replace("A actor", "An actor")
+
 
 _ITEMS_PER_CUE_AND_WORDING = 3
 _CHOICES = 4

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from capprov.exports import data, products
+from capprov.exports import data
 from capprov.exports.destinations import require_apart_from_inputs
-from capprov.files.publishing import draft_folder, publish
+from capprov.files.writing import draft_folder, publish
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, first_few, suggest
 from capprov.operations.freshness import reading
@@ -34,11 +34,11 @@ _TABLES = tuple(f"{table}.parquet" for stage in all_stages() for table in stage.
 EXPORTS = {
     "tables": Export(data.export_tables, "every finished table as Parquet", _TABLES),
     "adapters": Export(
-        products.export_adapters, "each unlearning run's LoRA adapter, in peft's format", ("*/adapter_config.json",)
+        data.export_adapters, "each unlearning run's LoRA adapter, in peft's format", ("*/adapter_config.json",)
     ),
     "bins": Export(data.export_bins, "each map as a CSV in the published layout", ("zscored_*.csv",)),
-    "figures": Export(products.export_figures, "every figure as PNG and PDF", ("*.png", "*.pdf")),
-    "report": Export(products.export_report, "the HTML report"),
+    "figures": Export(data.export_figures, "every figure as PNG and PDF", ("*.png", "*.pdf")),
+    "report": Export(data.export_report, "the HTML report"),
     "queries": Export(
         data.export_queries, "each benchmark's queries as JSONL that Bergson reads", ("queries_*.jsonl",)
     ),

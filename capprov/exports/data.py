@@ -1,5 +1,7 @@
-"""A study's data, in the layouts that other tools read."""
+"""A study's data, report and adapters, in the layouts that other tools read."""
 
+import json
+import shutil
 from contextlib import ExitStack
 from itertools import cycle
 from pathlib import Path
@@ -24,9 +26,12 @@ from capprov.operations.previews import study_report_inputs
 from capprov.operations.sql import complete_tables, table_names
 from capprov.operations.status import why_missing
 from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
+from capprov.schemas.unlearning import ADAPTER_FOLDER
 from capprov.stages.evaluation.items import query_set_key
 from capprov.stages.evaluation.results import stored_queries
 from capprov.stages.models import ModelPins, pinned_model
+from capprov.stages.report import FIGURES_FILE, REPORT_FILE
+from capprov.stages.unlearning.outcomes import AllRounds
 
 _LABELS = ["doc_id", "topic", "format", "bin_id", "token_count"]
 _MOST_FILES = 128
@@ -142,3 +147,42 @@ def _without_secrets(batch: pa.RecordBatch) -> pa.RecordBatch:
             cells = [hidden(field.name, cell) for cell in batch[at].to_pylist()]
             batch = batch.set_column(at, field, pa.array(cells, field.type))
     return batch
+
+
+_PRINT_SCALE = 4.5  # 300 dots an inch when a map fills the width of a page
+
+
+def export_report(pipeline: Pipeline, out: Path) -> list[Path]:
+    return [shutil.copyfile(pipeline.holding("report").output("report").file(REPORT_FILE), out / REPORT_FILE)]
+
+
+def export_figures(pipeline: Pipeline, out: Path) -> list[Path]:
+    from capprov.report.style import render_figure
+
+    figures = json.loads(pipeline.holding("report").output("report").file(FIGURES_FILE).read_text())
+    names, captions = [], []
+    for figure in tracked("Drawing", figures, "figures"):
+        files, least_width = render_figure(figure["spec"], _PRINT_SCALE)
+        for suffix, content in files.items():
+            names.append(f"{figure['name']}.{suffix}")
+            (out / names[-1]).write_bytes(content)
+        captions.append(f"{figure['name']}\n{figure['caption']}\nPrint it at least {least_width} mm wide.\n\n")
+    (out / "captions.txt").write_text("".join(captions), encoding="utf-8")
+    return [out / name for name in [*names, "captions.txt"]]
+
+
+def export_adapters(pipeline: Pipeline, out: Path) -> list[Path]:
+    if pipeline.study.unlearning is None:
+        raise CapprovError("this study has no `unlearning` section, so it has no adapters")
+    sources = {
+        out / row["run"] / Path(name).name: output.file(name)
+        for row, output in AllRounds(pipeline.holding("unlearning_outcomes")).finished()
+        for name in output.names
+        if name.startswith(f"{ADAPTER_FOLDER}/")
+    }
+    if not sources:
+        raise CapprovError("no unlearning run has an adapter: see stop_reason in the table unlearning_outcomes")
+    for path, source in sources.items():
+        path.parent.mkdir(exist_ok=True)
+        shutil.copyfile(source, path)
+    return list(sources)

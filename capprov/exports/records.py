@@ -13,7 +13,7 @@ from capprov.corpus.documents import WHOLE_RECORD
 from capprov.corpus.enrichment import rows_by_file
 from capprov.evaluation.contamination import QueryFinder
 from capprov.files.records.fields import unpacked
-from capprov.files.tables import CsvWriter
+from capprov.files.writing import CsvWriter
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, console, first_few, progress

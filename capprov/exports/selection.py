@@ -13,17 +13,16 @@ import pyarrow as pa
 from capprov.exports.destinations import require_apart_from_inputs, require_new_folder
 from capprov.exports.records import CleanRecords
 from capprov.files.database import connect, parquet_paths
-from capprov.files.publishing import published
 from capprov.files.records import file_kind
-from capprov.files.records.compression import without_compression
 from capprov.files.records.json_lines import as_line
-from capprov.files.tables import table_file
+from capprov.files.records.streams import without_compression
+from capprov.files.writing import published, table_file
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, console, suggest
 from capprov.messages.secrets import masked
 from capprov.report.wording import unread_text
 from capprov.schemas.requests import SELECTED
-from capprov.stages.corpus.word_scores import WordScores
+from capprov.stages.corpus.words import WordScores
 
 LEFT_OUT_FILE = "left_out.csv"
 _ENOUGH_SCORED = 0.9

@@ -11,8 +11,7 @@ from urllib.parse import unquote
 
 import httpx2
 
-from capprov.files.hub_client import DROPPED, RETRIES, use_patient_client
-from capprov.files.hub_paths import HubPath
+from capprov.files.hub import DROPPED, RETRIES, HubPath, use_patient_client
 from capprov.files.storage import Unreachable
 from capprov.messages import CapprovError
 

@@ -29,7 +29,7 @@ from capprov.store import DamagedOutput, Output, Store, fingerprint, plain, tabl
 from capprov.store.ledger import Ledger
 from capprov.store.migration import ChangedDefaults, as_stored, observed_content
 from capprov.study import Study
-from capprov.study.limits import require_few_partitions
+from capprov.study.base import require_few_partitions
 
 _Value = TypeVar("_Value")
 

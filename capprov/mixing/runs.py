@@ -12,8 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from capprov.files.records import ReadPolicy, read_records
-from capprov.files.records.fields import spelling
-from capprov.files.records.numbers import column_numbers
+from capprov.files.records.fields import column_numbers, spelling
 from capprov.messages import CapprovError, first_few, suggest
 from capprov.study.mixing import Level
 from capprov.study.taxonomy import Taxonomy

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from capprov.messages import CapprovError, console
 from capprov.mixing.forms import LEVANTER_IDS, LEVANTER_WEIGHTS, IndexedTokens, LevanterLines, Lines, TokenArrays
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
 from capprov.study.taxonomy import CLASSIFIER_ORDER
 
 SEQUENCE_LENGTH = 4096

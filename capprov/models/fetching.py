@@ -6,8 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from capprov.messages import CapprovError, progress
-from capprov.models.folders import decides_the_model
-from capprov.models.pins import ModelPin
+from capprov.models.pins import ModelPin, decides_the_model
 
 MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from capprov.messages import CapprovError
 from capprov.models.adapters import fit_vocabulary, merged
 from capprov.models.checkpoints import require_all_placed, require_one_set_of_weights
-from capprov.models.drivers import refuse_old_driver
+from capprov.models.memory import refuse_old_driver
 from capprov.models.pins import ModelPin
 
 if TYPE_CHECKING:

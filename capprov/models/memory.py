@@ -1,12 +1,15 @@
-"""A GPU's memory: sizing batches from what is free, and copying to it. Importing this imports no torch."""
+"""Finding a GPU, sizing batches from its free memory, and copying to it. Importing this imports no torch."""
 
 from __future__ import annotations
 
+import ctypes
 import gc
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from capprov.messages import console
+from capprov.messages import CapprovError, console
 
 if TYPE_CHECKING:
     import torch
@@ -73,3 +76,36 @@ def upload(values: Any, device: torch.device) -> torch.Tensor:
 
     tensor = torch.as_tensor(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+_NVML = "libnvidia-ml.so.1"
+LEAST_DRIVER = 580
+"""For CUDA 13, which the pinned torch brings."""
+
+
+@cache
+def driver_version(library: str = _NVML) -> str | None:
+    with suppress(OSError):
+        nvml, text = ctypes.CDLL(library), ctypes.create_string_buffer(80)
+        if nvml.nvmlInit_v2() == 0 and nvml.nvmlSystemGetDriverVersion(text, len(text)) == 0:
+            return text.value.decode()
+    return None
+
+
+def refuse_old_driver(library: str = _NVML) -> None:
+    """torch would use the CPU without a word, and a study would then keep the precision that suits the CPU."""
+    if (driver := driver_version(library)) and int(driver.partition(".")[0]) < LEAST_DRIVER:
+        raise CapprovError(
+            f"this machine has NVIDIA driver {driver}, and its build of torch needs {LEAST_DRIVER} or later. Update "
+            'the driver, or install a torch for its CUDA version. To use the CPU, set CUDA_VISIBLE_DEVICES="".'
+        )
+
+
+def no_gpu_message(driver: str | None) -> str:
+    if driver is None:
+        cause = "It has no NVIDIA driver. Check the node's driver and device plugin, and compute.gpu.runtime_class."
+    else:
+        cause = (
+            f"Its node has NVIDIA driver {driver}. The image needs {LEAST_DRIVER} or later, and a CUDA build of torch."
+        )
+    return f"this GPU pod finds no GPU. {cause} To go on with the CPU, set compute.gpu.allow_cpu in the study."

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from capprov.attribution.index import index_vectors
 from capprov.attribution.passages import passage_rows, token_rows
-from capprov.attribution.passes import read_parts
-from capprov.attribution.queries import Queries, mean_vector
+from capprov.attribution.passes import Queries, mean_vector, read_parts
 from capprov.attribution.scoring import Extremes, dots
 from capprov.attribution.tokenwise import token_parts
 from capprov.evaluation.readers import sources
@@ -20,8 +19,8 @@ from capprov.messages.secrets import masked
 from capprov.models.loading import device, load_tokenizer
 from capprov.models.tokens import Example
 from capprov.operations.given_queries import given_queries
+from capprov.schemas import Row
 from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
-from capprov.schemas.rows import Row
 from capprov.stages.attribution.documents import INDEX_FOLDER, ScoredShards
 from capprov.stages.attribution.exact import CANDIDATES, exact_parts
 from capprov.stages.attribution.kronecker import WhitenedSketch

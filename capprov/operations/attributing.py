@@ -12,22 +12,21 @@ from capprov.attribution.batch_trial import batching_fault
 from capprov.attribution.engine import Engine
 from capprov.attribution.kronecker import MomentLoop, document_metric, query_metric
 from capprov.attribution.modules import model_size, modules_for
-from capprov.attribution.passes import GradientPass, example_windows
+from capprov.attribution.passes import GradientPass, Queries, example_windows, mean_vector
 from capprov.attribution.projections import Projections
-from capprov.attribution.queries import Queries, mean_vector
 from capprov.attribution.scoring import dots
 from capprov.attribution.trial import bf16_agreement, choose_precision, trial_examples, trial_settings
 from capprov.corpus.contents import TextFields
 from capprov.corpus.documents import Documents, RecordLayout, documents_in
-from capprov.corpus.plan import uniform_sample_key
 from capprov.corpus.rendering import Renderer
+from capprov.corpus.sampling import uniform_sample_key
 from capprov.corpus.survey import contents_of, find_text, holds_chats, id_keys
 from capprov.evaluation.readers.catalog import shows_a_behaviour
 from capprov.files.records import BadRow, ReadPolicy
 from capprov.files.records.in_memory import records_in
 from capprov.messages import CapprovError, console
+from capprov.models.batching import ModelSize
 from capprov.models.copies import frozen_copy
-from capprov.models.flops import ModelSize
 from capprov.models.loading import device
 from capprov.models.parts import context_length
 from capprov.models.tokens import Example

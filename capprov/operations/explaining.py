@@ -10,8 +10,8 @@ from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, suggest
 from capprov.messages.secrets import masked
+from capprov.schemas import Row
 from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
-from capprov.schemas.rows import Row
 from capprov.stages.analysis.matrices import Captions
 from capprov.stages.attribution.gradients import QueryGradients, stored_gradients
 from capprov.stages.attribution.texts import TextScoring

@@ -11,11 +11,11 @@ from scipy import sparse, stats
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, first_few
 from capprov.mixing.forecast import fitted_to_runs
-from capprov.mixing.regions import Regions
 from capprov.mixing.runs import FEWEST_RUNS, MOST_MIXTURES, MOST_RUNS, Mixtures, RunTable, read_losses, read_mixtures
-from capprov.schemas.rows import Row
-from capprov.stages.corpus.census import StoredCounts, WordCounts
+from capprov.mixing.weights import Regions
+from capprov.schemas import Row
 from capprov.stages.corpus.statistics import CorpusStatistics
+from capprov.stages.corpus.words import StoredCounts, WordCounts
 
 _FEW_WORDS = 20_000
 

@@ -15,7 +15,7 @@ from capprov.files.opening import explaining, filesystem_of
 from capprov.files.records import file_kind
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError
-from capprov.models.drivers import driver_version, no_gpu_message
+from capprov.models.memory import driver_version, no_gpu_message
 from capprov.models.pins import pin_model
 from capprov.store import Store
 from capprov.study import Study

@@ -22,8 +22,8 @@ from capprov.files.records.in_memory import names_a_file, records_in
 from capprov.files.tokenized import with_ids
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, console, progress
+from capprov.schemas import Row
 from capprov.schemas.requests import DATA_SETS, NEW_SCORES
-from capprov.schemas.rows import Row
 from capprov.stages.attribution.texts import TextScoring
 from capprov.stages.corpus.rendering import Rendering
 from capprov.stages.corpus.sources import SourceBatch

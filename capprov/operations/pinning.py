@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from capprov.files.hub_paths import HubPath, is_commit
+from capprov.files.hub import HubPath, is_commit
 from capprov.files.opening import explaining
 from capprov.graph.graph import Graph
 from capprov.models.fetching import is_same_model
-from capprov.models.folders import remembering_digests
-from capprov.models.pins import PinnedCommitGone, pin_model
+from capprov.models.pins import PinnedCommitGone, pin_model, remembering_digests
 from capprov.operations.inputs import read_only
 from capprov.stages.attribution.kronecker import WhitenedProjections
 from capprov.stages.attribution.trackstar import Preconditioner

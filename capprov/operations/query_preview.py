@@ -9,7 +9,7 @@ from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, NotBuilt, suggest
 from capprov.models.loading import load_tokenizer
 from capprov.models.tokens import encode_query
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
 from capprov.stages.evaluation.items import Benchmarks, query_set_key
 from capprov.stages.evaluation.results import BenchmarkResults, stored_queries
 from capprov.stages.models import ModelPins, pinned_model

@@ -12,7 +12,7 @@ from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, NotBuilt
 from capprov.planning.costs import Plan
 from capprov.planning.rates import SCORING
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
 
 _LEVELS = {"grid": "bins", "topic": "topics", "format": "formats"}
 

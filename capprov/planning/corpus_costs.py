@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from capprov.corpus.bloom import filter_bytes
-from capprov.corpus.candidates import slice_count as priority_slices
 from capprov.corpus.census import CENSUS_TOKENS
+from capprov.corpus.dedup import filter_bytes
+from capprov.corpus.hunt import slice_count as priority_slices
 from capprov.corpus.reserve import UNIFORM_BYTES, reserve_share
 from capprov.files.records import file_kind
 from capprov.planning.stage_cost import StageCost
 from capprov.planning.workload import Corpus, Sample
-from capprov.stages.corpus.spread import part_count, slice_count
+from capprov.stages.corpus.dedup import part_count, slice_count
 from capprov.study import Study
 from capprov.study.attribution import Precision
 

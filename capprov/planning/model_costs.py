@@ -9,10 +9,9 @@ import numpy as np
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
 from capprov.models.fetching import is_fetched
-from capprov.models.folders import WEIGHT_FILES
-from capprov.planning.models import inspect_model, measure_queries
+from capprov.models.pins import WEIGHT_FILES
 from capprov.planning.rates import SCORING, Rates
-from capprov.planning.sizes import Sizes
+from capprov.planning.sizes import Sizes, inspect_model, measure_queries
 from capprov.planning.stage_cost import StageCost, short_bytes
 from capprov.planning.workload import Corpus, Sample
 from capprov.schemas.attribution import LONGEST_EXCERPT

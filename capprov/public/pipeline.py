@@ -20,7 +20,7 @@ from capprov.messages import CapprovError, NotBuilt, suggest
 from capprov.operations.freshness import reading
 from capprov.operations.status import why_missing
 from capprov.public.results import Comparison, Explanation, Forecast, Mixture, Run, Scores, rows_of
-from capprov.schemas.mixing import EFFECTS, FORECAST_FITS, FORECAST_LOSSES, WEIGHTS
+from capprov.schemas.requests import EFFECTS, FORECAST_FITS, FORECAST_LOSSES, WEIGHTS
 from capprov.stages.mixing.by_maps import MapMixer
 from capprov.stages.mixing.by_words import WordMixer
 from capprov.study.base import KeyMistake
@@ -129,7 +129,7 @@ class Pipeline(pipeline.Pipeline):
 
         Each file, folder or glob is a data set. So is a list of texts, chats or dicts, a DataFrame or a Dataset.
         """
-        from capprov.files.tables import table_file
+        from capprov.files.writing import table_file
         from capprov.operations.new_documents import data_sets_of, score_data_sets
         from capprov.schemas.requests import NEW_SCORES
 

@@ -9,13 +9,13 @@ from typing import Any
 import pyarrow as pa
 
 from capprov.exports.destinations import require_apart_from_inputs
-from capprov.files.publishing import write_text
+from capprov.files.writing import write_text
 from capprov.graph.graph import Built
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, suggest
 from capprov.operations.freshness import reading
+from capprov.schemas import Row
 from capprov.schemas.requests import PASSAGE_PARTS, QUERY_SCORES, TOKEN_PARTS
-from capprov.schemas.rows import Row
 from capprov.stages.mixing.mixer import Mixer, MixtureRows
 from capprov.stages.report import Report
 from capprov.study.mixing import MixtureSettings

@@ -4,10 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from capprov.report.heatmaps import difference_heatmap
-from capprov.report.sections import Block, Figure, Folded, ReportInputs, Section
-from capprov.report.tables import Columns, interval_cell, probability_cell, tabulate
+from capprov.report.sections import (
+    Block,
+    Columns,
+    Figure,
+    Folded,
+    ReportInputs,
+    Section,
+    interval_cell,
+    probability_cell,
+    tabulate,
+)
 from capprov.report.wording import count, listing
-from capprov.schemas.rows import Row, grouped
+from capprov.schemas import Row, grouped
 from capprov.study.taxonomy import Taxonomy
 
 _TABLED = 15

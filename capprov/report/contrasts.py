@@ -5,11 +5,22 @@ from itertools import combinations
 
 from capprov.report.heatmaps import difference_heatmap, matrix_heatmap
 from capprov.report.plots import interval_panels, interval_plot, interval_row
-from capprov.report.sections import Block, Figure, Folded, ReportInputs, Section, Table
-from capprov.report.tables import Columns, interval_cell, probability_cell, significant, tabulate
+from capprov.report.sections import (
+    Block,
+    Columns,
+    Figure,
+    Folded,
+    ReportInputs,
+    Section,
+    Table,
+    interval_cell,
+    probability_cell,
+    significant,
+    tabulate,
+)
 from capprov.report.trust import LEVELS, level_rows, short_verdict
 from capprov.report.wording import listing, number, probability, signed, with_interval
-from capprov.schemas.rows import Row, grouped
+from capprov.schemas import Row, grouped
 
 _PATTERNS = {
     "general_support": "High for every benchmark",

@@ -8,11 +8,20 @@ from typing import Any
 import altair as alt
 
 from capprov.report.heatmaps import bin_heatmap
-from capprov.report.sections import Block, Figure, Folded, ReportInputs, Section, Table
+from capprov.report.sections import (
+    Block,
+    Columns,
+    Figure,
+    Folded,
+    ReportInputs,
+    Section,
+    Table,
+    interval_cell,
+    tabulate,
+)
 from capprov.report.style import FROM_ZERO, NEUTRAL, SEQUENTIAL, data
-from capprov.report.tables import Columns, interval_cell, tabulate
 from capprov.report.wording import count, listing, number
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
 
 _MEASURES = {"documents": "doc_count", "tokens": "token_count"}
 _SHORT_BINS_SHOWN, _SHORT_BINS_NAMED, _MOST_ESTIMATES = 50, 5, 600

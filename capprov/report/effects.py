@@ -5,7 +5,7 @@ from statistics import fmean
 from capprov.report.regions import Region, named_regions, regions_text
 from capprov.report.sections import ReportInputs
 from capprov.report.wording import number
-from capprov.schemas.rows import Row, known
+from capprov.schemas import Row, known
 
 _LEARNT = 0.9
 """A model has learnt something if its loss is below this share of a blind guess's."""

@@ -8,7 +8,7 @@ import jinja2
 from capprov.report.plots import passage_bars
 from capprov.report.style import OPPOSE, SUPPORT
 from capprov.report.wording import printable
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
 
 LISTED = 5
 

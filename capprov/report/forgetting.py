@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from capprov.report.effects import taught_regions
 from capprov.report.plots import loss_dots
-from capprov.report.sections import Block, Figure, ReportInputs
-from capprov.report.tables import Columns, probability_cell, tabulate
+from capprov.report.sections import Block, Columns, Figure, ReportInputs, probability_cell, tabulate
 from capprov.report.wording import count, grade, listing, number, with_interval
-from capprov.schemas.rows import Row, distinct, grouped
+from capprov.schemas import Row, distinct, grouped
 
 _REASONS = {
     "no_region": ("There is no topic to test.", ""),

@@ -7,7 +7,7 @@ import altair as alt
 
 from capprov.report.style import EMPTY, FONT, data, diverging_scale
 from capprov.report.wording import number, with_interval
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
 from capprov.study.taxonomy import Taxonomy
 
 Z_LIMIT = 3.0

@@ -6,8 +6,8 @@ from capprov.report.plots import interval_panels
 from capprov.report.sections import Block, Figure, ReportInputs, Section, Table
 from capprov.report.style import CATEGORIES, data
 from capprov.report.wording import number
+from capprov.schemas import Row, distinct
 from capprov.schemas.analysis import FORMAT_CLUSTERS, LEXICAL_FEATURES
-from capprov.schemas.rows import Row, distinct
 
 _CUES_SHOWN = 4
 PROXIES = Table(

@@ -8,13 +8,24 @@ import numpy as np
 from capprov.report.heatmaps import bin_heatmap, difference_heatmap
 from capprov.report.plots import interval_plot, interval_row
 from capprov.report.regions import LISTED, named_regions, ranked_bins, regions_text
-from capprov.report.sections import Block, Figure, Folded, Heading, ReportInputs, Section, Table
+from capprov.report.sections import (
+    Block,
+    Columns,
+    Figure,
+    Folded,
+    Heading,
+    ReportInputs,
+    Section,
+    Table,
+    interval_cell,
+    probability_cell,
+    tabulate,
+)
 from capprov.report.style import FROM_ZERO
-from capprov.report.tables import Columns, interval_cell, probability_cell, tabulate
 from capprov.report.trust import VERDICTS, blind_spots, short_verdict
 from capprov.report.verdicts import verdict_of
 from capprov.report.wording import count, listing, number, probability, signed, with_interval
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
 
 _TABLED, _OPPOSING, _IN_WORDS = 10, 5, 24
 

@@ -6,10 +6,9 @@ from typing import Any
 
 from capprov.report.heatmaps import bin_heatmap
 from capprov.report.regions import LISTED
-from capprov.report.sections import Block, Figure, Heading, ReportInputs, Section
-from capprov.report.tables import Columns, tabulate
+from capprov.report.sections import Block, Columns, Figure, Heading, ReportInputs, Section, tabulate
 from capprov.report.wording import EFFECT_UNITS, listing
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
 from capprov.study.taxonomy import Taxonomy
 
 _TABLED = 10

@@ -7,7 +7,7 @@ from typing import Any
 import altair as alt
 
 from capprov.report.style import CATEGORIES, NEUTRAL, OPPOSE, SUPPORT, data
-from capprov.schemas.rows import Row, distinct, known
+from capprov.schemas import Row, distinct, known
 
 ZERO_LINE = alt.Chart().transform_aggregate(rows="count()").mark_rule(color="#555555")
 _PANEL = alt.Chart(width=180, height=110)

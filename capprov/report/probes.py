@@ -6,12 +6,11 @@ from dataclasses import replace
 from capprov.report.contrasts import correlation_figure, pairs
 from capprov.report.heatmaps import Z_LIMIT, matrix_heatmap
 from capprov.report.regions import named_regions
-from capprov.report.sections import Block, Figure, Heading, ReportInputs, Section, Table
-from capprov.report.tables import Columns, tabulate
+from capprov.report.sections import Block, Columns, Figure, Heading, ReportInputs, Section, Table, tabulate
 from capprov.report.trust import VERDICTS
 from capprov.report.verdicts import verdict_of
 from capprov.report.wording import count, listing, signed, with_interval
-from capprov.schemas.rows import known
+from capprov.schemas import known
 
 _SHOWN = 15
 _QUESTION = "What do the benchmarks and probes have in common?"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from capprov.report.sections import ReportInputs
 from capprov.report.wording import listing, number
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
 
 LISTED = 3
 

@@ -6,12 +6,11 @@ import altair as alt
 
 from capprov.report.effects import support_text
 from capprov.report.plots import panels
-from capprov.report.sections import Block, Figure, ReportInputs, Section, Table
+from capprov.report.sections import Block, Columns, Figure, ReportInputs, Section, Table, tabulate
 from capprov.report.style import CATEGORIES
-from capprov.report.tables import Columns, tabulate
 from capprov.report.wording import listing, number
+from capprov.schemas import Row, grouped, known
 from capprov.schemas.analysis import wave_verdict
-from capprov.schemas.rows import Row, grouped, known
 
 VERDICTS = {
     "reliable": "reliable",

@@ -7,10 +7,19 @@ from statistics import fmean
 from capprov.report.forgetting import target_name
 from capprov.report.heatmaps import matrix_heatmap
 from capprov.report.plots import interval_panels, line_panels, loss_dots, scatter_panels
-from capprov.report.sections import Block, Figure, Folded, ReportInputs, Section, Table
-from capprov.report.tables import Columns, probability_cell, tabulate
+from capprov.report.sections import (
+    Block,
+    Columns,
+    Figure,
+    Folded,
+    ReportInputs,
+    Section,
+    Table,
+    probability_cell,
+    tabulate,
+)
 from capprov.report.wording import count, listing, number, probability, signed, with_interval
-from capprov.schemas.rows import Row, distinct, grouped, known
+from capprov.schemas import Row, distinct, grouped, known
 
 _MOST_PANELS = 12
 _EXPERIMENTS = {

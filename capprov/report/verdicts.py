@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from capprov.report.confounds import length_confound, template_share
+from capprov.report.documents import documents_effect, documents_text, named_documents, partly_read
 from capprov.report.effects import (
     effect_of,
     effect_text,
@@ -16,10 +17,9 @@ from capprov.report.effects import (
 from capprov.report.forgetting import Ruling, ruling
 from capprov.report.regions import Region, by_level
 from capprov.report.sections import ReportInputs, markdown_text
-from capprov.report.sources import documents_effect, documents_text, named_documents, partly_read
 from capprov.report.trust import LEVELS, blind_spots, level_rows, remedy, rest_text, unmeasured_text
 from capprov.report.wording import grade, listing, printable
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
 
 
 @dataclass(frozen=True)

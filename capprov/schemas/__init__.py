@@ -1,7 +1,9 @@
 """The tables through which stages meet. Each module declares those that one group of stages writes."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import pyarrow as pa
@@ -57,3 +59,27 @@ def write_table(path: Path, data: Mapping[str, Any] | Sequence[Mapping[str, Any]
     """Writes columns (a mapping) or rows (a sequence of mappings) as Parquet."""
     rows = pa.Table.from_pydict(data, schema) if isinstance(data, Mapping) else pa.Table.from_pylist(data, schema)
     pq.write_table(rows, path, compression="zstd")
+
+
+Row = dict[str, Any]
+
+
+def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[Any, ...], list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[key] for key in keys)].append(row)
+    return groups
+
+
+def distinct(rows: Iterable[Row], key: str) -> list[Any]:
+    """A column's values, in the order in which they first occur."""
+    return list(dict.fromkeys(row[key] for row in rows))
+
+
+def known(rows: Iterable[Row], key: str) -> list[float]:
+    """A column's values without the nulls."""
+    return [row[key] for row in rows if row[key] is not None]
+
+
+def mean(values: list[float]) -> float | None:
+    return fmean(values) if values else None

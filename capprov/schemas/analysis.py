@@ -2,8 +2,7 @@
 
 import pyarrow as pa
 
-from capprov.schemas import AXIS, BENCHMARK, BIN, DOC_ID, FORMAT, TOPIC, column, count, interval, real, table, text
-from capprov.schemas.rows import Row
+from capprov.schemas import AXIS, BENCHMARK, BIN, DOC_ID, FORMAT, TOPIC, Row, column, count, interval, real, table, text
 
 _LABEL = [AXIS, text("label", "The topic's or format's slug.")]
 LEVEL = text("level", "`grid` for the map of bins; `topic` or `format` for a marginal.")

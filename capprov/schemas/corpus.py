@@ -9,7 +9,21 @@ import orjson
 import pyarrow as pa
 
 from capprov.files.tokenized import with_ids
-from capprov.schemas import AXIS, BENCHMARK, BIN, BIN_ID, DOC_ID, TOKEN_COUNT, TOPIC, column, count, real, table, text
+from capprov.schemas import (
+    AXIS,
+    BENCHMARK,
+    BIN,
+    BIN_ID,
+    DOC_ID,
+    FORMAT,
+    TOKEN_COUNT,
+    TOPIC,
+    column,
+    count,
+    real,
+    table,
+    text,
+)
 
 DOCUMENTS_FILE = "documents.jsonl"
 """In each `working_set` and `preconditioner_sample` partition: `{id, text, url}` lines in the order of its table.
@@ -205,3 +219,15 @@ def stored_documents(path: Path, rows: Container[int] | None = None) -> Iterator
         for record in (orjson.loads(line) for row, line in enumerate(lines) if rows is None or row in rows):
             record["text"] = with_ids(record["text"], record.pop("input_ids", None), record.pop("labels", None))
             yield record
+
+
+PLANTED_BINS = table(BENCHMARK, TOPIC, FORMAT)
+PLANTED_RANKS = table(
+    BENCHMARK,
+    TOPIC,
+    FORMAT,
+    column("rank", pa.int32(), "The planted bin's place by mean score, from 1; null if it has no score."),
+    column("bins", pa.int32(), "Bins that have a score."),
+    real("zscore", "The planted bin's z."),
+    real("best_other_zscore", "The highest z of any other bin."),
+)

@@ -6,10 +6,10 @@ from pathlib import Path
 from capprov.graph import STUDY, Facts, Setting, Stage, when_on
 from capprov.graph.graph import Graph
 from capprov.messages import quiet_libraries
-from capprov.schemas.example import PLANTED_BINS
+from capprov.schemas.corpus import PLANTED_BINS
 from capprov.store import Store
 from capprov.study import Study
-from capprov.study.example import ExampleSettings
+from capprov.study.study import ExampleSettings
 
 STUDY_FILE = Path(__file__).parent.parent / "example" / "study.yaml"
 

@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from capprov.files.hub_paths import is_commit
+from capprov.files.hub import is_commit
 from capprov.graph import STUDY, Facts, Input, Reader, Recipe, Setting, Stage, stands_for, when_on
 from capprov.messages import CapprovError, console
+from capprov.models.batching import ModelSize
 from capprov.models.fetching import fetch_weights
-from capprov.models.flops import ModelSize
-from capprov.models.folders import remembering_digests
 from capprov.models.loading import device, load_model, load_tokenizer, release_model, weightless_model
-from capprov.models.pins import ModelPin, pin_model
+from capprov.models.pins import ModelPin, pin_model, remembering_digests
 from capprov.schemas import column, count, table, text
 from capprov.stages.example import ExampleInputs
 from capprov.store.revisions import Revisions

@@ -13,8 +13,7 @@ from capprov.report.effects import taught_regions
 from capprov.report.recipe import settings_text
 from capprov.report.regions import weak_topics
 from capprov.report.sections import ReportInputs
-from capprov.schemas import BENCHMARK, column, real, table, text
-from capprov.schemas.rows import Row, distinct
+from capprov.schemas import BENCHMARK, Row, column, distinct, real, table, text
 from capprov.schemas.unlearning import VERDICTS as UNLEARNING_VERDICTS
 from capprov.stages.analysis.comparison import Comparison
 from capprov.stages.analysis.matrices import BinMatrices, Captions
@@ -26,11 +25,10 @@ from capprov.stages.analysis.waves import WaveReliability
 from capprov.stages.attribution.controls import Controls
 from capprov.stages.attribution.exact import ExactScores
 from capprov.stages.attribution.left_out import LeftOut
-from capprov.stages.attribution.passages import Passages
-from capprov.stages.corpus.estimates import BinEstimates
+from capprov.stages.attribution.texts import Passages
 from capprov.stages.corpus.sampling import WorkingSetManifest
 from capprov.stages.corpus.sources import SourceShards
-from capprov.stages.corpus.statistics import CorpusStatistics
+from capprov.stages.corpus.statistics import BinEstimates, CorpusStatistics
 from capprov.stages.evaluation.contamination import Contamination
 from capprov.stages.evaluation.results import BenchmarkGate
 from capprov.stages.mixing.mixtures import Mixtures

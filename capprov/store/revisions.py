@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from urllib.parse import unquote
 
-from capprov.files.hub_paths import HubPath, is_commit
+from capprov.files.hub import HubPath, is_commit
 from capprov.files.opening import explaining
-from capprov.store.recipes import fingerprint
-from capprov.store.store import Store
+from capprov.store.store import Store, fingerprint
 
 
 class Revisions:
@@ -50,7 +49,7 @@ def moved_pins(store: Store) -> list[str]:
 
 
 def newest_commit(repository: HubPath) -> str:
-    from capprov.files.hub_client import use_patient_client
+    from capprov.files.hub import use_patient_client
 
     use_patient_client()
     from huggingface_hub import repo_info

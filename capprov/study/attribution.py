@@ -14,8 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from capprov.study.base import KeyMistake, ModelName, Settings
-from capprov.study.limits import MOST_SKETCH_ENTRIES
+from capprov.study.base import MOST_SKETCH_ENTRIES, KeyMistake, ModelName, Settings
 
 Precision = Literal["fp32", "tf32", "bf16"]
 PrecisionSetting = Literal[Precision, "auto"]

@@ -12,12 +12,10 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from capprov.messages import CapprovError
-from capprov.study.base import KeyMistake, Settings
+from capprov.study.base import DEEPEST_NESTING, MOST_FILE_BYTES, MOST_VALUES, KeyMistake, Settings
 from capprov.study.benchmarks import BenchmarkSettings
 from capprov.study.corpus import CorpusSettings
-from capprov.study.example import ExampleSettings
-from capprov.study.limits import DEEPEST_NESTING, MOST_FILE_BYTES, MOST_VALUES
-from capprov.study.study import Name, Study
+from capprov.study.study import ExampleSettings, Name, Study
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _SYNTAX_HINTS = {

@@ -10,7 +10,7 @@ from statistics import fmean, median, stdev, variance
 import numpy as np
 from scipy import stats
 
-from capprov.schemas.rows import Row, distinct, grouped, known
+from capprov.schemas import Row, distinct, grouped, known
 
 _RESAMPLES = 10_000
 _DIGITS = 9

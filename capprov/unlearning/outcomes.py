@@ -2,10 +2,24 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
+from typing import Literal
 
-from capprov.schemas.rows import Row, grouped, known, mean
-from capprov.unlearning.controls import control_of
-from capprov.unlearning.stops import FAILURES
+from capprov.schemas import Row, grouped, known, mean
+from capprov.unlearning.plan import control_of
+
+StopReason = Literal["forget_perplexity", "guard", "max_steps", "too_few_documents", "diverged", "zero_gradient"]
+
+FAILURES = ("too_few_documents", "diverged", "zero_gradient")
+"""Such a run has no adapter and no gamma."""
+
+EXPLANATIONS: dict[str, str] = {
+    "forget_perplexity": "forget perplexity reached that of shuffled text",
+    "guard": "general accuracy fell below the guard's floor",
+    "max_steps": "the step limit came first",
+    "too_few_documents": "too few documents to forget or to retain",
+    "diverged": "the loss diverged; lower unlearning.trainer.learning_rate",
+    "zero_gradient": "the gradient was zero, so there was no direction to move in",
+}
 
 
 def gamma(baseline: float, unlearned: float | None) -> float | None:

@@ -1,12 +1,15 @@
-"""Draws forget and retain sets. A set is an array of positions in the pool."""
+"""Draws the forget and retain sets, and the documents of each step. A set is an array of positions in the pool."""
 
-from collections.abc import Collection
-from functools import cache
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache, lru_cache
+from random import Random
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from capprov.models.tokens import Example
+from capprov.models.windows import WindowReader
 from capprov.study.draws import priorities, proportional_quotas
 
 _LENGTH_TOLERANCE = 0.1
@@ -60,3 +63,34 @@ class Pool:
 def by_score(candidates: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """Most supporting first. Ties go by position, so the seed does not decide them."""
     return candidates[np.lexsort((candidates, -scores[candidates]))]
+
+
+Document = tuple[str, str]
+"""An id and a text."""
+
+
+class DocumentStream:
+    """Endless batches. Each epoch draws `per_epoch` texts afresh, in proportion to the strata, and shuffles them."""
+
+    def __init__(
+        self, strata: Mapping[str, Sequence[Document]], per_epoch: int, reader: WindowReader, seed: str
+    ) -> None:
+        self._strata, self._reader, self._seed = strata, reader, seed
+        names = sorted(strata)
+        sizes = [len(strata[name]) for name in names]
+        self.size = min(per_epoch, sum(sizes))
+        self._shares = dict(zip(names, proportional_quotas(sizes, self.size), strict=True))
+        self.epoch = lru_cache(maxsize=1)(self._draw_epoch)
+
+    def _draw_epoch(self, number: int) -> list[Document]:
+        rng = Random(f"{self._seed}/{number}")
+        texts = [text for name, share in self._shares.items() for text in rng.sample(self._strata[name], share)]
+        rng.shuffle(texts)
+        return texts
+
+    def batch(self, step: int, size: int) -> list[Example]:
+        """A set that is smaller than a batch is given once."""
+        size = min(size, self.size)
+        places = [divmod(position, self.size) for position in range(step * size, (step + 1) * size)]
+        doc_ids, texts = zip(*(self.epoch(epoch)[index] for epoch, index in places), strict=True)
+        return self._reader.examples(doc_ids, texts)

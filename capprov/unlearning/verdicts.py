@@ -6,9 +6,9 @@ from statistics import fmean, variance
 
 from scipy import stats
 
-from capprov.schemas.rows import Row, grouped, known
+from capprov.schemas import Row, grouped, known
 from capprov.schemas.unlearning import VERDICTS
-from capprov.unlearning.controls import control_of
+from capprov.unlearning.plan import control_of
 
 _LEVEL = 0.05
 _WORTH_FINDING = 0.1

@@ -7,7 +7,7 @@ import pyarrow as pa
 import typer
 
 from capprov import CapprovError, open_study
-from capprov.files.tables import CsvWriter
+from capprov.files.writing import CsvWriter
 from capprov.messages import console
 from capprov.report.wording import bin_name, clustering, number, text_table
 from capprov.study.taxonomy import Taxonomy

@@ -8,7 +8,7 @@ import typer
 from capprov import CapprovError, open_study
 from capprov.messages import console
 from capprov.report.wording import listing, number, probability, signed, text_table, with_interval
-from capprov.schemas.rows import grouped
+from capprov.schemas import grouped
 from capprov_assets.commands.options import EncodingOption, RootOption, is_study_file
 
 _GAPS_SHOWN, _MOVES_SHOWN = 3, 15

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from capprov import open_study
-from capprov.files.tables import CsvWriter
+from capprov.files.writing import CsvWriter
 from capprov.messages import console
 from capprov.report.wording import number, signed, text_table
 from capprov_assets.commands.options import EncodingOption, RootOption

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from capprov import CapprovError
-from capprov.files.publishing import write_text
+from capprov.files.writing import write_text
 from capprov.messages import console
 from capprov.stages.example import STUDY_FILE
 from capprov_assets.commands.options import EncodingOption
@@ -40,7 +40,7 @@ def init(
     example: Annotated[bool, typer.Option("--example", help="Copy the synthetic example's study instead.")] = False,
 ) -> None:
     """Write a commented study. Without a model it only forecasts and mixes. Other missing inputs get samples."""
-    from capprov.planning.starter import starter_files
+    from capprov.starter.study_file import starter_files
 
     if study.is_dir() or not study.suffix:
         study /= _STUDY

@@ -6,8 +6,7 @@ import typer
 
 from capprov import CapprovError, open_study
 from capprov.files.storage import explaining_full_disk
-from capprov.graph.pipeline import Pipeline
-from capprov.graph.walk import Walk, WalkResult
+from capprov.graph.pipeline import Pipeline, Walk, WalkResult
 from capprov.messages import console, progress
 from capprov.operations.summary import closing_words, print_stage, problems, tally
 from capprov_assets.commands.options import RootOption, StudyArgument

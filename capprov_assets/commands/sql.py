@@ -19,7 +19,7 @@ def sql(
     root: RootOption = None,
 ) -> None:
     """Query a study's finished tables."""
-    from capprov.files.tables import CsvWriter
+    from capprov.files.writing import CsvWriter
     from capprov.operations.sql import connection_for
 
     with connection_for(open_study(study, root), query) as db:

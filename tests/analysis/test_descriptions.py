@@ -7,8 +7,7 @@ from scipy import stats
 from capprov import CapprovError
 from capprov.analysis.design import bin_patterns, design_contrasts
 from capprov.analysis.distributions import distribution_tables, extreme_documents
-from capprov.analysis.lexical import Document, LexicalSample, url_host
-from capprov.analysis.lexicon import lexical_features
+from capprov.analysis.lexical import Document, LexicalSample, lexical_features, url_host
 from capprov.analysis.maps import Bins, aggregate_scores, bin_matrix_rows, standardize
 from capprov.analysis.probes import consensus_bins, profile_clusters, recurrent_documents
 from capprov.schemas.analysis import LEXICAL_FEATURES

@@ -8,11 +8,10 @@ import pytest
 from null_studies import SCENARIOS, SIGNAL, grid, noise_evidence, unrelated_maps
 
 from capprov.analysis.contrasts import delta_noise
-from capprov.analysis.correlation import pearson
 from capprov.analysis.intervals import intervals
-from capprov.analysis.noise import noisy_map
-from capprov.analysis.resampling import Blocks, resample_documents
-from capprov.report.scores import confounding_r
+from capprov.analysis.maps import pearson
+from capprov.analysis.noise import Blocks, noisy_map, resample_documents
+from capprov.report.confounds import confounding_r
 
 SHAPE = (12, 10)
 BINS = grid(*SHAPE)

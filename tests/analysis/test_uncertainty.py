@@ -6,12 +6,11 @@ from analysis_support import evidence_of, grid, simulate
 from scipy import stats
 
 from capprov.analysis.contrasts import gap_noise
-from capprov.analysis.correctness import correctness_tables
+from capprov.analysis.design import correctness_tables
 from capprov.analysis.intervals import intervals
-from capprov.analysis.noise import Evidence, noisy_map
+from capprov.analysis.noise import Blocks, Evidence, noisy_map, resample_documents
 from capprov.analysis.reliability import assess
-from capprov.analysis.resampling import Blocks, resample_documents
-from capprov.analysis.stability import stability_tables
+from capprov.analysis.support import stability_tables
 
 BINS = grid(12, 10)
 TOPICS = BINS.members("topic")[1]

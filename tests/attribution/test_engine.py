@@ -16,9 +16,9 @@ from support import paper_settings
 from capprov.attribution.decoder import DecoderLoop
 from capprov.attribution.engine import Engine
 from capprov.attribution.hooked import HookedLoop
-from capprov.attribution.metric import Metric, add_second_moments, mix
 from capprov.attribution.modules import linear_modules
 from capprov.attribution.projections import Projections
+from capprov.attribution.scoring import Metric, add_second_moments, mix
 from capprov.messages import CapprovError
 from capprov.models.own_forward import PACKED_FAMILIES
 from capprov.models.tokens import Example

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 from corpus_support import build, open_corpus, page, table, write_rows
 
-from capprov.corpus.bloom import BloomFilter
+from capprov.corpus.dedup import BloomFilter
 
 COLUMNS = ("doc_id", "copies", "text_conflict", "source_file", "source_row")
 

@@ -22,7 +22,7 @@ from support import sentence, write_study
 
 import capprov
 from capprov import CapprovError
-from capprov.corpus.estimates import size_intervals
+from capprov.corpus.statistics import size_intervals
 
 TOPICS, FORMATS = ["a", "b", "c", "d"], ["x", "y", "z"]
 TAXONOMY = {"topics": TOPICS, "formats": FORMATS}
@@ -81,7 +81,7 @@ def test_real_pages_under_a_real_model_give_the_same_sample(tmp_path, reference_
 
 @pytest.mark.parametrize("sample", [{"docs_per_bin": 8, "min_tokens": 5}, {"tokens_per_bin": 80}])
 def test_a_tenth_of_a_skewed_corpus_is_labelled(tmp_path, monkeypatch, sample):
-    monkeypatch.setattr("capprov.corpus.candidates.SLICE_DOCS", 1000)
+    monkeypatch.setattr("capprov.corpus.hunt.SLICE_DOCS", 1000)
     write(tmp_path, rows := skewed(50_000))
     part, whole = study(tmp_path, sample, **SAMPLE), study(tmp_path, sample)
     assert drawn(part) == drawn(whole)
@@ -111,7 +111,7 @@ def test_looking_at_everything_gives_the_exact_statistics(tmp_path):
 
 
 def test_the_cap_ends_the_hunt_and_lists_the_bins_left_short(tmp_path, monkeypatch):
-    monkeypatch.setattr("capprov.corpus.candidates.SLICE_DOCS", 200)
+    monkeypatch.setattr("capprov.corpus.hunt.SLICE_DOCS", 200)
     write(tmp_path, rows := skewed(4000))
     by_id = {row["id"]: row for row in rows}
     for cap in (500, 700):
@@ -189,7 +189,7 @@ def test_a_missing_field_is_named_before_a_model_is_run(tmp_path, tiny_model):
 
 
 def test_a_run_takes_rounds_of_labels_and_then_waves_of_scores(tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr("capprov.corpus.candidates.SLICE_DOCS", 8)
+    monkeypatch.setattr("capprov.corpus.hunt.SLICE_DOCS", 8)
     sample = {"docs_per_bin": 4, "wave_size": 2, "min_tokens": 2, "until_reliability": 0.999}
     own = {"attribution": {"max_tokens": 32, "projections": 2, "preconditioner": {"docs": 10}}}
     path = write_study(tmp_path, tiny_model, labels=SAMPLE, sample=sample, analysis={"draws": 100}, **own)

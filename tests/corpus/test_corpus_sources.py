@@ -13,7 +13,7 @@ from corpus_support import FORMATS, build, jsonl, open_corpus, page, stored_docu
 from capprov import CapprovError
 from capprov.corpus.listing import list_corpus
 from capprov.corpus.sources import SourceFile, make_batches
-from capprov.files.digests import Digests
+from capprov.files.opening import Digests
 
 PAGES = [page(i) for i in range(40)]
 COLUMNS = ("doc_id", "topic", "format", "bin_id", "token_count", "text_hash")

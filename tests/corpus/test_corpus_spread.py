@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from corpus_support import build, open_corpus, page, table, write_rows
 
-from capprov.corpus.bloom import BloomFilter
+from capprov.corpus.dedup import BloomFilter
 from capprov.corpus.writing import streamed
 from capprov.files.database import connect
 from capprov.stages.corpus import dedup

@@ -15,8 +15,7 @@ from support import write_jsonl
 from typer.testing import CliRunner
 
 from capprov import CapprovError, open_study
-from capprov.mixing.forecast import WordModel
-from capprov.mixing.least_loss import least_loss
+from capprov.mixing.forecast import WordModel, least_loss
 from capprov_assets.cli import app
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from analysis_support import evidence_of, grid, simulate
 
-from capprov.analysis.regions import region_scores
+from capprov.analysis.support import region_scores
 
 BINS = grid(20, 20)
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import optimize, special
 
 from capprov import CapprovError
-from capprov.analysis.regions import region_scores
+from capprov.analysis.support import region_scores
 from capprov.mixing.weights import averaged_where_alike, mixture_weights
 
 

@@ -13,7 +13,7 @@ from support import write_jsonl
 
 from capprov import CapprovError
 from capprov.evaluation.items import Item
-from capprov.evaluation.readers.selection import draw
+from capprov.evaluation.readers import draw
 
 GOOD = {"question": "Sky?", "choices": ["red", "blue"], "answer": 1}
 EXPECTED = (

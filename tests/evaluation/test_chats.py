@@ -8,9 +8,8 @@ from support import save_tiny_model, write_jsonl, write_study
 from tokenizers.processors import TemplateProcessing
 
 from capprov import CapprovError, open_study
-from capprov.evaluation.content_free import without_content
 from capprov.evaluation.evaluator import evaluate
-from capprov.evaluation.prompts import query_request
+from capprov.evaluation.prompts import query_request, without_content
 from capprov.models.tokens import encode_query
 from capprov.operations.query_preview import preview_queries
 from capprov.stages.attribution.gradients import encoded_queries

@@ -11,9 +11,8 @@ from scipy.stats import binomtest
 from support import write_jsonl
 
 from capprov.evaluation.contamination import Match, QueryFinder
-from capprov.evaluation.gate import all_measures, constant_answer_score, measure, rule
+from capprov.evaluation.gate import all_measures, chance_level, constant_answer_score, measure, pass_at_k, rule, solves
 from capprov.evaluation.items import Item, Outcome, Protocol
-from capprov.evaluation.metrics import chance_level, pass_at_k, solves
 
 
 def accuracy_of(right, count):

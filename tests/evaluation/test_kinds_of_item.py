@@ -10,12 +10,10 @@ from support import sentence, write_jsonl, write_study
 
 from capprov import CapprovError, open_study
 from capprov.evaluation.contamination import Match, QueryFinder
-from capprov.evaluation.content_free import without_content
 from capprov.evaluation.evaluator import accuracies, evaluate
-from capprov.evaluation.gate import constant_answer_score
+from capprov.evaluation.gate import chance_level, constant_answer_score
 from capprov.evaluation.items import ITEM_SET, Benchmark, Item, ItemSet
-from capprov.evaluation.metrics import chance_level
-from capprov.evaluation.prompts import evaluation_request, query_request
+from capprov.evaluation.prompts import evaluation_request, query_request, without_content
 from capprov.operations.query_preview import preview_queries
 from capprov.stages.attribution.gradients import encoded_queries
 from capprov.stages.evaluation.results import stored_queries

@@ -4,9 +4,8 @@ import pytest
 from support import question_rows, write_jsonl, write_study
 
 from capprov import open_study
-from capprov.evaluation.content_free import without_content
 from capprov.evaluation.items import Benchmark, Item, ItemSet
-from capprov.evaluation.prompts import query_request
+from capprov.evaluation.prompts import query_request, without_content
 from capprov.study.benchmarks import QueryStyle
 
 

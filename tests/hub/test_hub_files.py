@@ -77,7 +77,7 @@ def test_only_a_damaged_file_is_called_corrupt(hub, rows):
         return 0.5 if is_first and later is not None else later
 
     hub.fault = fault
-    impatient = "import capprov.files.hub_client as client; client.RETRIES = 2\n" + READ
+    impatient = "import capprov.files.hub as client; client.RETRIES = 2\n" + READ
     names = [f"{name}.jsonl.zst" for name in ("whole", "throttled", "refused", "gone", "cut")]
     dropped, throttled, refused, gone, cut = hub.python(impatient, 0, *names).splitlines()
     assert dropped.startswith("Unreachable") and "the connection keeps dropping at byte" in dropped
@@ -128,14 +128,14 @@ def test_a_listing_waits_out_throttling_and_names_files_without_their_commit(hub
 def test_a_listing_outlasts_a_server_error_and_a_stall(hub, tmp_path):
     write_rows(hub.folder / "a.jsonl", [{"id": "a", "text": "x"}])
     hub.fault = in_turn(api=[503, None, "stall", 500])
-    hasty = "import capprov.files.hub_client as client; client._SILENT_SECONDS = 1\n" + LIST
+    hasty = "import capprov.files.hub as client; client._SILENT_SECONDS = 1\n" + LIST
     assert list(json.loads(hub.python(hasty, tmp_path / "store", "hf://datasets/o/c"))) == ["a.jsonl"]
 
 
 def test_a_server_error_is_not_taken_for_an_unknown_model(hub, tmp_path):
     (tmp_path / "models/o/m").mkdir(parents=True)
     (tmp_path / "models/o/m/config.json").write_text("{}")
-    pin = "import capprov.files.hub_client as c, capprov.models.pins as p; c.RETRIES = 1; print(p.pin_model('o/m'))"
+    pin = "import capprov.files.hub as c, capprov.models.pins as p; c.RETRIES = 1; print(p.pin_model('o/m'))"
     hub.fault = lambda *_: 502
     assert "Unreachable: localhost keeps failing (502)" in hub.start(pin).communicate()[1]
     hub.fault = in_turn(resolvers=[502])

@@ -14,7 +14,7 @@ from support import write_study
 
 from capprov import open_study
 from capprov.analysis.bin_files import read_bin_files, write_bin_file
-from capprov.files.tables import CsvWriter, from_text_cell, table_file
+from capprov.files.writing import CsvWriter, from_text_cell, table_file
 from capprov_assets.cli import main
 
 SIGNS = ("=", "+", "-", "@", "\t", "\r")

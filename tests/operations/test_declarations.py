@@ -5,7 +5,7 @@ from operations_support import SHARDS, TOTAL, ShardScores, Total, Words, toy
 from support import write_study
 
 from capprov import CapprovError, Pipeline, open_study
-from capprov.attribution.metric import Metric
+from capprov.attribution.scoring import Metric
 from capprov.graph import STUDY, CheckResult, Input, Inputs, Setting, Stage, Uses, check, when_on
 from capprov.messages import WiringError
 from capprov.planning.costs import plan_study

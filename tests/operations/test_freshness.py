@@ -8,8 +8,8 @@ from operations_support import total, toy
 from support import corpus_rows, question_rows, save_tiny_model, write_jsonl, write_study
 
 from capprov import CapprovError, exports, open_study
-from capprov.files import digests
-from capprov.models import folders
+from capprov.files import opening
+from capprov.models import pins
 from capprov.store import describe_files
 from capprov_assets.cli import main
 
@@ -137,8 +137,8 @@ def test_an_export_leaves_nothing_of_the_earlier_one(tmp_path, capfd):
 
 def test_a_new_process_reads_no_unchanged_weights(folder, monkeypatch):
     open_study(folder / "study.yaml", folder / ".capprov").run("model_pins")
-    folders._digests.cache_clear()
+    pins._digests.cache_clear()
     read = []
-    monkeypatch.setattr(digests, "file_digest", lambda path, own=digests.file_digest: read.append(path) or own(path))
+    monkeypatch.setattr(opening, "file_digest", lambda path, own=opening.file_digest: read.append(path) or own(path))
     open_study(folder / "study.yaml", folder / ".capprov").table("model_pins")
     assert read and not [path for path in read if path.parent == folder / "model"]

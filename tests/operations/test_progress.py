@@ -5,13 +5,13 @@ import time
 from support import corpus_rows, question_rows, write_jsonl, write_study
 
 from capprov import open_study
-from capprov.graph.walk import Walk
-from capprov.messages import progress, showing
+from capprov.graph.pipeline import Walk
+from capprov.messages import output, progress
 from capprov.operations.summary import print_stage
 
 
 def test_a_step_speaks_whether_or_not_it_counts_its_work(monkeypatch, capsys):
-    monkeypatch.setattr(showing, "_LOG_EVERY_SECONDS", 0.01)
+    monkeypatch.setattr(output, "_LOG_EVERY_SECONDS", 0.01)
 
     def wait_for(words):
         said, deadline = "", time.monotonic() + 30

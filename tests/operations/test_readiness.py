@@ -14,7 +14,7 @@ from operations_support import quick_example, require
 from support import corpus_rows, write_jsonl, write_study
 
 from capprov import CapprovError, open_study
-from capprov.models.drivers import driver_version, no_gpu_message, refuse_old_driver
+from capprov.models.memory import driver_version, no_gpu_message, refuse_old_driver
 from capprov.operations.machine_checks import check_inputs, check_store, check_volume
 from capprov.store import Store
 from capprov.study import load_study

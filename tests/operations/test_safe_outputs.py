@@ -16,7 +16,7 @@ from support import write_jsonl
 
 from capprov import CapprovError
 from capprov.exports import EXPORTS
-from capprov.files.publishing import published, write_text
+from capprov.files.writing import published, write_text
 from capprov.messages.secrets import masked, masked_url
 from capprov_assets.metadata import first_rows
 
@@ -24,7 +24,7 @@ MIX = ("--target", "alpha", "--tokens", 3000)
 LINK = "https://ann:MADEUP1@wiki.example/p?page=2&access_token=MADEUP2"
 KILLED = """
 import os, pathlib, sys
-from capprov.files.publishing import published
+from capprov.files.writing import published
 with published(pathlib.Path(sys.argv[1])) as draft:
     draft.write_text("half")
     os.kill(os.getpid(), 9)

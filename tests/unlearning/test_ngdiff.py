@@ -6,7 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capprov.unlearning.ngdiff import UnitAdam, adapted_rate, best_rate, clipped, difference_direction, ngdiff_direction
+from capprov.unlearning.trainer import (
+    UnitAdam,
+    adapted_rate,
+    best_rate,
+    clipped,
+    difference_direction,
+    ngdiff_direction,
+)
 
 
 def test_direction_of_known_vectors():

@@ -10,13 +10,12 @@ from itertools import islice
 
 from capprov.evaluation.items import SHOTS_KEPT, Item, ItemSet
 from capprov.evaluation.readers import layouts
-from capprov.evaluation.readers.answers import counts_from_one
+from capprov.evaluation.readers.answers import counts_from_one, with_free_answers
 from capprov.evaluation.readers.behaviours import MOST_EXAMPLES, are_a_few_replies, is_contrast, to_example
 from capprov.evaluation.readers.cells import required_text
 from capprov.evaluation.readers.choices import without_letters
 from capprov.evaluation.readers.columns import is_text, to_item
 from capprov.evaluation.readers.doubts import doubts, unread_columns
-from capprov.evaluation.readers.free_answers import with_free_answers
 from capprov.evaluation.readers.kinds import KINDS, MMLU_GROUPS, Kind, Question
 from capprov.evaluation.readers.sources import Row, file_rows, find_files, hub_rows, stem, within_limits
 from capprov.messages import CapprovError

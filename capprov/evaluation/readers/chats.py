@@ -4,8 +4,8 @@ import json
 from dataclasses import replace
 
 from capprov.evaluation.items import Item
+from capprov.evaluation.readers.answers import accepted_answers
 from capprov.evaluation.readers.cells import filled
-from capprov.evaluation.readers.free_answers import accepted_answers
 from capprov.evaluation.readers.sources import Row
 from capprov.files.chats import Turn, is_chat, plain_text, turns_of
 from capprov.files.records import field

@@ -5,11 +5,12 @@ import json
 import re
 import unicodedata
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count, takewhile
 from string import ascii_lowercase
 from typing import Any
 
-from capprov.evaluation.items import MOST_CHOICES
+from capprov.evaluation.items import MOST_CHOICES, Blank, Item
 from capprov.evaluation.readers.cells import filled, value_of
 from capprov.evaluation.readers.sources import Row
 from capprov.files.records import field
@@ -98,3 +99,38 @@ def list_in_cell(text: str) -> Any:
         with suppress(ValueError, SyntaxError):
             return [ast.literal_eval(choice) for choice in re.findall(_QUOTED, text)]
     return None
+
+
+UNDERSCORES = re.compile(r"(?<!\w)_(?!\w)|(?<![A-Za-z0-9_])__+(?![A-Za-z0-9_])")
+_ENDS_ITS_SENTENCE = re.compile(r"(?s:.*[.!。…][\"'”’)]*)|[^.!?\n]*[?？]|[\w ,'’-]*")
+"""What follows a blank, unless the prompt goes on to ask for the answer or is code."""
+
+
+def find_blank(row: Row, item: Item, mark: str | None) -> Blank | None:
+    """`auto` looks only in a prompt, since a question's template already asks for the missing word."""
+    if mark is None or (mark == "auto" and not item.verbatim):
+        return None
+    pattern = UNDERSCORES if mark == "auto" else re.compile("_+" if set(mark) == {"_"} else re.escape(mark))
+    *before, after = pattern.split(item.question.strip())
+    if mark == "auto" and not (before and _ENDS_ITS_SENTENCE.fullmatch(after)):
+        return None
+    if len(before) != 1:
+        row.refuse(
+            f"it has {len(before)} blanks, and its choices can fill only one. "
+            "To take the text as written, set `columns: {blank: null}`."
+        )
+    if not re.search(r"\w", before[0] + after):
+        row.refuse("it has a blank and no other text")
+    return Blank(before[0], after)
+
+
+def filling(item: Item, blank: Blank) -> Item:
+    """Where no word follows the blank, nothing is left to judge by but the choices themselves."""
+    choices = tuple(choice.strip() for choice in item.choices)
+    if re.search(r"\w", blank.after):
+        item = replace(item, question=blank.filled("___"), verbatim=False, blank=blank)
+    else:
+        start = blank.before.rstrip()
+        choices = tuple(blank.filled(choice).removeprefix(start) for choice in choices)
+        item = replace(item, question=start, verbatim=True)
+    return replace(item, choices=choices, answer=choices[item.gold])

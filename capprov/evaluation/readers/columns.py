@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from capprov.evaluation.items import Item
-from capprov.evaluation.readers.answers import YES_NO, choice_name, right_choices, truth
-from capprov.evaluation.readers.blanks import filling, find_blank
+from capprov.evaluation.readers.answers import YES_NO, accepted_answers, choice_name, right_choices, truth
 from capprov.evaluation.readers.cells import (
     PLACEHOLDER,
     as_text,
@@ -18,8 +17,14 @@ from capprov.evaluation.readers.cells import (
     value_of,
 )
 from capprov.evaluation.readers.chats import chat_column, chat_item
-from capprov.evaluation.readers.choices import choice_cells, numbered_columns, require_choice_count, without_letters
-from capprov.evaluation.readers.free_answers import accepted_answers
+from capprov.evaluation.readers.choices import (
+    choice_cells,
+    filling,
+    find_blank,
+    numbered_columns,
+    require_choice_count,
+    without_letters,
+)
 from capprov.evaluation.readers.sources import Row
 from capprov.files.records import field
 from capprov.study.benchmarks import Columns

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from capprov.evaluation.items import Item, ItemSet
 from capprov.evaluation.readers.answers import positive_answers
-from capprov.evaluation.readers.blanks import UNDERSCORES
 from capprov.evaluation.readers.cells import filled
+from capprov.evaluation.readers.choices import UNDERSCORES
 from capprov.evaluation.readers.sources import Row
 from capprov.files.chats import is_chat
 from capprov.files.records import field

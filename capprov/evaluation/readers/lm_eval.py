@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from capprov.evaluation.gate import last_number
 from capprov.evaluation.items import Item, ItemSet, Outcome, Protocol
-from capprov.evaluation.metrics import last_number
 from capprov.evaluation.readers.cells import as_text, required_text
 from capprov.evaluation.readers.choices import require_choice_count
 from capprov.evaluation.readers.few_shot import split_shots

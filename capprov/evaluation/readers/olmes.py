@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 from typing import Any, get_args
 
+from capprov.evaluation.gate import last_number, sample_metrics
 from capprov.evaluation.items import Item, ItemSet, Outcome, Protocol
-from capprov.evaluation.metrics import last_number, sample_metrics
 from capprov.evaluation.readers.cells import required_text
 from capprov.evaluation.readers.choices import require_choice_count
 from capprov.evaluation.readers.few_shot import split_shots

@@ -11,10 +11,9 @@ from typing import Any, NoReturn
 
 from capprov.files.opening import explaining, filesystem_of
 from capprov.files.records import ReadPolicy, field, file_kind, read_records
-from capprov.files.records.compression import without_compression
 from capprov.files.records.encodings import decode
 from capprov.files.records.fields import whole_characters
-from capprov.files.records.streams import read_whole
+from capprov.files.records.streams import read_whole, without_compression
 from capprov.files.storage import Unreachable
 from capprov.messages import CapprovError
 
@@ -142,7 +141,7 @@ def read_document(path: str, encoding: str | None = None) -> Row:
 
 def hub_rows(dataset: str, configs: Sequence[str], splits: Sequence[str], label_names: bool = False) -> Iterator[Row]:
     """`dataset` is `id`, `id@revision` or a folder. With `label_names`, class labels come as names, not numbers."""
-    from capprov.files.hub_client import use_patient_client
+    from capprov.files.hub import use_patient_client
 
     use_patient_client()
     import datasets

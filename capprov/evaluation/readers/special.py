@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 from string import ascii_uppercase
 
+from capprov.evaluation.gate import last_number
 from capprov.evaluation.items import Blank, Item
-from capprov.evaluation.metrics import last_number
 from capprov.evaluation.readers.answers import truth
 from capprov.evaluation.readers.cells import has_column, optional_text, required_text
 from capprov.evaluation.readers.columns import to_item, yes_or_no

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from capprov.files.records.columnar import read_batches, rows_of
-from capprov.files.records.compression import without_compression
 from capprov.files.records.delimited import read_delimited, read_rows
 from capprov.files.records.fields import field
 from capprov.files.records.json_lines import parse_lines, read_array, starts_an_array
-from capprov.files.records.streams import STRICT, BadRow, ReadPolicy, read_blocks
+from capprov.files.records.streams import STRICT, BadRow, ReadPolicy, read_blocks, without_compression
 
 Kind = Literal["json", "parquet", "arrow", "csv", "text"]
 _SUFFIXES: dict[Kind, str] = {

@@ -11,9 +11,9 @@ from typing import IO, Any, cast
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from capprov.files.hub_paths import HubPath
+from capprov.files.hub import HubPath
 from capprov.files.opening import open_binary
-from capprov.files.records.compression import DAMAGE, codec_of, decompressed
+from capprov.files.records.streams import DAMAGE, codec_of, decompressed
 from capprov.files.storage import explaining_full_disk
 from capprov.messages import CapprovError
 

@@ -10,13 +10,12 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from capprov.analysis.maps import Array, Bins, BinTotals, aggregate_scores, bin_matrix_rows, values_at
-from capprov.analysis.noise import Evidence
-from capprov.analysis.resampling import Blocks, read_blocks
+from capprov.analysis.noise import Blocks, Evidence, read_blocks
 from capprov.graph import STUDY, Facts, Input, Inputs, Reader, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import tracked
+from capprov.schemas import Row, grouped, known
 from capprov.schemas.analysis import BIN_MATRICES
 from capprov.schemas.attribution import KEPT_BIN_ARRAYS, QUERY_BIN_ARRAYS
-from capprov.schemas.rows import Row, grouped, known
 from capprov.stages.analysis.scores import Scores
 from capprov.stages.attribution.documents import REPEATS_FILE, DocumentScores
 from capprov.stages.attribution.left_out import LeftOut

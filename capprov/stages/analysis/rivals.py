@@ -15,7 +15,7 @@ from capprov.stages.attribution.controls import TEMPLATES_FILE, Controls
 from capprov.stages.attribution.documents import ScoredShards
 from capprov.stages.attribution.gradients import QueryGradients, QueryVectors, stored_gradients
 from capprov.stages.attribution.method import Method
-from capprov.stages.corpus.census import StoredCounts, WordCounts
+from capprov.stages.corpus.words import StoredCounts, WordCounts
 from capprov.stages.evaluation.items import query_set_key
 
 

@@ -9,7 +9,7 @@ from capprov.schemas.attribution import BIN_DOCUMENTS
 from capprov.stages.attribution.documents import DocumentScores, ScoredTexts
 from capprov.stages.attribution.exact import ExactScores
 from capprov.stages.attribution.probes import IndexScores
-from capprov.stages.corpus.reading import Reading
+from capprov.stages.corpus.rendering import Reading
 from capprov.stages.models import ModelPins, pinned_model
 
 

@@ -6,8 +6,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from capprov.analysis.maps import Array
-from capprov.analysis.noise import Evidence, noisy_map
-from capprov.analysis.resampling import BLOCKS, Blocks
+from capprov.analysis.noise import BLOCKS, Blocks, Evidence, noisy_map
 from capprov.graph import STUDY, Facts, Input, Partitions, Reader, Recipe, Setting, Stage, Uses, stands_for, when_on
 from capprov.messages import CapprovError, tracked
 from capprov.schemas.analysis import WAVE_RELIABILITY, wave_verdict

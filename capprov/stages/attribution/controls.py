@@ -5,8 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from capprov.evaluation.content_free import without_content
-from capprov.evaluation.prompts import query_request
+from capprov.evaluation.prompts import query_request, without_content
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import tracked
 from capprov.models.loading import load_tokenizer, matmul_precision

@@ -20,7 +20,7 @@ from capprov.schemas.attribution import DOCUMENT_SCORES, EXCLUDED_DOCUMENTS, SHA
 from capprov.schemas.corpus import DOCUMENTS_FILE, stored_documents
 from capprov.stages.attribution.gradients import BenchmarkGradients, QueryVectors
 from capprov.stages.attribution.method import Method, Sketch
-from capprov.stages.corpus.reading import Reading
+from capprov.stages.corpus.rendering import Reading
 from capprov.stages.corpus.sampling import SHARDS, WorkingSetManifest, content_digest, wave_of
 from capprov.stages.corpus.texts import WorkingSet
 from capprov.stages.evaluation.items import query_set_key

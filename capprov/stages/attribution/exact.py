@@ -18,7 +18,7 @@ from capprov.stages.attribution.documents import DocumentScores, ScoredTexts
 from capprov.stages.attribution.gradients import QueryGradients, encoded_queries
 from capprov.stages.attribution.kronecker import WHITENING_FILE, WhitenedProjections, WhitenedSketch
 from capprov.stages.attribution.method import Method
-from capprov.stages.corpus.reading import Reading
+from capprov.stages.corpus.rendering import Reading
 from capprov.stages.evaluation.items import query_set_key, query_set_name
 from capprov.stages.evaluation.results import BenchmarkResults, stored_queries
 from capprov.stages.models import ModelPins, pinned_model, scored_modules

@@ -56,7 +56,7 @@ class QueryGradients(Stage):
         return pinned_model(self.pins, self.sets[self.label["name"]].model_role)
 
     def build(self, out: Path) -> Facts:
-        from capprov.attribution.queries import query_gradients
+        from capprov.attribution.passes import query_gradients
 
         name, results = self.label["name"], self.results.output
         queries = encoded_queries(stored_queries(results), load_tokenizer(self._model), self.max_tokens)

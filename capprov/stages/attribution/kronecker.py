@@ -12,16 +12,16 @@ from capprov.messages import CapprovError
 from capprov.models.loading import load_model
 from capprov.schemas.corpus import DOCUMENTS_FILE
 from capprov.stages.attribution.method import NOTHING_TO_FIT, Fit, Method, Sketch, nothing_to_keep
-from capprov.stages.corpus.reading import Reading
+from capprov.stages.corpus.rendering import Reading
 from capprov.stages.corpus.sampling import WorkingSetManifest, uniform_sample_digest
 from capprov.stages.corpus.texts import PreconditionerSample
 from capprov.stages.models import ModelPins, ModelShapes, Preflight, pinned_model, scored_modules
 from capprov.study import Study
 
 if TYPE_CHECKING:
-    from capprov.attribution.metric import Metric
     from capprov.attribution.modules import Module
     from capprov.attribution.projections import Projections
+    from capprov.attribution.scoring import Metric
 
 WHITENING_FILE, _PROJECTIONS_FILE = "whitening.safetensors", "projections.safetensors"
 

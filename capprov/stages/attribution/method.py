@@ -23,9 +23,9 @@ from capprov.study.attribution import Precision, sketch_side
 
 if TYPE_CHECKING:
     from capprov.attribution.engine import Engine, Loop
-    from capprov.attribution.metric import Metric
     from capprov.attribution.modules import Module
     from capprov.attribution.projections import Projections
+    from capprov.attribution.scoring import Metric
 
 NOTHING_TO_FIT = "the preconditioner sample has no document of two tokens or more that carries loss, as a reply does"
 _METHODS: dict[str, Any] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,17 +12,25 @@ import orjson
 import xxhash
 from safetensors.numpy import load_file, save_file
 
+from capprov.attribution.passages import passage_rows, token_rows
 from capprov.files.tokenized import own_ids, own_labels
-from capprov.graph import STUDY, Input, Inputs, Setting, Uses
+from capprov.graph import STUDY, Facts, Input, Inputs, Setting, Stage, Uses
+from capprov.messages import tracked
 from capprov.models.pins import ModelPin
 from capprov.models.windows import WindowReader
+from capprov.schemas import BENCHMARK, BIN, DOC_ID, table
+from capprov.schemas.attribution import PLACE
+from capprov.schemas.requests import PASSAGE_PARTS
+from capprov.stages.attribution.documents import DocumentScores, ScoredTexts
+from capprov.stages.attribution.exact import ExactScores
 from capprov.stages.attribution.gradients import QueryVectors
 from capprov.stages.attribution.method import Method, Sketch
-from capprov.stages.corpus.reading import Reading
+from capprov.stages.corpus.rendering import Reading
 from capprov.stages.evaluation.items import query_set_key
 from capprov.stages.models import ModelPins, pinned_model
 from capprov.store import Output, fingerprint, plain
 from capprov.store.migration import as_stored
+from capprov.study import Study
 
 if TYPE_CHECKING:
     from capprov.attribution.engine import Engine
@@ -97,3 +106,45 @@ class TextScoring(Inputs):
         facts = work.run(engine, example_windows(names, examples), checkpoints=output.checkpoints)
         parts = scores.cpu().split([len(own) for own in each], 1)
         return {str(at): part.contiguous().numpy() for at, part in enumerate(parts)} | {"tokens": work.tokens}, facts
+
+
+class Passages(Stage):
+    """The passages that earn a document its score.
+
+    One row for each passage of each benchmark's most supporting documents: its part of the document's score.
+    """
+
+    name = "passages"
+    tables = {name: table(BENCHMARK, PLACE, DOC_ID, *BIN, *PASSAGE_PARTS)}
+    gpu = True
+
+    scores = Input(DocumentScores)
+    exact = Input(ExactScores, optional=True)
+    texts = Uses(ScoredTexts)
+    scoring = Uses(TextScoring)
+    documents = Setting(STUDY.report.passages)
+
+    @classmethod
+    def enabled(cls, study: Study) -> bool:
+        return bool(study.report.passages and study.report.include_documents)
+
+    def build(self, out: Path) -> Facts:
+        import torch
+
+        from capprov.attribution.tokenwise import token_parts
+
+        ranked = (self.exact if self.exact.on else self.scores).rows("top_documents")
+        top = [row for row in ranked if row["side"] == "top" and row["place"] <= self.documents]
+        wanted = {row["doc_id"] for row in top}
+        found = self.texts.read("Reading the top documents", lambda row: row["doc_id"] in wanted)
+        texts, reader = {row["doc_id"]: row["text"] for row in found}, self.scoring.reader()
+        engine, rows = self.scoring.engine(), []
+        metric = self.scoring.method.metric(engine.device.type)
+        for row in tracked("Splitting scores", top, "documents"):
+            text, query = texts[row["doc_id"]], torch.from_numpy(self.scoring.query_vectors(row["benchmark"])[0])
+            [example] = reader.examples([row["doc_id"]], [text])
+            parts, _ = token_parts(engine, metric, query.to(engine.device), example)
+            tokens = list(token_rows(text, reader.token_bounds(text, example), parts.tolist()))
+            rows += [row | passage for passage in passage_rows(tokens)]
+        self.write_tables(out, passages=rows)
+        return {"documents": len(top)}

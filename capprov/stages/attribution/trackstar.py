@@ -13,7 +13,7 @@ from capprov.schemas.attribution import CURVATURE_MODULES, PRECONDITIONER
 from capprov.schemas.corpus import DOCUMENTS_FILE
 from capprov.stages.attribution.gradients import BenchmarkGradients, stored_gradients
 from capprov.stages.attribution.method import NOTHING_TO_FIT, Fit, Method, Sketch, nothing_to_keep
-from capprov.stages.corpus.reading import Reading
+from capprov.stages.corpus.rendering import Reading
 from capprov.stages.corpus.sampling import PARTS, WorkingSetManifest, content_digest, uniform_sample_digest
 from capprov.stages.corpus.texts import PreconditionerSample
 from capprov.stages.evaluation.items import query_set_key
@@ -21,8 +21,8 @@ from capprov.stages.models import ModelPins, Preflight, pinned_model
 from capprov.study import Study
 
 if TYPE_CHECKING:
-    from capprov.attribution.metric import Metric
     from capprov.attribution.modules import Module
+    from capprov.attribution.scoring import Metric
 
 
 class ValueCurvature(Stage):
@@ -61,8 +61,8 @@ class ValueCurvature(Stage):
         import torch
         from safetensors.torch import save_file
 
-        from capprov.attribution.metric import add_second_moments
         from capprov.attribution.passes import GradientPass, document_windows
+        from capprov.attribution.scoring import add_second_moments
 
         sample, pin = self.sample.output, pinned_model(self.pins, "documents")
         windows = document_windows(sample.file(DOCUMENTS_FILE), self.reading.reader(pin, self.max_tokens))
@@ -113,7 +113,7 @@ class Preconditioner(Stage):
         import torch
         from safetensors.torch import load_file, save_file
 
-        from capprov.attribution.metric import add_second_moments, mix
+        from capprov.attribution.scoring import add_second_moments, mix
 
         parts = self.curvature.outputs
         documents = sum(part.facts["documents"] for part in parts)
@@ -153,7 +153,7 @@ class TrackStar(Method):
     def metric(self, device: str = "cpu") -> Metric:
         from safetensors.torch import load_file
 
-        from capprov.attribution.metric import Metric
+        from capprov.attribution.scoring import Metric
 
         def load() -> Metric:
             stored = load_file(self.fitted.output.file("whitening.safetensors"), device) if self.fitted.on else {}

@@ -1,23 +1,63 @@
 """The stages that find the first copy of each id."""
 
 import json
+import math
 import shutil
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from capprov.corpus.bloom import BloomFilter, new_in_any
-from capprov.corpus.dedup import FirstCopyCursor, find_first_copies, split_ids, write_manifest
-from capprov.graph import STUDY, CheckResult, Facts, Input, Reader, Recipe, Setting, Stage, check, stands_for
+from capprov.corpus.dedup import BloomFilter, FirstCopyCursor, find_first_copies, new_in_any, split_ids, write_manifest
+from capprov.graph import (
+    STUDY,
+    CheckResult,
+    Facts,
+    Input,
+    Partitions,
+    Reader,
+    Recipe,
+    Setting,
+    Stage,
+    check,
+    stands_for,
+)
 from capprov.messages import Advance, CapprovError, console, progress
 from capprov.schemas.corpus import DEDUP_MANIFEST
 from capprov.stages.corpus.checks import repeated_id
 from capprov.stages.corpus.scan import IdScan
-from capprov.stages.corpus.sources import BATCHES, SourceShards
-from capprov.stages.corpus.spread import CORPUS_PARTS, FILTER_SLICES, number_and_count
+from capprov.stages.corpus.sources import BATCHES, SourceShards, source_batches
 from capprov.study import Study
+
+
+def part_count(batches: int) -> int:
+    """About the square root, since each batch writes a file for each part. A power of two, so that it seldom moves."""
+    return int(2 ** math.ceil(math.log2(max(batches, 1)) / 2))
+
+
+def slice_count(batches: int) -> int:
+    """Fewer, since each slice of a Bloom filter reads every id."""
+    return math.ceil(part_count(batches) / 4)
+
+
+def number_and_count(key: str) -> tuple[int, int]:
+    """The number counts from 0."""
+    place, count = map(int, key.split("-of-"))
+    return place - 1, count
+
+
+def _numbered(name: str, count_for: Callable[[int], int]) -> Partitions:
+    def keys(count: int) -> list[str]:
+        return [f"{number + 1:02d}-of-{count:02d}" for number in range(count)]
+
+    return Partitions(name, lambda listing: keys(count_for(len(source_batches(listing)))), SourceShards)
+
+
+CORPUS_PARTS = _numbered("corpus_parts", part_count)
+FILTER_SLICES = _numbered("filter_slices", slice_count)
+
 
 _SCAN_FILE, _FIRSTS_FILE = "id_scan.parquet", "first_copies.parquet"
 

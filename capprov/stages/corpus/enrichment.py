@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from capprov.corpus.enrichment import write_sidecars
-from capprov.corpus.manifest import partly_labelled
+from capprov.corpus.enrichment import partly_labelled, write_sidecars
 from capprov.corpus.writing import TableWriter, streamed
 from capprov.graph import CheckResult, Facts, Input, Stage, Uses, check
 from capprov.messages import CapprovError, console, progress

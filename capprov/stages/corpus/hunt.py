@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 from safetensors.numpy import load_file, save_file
 
-from capprov.corpus.candidates import MAX_DOCS, CandidateWriter, Reach, first_rows, reach, slice_count, slice_of
-from capprov.corpus.hunt import Hunt, rounds
+from capprov.corpus.hunt import MAX_DOCS, CandidateWriter, Hunt, Reach, first_rows, reach, rounds, slice_count, slice_of
 from capprov.corpus.labels import LeftOpen
 from capprov.corpus.reserve import reserve_share
 from capprov.corpus.sampling import Quotas, bin_quotas

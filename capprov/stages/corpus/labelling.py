@@ -11,8 +11,15 @@ import orjson
 import xxhash
 from safetensors.numpy import load_file, save_file
 
-from capprov.corpus.descriptions import describe_labels
-from capprov.corpus.labels import FieldLabeller, FolderLabeller, Labeller, ModelLabeller, Predict, SingleLabel
+from capprov.corpus.labels import (
+    FieldLabeller,
+    FolderLabeller,
+    Labeller,
+    ModelLabeller,
+    Predict,
+    SingleLabel,
+    describe_labels,
+)
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, stands_for
 from capprov.messages import CapprovError
 from capprov.models.pins import ModelPin, pin_model

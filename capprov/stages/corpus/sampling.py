@@ -9,17 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from capprov.corpus import plan
+from capprov.corpus import sampling
 from capprov.corpus.sampling import bin_quotas
 from capprov.corpus.statistics import count_bins
 from capprov.graph import STUDY, CheckResult, Facts, Input, Partitions, Reader, Setting, Stage, check, stands_for
 from capprov.messages import CapprovError, progress
 from capprov.schemas import corpus as schemas
 from capprov.stages.corpus.checks import stray_id
-from capprov.stages.corpus.dedup import DedupManifest
+from capprov.stages.corpus.dedup import CORPUS_PARTS, DedupManifest, number_and_count
 from capprov.stages.corpus.enrichment import CorpusManifest
 from capprov.stages.corpus.sources import SourceShards, source_batches
-from capprov.stages.corpus.spread import CORPUS_PARTS, number_and_count
 from capprov.store import Recipe, fingerprint, table_files
 from capprov.study import Study
 from capprov.study.corpus import SampleSettings
@@ -58,7 +57,7 @@ class DrawCandidates(Stage):
         documents = sum(pq.read_metadata(path).num_rows for path in manifests)
         with progress(f"Sampling part {self.key}", documents, "documents") as advance:
             quotas = bin_quotas(settings, eligible)
-            drawn, uniform = plan.draw_samples(manifests, settings, quotas, self._draw["uniform"], advance)
+            drawn, uniform = sampling.draw_samples(manifests, settings, quotas, self._draw["uniform"], advance)
         both = uniform["doc_id"].combine_chunks()
         candidates = pa.concat_tables([uniform, drawn.filter(pc.invert(pc.is_in(drawn["doc_id"], both)))])
         pq.write_table(candidates.drop_columns("rank"), out / _CANDIDATES_FILE, 2**17, compression="zstd")
@@ -105,8 +104,8 @@ class WorkingSetManifest(Stage):
         with progress("Sampling", sum(part.facts["candidates"] for part in parts_drawn), "candidates") as advance:
             candidates = [part.file(_CANDIDATES_FILE) for part in parts_drawn]
             uniform_docs = preconditioner.docs if preconditioner else 0
-            drawn, uniform = plan.draw_samples(candidates, settings, quotas, uniform_docs, advance)
-        short = plan.underfilled_bins(drawn, quotas, taxonomy)
+            drawn, uniform = sampling.draw_samples(candidates, settings, quotas, uniform_docs, advance)
+        short = sampling.underfilled_bins(drawn, quotas, taxonomy)
         facts = {
             "documents": len(drawn),
             "tokens": pc.sum(drawn["token_count"]).as_py(),
@@ -115,8 +114,8 @@ class WorkingSetManifest(Stage):
             "below_token_floor": int(counts.documents.sum() - counts.eligible.sum()),
             "preconditioner_documents": len(uniform),
         }
-        shards = plan.make_shards(drawn, taxonomy, settings.wave_size)
-        parts = plan.make_parts(uniform, preconditioner.docs_per_partition) if preconditioner else []
+        shards = sampling.make_shards(drawn, taxonomy, settings.wave_size)
+        parts = sampling.make_parts(uniform, preconditioner.docs_per_partition) if preconditioner else []
         del drawn  # the shards hold a copy, and writing the plan makes another
         shard_rows = [_shard_row(shard, settings.wave_size) for shard in shards]
         part_rows = [{"part": part.key, "doc_count": len(part.documents), "digest": part.digest} for part in parts]
@@ -124,19 +123,22 @@ class WorkingSetManifest(Stage):
         self._write_plan([*shards, *parts], out)
         return facts | {"shards": len(shards), "waves": shard_rows[-1]["wave"] + 1}
 
-    def _write_plan(self, partitions: list[plan.Partition], out: Path) -> None:
+    def _write_plan(self, partitions: list[sampling.Partition], out: Path) -> None:
         """One file for each batch that holds a drawn document, and digests that let each reader skip unchanged work."""
         batches = source_batches(self.listing)
         keys, names = list(batches), pa.array([file.name for files in batches.values() for file in files])
         batch_numbers = pa.array([number for number, files in enumerate(batches.values()) for _ in files])
         drawn = pa.concat_tables(partition.documents.cast(schemas.SAMPLING_PLAN) for partition in partitions)
         columns = schemas.SAMPLING_PLAN.names
-        digests = {"partitions": {p.key: plan.digest_columns(p.documents, columns) for p in partitions}, "batches": {}}
+        digests = {
+            "partitions": {p.key: sampling.digest_columns(p.documents, columns) for p in partitions},
+            "batches": {},
+        }
         (out / "sampling_plan").mkdir()
         numbers = batch_numbers.take(pc.index_in(drawn["source_file"], names)).to_numpy()
-        for number, rows in plan.split_by(drawn, numbers):
+        for number, rows in sampling.split_by(drawn, numbers):
             pq.write_table(rows, out / "sampling_plan" / f"{keys[number]}.parquet", compression="zstd")
-            digests["batches"][keys[number]] = plan.digest_columns(rows, columns)
+            digests["batches"][keys[number]] = sampling.digest_columns(rows, columns)
         (out / "digests.json").write_text(json.dumps(digests))
 
     @check("Every sampled document is in the dedup manifest.")
@@ -147,7 +149,7 @@ class WorkingSetManifest(Stage):
         return CheckResult(True, "every sampled document is a first copy in the dedup manifest")
 
 
-def _shard_row(shard: plan.Partition, wave_size: int) -> dict[str, Any]:
+def _shard_row(shard: sampling.Partition, wave_size: int) -> dict[str, Any]:
     first = shard.documents.slice(0, 1).to_pylist()[0]
     row = {"shard": shard.key, "topic": first["topic"], "wave": first["rank"] // wave_size}
     return row | {"doc_count": len(shard.documents), "digest": shard.digest}
@@ -193,8 +195,8 @@ def _planned_shards(study: Study) -> list[str]:
     sample, topics = study.sample, list(enumerate(study.taxonomy.topics.labels))
     waves = range(most_waves(sample))
     if sample.tokens_per_bin or sample.proportional_docs or len(waves) > _MOST_PLANNED_WAVES:
-        return [plan.shard_key(topic.slug, place, 0).rpartition("-")[0] for place, topic in topics]
-    return [plan.shard_key(topic.slug, place, wave) for wave in waves for place, topic in topics]
+        return [sampling.shard_key(topic.slug, place, 0).rpartition("-")[0] for place, topic in topics]
+    return [sampling.shard_key(topic.slug, place, wave) for wave in waves for place, topic in topics]
 
 
 SHARDS = Partitions("shards", lambda own: list(_digests(own, "shards")), WorkingSetManifest, _planned_shards)

@@ -12,8 +12,8 @@ from capprov.corpus.documents import RecordLayout
 from capprov.corpus.enrichment import Batch
 from capprov.corpus.listing import choose_files, list_corpus
 from capprov.corpus.sources import SourceFile, make_batches
-from capprov.files.digests import Digests
-from capprov.files.hub_paths import at_commit, cannot_change
+from capprov.files.hub import at_commit, cannot_change
+from capprov.files.opening import Digests
 from capprov.files.records import file_kind
 from capprov.graph import STUDY, Facts, Input, Inputs, Partitions, Reader, Recipe, Setting, Stage, stands_for
 from capprov.messages import CapprovError, progress

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from capprov.corpus.extraction import extract_texts, join_texts, partition_of
-from capprov.corpus.plan import digest_columns
+from capprov.corpus.sampling import digest_columns
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import progress
 from capprov.schemas import corpus as schemas

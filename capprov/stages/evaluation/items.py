@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from capprov.evaluation.content_free import without_content
 from capprov.evaluation.items import ITEM_SET, Benchmark
-from capprov.evaluation.prompts import require_letters, with_passage
+from capprov.evaluation.prompts import require_letters, with_passage, without_content
 from capprov.evaluation.readers import read_items
 from capprov.evaluation.readers.doubts import doubts_about_text
 from capprov.graph import STUDY, Facts, Input, Inputs, Partitions, Recipe, Setting, Stage, stands_for

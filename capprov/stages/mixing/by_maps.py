@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 
 from capprov.graph import Input, Uses
 from capprov.messages import CapprovError
-from capprov.mixing.regions import DRAWABLE, Regions
-from capprov.schemas.rows import Row, grouped
+from capprov.mixing.weights import DRAWABLE, Regions
+from capprov.schemas import Row, grouped
 from capprov.stages.analysis.matrices import Captions, MapEvidence
 from capprov.stages.attribution.left_out import LeftOut
 from capprov.stages.mixing.mixer import Choice, Mixer
 from capprov.study.mixing import Level, MixtureSettings
 
 if TYPE_CHECKING:
-    from capprov.analysis.regions import RegionScores
+    from capprov.analysis.support import RegionScores
 
 
 class MapMixer(Mixer):
@@ -60,7 +60,7 @@ class MapMixer(Mixer):
         return Choice(weights, covered, effects, list(self._cautions(settings, maps)), is_held_back)
 
     def _maps(self, level: Level) -> dict[str, RegionScores]:
-        from capprov.analysis.regions import region_scores
+        from capprov.analysis.support import region_scores
 
         def pooled() -> dict[str, RegionScores]:
             tokens, bins = self.regions(level).drawable_by_bin, self.evidence.bins

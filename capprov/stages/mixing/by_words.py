@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from capprov.graph import Input
 from capprov.messages import CapprovError
-from capprov.mixing.regions import Regions
-from capprov.schemas.rows import Row
-from capprov.stages.corpus.census import StoredCounts, WordCounts
+from capprov.mixing.weights import Regions
+from capprov.schemas import Row
+from capprov.stages.corpus.words import StoredCounts, WordCounts
 from capprov.stages.mixing.mixer import Choice, Mixer
 from capprov.study.mixing import MixtureSettings
 
@@ -26,7 +26,7 @@ class WordMixer(Mixer):
         return self._counts.clean_shares[supply["bin_id"] - 1] if supply["bin_id"] else 1
 
     def choose(self, settings: MixtureSettings, regions: Regions, available: NDArray) -> Choice:
-        from capprov.mixing.least_loss import least_loss
+        from capprov.mixing.forecast import least_loss
         from capprov.mixing.weights import highest_ratio
 
         counts, tokens, sizes = self._counts, regions.tokens_by_bin, available.sum(1)

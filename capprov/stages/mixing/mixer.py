@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from capprov.graph import STUDY, Input, Inputs, Setting
 from capprov.messages import CapprovError, first_few
-from capprov.mixing.regions import Regions
-from capprov.schemas.rows import Row
-from capprov.stages.corpus.estimates import BinEstimates
-from capprov.stages.corpus.statistics import CorpusStatistics
+from capprov.mixing.weights import Regions
+from capprov.schemas import Row
+from capprov.stages.corpus.statistics import BinEstimates, CorpusStatistics
 from capprov.study.mixing import Level, MixtureSettings
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from capprov.graph import STUDY, Facts, Inputs, Setting, Stage, Uses
 from capprov.messages import CapprovError, tracked
-from capprov.schemas.mixing import MIXTURES
-from capprov.schemas.rows import Row
+from capprov.schemas import Row
+from capprov.schemas.requests import MIXTURES
 from capprov.stages.mixing.by_maps import MapMixer
 from capprov.stages.mixing.by_words import WordMixer
 from capprov.study import Study

@@ -17,15 +17,14 @@ from capprov.files.tokenized import with_ids
 from capprov.graph import STUDY, Facts, Input, Partitions, Reader, Recipe, Setting, Stage, Uses, stands_for, when_on
 from capprov.messages import CapprovError
 from capprov.models.loading import load_fresh_model, load_tokenizer, matmul_precision, release_model
+from capprov.schemas import Row, write_table
 from capprov.schemas import unlearning as schemas
-from capprov.schemas import write_table
-from capprov.schemas.rows import Row
-from capprov.stages.corpus.reading import Reading
+from capprov.stages.corpus.rendering import Reading
 from capprov.stages.unlearning.baseline import Examination, UnlearningBaseline
 from capprov.stages.unlearning.plans import UnlearningPlan, sets_table
 from capprov.study.unlearning import TrainerSettings
-from capprov.unlearning.controls import training_seed
-from capprov.unlearning.stops import EXPLANATIONS, FAILURES
+from capprov.unlearning.outcomes import EXPLANATIONS, FAILURES
+from capprov.unlearning.plan import training_seed
 
 if TYPE_CHECKING:
     from capprov.unlearning.trainer import Guard, History
@@ -127,7 +126,7 @@ class UnlearningRuns(Stage):
     def _train(self, out: Path) -> History:
         from capprov.evaluation.evaluator import accuracies, model_context
         from capprov.unlearning.adapter import AdaptedModel
-        from capprov.unlearning.batches import DocumentStream
+        from capprov.unlearning.selection import DocumentStream
         from capprov.unlearning.trainer import Trainer
 
         planned, texts, pin = planned_runs(self.plan)[self.key], self._texts(), self.examination.model

@@ -15,7 +15,7 @@ from jinja2 import Environment
 from capprov.corpus.contents import Content, TextFields
 from capprov.corpus.layouts import Record
 from capprov.corpus.listing import list_corpus
-from capprov.corpus.rendering import Renderer
+from capprov.corpus.rendering import Renderer, TemplateRefusal
 from capprov.corpus.survey import (
     contents_of,
     count_if_few,
@@ -26,14 +26,38 @@ from capprov.corpus.survey import (
     text_keys,
 )
 from capprov.files.records import file_kind
+from capprov.files.tokenized import Tokenized
 from capprov.messages import CapprovError, console, suggest
 from capprov.models.loading import load_tokenizer
 from capprov.models.pins import pin_model
-from capprov.planning.preview import show_document
-from capprov.planning.regions import chosen_regions
 from capprov.stages.findings import is_likely_behaviour
+from capprov.starter.axes import chosen_regions
 from capprov.study.benchmarks import NOT_ON_THE_HUB, BenchmarkSettings, Kind
 from capprov.study.corpus import ID_FIELDS, LabelSettings, first_docs_per_bin, whole_corpus_quota
+
+_SHOWN_CHARS = 600
+
+
+def show_document(content: Content, fields: TextFields, renderer: Renderer) -> bool:
+    """Gives the study's `corpus.chat_template`, which is false if the template refuses the document."""
+    chat_template, form = True, ""
+    if not content.is_structured:
+        text = content.utf8.decode()
+    else:
+        try:
+            text = (renderer.for_model if renderer.has_model else renderer.readable)(content.utf8)
+        except TemplateRefusal as error:
+            console.print(f"warning: {error} This study does so.")
+            chat_template, text = False, renderer.readable(content.utf8)
+        if isinstance(text, Tokenized):
+            form = f", in {len(text.ids):,} tokens"
+            form += "" if text.trained is None else f", of which {text.trained.sum():,} carry loss"
+    console.print(f"The first document ({fields.named}) as the model will see it{form}:")
+    console.print("\n".join(f"  | {line}" for line in text[:_SHOWN_CHARS].split("\n")))
+    if len(text) > _SHOWN_CHARS:
+        console.print(f"  and {len(text) - _SHOWN_CHARS:,} more characters.")
+    return chat_template
+
 
 _UNLESS_SKIPPED = "A run stops there unless you set corpus.skip_bad_rows: true."
 _FIRST_LOOK_BYTES, _MANY_FILES = 10e9, 100

@@ -1,0 +1,1 @@
+"""`capprov init`: a first study, fitted to the files of its user."""
