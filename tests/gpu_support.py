@@ -14,11 +14,12 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from random_models import OLMO3_7B
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from transformers import AutoModelForCausalLM, Olmo3Config
+
+from benchmarks.random_models import OLMO3_7B
 
 aten = torch.ops.aten
 DEVICE = torch.device("meta")

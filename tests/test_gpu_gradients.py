@@ -7,13 +7,13 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import gpu_stages as stages
 import pytest
 import torch
 from gpu_support import CARD_BYTES, FakeGpu
-from random_models import OLMO3_7B, RandomTexts
 from support import paper_settings
 
+from benchmarks.gpu import stages
+from benchmarks.random_models import OLMO3_7B, RandomTexts
 from capprov.attribution.decoder import DecoderLoop
 from capprov.attribution.engine import Engine
 from capprov.attribution.passes import GradientPass, example_windows
@@ -105,15 +105,14 @@ def test_a_document_that_cannot_fit_is_named():
 
 @pytest.mark.slow
 def test_the_gpu_benchmark_runs_on_a_cpu_without_the_platform_or_a_network():
-    script = Path(stages.__file__).with_name("gpu.py")
-    code = f"""
+    code = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["pydantic", "dagster", "duckdb", "bergson", "pyarrow"]))
-sys.path.insert(0, {str(script.parent)!r})
-runpy.run_path({str(script)!r}, run_name="__main__")
+runpy.run_module("benchmarks", run_name="__main__")
 """
-    command = [sys.executable, "-c", code, "--cpu", "--json"]
-    done = subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
+    command = [sys.executable, "-c", code, "gpu", "--cpu", "--json"]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, cwd=Path(__file__).parent.parent, env=offline, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = json.loads(done.stdout)["stages"]
     assert len(rows) == 14 and all(row["agreement"] > 0.9 and row["tokens_per_second"] > 0 for row in rows.values())

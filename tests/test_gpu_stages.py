@@ -7,10 +7,10 @@ import pytest
 import torch
 from evaluation_support import benchmark_of
 from gpu_support import CARD_BYTES, FakeGpu
-from random_models import CLASSIFIER
 from support import question_rows, sentence, write_jsonl
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer, BertConfig
 
+from benchmarks.random_models import CLASSIFIER
 from capprov import CapprovError
 from capprov.corpus.encoders import Encoder
 from capprov.evaluation.evaluator import evaluate

@@ -1,6 +1,6 @@
 """A benchmark's loss under a mixture, from how often each region has its words, and the mixture with the least.
 
-The constants were chosen by `benchmarks/outside_runs.py`, on its tasks for choosing.
+The constants were chosen by `benchmarks/outside_runs/run.py`, on its tasks for choosing.
 """
 
 from collections.abc import Callable, Sequence

@@ -19,7 +19,7 @@ from capprov.study.taxonomy import Taxonomy
 
 Array = NDArray[Any]
 STRENGTH = 2.0
-"""Chosen by `benchmarks/mixture.py`, on its split for choosing."""
+"""Chosen by `benchmarks/mixture/run.py`, on its split for choosing."""
 _MARGIN, _DEAREST = 1e-6, 1e3
 """A protected effect is held this far above 0, so that the solver's tolerance cannot leave it below, at this price."""
 

@@ -29,7 +29,7 @@ _ROWS_PER_SECOND = {
     "draw_candidates": 0.5e6,
     "working_set_manifest": 0.3e6,
 }
-"""Of one core, with the stage's check, rounded down from `benchmarks/corpus_scale.py`."""
+"""Of one core, with the stage's check, rounded down from `benchmarks/speed/corpus.py`."""
 _COUNTED_BYTES_PER_SECOND, _CENSUS_BYTES = 20e6, 2.8
 """Of text on one core, and the stored bytes for each of its tokens."""
 _HASH, _PLACE_LZ4, _PLACE_ZSTD, _LABELS, _PROBABILITY = 8, 4, 1.5, 4, 3.8

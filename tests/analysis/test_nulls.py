@@ -1,12 +1,12 @@
-"""Small seeded runs of `benchmarks/nulls.py`'s studies. Bounds are 5% plus the error of so few."""
+"""Small seeded runs of `benchmarks/nulls/run.py`'s studies. Bounds are 5% plus the error of so few."""
 
 from dataclasses import replace
 
-import nulls
 import numpy as np
 import pytest
-from null_studies import SCENARIOS, SIGNAL, grid, noise_evidence, unrelated_maps
 
+from benchmarks.nulls import run as nulls
+from benchmarks.nulls.studies import SCENARIOS, SIGNAL, grid, noise_evidence, unrelated_maps
 from capprov.analysis.contrasts import delta_noise
 from capprov.analysis.intervals import intervals
 from capprov.analysis.maps import pearson

@@ -3,14 +3,14 @@
 import shlex
 from dataclasses import replace
 
-import null_verdicts
-import nulls
 import numpy as np
 import pytest
 from analysis_support import evidence_of, simulate
-from null_studies import SCENARIOS
 from report_support import BINS, BLOG, TUTORIAL, planted, report_of
 
+from benchmarks.nulls import run as nulls
+from benchmarks.nulls import verdicts as null_verdicts
+from benchmarks.nulls.studies import SCENARIOS
 from capprov.analysis.contrasts import delta_noise, deltas
 from capprov.analysis.maps import standardize
 from capprov.analysis.noise import noisy_map

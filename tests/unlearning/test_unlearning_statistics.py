@@ -3,8 +3,8 @@ from statistics import fmean, stdev
 
 import numpy as np
 import pytest
-from null_studies import paired_outcomes, subtask_outcomes
 
+from benchmarks.nulls.studies import paired_outcomes, subtask_outcomes
 from capprov.unlearning.inference import agreement, paired_tests, pooled_subtasks
 from capprov.unlearning.outcomes import curves, failed_controls, final_outcomes, means_over_seeds, topic_damage
 

@@ -1,10 +1,10 @@
 """Whether unlearning confirms a map, from outcomes that are written out here."""
 
-import null_verdicts
-import nulls
 import pytest
 from scipy import stats
 
+from benchmarks.nulls import run as nulls
+from benchmarks.nulls import verdicts as null_verdicts
 from capprov.report.regions import Region, weak_topics
 from capprov.unlearning.inference import paired_tests, with_outlier_z
 from capprov.unlearning.verdicts import Trial, unlearning_verdict
