@@ -20,7 +20,7 @@ def _start() -> None:
 
 _STUDYING = ("init", "plan", "query", "run", "status", "sql")
 _DECIDING = ("ask", "select", "forecast", "mix", "score", "explain", "compare")
-for _name in (*_STUDYING, *_DECIDING, "ui", "export", "pins", "clean"):
+for _name in (*_STUDYING, *_DECIDING, "ui", "export", "pins", "clean", "reference"):
     app.command()(getattr(import_module(f"capprov_assets.commands.{_name}"), _name))
 
 
