@@ -30,7 +30,7 @@ def _first(turn: dict[str, Any], keys: Sequence[str]) -> Any:
 
 
 def is_chat(value: Any) -> bool:
-    """By its first turn."""
+    """Whether the value is a list whose first entry is a turn with a role."""
     turn = unpacked(value[0]) if isinstance(value, list) and value else None
     return isinstance(turn, dict) and isinstance(_first(turn, _ROLE_KEYS), str)
 

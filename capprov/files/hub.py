@@ -6,7 +6,7 @@ take the error for an absent file. So here every request goes through that libra
 
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -20,8 +20,7 @@ from capprov.messages import CapprovError, console, quiet_libraries
 
 RETRIES = 30
 DROPPED = (httpx2.ReadError, httpx2.WriteError, httpx2.ReadTimeout, httpx2.RemoteProtocolError)
-"""Not a failure to connect, after which a machine with no network must soon go on from its cache."""
-_BACKOFF: dict[str, Any] = {"max_wait_time": 30, "retry_on_exceptions": DROPPED}
+"""The errors that are retried. A failure to connect is not, so that a machine with no network soon uses its cache."""
 _SILENT_SECONDS = 60
 """How long a read waits for an answer where the library sets no limit, as for a listing."""
 _in_backoff = ContextVar("in_backoff", default=False)
@@ -47,13 +46,16 @@ def _explain(response: httpx2.Response) -> None:
 
 
 @contextmanager
-def _backoff(url: Any) -> Iterator[None]:
-    """The library's backoff calls the client again, which must then simply send."""
+def _sender(method: str, url: Any, once: Callable[..., Any], with_backoff: Callable[..., Any]) -> Iterator[Any]:
+    """Gives the function that sends a request. The library's backoff calls the client again, which then sends once."""
     from huggingface_hub.errors import HfHubHTTPError
 
+    if _in_backoff.get() or not _only_reads(method, url):
+        yield partial(once, method, url)
+        return
     token = _in_backoff.set(True)
     try:
-        yield
+        yield partial(with_backoff, method, url, max_retries=RETRIES, max_wait_time=30, retry_on_exceptions=DROPPED)
     except (HfHubHTTPError, *DROPPED) as error:
         status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
         cause = "is still limiting requests (429)" if status == 429 else f"keeps failing ({status or error})"
@@ -76,22 +78,16 @@ class _PatientClient(httpx2.Client):
     def request(self, method: Any, url: Any, **options: Any) -> httpx2.Response:
         from huggingface_hub.utils import http_backoff
 
-        if _in_backoff.get() or not _only_reads(method, url):
-            return super().request(method, url, **options)
-        with _backoff(url):
-            return http_backoff(method, url, max_retries=RETRIES, **_BACKOFF, **options)
+        with _sender(method, url, super().request, http_backoff) as send:
+            return send(**options)
 
     @contextmanager
     def stream(self, method: Any, url: Any, **options: Any) -> Iterator[httpx2.Response]:
         from huggingface_hub.utils import http_stream_backoff
 
         with ExitStack() as stack:
-            if _in_backoff.get() or not _only_reads(method, url):
-                response = stack.enter_context(super().stream(method, url, **options))
-            else:
-                with _backoff(url):
-                    retried = http_stream_backoff(method, url, max_retries=RETRIES, **_BACKOFF, **options)
-                    response = stack.enter_context(retried)
+            with _sender(method, url, super().stream, http_stream_backoff) as send:
+                response = stack.enter_context(send(**options))
             yield response
 
 
@@ -130,7 +126,7 @@ class HubPath:
 
     @classmethod
     def parse(cls, path: str) -> Self | None:
-        """None for any other path. The Hub's own parser takes a second to import."""
+        """None for a path that is not on the Hub. The Hub's own parser takes a second to import."""
         if not (found := _PATH.fullmatch(path)):
             return None
         return cls(found[1] or "model", found[2], found[3], found[4] or "")
@@ -144,7 +140,7 @@ class HubPath:
 
 
 def at_commit(path: str, commits: Mapping[str, str]) -> str:
-    """`commits` is by the path of each repository."""
+    """The path with its revision pinned, if `commits` has a commit for its repository."""
     if commits and (place := HubPath.parse(path)) and (commit := commits.get(str(replace(place, inner="")))):
         return str(replace(place, revision=commit))
     return path
@@ -155,5 +151,5 @@ def cannot_change(path: str) -> bool:
 
 
 def gone_commit_advice(path: str) -> str:
-    """To follow `no such file`. A repository whose history is squashed loses its commits."""
+    """What to add to `no such file` for a pinned path, since a repository that is squashed loses its commits."""
     return ". If that commit is gone, or predates it, `capprov pins --update` moves the pin." * cannot_change(path)

@@ -1,109 +1,104 @@
-"""A file on the Hub, read in one request.
+"""Reads a file on the Hub in as few requests as possible, since each counts against a quota.
 
 The library's own stream cannot seek, resumes once, and trusts the server to honour a range.
 """
 
-import io
+import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO
 from urllib.parse import unquote
 
 import httpx2
+from fsspec.spec import AbstractBufferedFile
 
-from capprov.files.hub import DROPPED, RETRIES, HubPath, use_patient_client
-from capprov.files.storage import Unreachable
+from capprov.files import hub
+from capprov.files.storage import Unreachable, explaining_full_disk
 from capprov.messages import CapprovError
 
+_COPY_BYTES = 2**20
+_TRAILER_BYTES = 16
+"""More than Parquet or Arrow has after its footer."""
 
-class HubStream(io.RawIOBase):
-    """After a dropped connection or a seek, a new request goes on from that byte."""
 
-    def __init__(self, path: HubPath) -> None:
-        self._path, self._open = path, ExitStack()
-        self._position = self._sought = self._size = 0
-        self._chunks: Iterator[bytes] | None = None
-        self._pending = memoryview(b"")
-        use_patient_client()
-        self._connect()
+class HubStream(AbstractBufferedFile):
+    """One request serves the whole file. After a dropped connection or a seek, a new one goes on from that byte."""
 
-    def readable(self) -> bool:
-        return True
+    def __init__(self, place: hub.HubPath) -> None:
+        self._place, self._response, self._pending, self._position, self.size = place, ExitStack(), bytearray(), 0, 0
+        hub.use_patient_client()
+        self._connect(0)
+        super().__init__(None, str(place), cache_type="none", size=self.size)
 
-    seekable = readable
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        end = min(end, self.size)
+        if start != self._position:
+            self._pending.clear()
+            self._connect(start)
+        while len(self._pending) < end - start:
+            self._pending += self._next_chunk(start + len(self._pending))
+        data, self._pending, self._position = bytes(self._pending[: end - start]), self._pending[end - start :], end
+        return data
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        if (position := offset + (0, self._sought, self._size)[whence]) < 0:
-            raise OSError("the file is too short")
-        self._sought = position
-        return position
+    def _next_chunk(self, position: int) -> bytes:
+        for _ in range(hub.RETRIES):
+            with suppress(StopIteration, *hub.DROPPED):
+                return next(filter(None, self._chunks))
+            self._connect(position)
+        raise Unreachable(f"{self._place}: the connection keeps dropping at byte {position:,}. Run again later.")
 
-    def readinto(self, buffer: Any) -> int:
-        filled, wanted = 0, min(len(buffer), self._size - self._sought)
-        if wanted > 0 and self._sought != self._position:
-            self._disconnect()
-            self._position = self._sought
-        while filled < wanted:
-            self._pending = self._pending or memoryview(self._next_chunk())
-            count = min(len(self._pending), wanted - filled)
-            buffer[filled : filled + count] = self._pending[:count]
-            self._pending, self._position, filled = self._pending[count:], self._position + count, filled + count
-        self._sought += filled
-        return filled
-
-    def close(self) -> None:
-        self._disconnect()
-        super().close()
-
-    def _next_chunk(self) -> bytes:
-        for _ in range(RETRIES):
-            try:
-                if chunk := next(self._chunks or self._connect(), b""):
-                    return chunk
-            except DROPPED:
-                pass
-            self._disconnect()
-        raise Unreachable(f"{self._path}: the connection keeps dropping at byte {self._position:,}. Run again later.")
-
-    def _connect(self) -> Iterator[bytes]:
-        from huggingface_hub import constants, hf_hub_url
+    def _connect(self, start: int) -> None:
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
         from huggingface_hub.errors import HfHubHTTPError
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
-        path, start = self._path, self._position
+        self._response.close()
+        path = self._place
         url = hf_hub_url(path.repository, path.inner, repo_type=path.kind, revision=unquote(path.revision or "main"))
         headers = build_hf_headers() | {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
         try:
             request = http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
-            hf_raise_for_status(response := self._open.enter_context(request))
+            hf_raise_for_status(response := self._response.enter_context(request))
         except (OSError, httpx2.TransportError) as error:
-            self._disconnect()
+            self._response.close()
             status = error.response.status_code if isinstance(error, HfHubHTTPError) else 500
-            cause = " ".join(str(error).split())
-            if status == 404 and not self._size:
+            if status == 404 and not self.size:
                 raise FileNotFoundError from None
-            failure = f"the download of {path} broke off" if self._size else "the Hub did not give it"
+            failure = f"the download of {path} broke off" if self.size else "the Hub did not give it"
+            cause = " ".join(str(error).split())
             raise (Unreachable if status >= 500 else CapprovError)(f"{failure}: {cause}") from None
-        if not start:
-            length = response.headers.get("Content-Length")
-            self._size = int(length) if length else self._ask_size(url)
+        if not self.size:
+            if (size := response.headers.get("Content-Length") or get_hf_file_metadata(url).size) is None:
+                raise CapprovError("the server does not give its size")
+            self.size = int(size)
         self._chunks = _without_first(0 if response.status_code == 206 else start, response.iter_bytes())
-        return self._chunks
 
-    def _ask_size(self, url: str) -> int:
-        from huggingface_hub import get_hf_file_metadata
-
-        if (size := get_hf_file_metadata(url, retry_on_errors=True).size) is None:
-            raise CapprovError(f"{self._path}: the server does not give its size")
-        return size
-
-    def _disconnect(self) -> None:
-        self._chunks, self._pending = None, memoryview(b"")
-        self._open.close()
+    def close(self) -> None:
+        self._response.close()
+        super().close()
 
 
 def _without_first(count: int, chunks: Iterator[bytes]) -> Iterator[bytes]:
     for chunk in chunks:
-        if len(chunk) > count:
-            yield chunk[count:]
+        yield chunk[count:]
         count = max(count - len(chunk), 0)
+
+
+class CopiedAsRead(AbstractBufferedFile):
+    """Lets a reader jump between columns, at no request for each jump. Only the footer is fetched out of turn."""
+
+    def __init__(self, stream: IO[bytes], copy: IO[bytes]) -> None:
+        self._stream, self._copy = stream, copy
+        super().__init__(None, "", cache_type="none", size=stream.seek(0, 2))
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        end, copied = min(end, self.size), self._copy.seek(0, 2)
+        is_footer = end > self.size - _TRAILER_BYTES and start > copied + _COPY_BYTES
+        while not is_footer and copied < end:
+            self._stream.seek(copied)
+            with explaining_full_disk(Path(tempfile.gettempdir())):
+                copied += self._copy.write(self._stream.read(_COPY_BYTES))
+        source = self._stream if is_footer else self._copy
+        source.seek(start)
+        return source.read(end - start)

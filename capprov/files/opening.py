@@ -1,7 +1,5 @@
 """Reaching a user's file, on this machine or through fsspec, and knowing it by its content."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 import lzma
@@ -15,11 +13,10 @@ from typing import Any
 
 import fsspec
 
-from capprov.files.hub import HubPath, gone_commit_advice
+from capprov.files.hub import HubPath, gone_commit_advice, use_patient_client
+from capprov.files.hub_stream import HubStream
 from capprov.files.storage import Unreachable
 from capprov.messages import CapprovError, raise_if_interrupted
-
-_BUFFER_BYTES = 2**16
 
 
 @contextmanager
@@ -35,68 +32,41 @@ def explaining(failure: str, absent: str | None = None) -> Iterator[None]:
 
 
 def filesystem_of(path: str) -> tuple[Any, str]:
-    """With the path inside it. `fsspec.open` would take a name with brackets for a glob."""
+    """The filesystem and the path inside it. `fsspec.open` would take a name with brackets for a glob."""
     if "hf://" in path:
-        from capprov.files.hub import use_patient_client
-
         use_patient_client()
     return fsspec.url_to_fs(path)
 
 
-@contextmanager
-def open_binary(path: str) -> Iterator[io.BufferedReader[Any]]:
+def open_binary(path: str) -> io.BufferedReader:
     with explaining(f"{path}: cannot open it", absent=f"{path}: no such file{gone_commit_advice(path)}"):
-        file = io.BufferedReader(_remote(path), _BUFFER_BYTES) if "://" in path else open(path, "rb")  # noqa: SIM115
-    with file:
-        yield file
+        if "://" not in path:
+            return open(path, "rb")
+        return io.BufferedReader(HubStream(place) if (place := HubPath.parse(path)) else _RemoteFile(path), 2**16)
 
 
-def _remote(path: str) -> io.RawIOBase:
-    if not (place := HubPath.parse(path)):
-        return _RemoteFile(path)
-    from capprov.files.hub_stream import HubStream
-
-    return HubStream(place)
-
-
-class _RemoteFile(io.RawIOBase):
-    """Tells a server's failure from damage to the file, since both may be an OSError."""
+class _RemoteFile:
+    """An fsspec file whose reads tell a server's failure from damage to the file, since both may be an OSError."""
 
     def __init__(self, path: str) -> None:
-        self._path, self._file = path, io.BytesIO()
         self._filesystem, inner = filesystem_of(path)  # that of an archive closes the file when dropped
-        self._file = self._filesystem.open(inner, "rb")
+        self._path, self._file = path, self._filesystem.open(inner, "rb")
 
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._file.seek(offset, whence)
-        return self._file.tell()
-
-    def tell(self) -> int:
-        return self._file.tell()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
 
     def readinto(self, buffer: Any) -> int:
         try:
-            data = self._file.read(len(buffer))
+            return self._file.readinto(buffer)
         except (EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error):  # of a file inside an archive
             raise
         except Exception as error:
             raise_if_interrupted(error)
             raise Unreachable(f"{self._path}: the transfer failed ({error}). Run again.") from None
-        buffer[: len(data)] = data
-        return len(data)
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()
 
 
 def file_digest(path: str | Path) -> str:
-    """A string is a user's path or URL. A `Path` raises the system's own errors, which the store tells apart."""
+    """The SHA-256 of a user's path or URL. A `Path` raises the system's own errors, which the store tells apart."""
     with open_binary(path) if isinstance(path, str) else path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

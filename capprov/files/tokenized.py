@@ -34,7 +34,7 @@ def own_ids(text: str) -> list[int] | None:
 
 
 def own_labels(text: str) -> list[int] | None:
-    """What it stores as `labels`, if some tokens carry no loss."""
+    """What a file stores beside the text as `labels`, if some tokens carry no loss."""
     if not isinstance(text, Tokenized) or text.trained is None:
         return None
     return np.where(text.trained, text.ids.astype(np.int64), NO_LOSS).tolist()

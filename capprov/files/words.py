@@ -22,18 +22,18 @@ _MULTIPLIERS = np.random.RandomState(0).randint(2**63, size=256, dtype=np.uint64
 
 @dataclass(frozen=True)
 class Words:
-    """Of several texts, one after the other."""
+    """The words of several texts, one text after the other."""
 
     hashes: NDArray[np.uint32]
     lengths: NDArray
-    """In characters."""
+    """Each word's length in characters."""
     offsets: NDArray
     """Where each text starts, and last the number of words."""
 
 
 @cache
 def _kinds(with_signs: bool) -> NDArray:
-    """By code point."""
+    """The kind of each character, indexed by its code point."""
     characters = "".join(map(chr, range(_LAST_LETTER + 2)))
     by_category = dict.fromkeys("LMN", _LETTER) | dict.fromkeys("PS", _SIGN * with_signs)
     kinds = np.array([by_category.get(unicodedata.category(one)[0], _BREAK) for one in characters], np.uint8)

@@ -1,26 +1,21 @@
 """Parquet files, and the Arrow files that `datasets` saves."""
 
-import io
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
-from typing import IO, Any, cast
+from contextlib import contextmanager
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from capprov.files.hub import HubPath
+from capprov.files.hub_stream import CopiedAsRead
 from capprov.files.opening import open_binary
 from capprov.files.records.streams import DAMAGE, codec_of, decompressed
-from capprov.files.storage import explaining_full_disk
 from capprov.messages import CapprovError
 
 _BATCH_ROWS = 1024
-_COPY_BYTES = 2**20
-_TRAILER_BYTES = 16
-"""More than either format has after its footer."""
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 Choose = Callable[[pa.Schema], list[str]]
 
@@ -30,24 +25,20 @@ def read_batches(path: str, kind: str, choose: Choose = lambda schema: schema.na
     try:
         with _seekable(path) as file:
             yield from _parquet(file, choose) if kind == "parquet" else _arrow(file, choose)
-    except (pa.ArrowException, UnicodeDecodeError, *DAMAGE) as error:
+    except (pa.ArrowException, ValueError, *DAMAGE) as error:
         raise CapprovError(f"{path}: the {kind.title()} file is cut off or corrupt ({error})") from None
 
 
 def rows_of(path: str, batch: pa.RecordBatch) -> list[dict[str, Any]]:
-    """A column has one type, so each struct in it has all the others' keys as nulls. Those keys are dropped."""
+    """The batch as dicts. Arrow gives each struct the keys of the others in its column as nulls, which are dropped."""
     try:
         rows: list[dict[str, Any]] = batch.to_pylist()
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise CapprovError(f"{path}: the file is corrupt ({error})") from None
-    for name in {column.name for column in batch.schema if _holds_structs(column.type)}:
+    for name in {column.name for column in batch.schema if "struct<" in str(column.type)}:
         for row in rows:
             row[name] = _without_null_keys(row[name])
     return rows
-
-
-def _holds_structs(kind: pa.DataType) -> bool:
-    return pa.types.is_struct(kind) or any(_holds_structs(kind.field(at).type) for at in range(kind.num_fields))
 
 
 def _without_null_keys(value: Any) -> Any:
@@ -61,51 +52,15 @@ def _without_null_keys(value: Any) -> Any:
 @contextmanager
 def _seekable(path: str) -> Iterator[IO[bytes]]:
     with open_binary(path) as file:
-        if not codec_of(path, file):
-            with _CopiedAsRead(file) if HubPath.parse(path) else nullcontext(file) as seekable:
-                yield cast(IO[bytes], seekable)
+        is_compressed = codec_of(path, file)
+        if not (is_compressed or HubPath.parse(path)):
+            yield file
             return
-    with decompressed(path) as stream, tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(stream, copy)
-        copy.seek(0)
-        yield copy
-
-
-class _CopiedAsRead(io.RawIOBase):
-    """Readers jump between columns, and each jump in a stream is a request. Only the footer is fetched out of turn."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self._copy = stream, tempfile.TemporaryFile()  # noqa: SIM115
-        self._position, self._size = 0, stream.seek(0, 2)
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        start, end = self._position, min(self._position + len(buffer), self._size)
-        copied = self._copy.seek(0, 2)
-        is_footer = end > self._size - _TRAILER_BYTES and start > copied + _COPY_BYTES
-        if not is_footer and copied < end:
-            self._stream.seek(copied)
-            with explaining_full_disk(Path(tempfile.gettempdir())):
-                while copied < end:
-                    copied += self._copy.write(self._stream.read(_COPY_BYTES))
-        source = self._stream if is_footer else self._copy
-        source.seek(start)
-        data = source.read(max(end - start, 0))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def close(self) -> None:
-        self._copy.close()
-        super().close()
+        with tempfile.TemporaryFile() as copy:
+            if is_compressed:
+                shutil.copyfileobj(decompressed(path, file), copy)
+                copy.seek(0)
+            yield copy if is_compressed else CopiedAsRead(file, copy)
 
 
 def _parquet(file: IO[bytes], choose: Choose) -> Iterator[pa.RecordBatch]:

@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, islice
 
-from capprov.files.records.encodings import decode, decode_lines
+from capprov.files.records.encodings import decode_lines
 from capprov.files.records.fields import spelling
 from capprov.files.records.streams import STRICT, BadRow, ReadPolicy, read_blocks
 from capprov.files.writing import from_text_cell
@@ -21,19 +20,19 @@ _SPACES = re.compile(" *")
 @dataclass(frozen=True, slots=True)
 class Cell:
     text: str
-    """Less the spaces before it."""
+    """The text without the spaces before it, which `spaces` counts."""
     spaces: int
     quoted: bool
     column: int
     """Where its text or its quote starts in the row."""
 
     def less(self, padding: int) -> str:
-        """Spaces before a quote are never text."""
+        """The text with its leading spaces, less `padding` of them. Spaces before a quote are never text."""
         return self.text if self.quoted else " " * (self.spaces - padding) + self.text
 
 
 def split_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[Cell]]]:
-    """Each row's number of lines, and its cells. `csv` keeps all such spaces or none, so they are counted here."""
+    """Each row's number of lines, and its cells. `csv` keeps all leading spaces or none, so they are counted here."""
     consumed: list[str] = []
 
     def noting() -> Iterator[str]:
@@ -61,7 +60,7 @@ class Padding:
     """One space after each separator is padding, so a second is text. In aligned columns all are padding."""
 
     everywhere: bool = False
-    """Otherwise only in a row that has a space after each of its separators, and two or more."""
+    """Whether all rows are padded. Otherwise only those are that have two or more separators, each before a space."""
     aligned: bool = False
     spaced: frozenset[int] = frozenset()
     """Columns whose text starts with a space in the rows without padding, and so in the others too."""
@@ -92,7 +91,7 @@ def find_padding(rows: Sequence[Sequence[Cell]], keep_lone_spaces: bool) -> Padd
 
 
 def _is_padded(cells: Sequence[Cell], spaces_needed: int) -> bool:
-    """Some writers leave out the space before a quote."""
+    """Whether a space follows each separator. Some writers leave it out before a quote."""
     later = _after_separators(cells)
     return all(cell.spaces or cell.quoted for cell in later) and sum(cell.spaces > 0 for cell in later) >= spaces_needed
 
@@ -104,21 +103,6 @@ def _after_separators(cells: Sequence[Cell]) -> list[Cell]:
 _SNIFFED_LINES = 500
 _NO_NAME = re.compile(r"^[\d\W]+$|[.?!]$")
 _Row = tuple[int, list[str]]
-
-
-def _raw_lines(path: str, policy: ReadPolicy) -> Iterator[bytes]:
-    # A long line may be part of a quoted cell, so it cannot be skipped.
-    for _, _, block in read_blocks(path, ReadPolicy(policy.max_line_bytes, encoding=policy.encoding)):
-        yield from block.splitlines(keepends=True)
-
-
-def _lines(path: str, policy: ReadPolicy) -> Iterator[str]:
-    read_lines = partial(_raw_lines, path, policy)
-    if policy.encoding:  # the blocks are UTF-8 by now
-        lines: Iterator[str] = (decode(path, raw, line) for line, raw in enumerate(read_lines(), 1))
-    else:
-        lines = decode_lines(path, read_lines)
-    return (text.replace("\r\n", "\n") for text in lines if text != "\x1a")
 
 
 def _reach(cells: list[str]) -> int:
@@ -135,30 +119,26 @@ def _could_be_names(cells: list[str]) -> bool:
 
 
 def _header_position(rows: list[list[str]], wanted: str | None) -> int:
-    """The row that fits best, unless it looks like data under a row of names, as when each row has a stray comma."""
-    position = _best_fitting_row(rows, wanted)
-    position = next((above for above in range(position, -1, -1) if _could_be_names(rows[above])), position)
-    return position + _names_groups(*rows[position : position + 2])
+    """Finds the header below any titles. It is the first row with the wanted column, or as wide as most rows.
 
-
-def _names_groups(cells: list[str], below: list[str] | None = None) -> bool:
-    """Whether it is a row of merged cells, half of them empty, over a full row of names."""
-    filled = sum(bool(cell.strip()) for cell in cells)
-    return below is not None and all(map(str.strip, below)) and 4 <= 2 * filled <= len(below) and _could_be_names(below)
-
-
-def _best_fitting_row(rows: list[list[str]], wanted: str | None) -> int:
-    """The first row that names the wanted column, or else the first as wide as most, which a title is not."""
-    for position, cells in enumerate(rows):
-        if wanted and spelling(wanted) in map(spelling, cells):
-            return position
+    A row of names above that one wins, as when each row has a stray comma. So does a full row of names below a row
+    of merged cells, of which half are empty.
+    """
     counts = Counter(map(_reach, rows))
     usual = max(counts, key=lambda reach: (counts[reach], reach))
-    return next(position for position, cells in enumerate(rows) if _reach(cells) >= usual)
+    naming = (at for at, cells in enumerate(rows) if _has_name(cells, wanted))
+    best = next(chain(naming, (at for at, cells in enumerate(rows) if _reach(cells) >= usual)))
+    at = next((above for above in range(best, -1, -1) if _could_be_names(rows[above])), best)
+    filled, below = sum(bool(cell.strip()) for cell in rows[at]), rows[at + 1] if at + 1 < len(rows) else []
+    return at + (4 <= 2 * filled <= len(below) and all(map(str.strip, below)) and _could_be_names(below))
+
+
+def _has_name(cells: list[str], name: str | None) -> bool:
+    return name is not None and spelling(name) in map(spelling, cells)
 
 
 def _first_rows(head: list[str], delimiter: str, wanted: str | None) -> list[list[Cell]]:
-    """From the header on."""
+    """The rows of the first lines that are not blank, from the header on."""
     rows: list[list[Cell]] = []
     with suppress(csv.Error):
         rows.extend(cells for _, cells in split_rows(head, delimiter) if any(cell.text.strip() for cell in cells))
@@ -172,8 +152,7 @@ def _fit(head: list[str], delimiter: str, wanted: str | None) -> tuple[bool, int
     """
     if not (rows := _first_rows(head, delimiter, wanted)):
         return False, 0, 0
-    width = len(rows[0])
-    named = bool(wanted) and spelling(wanted or "") in map(spelling, as_written(rows[0]))
+    width, named = len(rows[0]), _has_name(as_written(rows[0]), wanted)
     return named, sum(len(cells) == width for cells in rows) if width > 1 else 0, width
 
 
@@ -194,8 +173,13 @@ def _padding(path: str, rows: list[list[Cell]], wanted: str | None) -> Padding:
 
 def read_rows(path: str, policy: ReadPolicy = STRICT, wanted: str | None = None) -> Iterator[_Row]:
     """The first line and the cells of each row that is not blank, for files with or without a header."""
+
+    def raw_lines() -> Iterator[bytes]:  # a long line may be part of a quoted cell, so it cannot be skipped
+        for _, _, block in read_blocks(path, ReadPolicy(policy.max_line_bytes, encoding=policy.encoding)):
+            yield from block.splitlines(keepends=True)
+
     csv.field_size_limit(max(csv.field_size_limit(), policy.max_line_bytes))
-    lines = _lines(path, policy)
+    lines = (text.replace("\r\n", "\n") for text in decode_lines(path, raw_lines) if text != "\x1a")
     head = list(islice(lines, _SNIFFED_LINES))
     if head and (declared := re.fullmatch(r'"?sep=(.)"?\s*', head[0])):
         delimiter, head[0] = declared[1], "\n"

@@ -28,7 +28,7 @@ def codec_name(encoding: str) -> str:
 
 
 def decode(path: str, raw: bytes, line: int = 1, encoding: str = "utf-8") -> str:
-    """`raw` starts on `line` of the file."""
+    """The text, or a message that names the line of the first bad byte. `raw` starts on `line` of the file."""
     try:
         return raw.decode(encoding)
     except UnicodeDecodeError as error:
@@ -74,7 +74,7 @@ def as_utf8(path: str, chunks: Iterator[bytes], encoding: str | None) -> Iterato
 
 
 def decode_lines(path: str, read_lines: Callable[[], Iterator[bytes]]) -> Iterator[str]:
-    """The lines of a file whose encoding nobody named."""
+    """The lines of a CSV file as text. Its first line beyond ASCII shows whether it is UTF-8 or needs chardet."""
     encoding = None
     for line, raw in enumerate(read_lines(), 1):
         if _is_utf8(raw):

@@ -64,6 +64,13 @@ def field(record: Any, path: str, default: Any = None) -> Any:
     return default if value is _ABSENT else value
 
 
+def texts_in(value: Any) -> list[str]:
+    """Every string in a value, at any depth."""
+    if isinstance(value, dict | list):
+        return [text for child in (value.values() if isinstance(value, dict) else value) for text in texts_in(child)]
+    return [value] if isinstance(value, str) else []
+
+
 def folder_fields(file_name: str) -> dict[str, str | None]:
     """The fields that Hive, Spark and Arrow move out of the records and into folders such as `topic=health/`."""
     pairs = (folder.split("=", 1) for folder in file_name.split("/")[:-1] if "=" in folder)

@@ -13,7 +13,7 @@ from capprov.messages import CapprovError
 
 
 def records_in(data: Any, name: str) -> list[dict[str, Any]]:
-    """Of a DataFrame, an Arrow table, a `datasets.Dataset`, or a list of texts, chats or dicts.
+    """The records of a DataFrame, an Arrow table, a `datasets.Dataset`, or a list of texts, chats or dicts.
 
     A text, a chat or a dict alone is one record, unless the dict holds columns. Messages call the data
     `name`, and count its rows from 1.
@@ -44,7 +44,7 @@ def names_a_file(text: str) -> bool:
 
 
 def _holds_columns(data: Any) -> bool:
-    """As a slice of a Dataset does. In one record, a list is a chat or token ids."""
+    """Whether a dict holds columns, as a slice of a Dataset does. In one record, a list is a chat or token ids."""
     if not isinstance(data, Mapping) or not all(isinstance(value, list) for value in data.values()):
         return False
     return any(value and isinstance(value[0], str | list) for value in data.values())

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, time
 from typing import Any
 
-import orjson
+from pydantic_core import from_json
 
 from capprov.files.records.encodings import decode
 from capprov.files.records.fields import whole_characters
@@ -24,22 +24,12 @@ def starts_an_array(block: bytes) -> bool:
     return _ARRAY_START.match(block) is not None
 
 
-def _may_be_rounded(record: dict[str, Any]) -> bool:
-    return any(
-        abs(value) >= 2**63 if type(value) is float else type(value) is dict and _may_be_rounded(value)
-        for value in record.values()
-    )
-
-
 def _loads(raw: bytes) -> Any:
-    # orjson refuses a bare NaN and half a character, and rounds an integer beyond 64 bits, which would merge two ids.
+    """Pydantic's parser is fast and keeps NaN and long integers, but it refuses half a character."""
     try:
-        value = orjson.loads(raw)
-        if not isinstance(value, dict) or not _may_be_rounded(value):
-            return value
-    except orjson.JSONDecodeError:
-        pass
-    return json.loads(whole_characters(raw.decode()))
+        return from_json(raw, cache_strings="keys")
+    except ValueError:
+        return json.loads(whole_characters(raw.decode()))
 
 
 def parse_lines(
@@ -49,35 +39,36 @@ def parse_lines(
         raw = raw.removeprefix(codecs.BOM_UTF8)  # joining files leaves one in the middle
         if not raw or raw.isspace() or raw == b"\x1a":
             continue
+        record, problem, reason = None, BadRow, "not a JSON object"
         try:
             record = _loads(raw)
         except UnicodeDecodeError:
-            policy.on_bad_row(
-                NotUtf8(path, line, "not UTF-8 text: the line is cut off, or the file has another encoding")
-            )
-            continue
+            problem, reason = NotUtf8, "not UTF-8 text: the line is cut off, or the file has another encoding"
         except json.JSONDecodeError as error:
             reason = f"not one whole JSON object ({error.msg.removesuffix(' at')} at column {error.colno})"
         except (RecursionError, ValueError):
             reason = _UNREADABLE
+        if isinstance(record, dict):
+            yield line, record
         else:
-            if isinstance(record, dict):
-                yield line, record
-                continue
-            reason = "not a JSON object"
-        policy.on_bad_row(BadRow(path, line, reason))
+            policy.on_bad_row(problem(path, line, reason))
+
+
+def read_json(path: str, policy: ReadPolicy, what: str) -> tuple[str, Any]:
+    """The text and the value of a file that is one JSON `array` or `object`, which `what` says for messages."""
+    if (raw := read_whole(path, policy)) is None:
+        raise CapprovError(f"{path}:1: this JSON {what} is {policy.too_long}. Write one object per line.")
+    text = decode(path, raw if b"\n" in raw else raw.replace(b"\r", b"\n"))
+    try:
+        return text, json.loads(whole_characters(text))
+    except json.JSONDecodeError as error:
+        raise CapprovError(f"{path}:{error.lineno}: not a whole JSON {what} ({error.msg})") from None
+    except (RecursionError, ValueError):
+        raise CapprovError(f"{path}:1: {_UNREADABLE}") from None
 
 
 def read_array(path: str, policy: ReadPolicy) -> Iterator[tuple[int, dict[str, Any]]]:
-    if (raw := read_whole(path, policy)) is None:
-        raise CapprovError(f"{path}:1: this JSON array is {policy.too_long}. Write one object per line.")
-    text = decode(path, raw if b"\n" in raw else raw.replace(b"\r", b"\n"))
-    try:
-        records = json.loads(whole_characters(text))
-    except json.JSONDecodeError as error:
-        raise CapprovError(f"{path}:{error.lineno}: not a whole JSON array ({error.msg})") from None
-    except (RecursionError, ValueError):
-        raise CapprovError(f"{path}:1: {_UNREADABLE}") from None
+    text, records = read_json(path, policy, "array")
     for line, record in zip(_places(text, len(records)), records, strict=True):
         if isinstance(record, dict):
             yield line, record
@@ -100,12 +91,12 @@ def _places(text: str, count: int) -> Sequence[int]:
 
 
 def as_line(record: dict[str, Any]) -> bytes:
-    """orjson would turn NaN into null, and refuse an integer beyond 64 bits."""
+    """The record as a line of JSON. orjson would turn NaN into null, and refuse an integer beyond 64 bits."""
     return json.dumps(record, ensure_ascii=False, default=_as_text).encode() + b"\n"
 
 
 def _as_text(value: Any) -> str:
-    """For the types that Parquet has and JSON lacks."""
+    """Writes a value of a type that Parquet has and JSON lacks."""
     if isinstance(value, bytes):
         try:
             return value.decode()

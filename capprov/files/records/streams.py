@@ -5,10 +5,10 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, NoReturn, cast
+from typing import IO, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -43,21 +43,15 @@ def codec_of(path: str, file: IO[bytes]) -> str | None:
     return next((name for magic, name in _MAGIC.items() if head.startswith(magic)), None)
 
 
-@contextmanager
-def decompressed(path: str) -> Iterator[IO[bytes]]:
-    """These decoders read every frame, refuse a cut-off one and never inflate more than is asked.
+def decompressed(path: str, file: IO[bytes]) -> IO[bytes]:
+    """The file through a decoder that reads every frame, refuses a cut-off one and inflates no more than is asked.
 
-    fsspec's own end a cut-off zstd frame in silence, and read only the first file of a zip archive.
+    fsspec's own decoders end a cut-off zstd frame in silence, and read only the first file of a zip archive.
     """
-    with open_binary(path) as file:
-        codec = codec_of(path, file)
-        if codec == "lzma":
-            with lzma.open(file) as stream:
-                yield cast(IO[bytes], stream)
-        elif codec == "zip":
-            yield _only_member(path, file)
-        else:
-            yield pa.CompressedInputStream(pa.PythonFile(file, mode="r"), codec) if codec else file
+    codec = codec_of(path, file)
+    if codec in ("lzma", "zip"):
+        return lzma.open(file) if codec == "lzma" else _only_member(path, file)
+    return pa.CompressedInputStream(pa.PythonFile(file, mode="r"), codec) if codec else file
 
 
 def _only_member(path: str, file: IO[bytes]) -> IO[bytes]:
@@ -105,7 +99,7 @@ class ReadPolicy:
     on_bad_row: Callable[[BadRow], None] = _refuse
     """If it returns, reading goes on with the next row."""
     encoding: str | None = None
-    """Of files that are not Unicode."""
+    """The encoding of files that are not Unicode."""
 
     @property
     def too_long(self) -> str:
@@ -119,7 +113,8 @@ def _line_of_damage(path: str) -> int:
     """A failed read loses what it had decoded, so close in on the place with smaller and smaller reads."""
     good = newlines = 0
     for step in (_READ_BYTES, 1024, 1):
-        with decompressed(path) as file, suppress(*DAMAGE):
+        with open_binary(path) as raw, suppress(*DAMAGE):
+            file = decompressed(path, raw)
             for start in range(0, good, _READ_BYTES):
                 file.read(min(good - start, _READ_BYTES))
             while chunk := file.read(step):
@@ -130,14 +125,14 @@ def _line_of_damage(path: str) -> int:
 def read_chunks(path: str, encoding: str | None = None) -> Iterator[bytes]:
     """The decompressed bytes, as UTF-8."""
     try:
-        with decompressed(path) as file:
-            yield from as_utf8(path, iter(partial(file.read, _READ_BYTES), b""), encoding)
+        with open_binary(path) as file:
+            yield from as_utf8(path, iter(partial(decompressed(path, file).read, _READ_BYTES), b""), encoding)
     except DAMAGE as error:
         raise CapprovError(f"{path}:{_line_of_damage(path)}: the file is cut off or corrupt here ({error})") from None
 
 
 def read_whole(path: str, policy: ReadPolicy) -> bytes | None:
-    """None if the file is longer than a line may be, since both are held in memory."""
+    """The whole file as UTF-8, or None if it is longer than a line may be, since both are held in memory."""
     raw = bytearray()
     for chunk in read_chunks(path, policy.encoding):
         raw += chunk
@@ -151,31 +146,24 @@ def read_blocks(path: str, policy: ReadPolicy = STRICT) -> Iterator[tuple[int, i
 
     A line ends in LF. In a file that starts with lone CRs as line ends, those become LF.
     """
-    line, pending, pending_bytes = 1, list[bytes | memoryview](), 0
-    dropping, lone_returns = False, None
+    line, pending, dropping, lone_returns = 1, bytearray(), False, None
     for chunk in read_chunks(path, policy.encoding):
         if lone_returns is None:
             lone_returns = b"\n" not in chunk and b"\r" in chunk[:-1]
         if lone_returns:
             chunk = chunk.replace(b"\r", b"\n")
         first_end = chunk.find(b"\n")
-        if not dropping and pending_bytes + (len(chunk) if first_end < 0 else first_end) > policy.max_line_bytes:
-            pending, pending_bytes, dropping = [], 0, True
+        if not dropping and len(pending) + (len(chunk) if first_end < 0 else first_end) > policy.max_line_bytes:
+            pending, dropping = bytearray(), True
             policy.on_bad_row(BadRow(path, line, f"this line is {policy.too_long}"))
-        if first_end < 0:
-            if not dropping:
-                pending.append(chunk)
-                pending_bytes += len(chunk)
-            continue
         if dropping:
+            if first_end < 0:
+                continue
             line, chunk, dropping = line + 1, chunk[first_end + 1 :], False
         end = chunk.rfind(b"\n") + 1
-        if count := _count_newlines(chunk):
-            yield line, count, b"".join([*pending, memoryview(chunk)[:end]])
-        line, pending, pending_bytes = line + count, [chunk[end:]], len(chunk) - end
-    if pending_bytes:
-        yield line, 1, b"".join(pending)
-
-
-def _count_newlines(chunk: bytes) -> int:
-    return int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))  # five times as fast as bytes.count
+        if count := int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n"))):  # bytes.count is far slower
+            yield line, count, b"".join([pending, memoryview(chunk)[:end]])
+            line, pending = line + count, bytearray()
+        pending += chunk[end:]
+    if pending:
+        yield line, 1, bytes(pending)
