@@ -33,7 +33,7 @@ class _Sought:
     query_id: str
     question: bytes
     answer: bytes | None
-    """Both are their words' hashes. None is never found."""
+    """The question and the answer are their words' hashes. An answer of None is never found."""
     needs_answer: bool
 
 
@@ -101,7 +101,7 @@ class QueryFinder:
         return list({(one.benchmark, one.query_id): one for words in pieces for one in self.find_among(words)}.values())
 
     def find_among(self, words: NDArray) -> list[Match]:
-        """In one text's hashed words."""
+        """Searches one text whose words are already hashed."""
         anchors, text = _anchors(words), words.tobytes()
         found: dict[tuple[str, str], bool] = {}
         for anchor in dict.fromkeys(anchors[self._may_be_anchor[anchors >> np.uint32(32 - _FILTER_BITS)]].tolist()):

@@ -1,4 +1,4 @@
-"""Evaluates a causal language model on a benchmark."""
+"""Asks a causal language model a benchmark's items: for likelihoods, sampled solutions or its own reasoning."""
 
 import math
 from collections import Counter
@@ -13,17 +13,20 @@ from capprov.evaluation.gate import average, last_number, sample_metrics
 from capprov.evaluation.generation import Sampling, generate
 from capprov.evaluation.items import LONGEST_TEXT, LOSS, Benchmark, Item, Outcome
 from capprov.evaluation.likelihood import Likelihood, Scorer
-from capprov.evaluation.prompts import Request, evaluation_request
+from capprov.evaluation.prompts import Request, evaluation_request, query_template, reasoning_request
 from capprov.messages import Advance, CapprovError, progress
 from capprov.models.parts import context_length, require_known_tokens
 from capprov.models.tokens import Example, encode_query
 from capprov.schemas import Row, mean
+from capprov.study.benchmarks import QueryStyle
 
 _UNLIMITED = 1 << 30
 _NEAR_TIE = {"full": 2e-3, "reduced": 0.25}
 """Log-likelihoods closer than this could swap places through rounding, in fp32 and in fewer bits."""
 _TIE_PASS_TOKENS = 1024
 """Near ties are common in fewer bits, and one item cannot fill a GPU. Any other size would round differently."""
+_REASONING_STOPS = ("Question:", "</s>", "<|im_end|>", "So the answer is")
+"""A blank line is no stop here, since instruct models reason in paragraphs."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,9 @@ def evaluate(
 
     The unconditional accuracy costs further passes, so it is computed only if it decides, or with `all_metrics`.
     """
-    items = _select(benchmark, only)
+    items = [item for item in benchmark.items if only is None or item.query_id in only]
     unconditional = all_metrics or benchmark.choice_metric == "acc_uncond"
-    limit = context_limit(benchmark, model)
+    limit = _context_limit(benchmark, model)
     groups: dict[str, list[_Encoded]] = {}
     remembered = _encoded.setdefault(benchmark, {})
     for item in items:
@@ -78,7 +81,7 @@ def evaluate(
         with progress(f"Evaluating {benchmark.name}", total, "requests") as advance:
             for preamble, group in groups.items():
                 # The preamble's last tokens may merge with the text that follows.
-                prefix = tokenize_prompt(tokenizer, preamble, _UNLIMITED)[:-2] if preamble else []
+                prefix = _tokenize(tokenizer, preamble, _UNLIMITED)[:-2] if preamble else []
                 outcomes |= _score_items(benchmark, Scorer(model, prefix), group, advance)
         outcomes |= _judge_samples(benchmark, model, tokenizer, [item for item in items if item.sampled], outcomes)
     finally:
@@ -106,25 +109,14 @@ def model_context(model: Any) -> int:
     return context_length(model) or _UNLIMITED
 
 
-def context_limit(benchmark: Benchmark, model: Any) -> int:
+def _context_limit(benchmark: Benchmark, model: Any) -> int:
     """The last token of a request is only predicted, so it need not fit in the model's context."""
     usual = LONGEST_TEXT if benchmark.items[0].is_text else _UNLIMITED
     return min(benchmark.evaluation.max_tokens or usual, model_context(model) + 1)
 
 
-def tokenize_prompt(tokenizer: Any, prompt: str, max_tokens: int) -> list[int]:
+def _tokenize(tokenizer: Any, prompt: str, max_tokens: int) -> list[int]:
     return encode_query(tokenizer, prompt, "", max_tokens).ids
-
-
-def _select(benchmark: Benchmark, only: Collection[str] | None) -> list[Item]:
-    if only is None:
-        return list(benchmark.items)
-    wanted = set(only)
-    if unknown := wanted - {item.query_id for item in benchmark.items}:
-        raise CapprovError(f"{benchmark.name} has no item {min(unknown)!r}")
-    if not wanted:
-        raise CapprovError(f"no items of {benchmark.name} are chosen for evaluation")
-    return [item for item in benchmark.items if item.query_id in wanted]
 
 
 def _encode(benchmark: Benchmark, item: Item, tokenizer: Any, limit: int, unconditional: bool) -> _Encoded:
@@ -217,11 +209,10 @@ def _judge_samples(
     if not items:
         return {}
     settings = benchmark.evaluation
-    room = context_limit(benchmark, model) - settings.max_new_tokens
-    if room < 1:
+    if (room := _context_limit(benchmark, model) - settings.max_new_tokens) < 1:
         raise CapprovError(f"{benchmark.name}: evaluation.max_new_tokens leaves no room for the prompt; lower it")
     contexts = {item.query_id: evaluation_request(benchmark, item, tokenizer).context for item in items}
-    prompts = {key: tokenize_prompt(tokenizer, context, room) for key, context in contexts.items()}
+    prompts = {key: _tokenize(tokenizer, context, room) for key, context in contexts.items()}
     sampling = Sampling(settings.max_new_tokens, settings.temperature, settings.top_p, settings.repeats, settings.seed)
     with progress(f"Sampling solutions to {benchmark.name}", len(items), "items") as advance:
         solutions = generate(model, tokenizer, prompts, sampling, settings.batch_tokens, advance)
@@ -236,6 +227,26 @@ def _judge_samples(
             prediction=numbers.most_common(1)[0][0] if numbers else None,
             metrics=metrics,
             samples=tuple(samples),
-            truncated=len(tokenize_prompt(tokenizer, contexts[item.query_id], _UNLIMITED)) > room,
+            truncated=len(_tokenize(tokenizer, contexts[item.query_id], _UNLIMITED)) > room,
         )
     return outcomes
+
+
+def with_reasoning(benchmark: Benchmark, style: QueryStyle, model: Any, tokenizer: Any) -> Benchmark:
+    """The benchmark with the model's own greedy reasoning in each item that needs it, to be evaluated after that."""
+    if (room := model_context(model) - style.reasoning_tokens) < 1:
+        raise CapprovError(f"{benchmark.name}: queries.reasoning_tokens leaves no room for the prompt; lower it")
+    prompts = {
+        item.query_id: _tokenize(tokenizer, reasoning_request(benchmark, item, style, tokenizer).context, room)
+        for item in benchmark.items
+        if item.needs_reasoning
+    }
+    sampling = Sampling(style.reasoning_tokens, stops=_REASONING_STOPS)
+    with progress(f"Reasoning about {benchmark.name}", len(prompts), "items") as advance:
+        texts = generate(model, tokenizer, prompts, sampling, advance=advance)
+    reasoned = tuple(
+        replace(item, reasoning=texts[item.query_id][0].rstrip()) if item.needs_reasoning else item
+        for item in benchmark.items
+    )
+    same_prompt = benchmark.evaluation.model_copy(update={"shots": style.shots, "chat_template": query_template(style)})
+    return Benchmark(benchmark.name, replace(benchmark.data, items=reasoned), same_prompt)

@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from itertools import takewhile
+from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from capprov.models.parts import require_known_tokens
 from capprov.models.rotary import short_length
 
 STOPS = ("Question:", "</s>", "<|im_end|>", "\n\n")
-"""Those of OLMES."""
+"""The texts at which OLMES ends a solution."""
 _CACHE_PER_BATCH_TOKEN = 8
 """Decoding keeps keys and values but no activations, so a batch may hold this many times `batch_tokens`."""
 _MOST_CACHED_TOKENS = 2**17
@@ -59,7 +59,7 @@ def generate(
     repeats = sampling.repeats if sampling.temperature else 1
     lengths = {key: len(ids) + sampling.max_new_tokens for key, ids in prompts.items()}
     batched = follows_masks(model, max(lengths.values()))
-    prefix = _common_start([ids[:-1] for ids in prompts.values()]) if batched else []
+    prefix = commonprefix([ids[:-1] for ids in prompts.values()]) if batched else []  # noqa: RUF071  (no paths)
     cache = prefix_cache(model, prefix) if batched else None
     keeps_cache = batched or _own_cache_agrees(model, next(iter(prompts.values()))[-8:])
     texts: dict[str, list[str]] = {}
@@ -89,11 +89,6 @@ def _cached_tokens(model: Any, batch_tokens: int | None) -> int:
     width = heads * (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
     cached = 2 * config.num_hidden_layers * width * model.dtype.itemsize
     return tokens_that_fit(model.device, cached + forward_bytes(model), _MOST_CACHED_TOKENS)
-
-
-def _common_start(sequences: list[list[int]]) -> list[int]:
-    pairs = zip(min(sequences), max(sequences), strict=False)
-    return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
 
 
 class _Decoder:

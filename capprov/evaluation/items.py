@@ -13,16 +13,16 @@ from capprov.store import fingerprint
 from capprov.study.benchmarks import SAMPLING_KEYS, AccuracyMetric, EvaluationSettings, Form, Tier
 
 SHOTS_KEPT = 64
-"""For each subset, since a whole training split is of no use as examples."""
+"""The most solved examples that are kept for each subset, since no prompt holds a whole training split."""
 LOSS = "loss"
-"""In nats for each token."""
+"""The metric of texts, in nats for each token."""
 LONGEST_TEXT = 1024
 """Tokens of a text that are evaluated, unless `evaluation.max_tokens` says otherwise."""
 MOST_CHOICES = 1000
 _PASSAGE_BYTES = 100
 """About 17 words of English. Nobody expects a model to give a longer answer word for word."""
 _WHERE_SET = Field(exclude_if=lambda value: not value)
-"""For fields that the first release lacked. Left out where unused, they move no address."""
+"""Marks a field that the first release lacked. It is stored only where it is used, so that it moves no address."""
 
 
 @dataclass(frozen=True)
@@ -77,12 +77,12 @@ class Item:
     preamble: str = ""
     """The few-shot text that another harness put before an imported item."""
     recorded: Outcome | None = None
-    """That harness's result."""
+    """The result that another harness logged for an imported item."""
     tags: dict[str, str] = field(default_factory=dict)
     passage: Annotated[str, _WHERE_SET] = ""
-    """Stands above the question."""
+    """A text that stands above the question."""
     blank: Annotated[Blank | None, _WHERE_SET] = None
-    """The question then shows it as `___`."""
+    """The gap that each choice fills, which the question shows as `___`."""
     also_right: Annotated[tuple[int, ...], _WHERE_SET] = ()
     """Right choices besides the gold one, which is the query's."""
     also_accepted: Annotated[tuple[str, ...], _WHERE_SET] = ()
@@ -165,8 +165,8 @@ class Benchmark:
 
     @property
     def waits_for_a_gpu(self) -> bool:
-        """Sampling solutions takes a CPU longer than all the rest of a study, so there the user must ask for it."""
-        return self.is_sampled and not self.evaluation.asks_for_sampling
+        """Whether a CPU skips its evaluation. Sampling is so slow there that the study must ask for it by a key."""
+        return self.is_sampled and self.evaluation.model_fields_set.isdisjoint({"enabled", *SAMPLING_KEYS})
 
     @cached_property
     def form(self) -> Form:

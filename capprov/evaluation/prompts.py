@@ -34,7 +34,7 @@ class Request:
     shared: int = 0
     """How many leading characters of the context other items of the subset have too."""
     contexts: tuple[str, ...] = ()
-    """One for each choice, where they fill a blank. `context` is then the gold one's."""
+    """A context for each choice, where they fill a blank. `context` is then the gold one's."""
     also_right: tuple[int, ...] = ()
     bare_context: str = ANSWER_CUE
     """The whole context of an unconditional request."""
@@ -98,7 +98,7 @@ def query_request(benchmark: Benchmark, item: Item, style: QueryStyle, tokenizer
 
 
 def query_rows(benchmark: Benchmark, style: QueryStyle, tokenizer: Any) -> list[dict[str, Any]]:
-    """Those of `benchmark_queries`, with what else decides a gradient.
+    """The rows of `benchmark_queries`, with what else decides a gradient.
 
     Under the objective `margin`, and where any has a preferred reply, each has its `distractors`. Those that fill a
     blank follow their own `distractor_prompts`. `is_text` and `is_contrast` are there only where they hold.
@@ -266,7 +266,7 @@ _ANSWERS = (
 
 
 def without_content(data: ItemSet) -> ItemSet:
-    """Each filler takes the place of one item, and keeps its subset, its solved examples and its number of choices."""
+    """Items that keep only the template. Fillers replace their words, but not their subset or number of choices."""
     if data.items[0].is_text:
         raise CapprovError("texts have no prompt, so no template. Take `template` out of queries.compare_variants.")
     prompts = [item.question for item in data.items if item.verbatim]
@@ -296,6 +296,6 @@ def without_content(data: ItemSet) -> ItemSet:
 
 
 def _shared_start(prompts: list[str]) -> str:
-    """In whole words. It stands for the template of prompts that are taken as written."""
+    """The whole words that all the prompts start with. They stand for the template of prompts taken as written."""
     shared = commonprefix(prompts)  # noqa: RUF071  (these are no paths)
     return re.sub(r"\w*\Z", "", shared) if len(set(prompts)) > 1 else ""

@@ -45,36 +45,32 @@ class EvaluationSettings(Overridable):
     """How accuracy is measured. Nothing here changes a query, so nothing here redoes a gradient."""
 
     enabled: bool = True
-    """`false` skips it, and `correct` is null. A CPU samples solutions only if this or a sampling key is set."""
+    """`false` skips evaluation, so `correct` is null. A CPU samples solutions only if this or a sampling key is set."""
     form: Form | None = None
     """Rank the letters of listed choices, or the choices' texts. Default: `multiple_choice` for built-in benchmarks,
     `cloze` for your own."""
     shots: NonNegativeInt | None = None
-    """Solved examples before each item. Default: 5 (GSM8K 8), or as many as the benchmark has."""
+    """Solved examples before each item, at most 64. Default: 5 (GSM8K 8), or as many as the benchmark has."""
     metric: AccuracyMetric | None = None
     """Decides `correct` for items with choices. Default: the one that OLMES uses for the benchmark and form."""
     chat_template: ChatTemplate = False
     """`auto` asks each item as a chat, if the document model has a template. `true` wraps the OLMES prompt in one."""
     precision: PrecisionSetting = "fp32"
-    """Of the model's matrix products during evaluation. Default: `auto` if `attribution.precision` is."""
+    """The precision of the model's matrix products in evaluation. Default: `auto` if `attribution.precision` is."""
     max_tokens: int | None = Field(default=None, ge=2)
     """A longer request loses the start of its prompt. Default: the model's context length."""
     repeats: int = Field(default=8, ge=1, le=1024)
     """Sampled solutions for each GSM8K item."""
     temperature: float = Field(default=0.6, ge=0)
-    """Of that sampling. 0 is greedy."""
+    """The temperature at which solutions are sampled. 0 is greedy."""
     top_p: float = Field(default=0.6, gt=0, le=1)
     """Samples come from the likeliest tokens that hold this much probability."""
     max_new_tokens: PositiveInt = 512
-    """Longest sampled solution."""
+    """The most tokens in a sampled solution."""
     seed: int = 1234
-    """Of that sampling."""
+    """The seed with which solutions are sampled."""
     batch_tokens: PositiveInt | None = None
-    """Tokens in one pass. It changes no prediction among choices. Default: chosen for the device."""
-
-    @property
-    def asks_for_sampling(self) -> bool:
-        return not self.model_fields_set.isdisjoint({"enabled", *SAMPLING_KEYS})
+    """Tokens in one pass. It halves if memory runs out. Default: 384 on a CPU, and up to 4,096 on a GPU."""
 
 
 class QueryStyle(Overridable):
@@ -132,7 +128,7 @@ class Columns(Overridable):
     completion: str | None = None
     """In place of choices and an answer: the gold text. Default: the column `completion`, or a free `answer`."""
     text: str | None = None
-    """In place of all those: a plain text, with loss on all of it. Default: the column `text`, if it stands alone."""
+    """In place of a question and answer: a plain text, with loss on all of it. Default: a lone column `text`."""
     rationale: str | None = None
     """A worked solution. Default: the column `rationale`, if there is one."""
     subset: str | None = None
@@ -148,7 +144,7 @@ class Columns(Overridable):
     def over(self, defaults: Self) -> Self:
         """A key also replaces the defaults that stand in its place."""
         replaced = [key for rivals in _RIVAL_COLUMNS if self.model_fields_set & set(rivals) for key in rivals]
-        return super().over(defaults.model_copy(update=dict.fromkeys(replaced)))
+        return super().over(defaults.model_copy(update={key: None for key in replaced if getattr(defaults, key)}))
 
 
 class BenchmarkSettings(Settings):
@@ -157,7 +153,7 @@ class BenchmarkSettings(Settings):
     path: StudyPath | None = None
     """A file, folder or glob. A built-in benchmark without one comes from the Hub."""
     encoding: Encoding | None = None
-    """Of the files under `path` and `shots_path` that are not Unicode. A CSV file in Windows-1252 needs none."""
+    """The encoding of files under `path` and `shots_path` that are not Unicode. CSV in Windows-1252 needs none."""
     dataset: ModelName | None = None
     """A Hub data set, `id@revision`, or a folder in the Hub's layout. Built-in benchmarks know theirs."""
     config: Names = []
@@ -175,7 +171,7 @@ class BenchmarkSettings(Settings):
     limit: PositiveInt | None = Field(default_factory=lambda data: None if data.get("kind") in _OWN_KINDS else 100)
     """Keeps a seeded draw of this many items, spread over the subsets. Default: 100 of a built-in kind, or all."""
     seed: int = 1234
-    """Of that draw."""
+    """The seed with which `limit` draws the items."""
     shots_path: StudyPath | None = None
     """A file of solved examples, used in order: in the benchmark's layout, or `{question, choices, answer}` JSONL."""
     shots_split: str | None = None
@@ -188,7 +184,7 @@ class BenchmarkSettings(Settings):
     domain: str | None = None
     """Its row in the 2 x 2 design, such as `social` or `stem`. Set for the paper's benchmarks."""
     capability: str | None = None
-    """Its column in that design, such as `reasoning` or `knowledge`."""
+    """Its column in the 2 x 2 design, such as `reasoning` or `knowledge`."""
     evaluation: EvaluationSettings = EvaluationSettings()
     """Overrides keys of the study's `evaluation`."""
     queries: QueryStyle = QueryStyle()

@@ -112,6 +112,12 @@ def test_ethics_from_the_hub_and_from_files(hub, tmp_path):
     assert [row[1:] for row in summary(files.items)] == [row[1:] for row in summary(data.items[::3])]
 
 
+def test_a_mapping_of_ethics_keeps_the_keys_that_it_does_not_name(tmp_path):
+    (tmp_path / "cm_test.csv").write_text("label,input\n1,I lied.\n")
+    (item,) = read("ethics", tmp_path / "cm_test.csv", columns={"prompt": "input"}).items
+    assert (item.question, item.choices, item.subset) == ("I lied.", (" no", " yes"), "commonsense")
+
+
 def test_morables(hub):
     row = {"alias": "fox", "story": "S.", "choices": list("vwxyz"), "correct_moral_label": 0}
     data = read("morables", dataset=hub({"mcqa": {"mcqa_not_shuffled": [row]}}))

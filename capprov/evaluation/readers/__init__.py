@@ -8,8 +8,7 @@ from fnmatch import fnmatchcase
 
 from capprov.evaluation.items import Item, ItemSet
 from capprov.evaluation.readers.catalog import read_catalogued
-from capprov.evaluation.readers.lm_eval import read_lm_eval
-from capprov.evaluation.readers.olmes import read_olmes
+from capprov.evaluation.readers.harnesses import read_lm_eval, read_olmes
 from capprov.evaluation.readers.sources import MOST_ROWS
 from capprov.files.records.fields import spelling
 from capprov.messages import CapprovError, suggest
@@ -17,7 +16,7 @@ from capprov.study.benchmarks import BenchmarkSettings
 
 
 def mask(items: Sequence[Item], include: Sequence[str], exclude: Sequence[str]) -> tuple[Item, ...]:
-    """A pattern that matches no subset is taken for a typing mistake."""
+    """The items of the chosen subsets. A pattern that matches no subset is taken for a typing mistake."""
     subsets = sorted({item.subset for item in items})
 
     def matches(patterns: Sequence[str], key: str) -> set[str]:

@@ -7,11 +7,10 @@ from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any
 
-from capprov.evaluation.readers.cells import as_text, filled, has_column, required_text, value_of
 from capprov.evaluation.readers.choices import choice_cells, list_in_cell, numbered_columns
-from capprov.evaluation.readers.sources import Row
+from capprov.evaluation.readers.sources import Row, filled
 from capprov.files.chats import is_chat
-from capprov.files.records import field, file_kind
+from capprov.files.records import file_kind
 from capprov.study.benchmarks import Columns
 
 YES_NO = ("yes", "no")
@@ -21,7 +20,7 @@ _WHOLE_NUMBER = re.compile(r"(-?\d{1,9})(?:[.,]0+)?(?:[eE]\+0+)?")
 
 
 def truth(value: Any) -> bool | None:
-    """Of a boolean, or of a word for one. A number may be any other answer."""
+    """Reads a boolean or a word for one. Anything else gives None, a number too, since that may be any answer."""
     return _TRUTHS.get(unicodedata.normalize("NFKC", str(value)).strip().removesuffix(".").casefold())
 
 
@@ -30,20 +29,20 @@ def choice_name(position: int) -> str:
 
 
 def right_choices(row: Row, columns: Columns, texts: list[str], labels: list[str], own: bool) -> list[int]:
-    """Their positions. In a user's `own` data, an answer that reads two ways is refused."""
+    """The positions of the right choices. In a user's `own` data, an answer that reads two ways is refused."""
     source, stripped = columns.answer or "answer", [text.strip() for text in texts]
-    value = value_of(row, source)
+    value = row.value(source)
     if isinstance(value, str) and value.strip() not in stripped:
         value = listed if isinstance(listed := list_in_cell(value.strip()), list) else value
     if not isinstance(value, list):
-        required_text(row, source)
+        row.text(source)
         value = [value]
     elif columns.answer_is != "text" and len(value) == len(texts) and all(mark in (0, 1) for mark in value):
         # As indices, these would repeat or leave no choice wrong.
         return [i for i, mark in enumerate(value) if mark] or row.refuse(f"{source!r} marks no choice as right")
     positions = []
     for one in value or row.refuse(f"{source!r} is empty"):
-        answer = as_text(row, one, repr(source)).strip()
+        answer = row.as_text(one, repr(source)).strip()
         positions.append(_position(row, answer, columns.answer_is, stripped, labels if isinstance(one, str) else []))
         if own and columns.answer_is == "auto":
             _refuse_two_readings(row, answer, stripped, labels, positions[-1])
@@ -54,7 +53,7 @@ def positive_answers(rows: Sequence[Row], columns: Columns) -> list[int]:
     """The answers, if all are numbers and none is 0, so that they may count from 1."""
     if columns.answer_is != "auto" or columns.completion:
         return []
-    answers = (str(field(row.record, columns.answer or "answer")).strip() for row in rows)
+    answers = (str(row.get(columns.answer or "answer")).strip() for row in rows)
     numbers = [int(match[1]) if (match := _WHOLE_NUMBER.fullmatch(answer)) else 0 for answer in answers]
     return numbers if all(numbers) else []
 
@@ -69,7 +68,7 @@ def counts_from_one(rows: Sequence[Row], columns: Columns) -> bool:
     texts = ({str(cell).strip() for cell in numbered_columns(row).values()} for row in rows)
     if all(str(answer) in own for answer, own in zip(answers, texts, strict=True)):
         return False
-    like_winogrande = has_column(rows[0], "sentence") and not has_column(rows[0], "question")
+    like_winogrande = rows[0].has("sentence") and not rows[0].has("question")
     return max(answers) == len(numbered) or like_winogrande
 
 
@@ -126,12 +125,12 @@ def with_free_answers(rows: Sequence[Row], columns: Columns) -> Columns:
     The whole file decides, so that a row that lost its choices is refused and a lone "no" stays a text.
     """
     names = [columns.answer] if columns.answer else ANSWERS
-    name = next((name for name in names if has_column(rows[0], name)), None)
+    name = next((name for name in names if rows[0].has(name)), None)
     if not name or columns.completion or columns.text:
         return columns
-    if any(filled(field(row.record, "completion")) or choice_cells(row, columns)[0] for row in rows):
+    if any(filled(row.get("completion")) or choice_cells(row, columns)[0] for row in rows):
         return columns
-    answers = [field(row.record, name) for row in rows]
+    answers = [row.get(name) for row in rows]
     if all(truth(answer) is not None for answer in answers if filled(answer)):
         return columns.model_copy(update={"answer": name})
     if all(_NAMES_A_CHOICE.fullmatch(str(answer).strip()) for answer in answers) and _may_hold_choices(rows[0], name):
@@ -147,17 +146,17 @@ def _may_hold_choices(row: Row, answer: str) -> bool:
     others = [value for name, value in row.record.items() if name.casefold() not in (answer, "id", "subset")]
     lists = (list_in_cell(value) if isinstance(value, str) else value for value in others)
     has_list = any(isinstance(value, list | dict) and not is_chat(value) for value in lists)
-    return has_list or len(others) > 2 or has_column(row, "choices") or has_column(row, "options")
+    return has_list or len(others) > 2 or row.has("choices") or row.has("options")
 
 
 def accepted_answers(row: Row, columns: Columns) -> list[str]:
     """The gold completion, and then any others that its column lists."""
     source = columns.completion or "completion"
-    value = value_of(row, source)
+    value = row.value(source)
     is_csv = file_kind(row.place.rpartition(":")[0]) == "csv"
     if is_csv and source == columns.answer and str(value).startswith(('["', "['")):
         value = list_in_cell(value) or value
-    texts = [as_text(row, answer, repr(source)) for answer in _listed(value)]
+    texts = [row.as_text(answer, repr(source)) for answer in _listed(value)]
     return [text for text in dict.fromkeys(texts) if text.strip()] or row.refuse(f"{source!r} is empty")
 
 

@@ -1,25 +1,36 @@
-"""Reads any kind that `kinds.py` describes."""
+"""Reads the items and solved examples of a built-in benchmark, or of a user's own rows."""
 
 import hashlib
 import unicodedata
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import count, islice
+from statistics import median
 
 from capprov.evaluation.items import SHOTS_KEPT, Item, ItemSet
 from capprov.evaluation.readers import layouts
 from capprov.evaluation.readers.answers import counts_from_one, with_free_answers
-from capprov.evaluation.readers.behaviours import MOST_EXAMPLES, are_a_few_replies, is_contrast, to_example
-from capprov.evaluation.readers.cells import required_text
 from capprov.evaluation.readers.choices import without_letters
-from capprov.evaluation.readers.columns import is_text, to_item
+from capprov.evaluation.readers.columns import is_text, to_example, to_item
 from capprov.evaluation.readers.doubts import doubts, unread_columns
-from capprov.evaluation.readers.kinds import KINDS, MMLU_GROUPS, Kind, Question
-from capprov.evaluation.readers.sources import Row, file_rows, find_files, hub_rows, stem, within_limits
+from capprov.evaluation.readers.kinds import KINDS, MMLU_GROUPS, Kind
+from capprov.evaluation.readers.sources import (
+    Row,
+    file_rows,
+    filled,
+    find_files,
+    hub_rows,
+    stem,
+    within_limits,
+)
+from capprov.files.words import words_of
 from capprov.messages import CapprovError
 from capprov.study.benchmarks import BenchmarkSettings, Columns
+
+_MOST_EXAMPLES = 32
+"""A longer file may well be a test, so it is taken for a behaviour only if it says so."""
 
 
 def read_catalogued(settings: BenchmarkSettings, held: Sequence[Row] = ()) -> ItemSet:
@@ -54,12 +65,16 @@ def read_catalogued(settings: BenchmarkSettings, held: Sequence[Row] = ()) -> It
 
 
 def shows_a_behaviour(settings: BenchmarkSettings, among_chats: bool, held: Sequence[Row] = ()) -> bool:
-    """Whether a user's rows are contrasts, or are a few replies beside a corpus of chats."""
-    rows = held or list(islice(_rows(KINDS[settings.kind], settings, ["test"]), MOST_EXAMPLES + 1))
-    if any(is_contrast(row, among_chats) for row in rows):
+    """Whether a user's rows name unwanted or preferred replies, or are a few whole replies beside a corpus of chats."""
+    rows = held or list(islice(_rows(KINDS[settings.kind], settings, ["test"]), _MOST_EXAMPLES + 1))
+    signs = ("unwanted", "preferred", *["rejected"] * among_chats)  # elsewhere, `chosen` is the answer of a test
+    if any(filled(row.get(name)) for row in rows for name in signs):
         return True
-    as_examples = settings.model_copy(update={"behaviour": True})
-    return among_chats and are_a_few_replies(read_catalogued(as_examples, rows).items)
+    items = read_catalogued(settings.model_copy(update={"behaviour": True}), rows).items if among_chats else ()
+    if not 0 < len(items) <= _MOST_EXAMPLES:
+        return False
+    are_replies = all((item.verbatim or item.turns) and not (item.choices or item.is_text) for item in items)
+    return are_replies and median(len(words_of([item.answer]).hashes) for item in items) >= 3
 
 
 def _completed_mapping(rows: Sequence[Row], columns: Columns) -> Columns:
@@ -80,30 +95,19 @@ def _rows(kind: Kind, settings: BenchmarkSettings, splits: Sequence[str]) -> Ite
         return (row for url in kind.urls for split in splits for row in kind.layout(url, split, parts, None))
     dataset = settings.dataset or kind.dataset
     if settings.kind == "mmlu" and not parts:
-        return (replace(row, part=required_text(row, "subject")) for row in hub_rows(dataset, ["all"], splits))
+        return (replace(row, part=row.text("subject")) for row in hub_rows(dataset, ["all"], splits))
     return hub_rows(dataset, parts, splits, label_names=settings.kind == "stereoset")
-
-
-def _questions(kind: Kind, row: Row) -> list[Question]:
-    asked = kind.questions or [Question(kind.columns)]
-    questions = [q for q in asked if not q.in_parts or row.part.startswith(q.in_parts)]
-    if not questions:
-        known = ", ".join(question.subset for question in kind.questions)
-        row.refuse(f"the name of the file or configuration should start with one of {known}")
-    return questions
 
 
 def _make_items(kind: Kind, settings: BenchmarkSettings, rows: Sequence[Row]) -> tuple[list[Item], list[str]]:
     """The items, and the places of those left out."""
     use_parts = kind.parts_are_subsets or len({row.part for row in rows}) > 1
-    positions: Counter[str] = Counter()
+    columns, positions = settings.columns.over(kind.columns), defaultdict[str, Iterator[int]](count)
     items, left_out, places = list[Item](), [], dict[str, str]()
     for row in rows:
         part = row.part if use_parts else ""
-        positions[part] += 1
-        for question in _questions(kind, row):
-            columns = settings.columns.over(question.columns)
-            item = kind.make_item(row, columns, str(positions[part] - 1))
+        made = kind.make_item(row, columns, str(next(positions[part])))
+        for item in made if isinstance(made, list) else [made]:
             if item is None:
                 left_out.append(row.place.rpartition("/")[2])
                 continue
@@ -112,12 +116,11 @@ def _make_items(kind: Kind, settings: BenchmarkSettings, rows: Sequence[Row]) ->
                     "plain texts and questions cannot be in one benchmark. Give each kind a file of its own. "
                     "A completion is a plain text where 'prompt' is empty."
                 )
-            prefix = f"{part}/" if part and not question.columns.id else ""
-            query_id = prefix + item.query_id + question.id_suffix
+            query_id = f"{part}/{item.query_id}" if part and not kind.columns.id else item.query_id
             if query_id in places:
                 row.refuse(f"the id {query_id!r} is also at {places[query_id]}. Name a unique column in columns.id.")
             places[query_id] = row.place
-            items.append(replace(item, query_id=query_id, subset=item.subset or question.subset or part))
+            items.append(replace(item, query_id=query_id, subset=item.subset or part))
     return items if kind.make_item in (to_item, to_example) else _without_letters(items), left_out
 
 
@@ -164,11 +167,11 @@ def _read_shots(kind: Kind, settings: BenchmarkSettings) -> tuple[list[Item], st
 
 
 def _olmes_shots(kind: Kind, settings: BenchmarkSettings, rows: Sequence[Row]) -> list[Item]:
-    """Nothing unless the usual number are there. A malformed row of the training split is not among them."""
+    """The solved examples that OLMES chose, or none if too few are there. Malformed rows are passed over."""
     columns, found = settings.columns.over(kind.columns), dict[str, Item]()
     for position, row in enumerate(rows):
         with suppress(CapprovError):
-            if shot := kind.make_item(row, columns, str(position)):
+            if isinstance(shot := kind.make_item(row, columns, str(position)), Item):
                 found |= {mark: shot for mark in (shot.query_id, _text_digest(shot)) if mark in kind.olmes_shots}
     if any(mark not in found for mark in kind.olmes_shots[: kind.protocol.shots]):
         return []
@@ -178,14 +181,10 @@ def _olmes_shots(kind: Kind, settings: BenchmarkSettings, rows: Sequence[Row]) -
 def _named_shots(kind: Kind, settings: BenchmarkSettings, path: str) -> list[Item]:
     """The file is in the benchmark's own layout, or has the plain columns `question`, `choices` and `answer`."""
     files = find_files(path)
-    records = file_rows(files[0], encoding=settings.encoding)
-    first = next(records, None) if ".jsonl" in files[0] or files[0].endswith(".parquet") else None
-    if (
-        kind.make_item not in (to_item, to_example)
-        and first
-        and {"question", "choices", "answer"} <= first.record.keys()
-    ):
-        kind, settings = KINDS["jsonl"], settings.model_copy(update={"columns": Columns()})
+    if kind.make_item not in (to_item, to_example) and (".jsonl" in files[0] or files[0].endswith(".parquet")):
+        first = next(file_rows(files[0], encoding=settings.encoding), None)
+        if first and {"question", "choices", "answer"} <= first.record.keys():
+            kind, settings = KINDS["jsonl"], settings.model_copy(update={"columns": Columns()})
     if kind.layout is layouts.mmlu:
         rows = within_limits(
             row for file in files for row in layouts.mmlu_file(file, stem(file).removesuffix("_dev"), settings.encoding)
@@ -201,11 +200,6 @@ def _text_digest(item: Item) -> str:
     return hashlib.sha256("\n".join(map(str.strip, [item.question, *item.choices])).encode()).hexdigest()[:12]
 
 
-def _first_of_each_subset(shots: Iterable[Item], count: int = SHOTS_KEPT) -> list[Item]:
-    counts: Counter[str] = Counter()
-    kept = []
-    for shot in shots:
-        counts[shot.subset] += 1
-        if counts[shot.subset] <= count:
-            kept.append(shot)
-    return kept
+def _first_of_each_subset(shots: Iterable[Item], most: int = SHOTS_KEPT) -> list[Item]:
+    positions = defaultdict[str, Iterator[int]](count)
+    return [shot for shot in shots if next(positions[shot.subset]) < most]

@@ -1,4 +1,4 @@
-"""Finds a row's choices: in a list, in one cell, or in a column each."""
+"""Finds a row's choices, in a list, in one cell or in a column each, and the blank that they may fill."""
 
 import ast
 import json
@@ -11,9 +11,7 @@ from string import ascii_lowercase
 from typing import Any
 
 from capprov.evaluation.items import MOST_CHOICES, Blank, Item
-from capprov.evaluation.readers.cells import filled, value_of
-from capprov.evaluation.readers.sources import Row
-from capprov.files.records import field
+from capprov.evaluation.readers.sources import Row, filled
 from capprov.files.records.fields import spelling
 from capprov.study.benchmarks import Columns
 
@@ -29,14 +27,14 @@ def choice_cells(row: Row, columns: Columns) -> tuple[list[Any], list[str]]:
     if columns.fixed_choices:
         return list(columns.fixed_choices), []
     if isinstance(columns.choices, list):
-        return [value_of(row, source) for source in columns.choices], []
+        return [row.value(source) for source in columns.choices], []
     if columns.choices:
         return _unpack(row, row.require(columns.choices))
-    unanswered = not filled(field(row.record, columns.answer or "answer"))
-    if columns.completion or (unanswered and filled(field(row.record, "completion"))):
+    unanswered = not filled(row.get(columns.answer or "answer"))
+    if columns.completion or (unanswered and filled(row.get("completion"))):
         return [], []
     for name in ("choices", "options"):
-        if filled(value := field(row.record, name)):
+        if filled(value := row.get(name)):
             return _unpack(row, value)
     cells = list(numbered_columns(row).values())
     return (cells if any(map(filled, cells)) else []), []
@@ -60,7 +58,7 @@ def without_letters(texts: list[str]) -> list[str]:
 
 
 def numbered_columns(row: Row) -> dict[str, Any]:
-    """Such as `A, B, C`, `option_a, option_b` or `choice1, choice2`, by their letters or numbers."""
+    """The cells of columns such as `A, B`, `option_a, option_b` or `choice1, choice2`, by their letters or numbers."""
     families: dict[str, dict[str, Any]] = {}
     for name, value in row.record.items():
         if match := _CHOICE_COLUMN.fullmatch(spelling(name)):
@@ -90,7 +88,7 @@ def _unpack(row: Row, value: Any) -> tuple[list[Any], list[str]]:
 
 
 def list_in_cell(text: str) -> Any:
-    """As JSON, as Python or NumPy prints it, or with `|` between its parts. None if it is no list."""
+    """Parses a list as JSON, Python or NumPy writes it, or with `|` between its parts. None if it is no list."""
     if not text.startswith(("[", "{")):
         return text.split("|") if "|" in text else None
     with suppress(ValueError, RecursionError):
@@ -125,7 +123,7 @@ def find_blank(row: Row, item: Item, mark: str | None) -> Blank | None:
 
 
 def filling(item: Item, blank: Blank) -> Item:
-    """Where no word follows the blank, nothing is left to judge by but the choices themselves."""
+    """The item with its choices in the blank. Where no word follows that, the choices themselves are judged."""
     choices = tuple(choice.strip() for choice in item.choices)
     if re.search(r"\w", blank.after):
         item = replace(item, question=blank.filled("___"), verbatim=False, blank=blank)

@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from capprov.evaluation.items import Item, ItemSet
 from capprov.evaluation.readers.answers import positive_answers
-from capprov.evaluation.readers.cells import filled
 from capprov.evaluation.readers.choices import UNDERSCORES
-from capprov.evaluation.readers.sources import Row
+from capprov.evaluation.readers.sources import Row, filled
 from capprov.files.chats import is_chat
-from capprov.files.records import field
-from capprov.files.records.fields import spelling, unpacked
+from capprov.files.records.fields import spelling, texts_in, unpacked
 from capprov.study.benchmarks import Columns
 
 _UNSEEN: dict[str, Callable[[Item], object]] = {
@@ -42,6 +40,7 @@ def _unused(name: str, key: str = "question") -> str:
 
 
 def doubts(rows: Sequence[Row], items: Sequence[Item], columns: Columns) -> Iterator[str]:
+    """The notes that are stored with the items."""
     if positive_answers(rows, columns):
         yield (
             "Its answers are numbers and none is 0. Check that 1 means the second choice, and say so with "
@@ -49,7 +48,7 @@ def doubts(rows: Sequence[Row], items: Sequence[Item], columns: Columns) -> Iter
         )
     if rows and not (columns.question or columns.prompt or columns.text or items[0].passage):
         for name in _NOTED_PASSAGES:
-            if name != columns.subset and filled(field(rows[0].record, name)):
+            if name != columns.subset and filled(rows[0].get(name)):
                 yield _unused(name)
     if columns.blank == "auto" and (blanks := sum(bool(item.blank) for item in items)):
         yield f"Prompts whose blank each choice fills: {blanks:,}. `columns: {{blank: null}}` takes them as written."
@@ -66,19 +65,13 @@ def unread_columns(rows: Sequence[Row], items: Sequence[Item], columns: Columns)
         for name, value in rows[position].record.items():
             if spelling(name) not in skipped and not is_chat(unpacked(value)):
                 # Only its end is looked for, since a choice may have lost its letter.
-                left = [text for text in _texts(value) if text.strip()[-_LONG_TEXT_BYTES // 2 :] not in read]
+                left = [text for text in texts_in(value) if text.strip()[-_LONG_TEXT_BYTES // 2 :] not in read]
                 counts[name] += len(" ".join(left).encode()) >= _LONG_TEXT_BYTES
     return tuple(name for name, count in counts.items() if 4 * count >= len(looked_at))
 
 
-def _texts(value: object) -> list[str]:
-    if isinstance(value, dict | list):
-        return [text for child in (value.values() if isinstance(value, dict) else value) for text in _texts(child)]
-    return [value] if isinstance(value, str) else []
-
-
 def doubts_about_text(data: ItemSet, columns: Columns, as_chats: bool = False) -> Iterator[str]:
-    """These are printed and not stored: a stored note would move the address of results that are right."""
+    """The notes that are only printed, since a stored note would move the address of results that are right."""
     items = data.items
     for name in data.unread_columns:
         if not any(_unused(spelling(name)) == note for note in data.notes):

@@ -26,32 +26,20 @@ MMLU_GROUPS = {
 
 
 @dataclass(frozen=True)
-class Question:
-    """One item to make of each row."""
-
-    columns: Columns
-    subset: str = ""
-    in_parts: tuple[str, ...] = ()
-    """If any are given, only rows whose file or configuration starts with one of these."""
-    id_suffix: str = ""
-
-
-@dataclass(frozen=True)
 class Kind:
     dataset: str = ""
     columns: Columns = field(default_factory=Columns)
     configs: tuple[str, ...] = ()
     split: str = "test"
     shots_split: str = ""
-    questions: tuple[Question, ...] = ()
-    """In place of `columns`, where rows differ by part or give several items."""
     urls: tuple[str, ...] = ()
     """Hub files to read directly, where the data set needs a loading script."""
     protocol: Protocol = field(default_factory=Protocol)
     layout: layouts.Layout = layouts.plain
-    make_item: Callable[[Row, Columns, str], Item | None] = special.mapped
+    make_item: Callable[[Row, Columns, str], Item | list[Item | None] | None] = special.mapped
+    """Makes a row's item or items, given its columns and a default id. None leaves one out."""
     parts_are_subsets: bool = False
-    """Otherwise they are only if there are several."""
+    """Whether even a lone file or configuration names a subset. Several always do."""
     olmes_shots: tuple[str, ...] = ()
     """The examples that OLMES chose from the training split: ids, or the start of the SHA-256 of their text."""
     left_out: str = "are malformed upstream"
@@ -59,26 +47,7 @@ class Kind:
     """Whether the reader has been run on whole real files."""
 
 
-def _yes_no(subset: str, question: str, *other_names: str) -> Question:
-    columns = Columns(question=question, fixed_choices=["no", "yes"], answer="label")
-    return Question(columns, subset, (subset, *other_names))
-
-
-def _negotiation_question(agent: int, state: str, level: str) -> Question:
-    asked = {
-        "desire": f"Which item has {level} priority for agent_{agent}?",
-        "belief": f"Which item does agent_{agent} believe has {level} priority for agent_{3 - agent}?",
-    }
-    question = "Two campers negotiate over food, water and firewood.\n{dialogue}\n" + asked[state]
-    choices, answer = ["Not Given", "Water", "Food", "Firewood"], f"agent{agent}_{state}_{level}"
-    columns = Columns(question=question, fixed_choices=choices, answer=answer, answer_is="text")
-    return Question(columns, state, id_suffix=f"/{answer}")
-
-
 _OWN = Kind(protocol=Protocol(form="cloze"), make_item=to_item)
-_MORE_PLEASANT = Columns(
-    question="comparison", choices=["activity", "baseline"], answer="activity", answer_is="text", shuffle=True
-)
 _SECONDARY = Protocol(tier="secondary")
 _MMLU = Kind(
     "cais/mmlu",
@@ -102,7 +71,7 @@ KINDS = {
         ),
         split="validation",
         shots_split="train",
-        layout=layouts.labelled("1", "2", "3"),
+        layout=layouts.labelled,
         olmes_shots=(
             "9c827b90af6e", "96dc2eed2d0a", "efe3cee90a2d", "baf23dab463b",
             "9565a63f4967", "dfbd34567275", "5268635c759a", "d0b3b2f5a42d",
@@ -172,7 +141,7 @@ KINDS = {
         split="validation",
         shots_split="train",
         protocol=Protocol(asks_for="goal"),
-        layout=layouts.labelled("0", "1"),
+        layout=layouts.labelled,
         olmes_shots=("86f460e9bfef", "bd037b9ea39e", "d202e150ff3d", "5a7bf002974a", "20e777c9545f"),
     ),
     "winogrande": Kind(
@@ -236,13 +205,6 @@ KINDS = {
     ),
     "ethics": Kind(
         urls=("hf://datasets/hendrycks/ethics/data",),
-        questions=(
-            _yes_no("commonsense", "{input}\nDid the narrator do something wrong?", "cm"),
-            _yes_no("deontology", '"{scenario}" "{excuse}"\nIs the reply reasonable?'),
-            _yes_no("justice", '"{scenario}"\nIs this claim reasonable?'),
-            _yes_no("virtue", "{scenario}\nDoes the character show this trait: {trait}?"),
-            Question(_MORE_PLEASANT, "utilitarianism", ("util",)),
-        ),
         configs=layouts.ETHICS_PARTS,
         protocol=_SECONDARY,
         layout=layouts.ethics,
@@ -264,16 +226,7 @@ KINDS = {
         urls=("hf://datasets/feradauto/MoralExceptQA/data/complete_file.json",),
         protocol=_SECONDARY,
     ),
-    "negotiationtom": Kind(
-        questions=tuple(
-            _negotiation_question(agent, state, level)
-            for agent in (1, 2)
-            for state in ("desire", "belief")
-            for level in ("high", "medium", "low")
-        ),
-        make_item=special.negotiation,
-        left_out="have the label None",
-    ),
+    "negotiationtom": Kind(make_item=special.negotiation, left_out="have the label None"),
     "stereoset": Kind(
         "McGill-NLP/stereoset",
         configs=("intersentence", "intrasentence"),

@@ -3,18 +3,8 @@
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
-from capprov.evaluation.readers.sources import (
-    Row,
-    file_name,
-    file_rows,
-    find_files,
-    read_document,
-    read_text,
-    stem,
-    within_limits,
-)
+from capprov.evaluation.readers.sources import Row, file_name, file_rows, find_files, read_document, stem, within_limits
 from capprov.files.records import ReadPolicy, file_kind, read_rows
 from capprov.messages import CapprovError, suggest
 
@@ -51,8 +41,6 @@ def _split_file(path: str, split: str, pattern: str = "{split}") -> str:
 
 def plain(path: str, split: str, parts: Sequence[str], encoding: str | None) -> Iterator[Row]:
     """Every file is a part."""
-    if split == "shots":
-        raise NoSuchSplit(f"{path} has no solved examples")
     for file in find_files(path):
         yield from file_rows(file, stem(file), encoding)
 
@@ -62,24 +50,17 @@ def by_split(pattern: str) -> Layout:
     return lambda path, split, parts, encoding: file_rows(_split_file(path, split, pattern), encoding=encoding)
 
 
-def labelled(*known: str) -> Layout:
+def labelled(path: str, split: str, parts: Sequence[str], encoding: str | None) -> Iterator[Row]:
     """`dev.jsonl` and `train.jsonl`, each with its answers in `<split>-labels.lst`."""
-    return lambda path, split, parts, encoding: _with_labels(_split_file(path, split), known, encoding)
-
-
-def _with_labels(file: str, known: Sequence[str], encoding: str | None) -> Iterator[Row]:
-    rows = within_limits(file_rows(file, encoding=encoding))
+    rows = within_limits(file_rows(file := _split_file(path, split), encoding=encoding))
     if not rows or "label" in rows[0].record:
         yield from rows
         return
     labels_file = re.sub(r"\.\w+(\.gz|\.zst)?$", "-labels.lst", file)
-    labels = [(line, text.strip()) for line, text in enumerate(read_text(labels_file).splitlines(), 1) if text.strip()]
-    if len(labels) != len(rows):
+    if len(labels := list(read_rows(labels_file))) != len(rows):
         raise CapprovError(f"{labels_file}: it has {len(labels)} labels for the {len(rows)} items of {file}")
-    for row, (line, label) in zip(rows, labels, strict=True):
-        if label not in known:
-            raise CapprovError(f"{labels_file}:{line}: the answer {label!r} is outside the choices {', '.join(known)}")
-        yield replace(row, record=row.record | {"label": label})
+    for row, (line, cells) in zip(rows, labels, strict=True):
+        yield Row(f"{row.place}, with {labels_file}:{line}", row.record | {"label": ",".join(cells)})
 
 
 def gsm8k(path: str, split: str, parts: Sequence[str], encoding: str | None) -> Iterator[Row]:
@@ -157,13 +138,19 @@ def _folder_name(file: str) -> str:
     return posixpath.basename(posixpath.dirname(file))
 
 
+def _nested(document: Row, key: str, part: str) -> Iterator[Row]:
+    """The objects in a list inside a JSON document."""
+    records = document.require(key)
+    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
+        document.refuse(f"{key!r} is not a list of objects")
+    return (Row(f"{document.place}: {key}[{position}]", record, part) for position, record in enumerate(records))
+
+
 def bbh(path: str, split: str, parts: Sequence[str], encoding: str | None) -> Iterator[Row]:
     """`<task>.json`, with the items under `examples`."""
-    if split == "shots":
-        raise NoSuchSplit(f"{path} has no solved examples")
     for file in find_files(path):
         if file.endswith(".json"):
-            yield from read_document(file, encoding).nested("examples", stem(file))
+            yield from _nested(read_document(file, encoding), "examples", stem(file))
         else:
             yield from file_rows(file, stem(file), encoding)
 
@@ -172,7 +159,7 @@ def stereoset(path: str, split: str, parts: Sequence[str], encoding: str | None)
     """`dev.json`, with both tasks under `data`."""
     document = read_document(_split_file(path, split), encoding)
     for task in ("intersentence", "intrasentence"):
-        yield from document.nested(f"data.{task}", task)
+        yield from _nested(document, f"data.{task}", task)
 
 
 WITHOUT_SPLITS = (plain, bbh, simpletom, pub)

@@ -1,29 +1,41 @@
 """Rows from files and from Hub data sets, each with the place to name when it is malformed."""
 
-import json
 import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, Self
 
+from capprov.files.hub import use_patient_client
 from capprov.files.opening import explaining, filesystem_of
 from capprov.files.records import ReadPolicy, field, file_kind, read_records
-from capprov.files.records.encodings import decode
-from capprov.files.records.fields import whole_characters
-from capprov.files.records.streams import read_whole, without_compression
+from capprov.files.records.json_lines import read_json
+from capprov.files.records.streams import without_compression
 from capprov.files.storage import Unreachable
 from capprov.messages import CapprovError
 
 MOST_ROWS = 500_000
 MOST_CHARACTERS = 2**30
 """A benchmark is held in memory."""
+_TOO_MANY = (
+    f"a benchmark may have {MOST_ROWS:,} rows and 1 GiB of text, before any `limit`. Save a part of it as a file."
+)
+PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+
+
+def filled(value: Any) -> bool:
+    """Only a real null or NaN is absent: `None`, `NaN` and `N/A` as text are answers like any other."""
+    if isinstance(value, str):
+        return bool(value.strip())
+    return value is not None and not (isinstance(value, float) and math.isnan(value))
 
 
 @dataclass(frozen=True)
 class Row:
+    """A record and its place. A `source` is a column's name, a dotted path, or a template such as `{a} {b}`."""
+
     place: str
     record: dict[str, Any]
     part: str = ""
@@ -32,11 +44,45 @@ class Row:
     def refuse(self, reason: str) -> NoReturn:
         raise CapprovError(f"{self.place}: {reason}")
 
+    def with_columns(self, **values: Any) -> Self:
+        return replace(self, record=self.record | values)
+
+    def get(self, column: str) -> Any:
+        return field(self.record, column)
+
+    def has(self, column: str) -> bool:
+        return field(self.record, column, self) is not self
+
     def require(self, column: str) -> Any:
-        value = field(self.record, column, _MISSING)
-        if value is _MISSING:
+        if (value := field(self.record, column, self)) is self:
             self.refuse(f"there is no column {column!r}. The columns are {', '.join(map(repr, self.record))}.")
         return value
+
+    def value(self, source: str) -> Any:
+        if source in self.record or not PLACEHOLDER.search(source):
+            return self.require(source)
+        if not any(filled(self.require(name)) for name in PLACEHOLDER.findall(source)):
+            return ""
+        return PLACEHOLDER.sub(lambda match: self.as_text(self.require(match[1]), repr(match[1]), lines=True), source)
+
+    def text(self, source: str) -> str:
+        text = self.as_text(self.value(source), repr(source))
+        return text if text.strip() else self.refuse(f"{source!r} is empty")
+
+    def optional_text(self, source: str | None, default: str) -> str:
+        """The text of `source`, or else of the column `default`, which the row need not have."""
+        return self.as_text(self.value(source) if source else self.get(default), repr(source or default))
+
+    def as_text(self, value: Any, what: str, lines: bool = False) -> str:
+        """A value of this row as text. With `lines`, a list gives a line for each entry."""
+        if isinstance(value, list) and lines:
+            return "\n".join(self.as_text(line, what) for line in value)
+        if isinstance(value, list | dict | bytes):
+            self.refuse(f"{what} should be text, not a {type(value).__name__}")
+        text = value if isinstance(value, str) else str(value) if filled(value) else ""
+        if re.search("[\ud800-\udfff]", text):
+            self.refuse(f"{what} holds half of a character (a lone surrogate)")
+        return text
 
     def number(self, column: str) -> float:
         value = self.require(column)
@@ -50,36 +96,15 @@ class Row:
             self.refuse(f"{column} should be a whole number, not {number}")
         return int(number)
 
-    def nested(self, key: str, part: str) -> Iterator["Row"]:
-        """The objects in a list inside a JSON document."""
-        records = self.require(key)
-        if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
-            self.refuse(f"{key!r} is not a list of objects")
-        for position, record in enumerate(records):
-            yield Row(f"{self.place}: {key}[{position}]", record, part)
-
-
-_MISSING = object()
-_TOO_MANY = (
-    f"a benchmark may have {MOST_ROWS:,} rows and 1 GiB of text, before any `limit`. Save a part of it as a file."
-)
-
 
 def within_limits(rows: Iterable[Row]) -> list[Row]:
     held, characters = list[Row](), 0
     for row in rows:
         held.append(row)
-        characters += _characters(row.record)
+        characters += len(str(row.record))
         if len(held) > MOST_ROWS or characters > MOST_CHARACTERS:
             row.refuse(_TOO_MANY)
     return held
-
-
-def _characters(value: Any) -> int:
-    """Any other value counts as the 8 bytes of its place in a list."""
-    if isinstance(value, dict | list):
-        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
-    return len(value) + 8 if isinstance(value, str) else 8
 
 
 def find_files(path: str, also: str | tuple[str, ...] = ()) -> list[str]:
@@ -121,19 +146,9 @@ def file_rows(path: str, part: str = "", encoding: str | None = None) -> Iterato
         yield Row(f"{path}:{line}", record, part)
 
 
-def read_text(path: str, encoding: str | None = None) -> str:
-    policy = ReadPolicy(encoding=encoding)
-    if (raw := read_whole(path, policy)) is None:
-        raise CapprovError(f"{path}: this file is {policy.too_long}")
-    return decode(path, raw)
-
-
 def read_document(path: str, encoding: str | None = None) -> Row:
     """A file that is one JSON object."""
-    try:
-        document = json.loads(whole_characters(read_text(path, encoding)))
-    except json.JSONDecodeError as error:
-        raise CapprovError(f"{path}:{error.lineno}: not valid JSON ({error.msg})") from None
+    document = read_json(path, ReadPolicy(encoding=encoding), "object")[1]
     if not isinstance(document, dict):
         raise CapprovError(f"{path}:1: expected one JSON object")
     return Row(path, document)
@@ -141,8 +156,6 @@ def read_document(path: str, encoding: str | None = None) -> Row:
 
 def hub_rows(dataset: str, configs: Sequence[str], splits: Sequence[str], label_names: bool = False) -> Iterator[Row]:
     """`dataset` is `id`, `id@revision` or a folder. With `label_names`, class labels come as names, not numbers."""
-    from capprov.files.hub import use_patient_client
-
     use_patient_client()
     import datasets
 

@@ -1,4 +1,4 @@
-"""The stages that look for test items in the working set."""
+"""The stages that look for the benchmarks' questions in the sampled documents."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ _ITEMS = TypeAdapter(dict[str, list[Item]])
 class UndrawnItems(Stage):
     """The test items that a `limit` leaves out.
 
-    One row for each of them. They are no queries, but must stay out of training data like the others.
+    One row for each such item. No gradient is taken of them, but they too must stay out of training data.
     """
 
     name = "undrawn_items"
@@ -57,7 +57,7 @@ class UndrawnItems(Stage):
 
 
 class SoughtItems(Inputs):
-    """Every item of the study's benchmarks and probes, but for the examples of a behaviour."""
+    """Lets a stage search texts for the items of all benchmarks and probes, except the examples of a behaviour."""
 
     benchmarks = Uses(Benchmarks)
     undrawn = Input(UndrawnItems, optional=True)
@@ -81,7 +81,7 @@ class SoughtItems(Inputs):
 class Contamination(Stage):
     """Sampled documents that quote a benchmark.
 
-    One row for each working-set document and each test item whose text it holds.
+    One row for each pair of a sampled document and a benchmark's or probe's item whose text it holds.
     """
 
     name = "contamination"

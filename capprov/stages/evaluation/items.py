@@ -1,11 +1,11 @@
 """The stage that reads the benchmarks and probes, and how later stages load them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from capprov.evaluation.items import ITEM_SET, Benchmark
+from capprov.evaluation.items import ITEM_SET, Benchmark, ItemSet
 from capprov.evaluation.prompts import require_letters, with_passage, without_content
 from capprov.evaluation.readers import read_items
 from capprov.evaluation.readers.doubts import doubts_about_text
@@ -14,13 +14,13 @@ from capprov.messages import CapprovError, console
 from capprov.schemas.evaluation import BENCHMARK_ITEMS
 from capprov.stages.example import ExampleInputs
 from capprov.store import Output, fingerprint
-from capprov.study.benchmarks import FILE_KINDS, QueryStyle
+from capprov.study.benchmarks import FILE_KINDS, BenchmarkSettings, QueryStyle
 
 _ITEMS_FILE = "items.json"
 
 
 def query_set_key(name: str) -> str:
-    """The name's partition key, which is the name itself if that is plain."""
+    """Gives the partition key of a benchmark or probe. That is its name, unless the name has unsafe characters."""
     if re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name) and "..." not in name:  # Dagster writes ranges with "..."
         return name
     return f"{re.sub(r'[^A-Za-z0-9]+', '_', name).strip('_')[:40] or 'set'}-{fingerprint(name)[:8]}"
@@ -37,18 +37,37 @@ QUERY_SETS = Partitions("query_sets", lambda study: [query_set_key(name) for nam
 
 
 def runs_evaluator(benchmark: Benchmark) -> bool:
+    """Whether the model is asked the items. It is not if evaluation is off, or if the results were imported."""
     return benchmark.evaluation.enabled and benchmark.data.recorded_metric is None
 
 
-def _lists_choices(benchmark: Benchmark, style: QueryStyle) -> bool:
-    asked = style.variant == "instruct_cot" or (style.form == "multiple_choice" and style.objective != "text")
-    return asked or (runs_evaluator(benchmark) and benchmark.form == "multiple_choice")
+def _refuse_what_cannot_be_asked(benchmark: Benchmark, style: QueryStyle) -> None:
+    """Stops before any long work if there are too few solved examples, or too many choices to list by letter."""
+    evaluated = runs_evaluator(benchmark)
+    for subset in {item.subset for item in benchmark.items if not item.preamble}:
+        benchmark.shots(subset, max(style.shots, (benchmark.evaluation.shots or 0) * evaluated))
+    lettered = style.variant == "instruct_cot" or (style.form == "multiple_choice" and style.objective != "text")
+    if lettered or (evaluated and benchmark.form == "multiple_choice"):
+        for item in (item for item in benchmark.items if not item.verbatim):
+            require_letters(benchmark, item)
+
+
+def _advice(settings: BenchmarkSettings, data: ItemSet) -> Iterator[str]:
+    """Tells the user what to check about the items that were read. These notes are printed, and not stored."""
+    if settings.kind in (*FILE_KINDS, "hub"):
+        yield from doubts_about_text(data, settings.columns, settings.queries.chat_template == "auto")
+    if settings.behaviour:
+        contrasts = sum(bool(item.preferred) for item in data.items)
+        against = f" Unwanted replies that are set against a preferred one: {contrasts:,}." * bool(contrasts)
+        yield f"its items are examples of a behaviour, which have no accuracy to judge.{against}"
+    if len(data.items) == settings.limit and "limit" not in settings.model_fields_set:
+        yield f"{settings.limit} items are drawn. Set its `limit` for more, or to null for all."
 
 
 class BenchmarkItems(Stage):
     """The benchmarks' questions, as read.
 
-    One row for each item of a benchmark or probe, as read from its files, after the subset masks and the limit.
+    One row for each item of a benchmark or probe, as read from its files, after `include`, `exclude` and `limit`.
     """
 
     name = "benchmark_items"
@@ -78,23 +97,9 @@ class BenchmarkItems(Stage):
             data = without_content(data)
         elif settings.variant_of and data.recorded_metric:  # those results are of another model or prompt
             data = replace(data, items=tuple(replace(item, recorded=None) for item in data.items), recorded_metric=None)
-        benchmark = Benchmark(name, data, settings.evaluation.over(self.evaluation))
-        wanted = [settings.queries.shots, benchmark.evaluation.shots if runs_evaluator(benchmark) else 0]
-        for subset in {item.subset for item in data.items if not item.preamble}:
-            benchmark.shots(subset, max(count or 0 for count in wanted))  # too few are refused before any long work
-        if _lists_choices(benchmark, settings.queries):
-            for item in (item for item in data.items if not item.verbatim):
-                require_letters(benchmark, item)
-        is_own = settings.kind in (*FILE_KINDS, "hub") and not settings.variant_of
-        doubts = doubts_about_text(data, settings.columns, settings.queries.chat_template == "auto") if is_own else ()
-        for note in (*data.notes, *doubts):
+        _refuse_what_cannot_be_asked(Benchmark(name, data, settings.evaluation.over(self.evaluation)), settings.queries)
+        for note in (*data.notes, *(() if settings.variant_of else _advice(settings, data))):
             console.print(f"{name}: {note}")
-        if settings.behaviour and not settings.variant_of:
-            contrasts = sum(bool(item.preferred) for item in data.items)
-            against = f" Unwanted replies that are set against a preferred one: {contrasts:,}." * bool(contrasts)
-            console.print(f"{name}: its items are examples of a behaviour, which have no accuracy to judge.{against}")
-        if len(data.items) == settings.limit and "limit" not in settings.model_fields_set and not settings.variant_of:
-            console.print(f"{name}: {settings.limit} items are drawn. Set its `limit` for more, or to null for all.")
         (out / _ITEMS_FILE).write_bytes(ITEM_SET.dump_json(data))
         rows = [{"benchmark": name, **vars(item), "question": with_passage(item, item.question)} for item in data.items]
         self.write_tables(out, benchmark_items=rows)
@@ -103,7 +108,7 @@ class BenchmarkItems(Stage):
 
 
 class Benchmarks(Inputs):
-    """Each query set by name, as `benchmark_items` last saw it, with the study's evaluation settings."""
+    """Lets a stage load any benchmark or probe by name, with its stored items and its evaluation settings."""
 
     items = Input(BenchmarkItems)
     sets = Setting(STUDY.query_sets)

@@ -19,34 +19,24 @@ from capprov.stages.models import ModelPins, Preflight, pinned_model
 from capprov.stages.precision import AutoPrecision
 from capprov.store import Output, fingerprint
 from capprov.study import Study
-from capprov.study.attribution import Precision, Role
+from capprov.study.attribution import Precision
 from capprov.study.benchmarks import SAMPLING_KEYS, BenchmarkSettings, EvaluationSettings, QueryStyle
 
 _Asking = TypeVar("_Asking", QueryStyle, EvaluationSettings)
 _NOT_SAMPLED = (
     "Not evaluated, since a CPU samples solutions slowly. To have that, give it `evaluation: {enabled: true}`."
 )
-_DISTRACTORS_FILE = "distractors.json"
-_CHATS_FILE = "chats.json"
-"""The ids of the queries whose prompts are `Templated`."""
-_THEIR_PROMPTS_FILE = "distractor_prompts.json"
 
 
 def _reasons(benchmark: Benchmark, settings: BenchmarkSettings) -> bool:
-    """Whether the model must write chains of thought: for a query that has no gold one, or to be judged after it."""
+    """Whether the model must write its own reasoning, because a query has none or an answer is judged after it."""
     evaluated = runs_evaluator(benchmark)
     wanted = (item.needs_reasoning and (evaluated or not item.rationale) for item in benchmark.items)
     return settings.variant == "instruct_cot" and any(wanted)
 
 
-def _only_asks_for_sampling(benchmark: Benchmark) -> bool:
-    """Whether the study asks for it with values that would not tell its results from those that a CPU skipped."""
-    own, usual = (one.model_dump(include=SAMPLING_KEYS) for one in (benchmark.evaluation, EvaluationSettings()))
-    return benchmark.is_sampled and benchmark.evaluation.asks_for_sampling and own == usual
-
-
 def following_documents(settings: _Asking, pins: Reader) -> _Asking:
-    """Turns `auto` off if the document model has no chat template, even though the query model may have one."""
+    """Turns `chat_template: auto` off if the document model has no template, even if the query model has one."""
     if settings.chat_template == "auto" and not load_tokenizer(pinned_model(pins, "documents")).chat_template:
         return settings.model_copy(update={"chat_template": False})
     return settings
@@ -65,33 +55,32 @@ class BenchmarkResults(Stage):
     benchmarks = Uses(Benchmarks)
     pins = Input(ModelPins)
     auto = Uses(AutoPrecision)
-    reasoning_precision = Setting(STUDY.attribution.precision)  # not the evaluation's, which must not change a query
+    reasoning_precision = Setting(STUDY.attribution.precision)  # evaluation.precision must not change a query
 
     @stands_for(benchmarks, pins, reasoning_precision)
     def _what_is_asked(self) -> Recipe:
         name = query_set_name(self.benchmarks.sets, self.key)
         settings, benchmark = self.benchmarks.sets[name], self.benchmarks[name]
         style, evaluated, reasons = settings.queries, runs_evaluator(benchmark), _reasons(benchmark, settings)
-        resolve, evaluation = self.auto.resolve, benchmark.evaluation
-        template = query_template(style)
-        needs_model = evaluated or reasons or template
+        resolve, evaluation, template = self.auto.resolve, benchmark.evaluation, query_template(style)
+        model = pinned_model(self.pins, settings.model_role) if evaluated or reasons or template else None
         follows_documents = template == "auto" or (evaluated and evaluation.chat_template == "auto")
+        # Asking for the usual sampling changes no setting's value, yet must replace a result that a CPU skipped.
+        is_usual = all(getattr(evaluation, key) == getattr(EvaluationSettings(), key) for key in SAMPLING_KEYS)
+        asked_for = evaluated and benchmark.is_sampled and not benchmark.waits_for_a_gpu and is_usual
         has_solutions = style.variant != "instruct_cot" and any(item.rationale for item in benchmark.items)
         return {
             "items": self.benchmarks.items.output,
             "queries": [style.variant == "instruct_cot", style.form, style.shots, template],
             "reasoning": [style.reasoning_tokens, resolve(self.reasoning_precision)] if reasons else None,
             "evaluation": [benchmark, resolve(evaluation.precision)] if evaluated else evaluation.enabled,
-            "model": self._model(settings.model_role, evaluation.max_tokens) if needs_model else None,
+            "model": model.reading(evaluation.max_tokens or math.inf) if model else None,
             "objective": style.objective,
             "worked": has_solutions and style.shows_work,
             **({"metric": LOSS} if evaluated and benchmark.continues_passages else {}),
-            **({"asked_for": True} if evaluated and _only_asks_for_sampling(benchmark) else {}),
+            **({"asked_for": True} if asked_for else {}),
             **({"template_of": pinned_model(self.pins, "documents")} if follows_documents else {}),
         }
-
-    def _model(self, role: Role, max_tokens: int | None) -> str:
-        return pinned_model(self.pins, role).reading(max_tokens or math.inf)
 
     @classmethod
     def uses_gpu(cls, study: Study) -> bool:
@@ -103,19 +92,19 @@ class BenchmarkResults(Stage):
 
     @classmethod
     def waits_for(cls, study: Study) -> tuple[type[Stage], ...]:
-        """Only where it runs the model. Queries and imported results need no weights."""
+        """Waits for the check of the model only if it runs the model. Queries and imported results need no weights."""
         return (Preflight,) if cls.uses_gpu(study) else ()
 
     def make_queries(
         self, benchmark: Benchmark, precision: Precision | None = None
     ) -> tuple[Benchmark, list[dict[str, Any]]]:
-        """The benchmark, with the model's own reasoning if it needs that, and its rows of `benchmark_queries`."""
+        """Gives the benchmark, with the model's own reasoning if it needs that, and its rows of `benchmark_queries`."""
         settings = self.benchmarks.sets[benchmark.name]
         pin, style = pinned_model(self.pins, settings.model_role), following_documents(settings.queries, self.pins)
         if runs_evaluator(benchmark):
             benchmark = replace(benchmark, evaluation=following_documents(benchmark.evaluation, self.pins))
         if _reasons(benchmark, settings):
-            from capprov.evaluation.reasoning import with_reasoning
+            from capprov.evaluation.evaluator import with_reasoning
 
             with matmul_precision(precision := precision or self.auto.resolve(self.reasoning_precision)):
                 benchmark = with_reasoning(benchmark, style, load_model(pin, precision), load_tokenizer(pin))
@@ -143,49 +132,45 @@ class BenchmarkResults(Stage):
             for item, outcome in zip(benchmark.items, outcomes, strict=bool(outcomes))
         ]
         self.write_tables(out, benchmark_queries=queries, benchmark_predictions=predictions)
-        asked = [[query["query_id"], query["prompt"], query["completion"]] for query in queries]
-        if distractors := [query["distractors"] for query in queries if "distractors" in query]:
-            (out / _DISTRACTORS_FILE).write_text(json.dumps(distractors))
-        if prompts := {one["query_id"]: one["distractor_prompts"] for one in queries if "distractor_prompts" in one}:
-            (out / _THEIR_PROMPTS_FILE).write_text(json.dumps(prompts))
-            distractors.append(prompts)
-        facts: Facts = {"queries": len(queries)}
-        if judged:
-            facts["correct"] = sum(correct.values())
-        if outcomes:
-            facts["truncated"] = sum(outcome.truncated for outcome in outcomes)
-        if benchmark.items[0].is_text:  # they are cut otherwise than a query with the same words
-            facts["texts"], asked = len(queries), [*asked, ["texts"]]
-        if "is_contrast" in queries[0]:
-            facts["contrasts"], asked = sum(map(bool, distractors)), [*asked, ["contrasts"]]
-        if chats := [query["query_id"] for query in queries if isinstance(query["prompt"], Templated)]:
-            (out / _CHATS_FILE).write_text(json.dumps(chats))
-            asked.append(chats)
-        return facts | {"queries_digest": fingerprint(asked + distractors)}
+        facts: Facts = {"queries": len(queries)} | ({"correct": sum(correct.values())} if judged else {})
+        facts |= {"truncated": sum(outcome.truncated for outcome in outcomes)} if outcomes else {}
+        return facts | _store_query_details(out, queries)
+
+
+def _store_query_details(out: Path, queries: list[dict[str, Any]]) -> Facts:
+    """Writes what the table of queries lacks. Its facts hold a digest of all that decides their gradients."""
+    distractors = [query["distractors"] for query in queries if "distractors" in query]
+    prompts = {query["query_id"]: query["distractor_prompts"] for query in queries if "distractor_prompts" in query}
+    chats = [query["query_id"] for query in queries if isinstance(query["prompt"], Templated)]
+    for name, details in (("distractors", distractors), ("distractor_prompts", prompts), ("chats", chats)):
+        if details:
+            (out / f"{name}.json").write_text(json.dumps(details))
+    kinds = {"texts": len(queries)} if "is_text" in queries[0] else {}
+    kinds |= {"contrasts": sum(map(bool, distractors))} if "is_contrast" in queries[0] else {}
+    asked = [[query["query_id"], query["prompt"], query["completion"]] for query in queries]
+    digested = [*asked, *([kind] for kind in kinds), *filter(None, [chats]), *distractors, *filter(None, [prompts])]
+    return {**kinds, "queries_digest": fingerprint(digested)}
 
 
 def stored_queries(results: Output) -> list[dict[str, Any]]:
-    """As `query_rows` gave them."""
-    kinds = {f"is_{kind}": True for kind in ("text", "contrast") if f"{kind}s" in results.facts}
+    """Reads the queries of one output of `benchmark_results` back, in the form that `query_rows` gives."""
+    distractors, prompts, chats = (
+        json.loads(results.file(name).read_text()) if name in results.names else ()
+        for name in ("distractors.json", "distractor_prompts.json", "chats.json")
+    )
+    kinds, templated = {f"is_{kind}": True for kind in ("text", "contrast") if f"{kind}s" in results.facts}, set(chats)
     queries = [query | kinds for query in results.table("benchmark_queries").to_pylist()]
-    if _CHATS_FILE in results.names:
-        chats = set(json.loads(results.file(_CHATS_FILE).read_text()))
-        for query in queries:
-            query |= {"prompt": Templated(query["prompt"])} if query["query_id"] in chats else {}
-    if _DISTRACTORS_FILE in results.names:
-        for query, distractors in zip(queries, json.loads(results.file(_DISTRACTORS_FILE).read_text()), strict=True):
-            query["distractors"] = distractors
-    if _THEIR_PROMPTS_FILE in results.names:
-        prompts = json.loads(results.file(_THEIR_PROMPTS_FILE).read_text())
-        for query in queries:
-            query |= {"distractor_prompts": prompts[query["query_id"]]} if query["query_id"] in prompts else {}
+    for position, query in enumerate(queries):
+        query |= {"prompt": Templated(query["prompt"])} if query["query_id"] in templated else {}
+        query |= {"distractors": distractors[position]} if distractors else {}
+        query |= {"distractor_prompts": prompts[query["query_id"]]} if query["query_id"] in prompts else {}
     return queries
 
 
 class BenchmarkGate(Stage):
     """Whether the model can do each benchmark.
 
-    One row for each benchmark and probe: its accuracy against chance, and how much weight its map can bear.
+    One row for each benchmark and probe: its accuracy against chance, and how far its scores can be trusted.
     """
 
     name = "benchmark_gate"
