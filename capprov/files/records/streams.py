@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from io import BufferedReader
 from typing import IO, NoReturn
 
 import numpy as np
@@ -34,16 +35,16 @@ def without_compression(name: str) -> str:
     return _SUFFIX.sub("", name)
 
 
-def codec_of(path: str, file: IO[bytes]) -> str | None:
-    head = file.read(32)
-    file.seek(0)
+def codec_of(path: str, file: BufferedReader) -> str | None:
+    """The compression that the file's first bytes show, whatever its name says."""
+    head = file.peek(32)
     for magic, what in _UNREADABLE.items():
         if head.startswith(magic):
             raise CapprovError(f"{path}: this file is {what}.")
     return next((name for magic, name in _MAGIC.items() if head.startswith(magic)), None)
 
 
-def decompressed(path: str, file: IO[bytes]) -> IO[bytes]:
+def decompressed(path: str, file: BufferedReader) -> IO[bytes]:
     """The file through a decoder that reads every frame, refuses a cut-off one and inflates no more than is asked.
 
     fsspec's own decoders end a cut-off zstd frame in silence, and read only the first file of a zip archive.
