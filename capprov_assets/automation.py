@@ -1,13 +1,14 @@
-"""The schedule that re-aggregates, and the sensors that notice changes and look after a cluster's pods."""
+"""The schedule that re-aggregates, and the sensor that notices changes to the study and its inputs."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import dagster as dg
 
-from capprov import CapprovError
+from capprov.graph.graph import Graph
+from capprov.graph.planner import Planner, Step
+from capprov.messages import CapprovError, NotBuilt
 from capprov.operations.inputs import inputs_stamp
-from capprov.operations.reaggregation import frozen_stages, reason_to_skip
+from capprov.stages.attribution.documents import ShardScores
 from capprov.store import fingerprint
 from capprov.study.operations import ScheduleSettings
 from capprov_assets.records import UNREADABLE, UP_TO_DATE, changed_sources
@@ -44,13 +45,37 @@ def build_sensor(refresh: dg.JobDefinition, assets: Sequence[str]) -> dg.SensorD
     return study_changes
 
 
-@dg.sensor(minimum_interval_seconds=15, default_status=dg.DefaultSensorStatus.RUNNING)
-def housekeeping(context: dg.SensorEvaluationContext) -> dg.SkipReason:
-    """Removes the pods of runs that are over, and tells each run why a pod of its own waits or has died."""
-    from capprov_resources.scheduling import tend_step_jobs
+def frozen_stages(graph: Graph) -> set[str]:
+    """The stages that re-aggregation never builds: those on a GPU, those that scoring needs, and the observing ones.
 
-    context.update_cursor(json.dumps(tend_step_jobs(context.instance, json.loads(context.cursor or "{}"))))
-    return dg.SkipReason("It launches no run.")
+    A new look at a changed corpus would put every score out of date, with no way to renew them.
+    """
+    fixed = {name for name, stage in graph.stages.items() if stage.observes or stage.uses_gpu(graph.study)}
+    scoring = graph.order(ShardScores.name) if graph.study.model else graph.order()
+    return fixed | {name for name in scoring if ShardScores.partitions not in graph.stage(name).limits}
+
+
+def reason_to_skip(graph: Graph, frozen: Collection[str]) -> str | None:
+    """Why the schedule launches no run, or None if a run that leaves the `frozen` stages alone would build something.
+
+    What has failed with the same settings and inputs does not count, since it would fail at every tick.
+    """
+    planner, problems = Planner(graph), list[str]()
+    for name in graph.order():
+        step = Step(obstacle=planner.obstacle(name) or planner.unusable(name)) if name in frozen else planner.step(name)
+        if obstacle := step.obstacle:
+            planner.block(name, obstacle)
+            problems.append(f"{obstacle.stage} is not complete." if isinstance(obstacle, NotBuilt) else str(obstacle))
+        for key in (key for key in step.todo if key not in step.stored):
+            if cause := graph.failure(name, key):
+                problems.append(f"{name} failed: {cause}")
+                if not graph.stage(name).partial:  # Dagster starts no partition of the stages after it
+                    planner.block(name, CapprovError(cause))
+            elif not (frozen and planner.unusable(ShardScores.name)):
+                return None
+    if problems:
+        return f"No input changed that can be used yet. {problems[0]} The job run_study builds what is missing."
+    return "No input changed since the matrices and the report were built."
 
 
 def build_schedule(settings: ScheduleSettings, jobs: Mapping[str, dg.JobDefinition]) -> dg.ScheduleDefinition:

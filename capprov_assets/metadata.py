@@ -23,7 +23,7 @@ _CELL_CHARACTERS = 80
 
 
 def column_metadata(stage: type[Stage]) -> dict[str, dg.TableSchema]:
-    """Of its first table. A stage with a page has none, since they would push its link and verdicts out of sight."""
+    """The columns of a stage's first table. A stage with a page shows none, since they would hide its verdicts."""
     if stage.pages or (schema := next(iter(stage.tables.values()), None)) is None:
         return {}
     notes = {field.name: (field.metadata or {}).get(b"description", b"").decode() for field in schema}
@@ -32,7 +32,7 @@ def column_metadata(stage: type[Stage]) -> dict[str, dg.TableSchema]:
 
 
 def asset_metadata(graph: Graph, asset: Asset, partitions: Collection[str]) -> dict[str, Any]:
-    """Of the asset's main stage, with the pictures of all its stages."""
+    """The counts, first rows and facts of the asset's main stage, with the pictures of all its stages."""
     keys = asset.keys(graph, asset.main, partitions)
     outputs, stage = [graph.output(asset.main, key) for key in keys], graph.stage(asset.main)
     metadata: dict[str, Any] = {"study": graph.study.name + (" (synthetic)" if graph.study.example else "")}

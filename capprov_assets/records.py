@@ -78,7 +78,7 @@ def unrecorded(
 
 
 def changed_sources(graph: Graph, instance: dg.DagsterInstance) -> list[tuple[Asset, str]]:
-    """Those that were last observed to differ from what the study was built from, each with that version."""
+    """The sources that were last observed to differ from what the study was built from, each with that version."""
     seen = [(one, _last_event(instance, one)[1].get(_VERSION)) for one in lay_out(graph).values() if one.is_source]
     return [(source, version) for source, version in seen if version and version != data_version(graph, source)]
 

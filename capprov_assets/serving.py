@@ -17,9 +17,8 @@ from capprov import CapprovError
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import console
 from capprov_assets.records import StudySurvey
-from capprov_resources import internals, pages
+from capprov_resources import deployed_study, internals, pages
 from capprov_resources.instance import instance_home, open_instance
-from capprov_resources.study import deployed_study
 
 _WORKSPACE = Path(__file__).with_name("workspace.yaml")
 _BEGUN = [dg.DagsterRunStatus[name] for name in ("NOT_STARTED", "STARTING", "STARTED", "CANCELING")]

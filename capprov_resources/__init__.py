@@ -1,4 +1,3 @@
 """Dagster resources, and what a deployment needs around them."""
 
-from capprov_resources.compute import ComputeResource
-from capprov_resources.study import StudyResource
+from capprov_resources.resources import ComputeResource, StudyResource, deployed_study

@@ -5,7 +5,7 @@ from typing import Any
 
 import dagster as dg
 
-from capprov.study.operations import ComputeSettings, GpuPodSettings, PodSettings, Toleration
+from capprov.study.operations import ComputeSettings, GpuPodSettings, PodSettings
 
 H100_LABELS = {
     # An autoscaler knows the first two of a pool that has no node yet. NVIDIA's label comes once a node runs.
@@ -42,9 +42,10 @@ def pod_config(settings: PodSettings) -> dict[str, Any]:
         "CAPPROV_CACHE_BYTES": str(settings.scratch_bytes // 2),
     }
     container: dict[str, Any] = {"env": [{"name": name, "value": value} for name, value in shares.items()]}
+    tolerations = [one.model_dump(exclude_none=True) for one in settings.tolerations]
     pod: dict[str, Any] = {
         "node_selector": settings.node_selector or {},
-        "tolerations": [_toleration(toleration) for toleration in settings.tolerations],
+        "tolerations": [{"operator": "Equal" if "value" in one else "Exists", **one} for one in tolerations],
         "automount_service_account_token": False,
     }
     if settings.service_account:
@@ -52,7 +53,9 @@ def pod_config(settings: PodSettings) -> dict[str, Any]:
     if isinstance(settings, GpuPodSettings):
         limits[settings.resource] = "1"
         if settings.node_selector is None:
-            pod["affinity"] = _any_of(H100_LABELS)
+            tests = ({"key": key, "operator": "In", "values": values} for key, values in H100_LABELS.items())
+            nodes = {"node_selector_terms": [{"match_expressions": [test]} for test in tests]}
+            pod["affinity"] = {"node_affinity": {"required_during_scheduling_ignored_during_execution": nodes}}
         if settings.runtime_class:
             pod["runtime_class_name"] = settings.runtime_class
         container["volume_mounts"] = [{"name": "shared-memory", "mount_path": "/dev/shm"}]
@@ -69,12 +72,3 @@ def pod_config(settings: PodSettings) -> dict[str, Any]:
         # Dagster retries, not Kubernetes, so that every try shows in the UI.
         "job_spec_config": {"active_deadline_seconds": settings.deadline_seconds, "backoff_limit": 0},
     }
-
-
-def _any_of(labels: dict[str, list[str]]) -> dict[str, Any]:
-    terms = [{"match_expressions": [{"key": key, "operator": "In", "values": labels[key]}]} for key in labels]
-    return {"node_affinity": {"required_during_scheduling_ignored_during_execution": {"node_selector_terms": terms}}}
-
-
-def _toleration(toleration: Toleration) -> dict[str, str]:
-    return {"operator": "Exists" if toleration.value is None else "Equal", **toleration.model_dump(exclude_none=True)}

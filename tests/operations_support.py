@@ -180,6 +180,10 @@ def failure_of(result):
     return event.step_failure_data.user_failure_data.description
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1

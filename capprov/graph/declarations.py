@@ -1,13 +1,12 @@
-"""How a stage says what it is made from. Its dependencies, its recipe and all that its build can read follow."""
+"""How a stage declares what it is made from. Its dependencies, its recipe and what it can read all follow from that."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator
-from typing import Any, Generic, Protocol, Self, TypeVar, cast, overload
+from typing import Any, Generic, Protocol, Self, TypeVar, cast, get_args, get_origin, overload
 
-from capprov.graph.keys import key_names, look_up
-from capprov.messages import WiringError
+from capprov.messages import WiringError, suggest
 from capprov.store import Output, Recipe, Store
 from capprov.study import Study
 from capprov.study.base import Settings
@@ -17,8 +16,53 @@ _Group = TypeVar("_Group", bound="Inputs")
 _Section = TypeVar("_Section", bound=Settings)
 
 
-class Addresses(Protocol):
-    """What declarations ask of the graph. `Graph` says what each method does."""
+class KeyPath:
+    """The name of a study key, written as `STUDY.sample.seed` so that mypy and the import both check its spelling."""
+
+    def __init__(self, section: type[Settings] | None, *names: str) -> None:
+        self._section, self._names = section, names
+
+    def __getattr__(self, name: str) -> KeyPath:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        fields = self._section.model_fields if self._section else {}
+        if name not in fields and not isinstance(getattr(self._section, name, None), property):
+            raise WiringError(f"a study has no key {'.'.join([*self._names, name])}. {suggest(name, fields)}")
+        annotation = fields[name].annotation if name in fields else None
+        kinds = () if get_origin(annotation) in (dict, list) else (annotation, *get_args(annotation))
+        sections = (kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Settings))
+        return KeyPath(next(sections, None), *self._names, name)
+
+    def _refuse_as_value(self, *_: Any) -> Any:
+        raise WiringError(f"STUDY.{'.'.join(self._names)} names a key. Declare it as a `Setting` to read its value.")
+
+    __bool__ = __eq__ = __format__ = __iter__ = __contains__ = _refuse_as_value
+
+
+STUDY = cast(Study, KeyPath(Study))
+
+
+def when_on(section: _Value | None) -> _Value:
+    """Tells mypy that a section which may be `null` is present whenever the stage that names it is on."""
+    return cast(_Value, section)
+
+
+def key_names(key: Any) -> tuple[str, ...]:
+    if not isinstance(key, KeyPath):
+        raise WiringError(f"expected a key such as STUDY.sample.seed, not {key!r}")
+    return key._names
+
+
+def look_up(study: Study, names: tuple[str, ...]) -> Any:
+    """The value of a study key, or None if a section that holds it is turned off."""
+    value: Any = study
+    for name in names:
+        value = value and getattr(value, name)
+    return value
+
+
+class GraphView(Protocol):
+    """The part of `Graph` that a stage needs. It stands here so that the two modules do not import each other."""
 
     study: Study
     store: Store
@@ -32,14 +76,14 @@ class Addresses(Protocol):
 
 
 class Declaration(ABC, Generic[_Value]):
-    """A class attribute that gives its value on an instance, and stands in the recipe under its own name."""
+    """A class attribute that names something a stage is made from. On an instance it gives that thing's value."""
 
     source: Hashable = None
-    """The key or stage that it reads."""
+    """The study key or the stage that the declaration reads."""
     replaces: tuple[Declaration[Any], ...] = ()
 
     def __init__(self, through: Declaration[Any] | None = None, changes_result: bool = True) -> None:
-        """With `through` it stays out of the recipe, because that other input was made from it."""
+        """`through` names another input that was made from this one, so the recipe need not repeat this one."""
         self.through, self.changes_result = through, changes_result
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -55,22 +99,23 @@ class Declaration(ABC, Generic[_Value]):
     @abstractmethod
     def read(self, inputs: Inputs) -> _Value: ...
 
-    @abstractmethod
-    def entries(self, inputs: Inputs) -> Recipe: ...
+    def entries(self, inputs: Inputs) -> Recipe:
+        """What the declaration adds to the recipe."""
+        return {self.name: getattr(inputs, self.name)}
 
     def parts(self, study: Study) -> Iterator[Declaration[Any]]:
         yield self
 
 
 class Inputs:
-    """Declarations, bound to one study and one partition. A `Stage` is one, and so is a group that stages share."""
+    """A set of declarations, bound to one study and one partition. It is the base of `Stage` and of shared groups."""
 
-    def __init__(self, graph: Addresses, key: str = "", dimension: object = None) -> None:
-        self._graph, self._dimension, self.key, self.store = graph, dimension, key, graph.store
+    def __init__(self, graph: GraphView, key: str = "", partitions: object = None) -> None:
+        self._graph, self._partitions, self.key, self.store = graph, partitions, key, graph.store
 
     @classmethod
     def chosen_by(cls, study: Study) -> type[Self]:
-        """The subclass that this study uses, where a key chooses among several."""
+        """The subclass that this study uses. Override it where a study key chooses among several."""
         return cls
 
     @classmethod
@@ -80,7 +125,7 @@ class Inputs:
 
     @classmethod
     def all_declarations(cls, study: Study) -> Iterator[Declaration[Any]]:
-        """Those of its groups too."""
+        """The class's declarations, with each group that it `Uses` replaced by the declarations in that group."""
         return (part for declared in cls.declarations() for part in declared.parts(study))
 
     def recipe(self, without: Collection[Declaration[Any]] = ()) -> dict[str, Any]:
@@ -94,7 +139,7 @@ class Inputs:
         return recipe
 
     def keys_read(self) -> Iterator[tuple[str, ...]]:
-        """Of the settings that this instance and its groups have been asked for so far."""
+        """The study keys whose values have been read so far through this instance or its groups."""
         for declared in self.declarations():
             if isinstance(declared, Setting) and declared.name in vars(self):
                 yield declared.source
@@ -102,7 +147,7 @@ class Inputs:
                 yield from group.keys_read()
 
     def declared_part(self, section: _Section) -> _Section:
-        """A section of the study, such as `STUDY.sample`, that has only the keys declared here."""
+        """A copy of a section of the study, such as `STUDY.sample`, with only the keys that this class declares."""
         names, part = key_names(section), look_up(self._graph.study, key_names(section)).model_copy()
         declared = {declared.source: declared.name for declared in self.declarations()}
         for key in list(vars(part)):
@@ -114,7 +159,7 @@ class Inputs:
 
 
 class Setting(Declaration[_Value]):
-    """A key or a section of the study, such as `Setting(STUDY.sample.seed)`."""
+    """Declares that a stage reads a key or a section of the study, as in `Setting(STUDY.sample.seed)`."""
 
     source: tuple[str, ...]
 
@@ -125,19 +170,16 @@ class Setting(Declaration[_Value]):
     def read(self, inputs: Inputs) -> _Value:
         return look_up(inputs._graph.study, self.source)
 
-    def entries(self, inputs: Inputs) -> Recipe:
-        return {self.name: getattr(inputs, self.name)}
-
 
 class Uses(Declaration[_Group]):
-    """A group of declarations that several stages share. Its entries join the recipe under their own names."""
+    """Declares a group of declarations that several stages share. The group's entries join the stage's recipe."""
 
     def __init__(self, group: Callable[..., _Group], through: Declaration[Any] | None = None) -> None:
         super().__init__(through)
         self.group = cast(type[_Group], group)  # mypy takes no abstract class as a `type`
 
     def read(self, inputs: Inputs) -> _Group:
-        return self.group.chosen_by(inputs._graph.study)(inputs._graph, inputs.key, inputs._dimension)
+        return self.group.chosen_by(inputs._graph.study)(inputs._graph, inputs.key, inputs._partitions)
 
     def entries(self, inputs: Inputs) -> Recipe:
         return getattr(inputs, self.name).recipe()
@@ -146,7 +188,7 @@ class Uses(Declaration[_Group]):
         return self.group.chosen_by(study).all_declarations(study)
 
 
-class Summary(Declaration[Recipe]):
+class StandsFor(Declaration[Recipe]):
     def __init__(self, replaces: tuple[Declaration[Any], ...], method: Callable[[Any], Recipe]) -> None:
         super().__init__()
         self.replaces, self.method = replaces, method
@@ -157,9 +199,9 @@ class Summary(Declaration[Recipe]):
     entries = read
 
 
-def stands_for(*declared: Declaration[Any]) -> Callable[[Callable[[Any], Recipe]], Summary]:
-    """Puts a method's entries in the recipe in place of these declarations, and of the partition key.
+def stands_for(*declared: Declaration[Any]) -> Callable[[Callable[[Any], Recipe]], StandsFor]:
+    """Puts the dict that a method returns in the recipe, in place of these declarations and of the partition key.
 
-    It is for costly stages, which name just the part of an input that they use, so that other changes spare them.
+    A costly stage uses it to name only the part of an input that it reads, so that other changes do not rebuild it.
     """
-    return lambda method: Summary(declared, method)
+    return lambda method: StandsFor(declared, method)

@@ -1,4 +1,4 @@
-"""One study on one store: the addresses of its outputs, and building one of them."""
+"""One study on one store. It works out the address of each output, and builds one output at a time."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -11,20 +11,10 @@ from typing import Any, TypeVar
 import pyarrow.parquet as pq
 
 from capprov.files.storage import explaining_full_disk
-from capprov.graph.keys import look_up
+from capprov.graph.declarations import look_up
 from capprov.graph.lineage import Lineage
 from capprov.graph.stage import Check, CheckResult, Reader, Stage
-from capprov.messages import (
-    CapprovError,
-    NotBuilt,
-    WiringError,
-    console,
-    describe_error,
-    progress,
-    quiet_libraries,
-    raise_if_interrupted,
-    suggest,
-)
+from capprov.messages import CapprovError, NotBuilt, WiringError, console, progress, quiet_libraries
 from capprov.store import DamagedOutput, Output, Store, fingerprint, plain, table_files
 from capprov.store.ledger import Ledger
 from capprov.store.migration import ChangedDefaults, as_stored, observed_content
@@ -40,7 +30,7 @@ class Built:
     reused: bool
 
 
-class Graph:
+class Graph(Lineage):
     def __init__(
         self,
         study: Study,
@@ -49,66 +39,35 @@ class Graph:
         file: Path | None = None,
         refusal: CapprovError | None = None,
     ) -> None:
-        """`refusal` says why the study's settings are in doubt. It can be read, but no GPU work starts."""
-        self.study, self.store, self.known_stages, self.file, self.refusal = study, store, stages, file, refusal
-        self._lineage = Lineage(study, stages)
-        self.stages = self._lineage.stages
-        """Those that the study has, each after its dependencies."""
+        """`refusal` is an error that leaves the study's results readable, and is raised before any GPU work."""
+        super().__init__(study, stages)
+        self.store, self.file, self.refusal = store, file, refusal
         self.runs_checks = True
-        """False in a process that is too small for them. It only recalls what a stage's own run found."""
+        """False in a process with too little memory to run checks. It then only reads their stored verdicts."""
         self._memo: dict[Any, Any] = {}
 
     @cached_property
     def ledger(self) -> Ledger:
         return Ledger(self.store, self.study.name, str(self.file) if self.file else None)
 
-    def stage(self, name: str) -> type[Stage]:
-        if name not in self.stages:
-            is_off = self.study.model is None and any(stage.name == name for stage in self.known_stages)
-            hint = "It has no `model`, so it only forecasts and mixes." if is_off else suggest(name, self.stages)
-            raise CapprovError(f"this study has no asset {name!r}. {hint}")
-        return self.stages[name]
-
-    def deps(self, name: str) -> list[str]:
-        return self._lineage.deps[self.stage(name).name]
-
-    def ancestors(self, name: str) -> set[str]:
-        """The stage itself and all that it waits for, directly or not."""
-        return self._lineage.ancestors[self.stage(name).name]
-
-    def loops(self, names: Sequence[str]) -> dict[str, list[str]]:
-        """Those of these stages that are built round after round, under the last stage of their round."""
-        limits = [stage.limits for stage in map(self.stage, names) if stage.limits]
-        loops = [[name for name in names if self.stage(name).partitions in own] for own in limits]
-        return {loop[-1]: loop for loop in loops}
-
-    def order(self, until: str | None = None) -> list[str]:
-        """Stage names, each after its dependencies. With `until`, only that stage or asset and what it needs."""
-        if until and until not in self.stages:
-            until = next((name for name, stage in self.stages.items() if stage.asset == until), until)
-        wanted = self.stages if until is None else self.ancestors(until)
-        # A stage's partitions are all there only once the stage that limits them has had its say.
-        limiting = [name for name, stage in self.stages.items() if stage.limits and set(self.deps(name)) <= set(wanted)]
-        return [name for name in self.stages if name in wanted or name in limiting]
-
     def refresh(self) -> None:
-        """Forgets all that `cached` remembers, for when other processes may have built something."""
+        """Forgets every cached value. Call it when another process may have built something."""
         self._memo.clear()
 
     def cached(self, key: Any, compute: Callable[[], _Value]) -> _Value:
-        """Remembers a value derived from the study and the store, until a stage observes something new."""
+        """Computes a value from the study and the store once, and remembers it until the next `refresh`."""
         if key not in self._memo:
             self._memo[key] = compute()
         return self._memo[key]
 
     def keys(self, name: str) -> list[str]:
-        """A stage's partition keys; `[""]` for an unpartitioned one. Raises NotBuilt until they can be known."""
+        """A stage's partition keys, or `[""]` if it has no partitions. Raises NotBuilt until they can be known."""
         keys, partitions = self.possible_keys(name), self.stage(name).partitions
         limiter = next((stage for stage in self.stages.values() if partitions in stage.limits), None)
         return self.cached(("wanted", partitions), lambda: limiter(self).wanted(keys)) if limiter else keys
 
     def possible_keys(self, name: str) -> list[str]:
-        """With those that a stage which `limits` them does not want, or not yet."""
+        """A stage's partition keys, including those that the study may need only in a later round, or never."""
         if not (partitions := self.stage(name).partitions):
             return [""]
         source = Reader(self, partitions.found_by) if partitions.found_by else self.study
@@ -117,7 +76,7 @@ class Graph:
         return keys
 
     def usable_keys(self, name: str) -> list[str]:
-        """The keys that later stages read. Remembered, so that a build reads just those in its recipe."""
+        """The partitions that later stages may read. They are cached, so a build reads just those in its recipe."""
 
         def find() -> list[str]:
             missing = [key for key in self.keys(name) if not self.output(name, key).exists]
@@ -134,19 +93,14 @@ class Graph:
 
     def reuse(self, name: str, key: str = "") -> Output | None:
         """The output, if the store has it whole. From then on `capprov clean` keeps it for this study."""
-        output = self.output(name, key)
-        try:
-            if not output.inspect():
-                return None
-        except DamagedOutput as error:
-            console.print(f"warning: {error}")
+        if not self._is_stored(output := self.output(name, key)):
             return None
         if not self.stage(name).observes:  # having an old listing does not undo a failure to make a new one
             self._note_built(output)
         return output
 
     def find(self, name: str, key: str = "") -> Output | None:
-        """Like `reuse`, but None also when the address cannot be known yet."""
+        """Does what `reuse` does, but gives None instead of an error while the address cannot be known."""
         try:
             return self.reuse(name, key)
         except CapprovError:
@@ -158,16 +112,11 @@ class Graph:
         try:
             with explaining_full_disk(self.store.root):
                 return self._observe(stage) if stage.observes else self._build(stage)
-        except NotBuilt:
-            raise
-        except Exception as error:
-            self.note_failure(name, key, describe_error(error))
-            raise
         finally:
             self.store.release_copies()
 
     def note_failure(self, name: str, key: str, cause: str) -> None:
-        """Keeps the cause for `capprov status`, if the store can take it."""
+        """Records why a build failed, for `capprov status`, unless the store cannot be written."""
         with suppress(OSError, CapprovError):
             self.ledger.update(name, key, wanted=self._attempt(name, key), failure=cause)
 
@@ -177,20 +126,20 @@ class Graph:
         return entry.failure if entry.failure and entry.wanted == self._attempt(name, key) else None
 
     def observe_into(self, name: str, key: str, folder: Path) -> tuple[Output, dict[str, Any]]:
-        """Runs an observing stage into `folder`, and gives the address of what it saw and its receipt's notes."""
+        """Runs an observing stage into `folder`. Gives the address of what it saw, and the notes for its receipt."""
         stage = self.stage(name)(self, key)
         notes = self._make(stage, folder)
         return self._output(stage, {"content": observed_content(self.store, name, folder)}), notes
 
     def adopt_observation(self, seen: Output) -> None:
-        """Makes what `observe_into` saw the stage's current output."""
+        """Makes the output that `observe_into` gave the stage's current one, which later stages then read."""
         ref = self._observation_ref(self.stage(seen.stage)(self, seen.key or ""))
         if self.store.read_ref(ref) != (content := seen.recipe["inputs"]["content"]):
             self.store.write_ref(ref, content)
         self.refresh()
 
     def check(self, name: str, check: Check) -> CheckResult:
-        """Runs a check, or recalls that this very output passed it under the settings that the check read."""
+        """Runs a check, unless this output has already passed it with the same values of the keys that it reads."""
         stage = self.stage(name)(self)
         ref = f"checks/{name}-{check.name}-{stage.own.fingerprint}"
         verdicts = self.store.read_ref(ref) or []
@@ -199,27 +148,16 @@ class Graph:
             return CheckResult(known["passed"], known["message"])
         if not self.runs_checks:
             raise CapprovError(f"the check {check.name} of {name} has not run. Materialize {name}.")
-        try:
-            with progress(f"Checking {name}"):
-                result = check.test(stage)
-        except CapprovError:
-            raise
-        except Exception as error:
-            raise_if_interrupted(error)
-            result = CheckResult(False, f"the check itself failed: {describe_error(error)}")
-        keys = sorted(map(list, set(stage.keys_read())))
-        verdict = {
-            "keys": keys,
-            "values": self.digest_of(keys),
-            "passed": bool(result.passed),
-            "message": result.message,
-        }
+        with progress(f"Checking {name}"):
+            result = check.run(stage)
+        keys, passed = sorted(map(list, set(stage.keys_read()))), bool(result.passed)
+        verdict = {"keys": keys, "values": self.digest_of(keys), "passed": passed, "message": result.message}
         if verdict != known:
             self.store.write_ref(ref, [verdict, *(one for one in verdicts if one is not known)])
         return result
 
     def release_replaced(self, complete: Iterable[str]) -> None:
-        """Lets `capprov clean` take the partitions that these stages no longer have, and the stages that are off."""
+        """Lets `capprov clean` remove the partitions that these stages no longer have, and stages that are off."""
         for name in complete:
             self.ledger.keep_only(name, self.possible_keys(name))  # with the waves that may be wanted later
         for name in self.ledger.stages() - set(self.stages):
@@ -230,6 +168,13 @@ class Graph:
         with suppress(AttributeError):  # a key of another version
             return fingerprint([look_up(self.study, tuple(key)) for key in keys])
         return None
+
+    def _is_stored(self, output: Output) -> bool:
+        try:
+            return output.inspect()
+        except DamagedOutput as error:
+            console.print(f"warning: {error}")
+            return False
 
     def _attempt(self, name: str, key: str) -> str:
         stage = self.stage(name)(self, key)
@@ -277,10 +222,7 @@ class Graph:
     def _observe(self, stage: Stage) -> Built:
         with self.store.scratch() as folder:
             output, notes = self.observe_into(stage.name, stage.key, folder)
-            reused = False
-            with suppress(DamagedOutput):
-                reused = output.inspect()
-            if not reused:
+            if not (reused := self._is_stored(output)):
                 self.store.publish(output, folder, notes)
         self._note_built(output)
         self.adopt_observation(output)
@@ -299,7 +241,7 @@ class Graph:
 
 
 def _count_rows(stage: Stage, folder: Path) -> dict[str, int]:
-    """Rows of each declared table, which must be there and match its schema."""
+    """Counts the rows of each table that a stage declares. Raises if one is missing or differs from its schema."""
     names = [path.relative_to(folder).as_posix() for path in folder.rglob("*.parquet")]
     rows = dict.fromkeys(stage.tables, 0)
     for table, schema in stage.tables.items():

@@ -1,10 +1,10 @@
-"""Runs a study in this process, and reads its tables."""
+"""Runs a whole study in this process, without Dagster, and reads its tables."""
 
 import time
 import traceback
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,12 +15,11 @@ from capprov.graph.planner import Failure, Planner, Step
 from capprov.graph.stage import Reader, Stage
 from capprov.messages import CapprovError, console, suggest
 from capprov.store import Output
-from capprov.store.ledger import Ledger
-from capprov.store.migration import ChangedDefaults, earlier_output
+from capprov.store.migration import ChangedDefaults
 
 _MOST_TRIES = 3
 StageListener = Callable[[Graph, str, list[Built], float], None]
-"""Hears of a stage that has ended: the graph, its name, its outputs and the seconds that it took."""
+"""A function that is called after each stage, with the graph, the stage's name, its outputs and the seconds taken."""
 
 
 @dataclass
@@ -29,18 +28,18 @@ class WalkResult:
     """The outputs of each stage that was reached."""
     failures: list[Failure] = field(default_factory=list)
     errors: dict[str, Exception] = field(default_factory=dict)
-    """The exception that stopped a whole stage, so that a caller can catch it by its type."""
+    """For each stage that failed as a whole, the exception, so that a caller can catch it by its type."""
     complete: set[str] = field(default_factory=set)
-    """Stages that are whole and passed their blocking checks."""
+    """The stages that have all their partitions and passed their blocking checks."""
     blocked: dict[str, CapprovError] = field(default_factory=dict)
-    """Stages that were not reached, and why."""
+    """The stages that could not start, each with the reason."""
 
 
 class Walk:
-    """Builds what is missing. A failure stops only what depends on it."""
+    """One pass through the stages that builds what the store lacks. A failure stops only what depends on it."""
 
     def __init__(self, graph: Graph, frozen: Collection[str] = (), listener: StageListener | None = None) -> None:
-        """The stages in `frozen` are taken as they are."""
+        """The stages in `frozen` are never built. Later stages use whatever the store already has of them."""
         self.graph, self.frozen, self.listener = graph, frozen, listener
         self._made: set[str] = set()
 
@@ -63,7 +62,7 @@ class Walk:
         return self.result
 
     def _overtaken(self) -> bool:
-        """Whether other runs have added to an incomplete stage, and so moved the addresses of what follows it."""
+        """Whether another run has added partitions to a `partial` stage, so that later stages are out of date."""
         graph, reached = self.graph, self.result.outputs
         graph.refresh()
         try:
@@ -92,7 +91,7 @@ class Walk:
             result.failures += [Failure(name, "", str(cause)) for name, cause in result.blocked.items()][:1]
 
     def _reopen_outgrown(self, loop: list[str]) -> list[str]:
-        """The stages of a loop, if one of them has gained partitions since it was built. Otherwise none."""
+        """The stages of a loop to build in another round. There are none unless one has gained partitions."""
         if all(keys == self.graph.keys(name) for name in loop if (keys := self._walked_keys.get(name))):
             return []
         for name in loop:
@@ -184,7 +183,7 @@ class Pipeline(Graph):
         return self._reader_of(table).table(table, columns)
 
     def owner(self, table: str) -> str:
-        """The stage whose table it is."""
+        """The name of the stage that writes this table."""
         owners = {own: name for name, stage in self.stages.items() for own in stage.tables}
         if table not in owners:
             raise CapprovError(f"this study has no table {table!r}. {suggest(table, owners)}")
@@ -197,10 +196,10 @@ class Pipeline(Graph):
         return Reader(graph, self.stage(name), whole=True)
 
     def holding(self, name: str) -> Graph:
-        """Itself, unless only an earlier release has built this stage: then the study as that release left it."""
+        """The graph to read a stage from: this one, or the study as an earlier release left it if only that has it."""
         if _has_all(self, name):
             return self
-        earlier = self.cached("earlier", partial(_Earlier, self.study, self.store, self.known_stages, self.file))
+        earlier = self.cached("earlier", partial(_AsReleased, self.study, self.store, self.known_stages, self.file))
         if not _has_all(earlier, name):
             return self
         notice = "note: these are an earlier capprov's results, of the study as it was. `capprov run` renews them."
@@ -208,13 +207,12 @@ class Pipeline(Graph):
         return earlier
 
 
-class _Earlier(Graph):
-    @cached_property
-    def ledger(self) -> Ledger:
-        return super().ledger.or_namesake()
+class _AsReleased(Graph):
+    """A study whose addresses lead to the outputs that an earlier release built, until a run renews them."""
 
     def _address(self, stage: Stage) -> Output:
-        return earlier_output(self.ledger, stage.name, stage.key) or super()._address(stage)
+        ledger = self.cached("ledger", self.ledger.or_namesake)
+        return ledger.released_output(stage.name, stage.key) or super()._address(stage)
 
 
 def _has_all(graph: Graph, name: str) -> bool:

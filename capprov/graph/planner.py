@@ -1,4 +1,4 @@
-"""The one answer to what is ready. Notebooks, the command line, Dagster's assets and the schedule all ask here."""
+"""Decides which partitions are ready to build. Notebooks, the command line and Dagster all ask this one class."""
 
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +19,7 @@ class Failure:
     key: str
     cause: str
     trace: str = ""
-    """The traceback of a crash. Not the exception, whose frames would keep a model on the GPU."""
+    """The traceback of a crash, as text. The exception is not kept, since its frames would keep a model on the GPU."""
     transient: bool = False
     """Whether trying again may help."""
 
@@ -29,16 +29,16 @@ class Failure:
 
 @dataclass
 class Step:
-    """What there is to do for one stage."""
+    """One stage's partitions that are already stored, and those that are ready to build."""
 
     stored: dict[str, Output] = field(default_factory=dict)
     todo: list[str] = field(default_factory=list)
     obstacle: CapprovError | None = None
-    """Why none of its partitions is ready."""
+    """The reason why none of the stage's partitions is ready, if none is."""
 
 
 class Planner:
-    """Goes by the store as it first finds it, so make a new one after anything is built."""
+    """Says what is ready to build. It remembers what it finds in the store, so make a new one after a build."""
 
     def __init__(self, graph: Graph, blocked: Mapping[str, CapprovError] | None = None) -> None:
         """`blocked` holds stages that must not be used even though the store may have them."""
@@ -58,7 +58,7 @@ class Planner:
         return self._unusable[name]
 
     def obstacle(self, name: str, key: str | None = None) -> CapprovError | None:
-        """Why a partition cannot be built now. Without a key, what holds up all of them."""
+        """Why a partition cannot be built now, or None if it can. Without a key, what holds up the whole stage."""
         partitions = self.graph.stage(name).partitions
         for dep in self.graph.deps(name):
             if partitions is None or self.graph.stage(dep).partitions is not partitions:
@@ -80,14 +80,17 @@ class Planner:
         return Step(stored, [key for key in ready if self.graph.stage(name).observes or key not in stored])
 
     def build_each(self, name: str, keys: list[str], build: Callable[[str], _Result]) -> Iterator[_Result | Failure]:
-        """Calls `build` for each key in turn. One that fails, or is not ready, does not stop the rest."""
+        """Calls `build` for each key in turn. A partition that fails or is not ready does not stop the others."""
         crashed, full_disk = False, ""
         with progress(name, len(keys) if len(keys) > 1 else None, "partitions") as advance:
             for key in keys:
                 result: _Result | Failure = Failure(name, key, full_disk)
                 try:
+                    if key not in self.graph.keys(name):
+                        raise CapprovError(f"the study no longer has the partition {key!r}. Reload the definitions.")
                     if not full_disk:
-                        self._require_ready(name, key)
+                        if obstacle := self.obstacle(name, key):
+                            raise obstacle
                         result = build(key)
                 except Exception as error:
                     raise_if_interrupted(error)
@@ -101,12 +104,6 @@ class Planner:
                         self.graph.note_failure(name, key, result.cause)
                 yield result
                 advance(1)
-
-    def _require_ready(self, name: str, key: str) -> None:
-        if key not in self.graph.keys(name):
-            raise CapprovError(f"the study no longer has the partition {key!r}. Reload the definitions.")
-        if obstacle := self.obstacle(name, key):
-            raise obstacle
 
     def _lacking(self, name: str, keys: list[str]) -> CapprovError | None:
         try:

@@ -1,4 +1,4 @@
-"""A stage, and its view of the stages before it. One class gives a Dagster step, SQL tables and a line of `status`."""
+"""The base class of every stage, and the reader through which a stage sees the outputs of earlier stages."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ from typing import Any, ClassVar, TypeVar
 
 import pyarrow as pa
 
-from capprov.graph.declarations import Addresses, Declaration, Inputs, Summary
-from capprov.graph.keys import STUDY, key_names, look_up
-from capprov.messages import NotBuilt, WiringError, suggest
+from capprov.graph.declarations import STUDY, Declaration, GraphView, Inputs, StandsFor, key_names, look_up
+from capprov.messages import CapprovError, NotBuilt, WiringError, describe_error, raise_if_interrupted, suggest
 from capprov.schemas import read_columns, write_table
 from capprov.store import Output, Recipe
 from capprov.study import Study
@@ -25,14 +24,14 @@ Facts = dict[str, Any]
 
 @dataclass(frozen=True)
 class Partitions:
-    """One dimension that stages are split along. Keys hold only letters, digits, `_`, `-` and `.`."""
+    """One way of splitting stages into partitions. A partition's key holds only letters, digits, `_`, `-` and `.`."""
 
     name: str
     keys: Callable[[Any], list[str]]
-    """It is given a `Reader` of the stage `found_by`, or without one the study."""
+    """Lists the keys. It is given a `Reader` of the stage `found_by`, or the study if there is no such stage."""
     found_by: type[Stage] | None = None
     planned: Callable[[Study], list[str]] | None = None
-    """With `found_by`, the keys that the study file allows. Each is a whole key, or the part before its last `-`."""
+    """Lists the keys for the UI before `found_by` has run. Each is a whole key, or the part before its last `-`."""
 
 
 @dataclass(frozen=True)
@@ -48,53 +47,61 @@ class Check:
     test: Callable[[Any], CheckResult]
     blocking: bool
 
+    def run(self, stage: Stage) -> CheckResult:
+        """Tests a stage's output. A crash of the test itself counts as a failure."""
+        try:
+            return self.test(stage)
+        except CapprovError:
+            raise
+        except Exception as error:
+            raise_if_interrupted(error)
+            return CheckResult(False, f"the check itself failed: {describe_error(error)}")
+
 
 def check(description: str, blocking: bool = True) -> Callable[[Callable[[Any], CheckResult]], Check]:
-    """Makes a method a test of an unpartitioned stage's output. A blocking one that fails stops all that follows."""
+    """Makes a method a test of an unpartitioned stage's output. If a blocking test fails, later stages do not run."""
     if not isinstance(description, str):
         raise WiringError('write `@check("what it tests")`')
     return lambda test: Check(test.__name__, description, test, blocking)
 
 
 class Stage(Inputs, ABC):
-    """A step of the graph; an instance is one partition of it.
+    """One step of a study. The class declares its inputs and tables, and an instance builds one partition.
 
-    The UI shows the docstring: a short first line on what it holds, and then what a row is.
-
-    Modules that define stages load with the definitions, so they import torch and other slow libraries in `build`.
+    The UI shows a stage's docstring: a short first line on what the output holds, and then what a row is.
+    Every command loads all stages, so import torch and other slow libraries inside `build`.
     """
 
     name: ClassVar[str] = ""
     asset: ClassVar[str] = ""
-    """The asset that the UI shows it as part of. Without one it runs inside the assets that need it."""
+    """The Dagster asset that shows the stage in the UI. Without one, it runs inside the assets that need it."""
     version: ClassVar[int] = 1
-    """Raise it when the code gives other results for the same recipe."""
+    """Raise this number when the code starts to give other results for the same recipe."""
     tables: ClassVar[Mapping[str, pa.Schema]] = {}
-    """Tables of `capprov sql`, checked before publishing. The first is the one that the UI previews."""
+    """The schema of each table that `build` must write. `capprov sql` reads them, and the UI previews the first."""
     refines: ClassVar[tuple[str, ...]] = ()
-    """Those of its tables that, where it is on, take the place of an earlier stage's of the same name."""
+    """Tables of this stage that replace an earlier stage's tables of the same name, when this stage is on."""
     partitions: ClassVar[Partitions | None] = None
     after: ClassVar[tuple[type[Stage], ...]] = ()
-    """Stages that it waits for, where they are on, but does not read."""
+    """Stages that must finish first if they are on, although this stage does not read them."""
     only_if: ClassVar[Any] = STUDY
-    """A key that must be set or true for it to be on. It is also off when an input that it requires is."""
+    """A study key that must be set or true for the stage to be on."""
     gpu: ClassVar[bool] = False
     observes: ClassVar[bool] = False
-    """True for a stage that looks at the outside world. It runs every time and is addressed by the rows and files
-    that it writes. Its recipe only names what it looks at."""
+    """True if the stage reads files or models outside the store. It always runs, and is addressed by what it saw."""
     interim: ClassVar[bool] = False
-    """True if it only prepares work for later stages, and is in no recipe of a result: the report's neither."""
+    """True if the stage only prepares work for later stages. The report's recipe leaves it out."""
     partial: ClassVar[bool] = False
-    """True if later stages may go on with the partitions that `usable` names."""
+    """True if later stages may run while some partitions are missing, on those that `usable` names."""
     limits: ClassVar[tuple[Partitions, ...]] = ()
-    """Dimensions, its own among them, of which the study has only the keys that `wanted` names. Its outputs can add
-    keys, so a walk repeats the stages along them until none is added. Stages that join those wait for it."""
+    """The splits, its own included, for which this stage decides how many partitions are needed, as with waves.
+    The stages that have those splits are built round after round, until `wanted` adds no key."""
     named_by_path: ClassVar[bool] = False
-    """True if the study names its files by path, so that they are fetched and checked before any other build."""
+    """True if the study file names paths inside this stage's output, so every other build fetches that first."""
     pages: ClassVar[tuple[str, ...]] = ()
-    """Its files that are copied to `reports/<study>/`, a place that stays the same."""
+    """Files of the output that are copied to `reports/<study>/`, so that users find them at a fixed path."""
     announces: ClassVar[bool] = False
-    """True if a run ends by printing its `summary.txt`, or without one its `summary.md`."""
+    """True if a run ends by printing the output's `summary.txt`, or else its `summary.md`."""
     checks: ClassVar[tuple[Check, ...]] = ()
 
     def __init_subclass__(cls) -> None:
@@ -116,7 +123,7 @@ class Stage(Inputs, ABC):
         if cls.checks and cls.partitions:
             raise WiringError(f"{cls.__name__} has partitions, so its checks belong on a stage that joins them")
 
-    def __init__(self, graph: Addresses, key: str = "") -> None:
+    def __init__(self, graph: GraphView, key: str = "") -> None:
         super().__init__(graph, key, self.partitions)
 
     @classmethod
@@ -136,43 +143,42 @@ class Stage(Inputs, ABC):
         """Writes the output into the empty local folder `out`. The UI shows any `summary.md`."""
 
     def usable(self, missing: list[str]) -> list[str]:
-        """The keys that later stages use while these are missing. It raises NotBuilt if there are none."""
+        """The partitions that later stages may read while those in `missing` are not built. Raises NotBuilt if none."""
         raise NotBuilt(self.name, missing[0])
 
     def wanted(self, keys: list[str]) -> list[str]:
-        """Of a dimension that it `limits`."""
+        """Which of these partitions the study needs so far. It is asked only of a stage that has `limits`."""
         return keys
 
     @classmethod
     def most_rounds(cls, study: Study) -> int:
-        """How often a stage that `limits` a dimension may add partitions to it."""
+        """The largest number of rounds in which a stage that has `limits` may ask for more partitions."""
         return 1
 
     def recipe(self, without: Collection[Declaration[Any]] = ()) -> dict[str, Any]:
         told_apart = not self.partitions or any(
-            isinstance(part, Summary) or (isinstance(part, Input) and part.stage.partitions is self.partitions)
+            isinstance(part, StandsFor) or (isinstance(part, Input) and part.stage.partitions is self.partitions)
             for part in self.all_declarations(self._graph.study)
         )
         return super().recipe(without) | ({} if told_apart else {"key": self.key})
 
     @property
     def own(self) -> Output:
-        """Its own output, for checkpoints and checks."""
+        """This partition's own output, which holds its checkpoints and which its checks read."""
         return self.sibling(self.key)
 
     def sibling(self, key: str) -> Output:
-        """Another partition of this stage."""
+        """The output of another partition of this stage."""
         return self._graph.output(self.name, key)
 
     def upstream_addresses(self) -> Iterator[tuple[type[Stage], list[str]]]:
-        """Every stage that it comes from, but for the interim ones."""
+        """Each stage that this one depends on, with its outputs' addresses. Interim stages are left out."""
         graph = self._graph
         for name in (name for name in graph.order(self.name)[:-1] if not graph.stages[name].interim):
-            addresses = [graph.output(name, key).fingerprint for key in graph.keys(name)]
-            yield graph.stages[name], addresses
+            yield graph.stages[name], [graph.output(name, key).fingerprint for key in graph.keys(name)]
 
     def write_tables(self, out: Path, /, **tables: Any) -> None:
-        """Each as a list of rows or a mapping of columns."""
+        """Writes declared tables into `out`. Give each as a list of rows or as a mapping of columns."""
         for table, data in tables.items():
             write_table(out / f"{table}.parquet", data, self.schema(table))
 
@@ -189,10 +195,10 @@ def _require_stage(stage: Any) -> None:
 
 
 class Reader:
-    """The outputs of one stage. It has none if the stage is off."""
+    """Reads the stored outputs of one stage. If that stage is off, it has no outputs and its tables are empty."""
 
-    def __init__(self, graph: Addresses, stage: type[Stage], only: str | None = None, whole: bool = False) -> None:
-        """`only` limits it to one partition. `whole` asks for all partitions, where some would do."""
+    def __init__(self, graph: GraphView, stage: type[Stage], only: str | None = None, whole: bool = False) -> None:
+        """`only` limits the reader to one partition. `whole` requires every partition, even of a `partial` stage."""
         self._graph, self.stage, self._only, self._whole = graph, stage, only, whole
         self.on = stage.name in graph.stages
 
@@ -204,7 +210,7 @@ class Reader:
 
     @property
     def all_keys(self) -> list[str]:
-        """Those that a `partial` stage lacks too."""
+        """The keys of all the stage's partitions, including those that a `partial` stage has not built yet."""
         return self._graph.keys(self.stage.name)
 
     def __getitem__(self, key: str) -> Output:
@@ -216,7 +222,7 @@ class Reader:
 
     @property
     def output(self) -> Output:
-        """The only one, or that of the same partition."""
+        """The stage's only output, or the output of the one partition that this reader is limited to."""
         return self[self._only or ""]
 
     @property
@@ -237,26 +243,26 @@ class Reader:
         return self.table(table, columns).to_pylist()
 
     def cached(self, name: Any, compute: Callable[[], _Value]) -> _Value:
-        """Remembers a value derived from this stage, for all partitions that read it."""
+        """Computes a value from this stage once, and shares it among all the partitions that read the stage."""
         return self._graph.cached((self.stage.name, name), compute)
 
     def recipe(self, key: str = "", without: Collection[Declaration[Any]] = ()) -> dict[str, Any]:
-        """Part of the stage's recipe, with its version, for a reader on which the rest has no effect."""
+        """The stage's recipe and version, less the declarations in `without`, for use in another stage's recipe."""
         return self.stage(self._graph, key).recipe(without) | {"code": self.stage.version}
 
 
 class Input(Declaration[Reader]):
-    """An earlier stage. Where both have the same partitions, each partition sees only its own."""
+    """Declares that a stage reads an earlier stage. If both are split alike, a partition sees only its counterpart."""
 
     def __init__(self, stage: type[Stage], through: Declaration[Any] | None = None, optional: bool = False) -> None:
-        """An optional one may be off."""
+        """If the earlier stage is off, so is the stage that reads it, unless the input is `optional`."""
         super().__init__(through)
         _require_stage(stage)
         self.source = self.stage = stage
         self.optional = optional
 
     def _matches(self, inputs: Inputs) -> bool:
-        return self.stage.partitions is not None and self.stage.partitions is inputs._dimension
+        return self.stage.partitions is not None and self.stage.partitions is inputs._partitions
 
     def read(self, inputs: Inputs) -> Reader:
         return Reader(inputs._graph, self.stage, inputs.key if self._matches(inputs) else None)

@@ -1,13 +1,11 @@
-"""Finding what no study on a store needs any more."""
+"""Finds and removes what no study on a store needs any more."""
 
 import os
 import re
 import shlex
-import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
@@ -21,42 +19,80 @@ from capprov.store.ledger import Address, Ledger, all_ledgers
 
 _MOST_FOLDERS = 2_000
 _DEEPEST = 3
+_OURS = re.compile(r"outputs/\w+/{0}|work/\w+-{0}|damaged/\w+-{0}-\w+|tmp/{0}@.+|refs/exact".format("[0-9a-f]{32}"))
+"""The names that a store gives. The root may be a folder with an `outputs`, `work` or `tmp` of the user's own."""
 
 
-@dataclass
-class Claims:
-    present: list[Graph] = field(default_factory=list)
-    """Each study file that can be read, whether or not it has run."""
-    lost: dict[Ledger, str] = field(default_factory=dict)
-    """Those whose files cannot say what they want, and why not."""
+def ledgers_named(store: Store, names: list[str]) -> list[Ledger]:
+    """The ledgers of the studies with these names, or whose files once had these paths."""
+    ledgers, chosen = list(all_ledgers(store)), list[Ledger]()
+    for name in names:
+        there = [ledger for ledger in ledgers if ledger.file == os.path.abspath(name)]
+        own = [ledger for ledger in ledgers if ledger.name == name]
+        own = own or [ledger for ledger in there if isinstance(_study_of(store, ledger), str)]
+        if there and not own:
+            raise CapprovError(f"{name} is still there. To forget its study, remove the file or give the study's name.")
+        if not own:
+            known = sorted({ledger.name for ledger in ledgers})
+            raise CapprovError(f"no study named {name!r} has used this store. {suggest(name, known)}")
+        chosen += own
+    return chosen
 
 
-def find_claims(store: Store, staying: list[Ledger], forgetting: list[Ledger], files: Collection[Path]) -> Claims:
-    """Besides the ledgers' files and `files`, it finds those that lie near them, the store or the working folder."""
-    claims, view = Claims(), Store(store.files.url, read_only=True)
-    for ledger in staying:
-        if isinstance(found := study_of(view, ledger), Graph):
-            claims.present.append(found)
-        elif ledger.stages():
-            claims.lost[ledger] = found
-    seen, named = {graph.file for graph in claims.present}, {Path(os.path.abspath(file)) for file in files}
-    claims.present += [study_on(view, file) for file in sorted(named - seen)]
-    folders = {store.root.parent, Path.cwd(), *(Path(one.file).parent for one in staying + forgetting if one.file)}
-    given_up = {ledger.name for ledger in forgetting if isinstance(study_of(view, ledger), Graph)}
-    for file in sorted({file for folder in folders for file in _yaml_files(folder, store.root)} - seen - named):
-        with suppress(CapprovError):  # some other YAML
-            if (graph := study_on(view, file)).study.name not in given_up and any(observed(graph, graph.order())):
-                claims.present.append(graph)
-    return claims
+def find_leftovers(store: Store, forgetting: list[Ledger], files: Collection[Path] = ()) -> dict[str, int]:
+    """Bytes by folder, of unreferenced outputs and checkpoints, damaged outputs, and what killed jobs half wrote."""
+    # Listed before the ledgers are read: a run notes an output before it writes it, so none can slip between.
+    stored = {**_sizes(store, "outputs", depth=2), **_sizes(store, "work", depth=1)}
+    view, ledgers = Store(store.files.url, read_only=True), list(all_ledgers(store))
+    staying = {one: _study_of(view, one) for one in ledgers if all(one.folder != gone.folder for gone in forgetting)}
+    lost = {ledger: cause for ledger, cause in staying.items() if isinstance(cause, str) and ledger.stages()}
+    present = [graph for graph in staying.values() if isinstance(graph, Graph)]
+    present += _other_studies(view, ledgers, forgetting, {graph.file for graph in present}, files)
+    _announce(present, lost)
+    keep = _folders(*map(Ledger.noted, staying), *map(_wanted_now, present), *map(Ledger.earlier, lost))
+    if lost:  # what no ledger remembers may be theirs
+        keep |= stored.keys() - _folders(*map(Ledger.noted, ledgers), *map(Ledger.earlier, ledgers))
+    if staying or present:  # no ledger says who uses a cache, such as the classifiers' answers
+        stages = {stage.name for stage in all_stages()}.union(*map(Ledger.stages, ledgers))
+        keep |= {name for name in stored if name.startswith("outputs/") and name.split("/")[1] not in stages}
+    if not any(name.startswith("outputs/exact_scores/") for name in keep):  # that stage remembers its scores there
+        stored |= _sizes(store, "refs/exact", depth=0)
+    stored |= {f"tmp/{folder.name}": sum(Folder(folder).sizes("").values()) for folder in store.abandoned_scratch()}
+    stored |= _sizes(store, "damaged", depth=1)
+    return {name: size for name, size in sorted(stored.items()) if name not in keep and _OURS.fullmatch(name)}
 
 
-def study_of(store: Store, ledger: Ledger) -> Graph | str:
+def remove_leftovers(store: Store, leftovers: dict[str, int], forgetting: list[Ledger]) -> None:
+    for ledger in forgetting:
+        ledger.forget()
+    for leftover in leftovers:
+        store.files.remove(f"{leftover}/receipt.json")  # first, so that a kill leaves no output with holes
+        store.files.remove(leftover)
+        store.files.remove(f"refs/verified/{leftover}.json")
+        Folder(store.root).remove(leftover)  # a bucket's local copy
+
+
+def _study_of(store: Store, ledger: Ledger) -> Graph | str:
     """The ledger's study as its file has it now, or why it cannot be had."""
     try:
         graph = study_on(store, ledger.file)
     except CapprovError as error:
         return str(error).splitlines()[0].rstrip(".")
     return graph if graph.study.name == ledger.name else f"{ledger.file} is now named {graph.study.name!r}"
+
+
+def _other_studies(
+    view: Store, ledgers: list[Ledger], forgetting: list[Ledger], seen: set[Path | None], files: Collection[Path]
+) -> Iterator[Graph]:
+    """The studies of `files`, and those near a ledger's file, the store or the working folder that share an input."""
+    named = {Path(os.path.abspath(file)) for file in files}
+    yield from (study_on(view, file) for file in sorted(named - seen))
+    folders = {view.root.parent, Path.cwd(), *(Path(one.file).parent for one in ledgers if one.file)}
+    given_up = {ledger.name for ledger in forgetting if isinstance(_study_of(view, ledger), Graph)}
+    for file in sorted({file for folder in folders for file in _yaml_files(folder, view.root)} - seen - named):
+        with suppress(CapprovError):  # some other YAML
+            if (graph := study_on(view, file)).study.name not in given_up and any(observed(graph, graph.order())):
+                yield graph
 
 
 def _yaml_files(top: Path, root: Path) -> Iterator[Path]:
@@ -72,10 +108,9 @@ def _yaml_files(top: Path, root: Path) -> Iterator[Path]:
                     folders += [path] if len(path.parts) - len(top.parts) <= _DEEPEST else []
 
 
-def wanted_now(graph: Graph) -> set[Address]:
-    """What a study file asks for, with its inputs as last seen and as they are. Either may have gone back."""
-    view = read_only(graph)
-    addresses = set(_addresses(view))
+def _wanted_now(graph: Graph) -> set[Address]:
+    """What a study file asks for, both with its inputs as they were last seen and with them as they are now."""
+    addresses = set(_addresses(view := read_only(graph)))
     with quiet_unless_slow():
         for output in observed(view, view.order()):
             with suppress(CapprovError):
@@ -91,60 +126,11 @@ def _addresses(graph: Graph) -> Iterator[Address]:
                     yield name, graph.output(name, key).fingerprint
 
 
-_IDLE_SECONDS = 24 * 3600
-_OURS = re.compile(r"outputs/\w+/{0}|work/\w+-{0}|damaged/\w+-{0}-\w+|tmp/{0}@.+".format("[0-9a-f]{32}"))
-"""The names that a store gives. The root may be a folder with an `outputs`, `work` or `tmp` of the user's own."""
-
-
-def ledgers_named(store: Store, names: list[str]) -> list[Ledger]:
-    """By a study's name, or by the path that its file once had."""
-    ledgers, chosen = all_ledgers(store), list[Ledger]()
-    for name in names:
-        there = [ledger for ledger in ledgers if ledger.file == os.path.abspath(name)]
-        own = [ledger for ledger in ledgers if ledger.name == name]
-        own = own or [ledger for ledger in there if isinstance(study_of(store, ledger), str)]
-        if there and not own:
-            raise CapprovError(f"{name} is still there. To forget its study, remove the file or give the study's name.")
-        if not own:
-            known = sorted({ledger.name for ledger in ledgers})
-            raise CapprovError(f"no study named {name!r} has used this store. {suggest(name, known)}")
-        chosen += own
-    return chosen
-
-
-def find_leftovers(store: Store, forgetting: list[Ledger], files: Collection[Path] = ()) -> dict[str, int]:
-    """Bytes by folder, of unreferenced outputs and checkpoints, damaged outputs, and what killed jobs half wrote."""
-    # Listed before the ledgers are read: a run notes an output before it writes it, so none can slip between.
-    stored = {**_sizes(store, "outputs", depth=2), **_sizes(store, "work", depth=1)}
-    ledgers, gone = all_ledgers(store), {ledger.folder for ledger in forgetting}
-    staying = [ledger for ledger in ledgers if ledger.folder not in gone]
-    _announce(claims := find_claims(store, staying, forgetting, files))
-    wanted = [*(ledger.noted() for ledger in staying), *map(wanted_now, claims.present)]
-    keep = _folders([*wanted, *(ledger.earlier() for ledger in claims.lost)])
-    if claims.lost:  # what no ledger remembers may be theirs
-        keep |= stored.keys() - _folders([ledger.noted() | ledger.earlier() for ledger in ledgers])
-    if staying or claims.present:  # no ledger says who uses a cache, such as the classifiers' answers
-        stages = {stage.name for stage in all_stages()}.union(*(ledger.stages() for ledger in ledgers))
-        keep |= {name for name in stored if name.startswith("outputs/") and name.split("/")[1] not in stages}
-    found = {**stored, **_sizes(store, "damaged", depth=1), **_abandoned_scratch(store)}
-    return {name: size for name, size in sorted(found.items()) if name not in keep and _OURS.fullmatch(name)}
-
-
-def remove_leftovers(store: Store, leftovers: dict[str, int], forgetting: list[Ledger]) -> None:
-    for ledger in forgetting:
-        ledger.forget()
-    for leftover in leftovers:
-        store.files.remove(f"{leftover}/receipt.json")  # first, so that a kill leaves no output with holes
-        store.files.remove(leftover)
-        store.files.remove(f"refs/verified/{leftover}.json")
-        Folder(store.root).remove(leftover)  # a bucket's local copy
-
-
-def _announce(claims: Claims) -> None:
-    kept = {f"{graph.study.name} ({graph.file or 'built in'})" for graph in claims.present}
-    kept |= {f"{ledger.name} (once {ledger.file})" for ledger in claims.lost}
+def _announce(present: list[Graph], lost: dict[Ledger, str]) -> None:
+    kept = {f"{graph.study.name} ({graph.file or 'built in'})" for graph in present}
+    kept |= {f"{ledger.name} (once {ledger.file})" for ledger in lost}
     console.print(f"Keeping what these studies use: {', '.join(sorted(kept)) or 'none'}.")
-    for ledger, cause in claims.lost.items():
+    for ledger, cause in lost.items():
         console.print(
             f"note: {cause}. So all that it ever built is kept. If it is gone for good, or has run from its new place, "
             f"add --forget {shlex.quote(ledger.file or ledger.name)}"
@@ -158,17 +144,6 @@ def _sizes(store: Store, top: str, depth: int) -> Counter[str]:
     return sizes
 
 
-def _folders(groups: list[set[Address]]) -> set[str]:
+def _folders(*groups: set[Address]) -> set[str]:
     addresses = set[Address]().union(*groups)
     return {name for stage, one in addresses for name in (f"outputs/{stage}/{one}", f"work/{stage}-{one}")}
-
-
-def _abandoned_scratch(store: Store) -> dict[str, int]:
-    """Another machine's lock may not show here, so a folder must also have lain untouched for a day."""
-    found = {}
-    for folder in (store.root / "tmp").glob("*@*"):
-        with suppress(FileNotFoundError):
-            stats = [path.stat() for path in [folder, *folder.rglob("*")]]
-            if time.time() - max(stat.st_mtime for stat in stats) > _IDLE_SECONDS and not store.is_locked(folder.name):
-                found[f"tmp/{folder.name}"] = sum(Folder(folder).sizes("").values())
-    return found

@@ -17,7 +17,7 @@ _being_read: WeakSet[Graph] = WeakSet()
 
 @contextmanager
 def reading(graph: Graph, stages: Iterable[str] | None = None) -> Iterator[None]:
-    """Around one request for the results of these stages, or of all. Reads inside it do not look again."""
+    """Wraps one request for the results of these stages, or of all, and warns once if their inputs have changed."""
     if graph in _being_read:
         yield
         return
@@ -32,7 +32,8 @@ def reading(graph: Graph, stages: Iterable[str] | None = None) -> Iterator[None]
     finally:
         _being_read.discard(graph)
     with suppress(OSError, CapprovError):  # the reader may have no right to write
-        graph.ledger.register_reader()
+        if graph.store.is_used:
+            graph.ledger.register()
 
 
 def _warnings(graph: Graph, stages: list[str]) -> Iterator[str]:
@@ -68,7 +69,7 @@ def _warnings(graph: Graph, stages: list[str]) -> Iterator[str]:
 
 
 def _edit_of_the_file(graph: Graph) -> str | None:
-    """A notebook holds on to the study that it opened."""
+    """How the study file has changed since it was opened, as it may have under a running notebook."""
     if not graph.file or not graph.file.is_file():
         return None
     try:

@@ -52,14 +52,11 @@ def look(view: Graph, name: str, key: str, earlier: Output | None = None) -> Loo
 
 
 def observed(graph: Graph, names: list[str]) -> Iterator[Output]:
-    """What those of these stages that look outside last saw, as far as they have looked."""
+    """The current outputs of the observing stages among these, as far as they have run."""
     for name in names:
         for key in graph.keys(name) if graph.stage(name).observes else ():
-            try:
-                output = graph.output(name, key)
-            except CapprovError:
-                continue
-            yield output
+            with suppress(CapprovError):
+                yield graph.output(name, key)
 
 
 def named_paths(graph: Graph, name: str, key: str) -> list[str]:
@@ -84,27 +81,23 @@ def inputs_stamp(graph: Graph) -> str:
             paths.update(path for key in graph.keys(name) for path in named_paths(graph, name, key))
     # A benchmark's own wording may look like the root folder or a web address.
     listed = (path for path in paths if path.strip("/") and not re.search(r"(hf|https?)://", path))
-    return fingerprint([moved_pins(graph.store), {path: _stamps(path) for path in listed}])
+    return fingerprint([moved_pins(graph.store), {path: dict(_stamps(path)) for path in listed}])
 
 
-def _stamps(pattern: str) -> dict[str, list[str]] | None:
-    try:
+def _stamps(pattern: str) -> Iterator[tuple[str, list[str]]]:
+    with suppress(CapprovError):
         folder, files = match_files(pattern)
-    except CapprovError:
-        return None
-    stamps = {}
-    for path, info in files.items():
-        with suppress(OSError):
-            if "/." not in path.removeprefix(folder or path):  # such as an editor's swap file
-                status = None if info else os.stat(path)
-                values = [status.st_size, status.st_mtime_ns, status.st_ctime_ns] if status else map(info.get, _TAGS)
-                stamps[path] = list(map(str, values))
-    return stamps
+        for path, info in files.items():
+            with suppress(OSError):
+                if "/." not in path.removeprefix(folder or path):  # such as an editor's swap file
+                    stat = None if info else os.stat(path)
+                    values = [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] if stat else map(info.get, _TAGS)
+                    yield path, list(map(str, values))
 
 
 @contextmanager
 def quiet_unless_slow() -> Iterator[None]:
-    """The run has already said what the stages say as they look. Only the progress of a long look is news."""
+    """Hides the messages of a new look at the inputs, which a run has already printed, unless it takes long."""
     before, console.quiet = console.quiet, True
     timer = Timer(_QUIET_SECONDS, setattr, [console, "quiet", before])
     timer.start()

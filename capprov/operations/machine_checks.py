@@ -55,35 +55,31 @@ def check_store(store: Store) -> str:
 
 def check_inputs(study: Study, generated: Path) -> str:
     """Reads a little of each, since a gated repository can be listed by anyone. Nothing is yet in `generated`."""
-    checks = [
-        (key, partial(pin_model if is_model and not os.path.isabs(place) else _read_a_little, place))
-        for place, (key, is_model) in {place: (key, is_model) for key, place, is_model in _inputs(study)}.items()
-        if not Path(place).is_relative_to(generated)
-    ]
+    places = {place: about for place, about in _inputs(study) if not Path(place).is_relative_to(generated)}
     problems = []
-    for key, check in checks:
+    for place, (key, is_model) in places.items():
         try:
-            check()
+            (pin_model if is_model and not os.path.isabs(place) else _read_a_little)(place)
         except CapprovError as error:
             problems.append(f"{key}: {error}")
     if problems:
         raise CapprovError("\n".join([*problems, "Pods see only /shared, and the keys in capprov-credentials."]))
-    return f"{len(checks)} inputs can be read" if checks else "the inputs are generated"
+    return f"{len(places)} inputs can be read" if places else "the inputs are generated"
 
 
-def _inputs(study: Study) -> Iterator[tuple[str, str, bool]]:
-    """Each one's key in the study, its place, and whether it is a model."""
+def _inputs(study: Study) -> Iterator[tuple[str, tuple[str, bool]]]:
+    """The place of each input, with its key in the study and whether it is a model."""
     models: dict[str, str | None] = {f"model.{role}": name for role, name in study.model_names.items()}
     for axis, its in study.labels.axes().items():
         models |= {f"labels.{axis}.model": its.model, f"labels.{axis}.url_model": its.url_model}
-    yield from ((key, name, True) for key, name in models.items() if name)
-    yield from (("corpus.paths", path, False) for path in study.corpus.paths)
+    yield from ((name, (key, True)) for key, name in models.items() if name)
+    yield from ((path, ("corpus.paths", False)) for path in study.corpus.paths)
     for section, own in (("benchmarks", study.benchmarks), ("probes", study.probes)):
         for name, settings in own.items():
             dataset = settings.dataset or (KINDS[settings.kind].dataset if settings.kind in KINDS else "")
             on_hub = f"hf://datasets/{dataset}" if "/" in dataset else None
             source = settings.path or (dataset if os.path.isabs(dataset) else on_hub)
-            yield from ((f"{section}.{name}", place, False) for place in (source, settings.shots_path) if place)
+            yield from ((place, (f"{section}.{name}", False)) for place in (source, settings.shots_path) if place)
 
 
 def _read_a_little(path: str) -> None:
@@ -118,7 +114,7 @@ def check_gpu(allow_cpu: bool) -> str:
 
 
 def findings(pipeline: Pipeline, lock: Path, parts: Collection[str]) -> tuple[list[str], list[str]]:
-    """What passed, and what failed."""
+    """Runs the checks that `parts` names. Gives the messages of those that passed, and of those that failed."""
     checks: dict[str, Callable[[], str]] = {
         "volume": partial(check_volume, lock),
         "store": partial(check_store, pipeline.store),

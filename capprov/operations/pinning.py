@@ -23,11 +23,11 @@ class Pin:
     commit: str
     newest: str
     is_behind: bool
-    """Not where a model's newer commit has changed only its notes."""
+    """False if the pin is the newest commit, or if the newer ones change none of a model's own files."""
 
 
 def find_pins(graph: Graph) -> list[Pin]:
-    """Of the corpus and of every model. It asks the Hub, and changes nothing."""
+    """The pins of the corpus and of every model. It asks the Hub for its newest commits, and changes nothing."""
     pins = []
     for repository, commit in dict(_used(read_only(graph))).items():
         newest = commit if is_commit(repository.revision) else newest_commit(repository)
@@ -60,8 +60,5 @@ def _used(view: Graph) -> Iterator[tuple[HubPath, str]]:
 
 def fitted_sample(graph: Graph) -> str | None:
     """The digest of the documents on which the study's preconditioner was last fitted."""
-    for stage in (Preconditioner, WhitenedProjections):
-        address = stage.name in graph.stages and graph.ledger.entry(stage.name, "").built
-        if address and (receipt := graph.store.read_receipt(stage.name, address)):
-            return str(receipt["recipe"]["inputs"]["documents"])
-    return None
+    last = map(graph.ledger.last_output, graph.stages.keys() & {Preconditioner.name, WhitenedProjections.name})
+    return next((str(output.recipe["inputs"]["documents"]) for output in last if output), None)

@@ -55,12 +55,12 @@ def connection_for(pipeline: Pipeline, sql: str) -> Iterator[duckdb.DuckDBPyConn
 
 def _explain(pipeline: Pipeline, table: str, problems: dict[str, CapprovError]) -> str:
     problem, names = problems.get(table), table_names(pipeline)
-    if problem is None and table in names:
-        return f"write the name of the table {table} in full: only the tables that a query names are opened."
-    if problem is None:
-        if table.startswith("unlearning_") and not pipeline.study.unlearning:
-            return f"this study has no table {table!r}, since it has no `unlearning` section."
+    if table.startswith("unlearning_") and not pipeline.study.unlearning:
+        return f"this study has no table {table!r}, since it has no `unlearning` section."
+    if table not in names:
         return f"this study has no table {table!r}. {suggest(table, names)}"
+    if problem is None:
+        return f"write the name of the table {table} in full: only the tables that a query names are opened."
     if not isinstance(problem, NotBuilt):
         return f"the table {table} is not built: {problem}"
     lacking = problem.stage if problem.key is None else f"{problem.stage}[{problem.key}]"

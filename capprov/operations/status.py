@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from capprov.graph.graph import Graph
 from capprov.messages import CapprovError, NotBuilt, first_few
 from capprov.operations.inputs import MOST_CHANGES, look, quiet_unless_slow, read_only
-from capprov.store import DamagedOutput, Output
+from capprov.store import DamagedOutput
 from capprov.store.migration import LEFT_OUT
 
 
@@ -25,11 +26,6 @@ class StageStatus:
     @property
     def is_done(self) -> bool:
         return self.keys_known and not (self.failed or self.missing)
-
-    def add(self, state: list[str], key: str, note: str | None = None) -> None:
-        state.append(key)
-        if note:
-            self.notes.setdefault(note, []).append(key)
 
 
 def study_status(graph: Graph) -> list[StageStatus]:
@@ -70,23 +66,16 @@ class Survey:
                 status.notes[self._waiting(name, error)] = [""]
             return status
         for key in keys:
-            if self.graph.stage(name).observes and name in self.look_at:
-                self._observed(status, key)
-            else:
-                self._derived(status, key)
-        if status.done == [""]:
-            self._check(status)
+            state, note = self._partition(status, key)
+            state.append(key)
+            if note:
+                status.notes.setdefault(note, []).append(key)
+        for check in self.graph.stage(name).checks if status.done == [""] else ():
+            with suppress(CapprovError):  # it reads another stage, whose line says what is wrong
+                if not (verdict := self.graph.check(name, check)).passed:
+                    kind = f"failed the check {check.name}" if check.blocking else "warning"
+                    status.notes[f"{kind}: {verdict.message}"] = [""]
         return status
-
-    def _check(self, status: StageStatus) -> None:
-        for check in self.graph.stage(status.name).checks:
-            try:
-                verdict = self.graph.check(status.name, check)
-            except CapprovError:
-                continue  # it reads another stage, whose line says what is wrong
-            if not verdict.passed:
-                kind = f"failed the check {check.name}" if check.blocking else "warning"
-                status.notes[f"{kind}: {verdict.message}"] = [""]
 
     def _waiting(self, name: str, error: CapprovError) -> str:
         self.outdated.add(name)
@@ -95,54 +84,32 @@ class Survey:
             return str(error)
         return f"may be out of date: {cause or getattr(error, 'stage', '')} must be built first"
 
-    def _observed(self, status: StageStatus, key: str) -> None:
-        last = self._last_built(status.name, key)
+    def _partition(self, status: StageStatus, key: str) -> tuple[list[str], str | None]:
+        """Which of the status's lists a partition belongs in, and the cause if it failed or is out of date."""
+        graph, name, why = self.graph, status.name, None
+        last, looks = graph.ledger.last_output(name, key), graph.stage(name).observes and name in self.look_at
         try:
-            found = look(self.graph, status.name, key, last)
-        except NotBuilt as error:
-            status.add(status.missing, key, self._waiting(status.name, error) if last else None)
+            if looks:
+                graph.adopt_observation((found := look(graph, name, key, last)).seen)
+            output = graph.output(name, key)
         except CapprovError as error:
-            status.add(status.failed, key, f"failed: {error}")
-        else:
-            self.graph.adopt_observation(found.seen)
-            self._place(status, key, found.seen, found.change)
-
-    def _derived(self, status: StageStatus, key: str) -> None:
-        last = self._last_built(status.name, key)
-        try:
-            output = self.graph.output(status.name, key)
-        except CapprovError as error:
-            if failure := self.graph.failure(status.name, key):
-                status.add(status.failed, key, f"failed: {failure}")
-            else:
-                status.add(status.missing, key, self._waiting(status.name, error) if last else None)
-            return
-        why = None
+            if failure := (not isinstance(error, NotBuilt) and str(error)) if looks else graph.failure(name, key):
+                return status.failed, f"failed: {failure}"
+            return status.missing, self._waiting(name, error) if last else None
         if last and last.fingerprint != output.fingerprint:
-            why = first_few(list(dict.fromkeys(self._changes(last.recipe, output.recipe, ()))), MOST_CHANGES)
-        self._place(status, key, output, why)
-
-    def _place(self, status: StageStatus, key: str, output: Output, why: str | None) -> None:
-        if why:
-            self.changed[output.fingerprint] = status.name
+            changes = list(dict.fromkeys(self._changes(last.recipe, output.recipe, ())))
+            why = found.change if looks else first_few(changes, MOST_CHANGES)
+            self.changed[output.fingerprint] = name
         try:
             if output.inspect():
-                status.add(status.done, key)
-                return
+                return status.done, None
         except DamagedOutput as error:
-            status.add(status.missing, key, str(error))
-            return
-        if failure := self.graph.failure(status.name, key):
-            status.add(status.failed, key, f"failed: {failure}")
-            return
-        status.add(status.missing, key, why and f"out of date: {why}")
+            return status.missing, str(error)
+        if failure := graph.failure(name, key):
+            return status.failed, f"failed: {failure}"
         if why:
-            self.outdated.add(status.name)
-
-    def _last_built(self, name: str, key: str) -> Output | None:
-        address = self.graph.ledger.entry(name, key).built
-        receipt = self.graph.store.read_receipt(name, address) if address else None
-        return Output(self.graph.store, name, key, receipt["recipe"], address) if address and receipt else None
+            self.outdated.add(name)
+        return status.missing, why and f"out of date: {why}"
 
     def _changes(self, old: Any, new: Any, path: tuple[str, ...]) -> Iterator[str]:
         """How two recipes differ, with upstream stages in place of their fingerprints."""

@@ -1,4 +1,4 @@
-"""The wiring: each stage's inputs, settings and outputs. Every stage in a module below here is part of the graph."""
+"""The stages, each with its inputs, settings and outputs. A stage in any module below here joins the graph."""
 
 import os
 import pkgutil
@@ -18,22 +18,16 @@ from capprov.store.migration import ChangedDefaults, changed_defaults
 from capprov.study.loading import StudyFile, StudySource
 
 DEFAULT_ROOT = ".capprov"
-_GROUPS = [
-    "example", "corpus", "models", "precision", "evaluation", "attribution", "analysis", "mixing", "unlearning",
-    "report",
-]  # fmt: skip
+_GROUPS = ["example", "corpus", "models", "precision", "evaluation", "attribution", "analysis", "mixing", "unlearning"]
 _AFTER_THE_MAPS = ("controls", "exact_scores", "passages", "index_scores")
-"""They take long, and only the report and the tables of documents need them."""
-
-
-def group_of(stage: type[Stage]) -> str:
-    return stage.__module__.removeprefix(f"{__name__}.").split(".")[0]
+"""These stages are built after the maps: they take long, and the maps do not need them."""
 
 
 @cache
 def all_stages() -> list[type[Stage]]:
-    """Stages that only look at the inputs come first, so that a mistake shows before any long work.
+    """Every stage, in the order in which a run prefers them.
 
+    Those that only look at the inputs come first, so that a mistake shows before any long work.
     The corpus comes next, since the forecast needs no weights of a model.
     """
     stages = [
@@ -42,22 +36,21 @@ def all_stages() -> list[type[Stage]]:
         for value in vars(import_module(module.name)).values()
         if isinstance(value, type) and issubclass(value, Stage) and value.__module__ == module.name and value.name
     ]
-    groups = [*_GROUPS, *map(group_of, stages)]
 
     def place(stage: type[Stage]) -> tuple[bool, bool, int]:
-        group = "mixing" if stage.name in _AFTER_THE_MAPS else group_of(stage)
-        return not stage.named_by_path, not stage.observes, groups.index(group)
+        group = "mixing" if stage.name in _AFTER_THE_MAPS else stage.__module__.split(".")[2]
+        return not stage.named_by_path, not stage.observes, [*_GROUPS, group].index(group)
 
     return sorted(stages, key=place)
 
 
 def open_study(study: StudySource | None = None, root: str | Path | None = None) -> Pipeline:
-    """Without a `study`, the built-in example. The default `root` is CAPPROV_ROOT, or else ./.capprov."""
+    """Opens a study, by default the built-in example. The default `root` is CAPPROV_ROOT, or else ./.capprov."""
     return study_on(Store(root or os.environ.get("CAPPROV_ROOT") or DEFAULT_ROOT), study)
 
 
 def study_on(store: Store, study: StudySource | None, offline: bool = False) -> Pipeline:
-    """With `offline`, a remote corpus that nothing has looked at yet stays unread."""
+    """Opens a study on a store. With `offline` it does not read a remote corpus to find the defaults of keys."""
     is_example = study in (None, "")
     file = StudyFile(example.STUDY_FILE if is_example else study or {}, lambda section: example.folder(store, section))
     path = None if is_example else Path(os.path.abspath(file.path))
@@ -78,7 +71,7 @@ def study_on(store: Store, study: StudySource | None, offline: bool = False) -> 
 
 
 def _require_apart(root: Path, corpus: list[str]) -> None:
-    """The store's tables would be read as documents, unless they lie in a hidden folder."""
+    """Refuses a store inside the corpus, whose tables would be read as documents, unless its folder is hidden."""
     for pattern in filter(os.path.isabs, corpus):
         is_hidden = "/." in str(root).removeprefix(os.path.commonpath([root, pattern]))
         if not is_hidden and any(would_hold(pattern, root / "outputs/a/b" / name) for name in ("c.jsonl", "c.parquet")):

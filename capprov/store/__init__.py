@@ -1,14 +1,3 @@
-"""The recipe-addressed store, and the notes that it keeps beside the outputs."""
+"""The store, which holds each output at the fingerprint of its recipe, and the notes that it keeps beside them."""
 
-from capprov.store.store import (
-    Checkpoints,
-    DamagedOutput,
-    Output,
-    Recipe,
-    Store,
-    content_digest,
-    describe_files,
-    fingerprint,
-    plain,
-    table_files,
-)
+from capprov.store.store import Checkpoints, DamagedOutput, Output, Recipe, Store, fingerprint, plain, table_files

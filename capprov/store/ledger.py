@@ -2,8 +2,9 @@
 
 import os
 import re
-from contextlib import suppress
-from dataclasses import asdict, astuple, dataclass, replace
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from capprov.messages import console
@@ -29,7 +30,7 @@ class Entry:
 
     @property
     def fingerprints(self) -> set[str]:
-        """A failed look at the inputs notes what it looked at, which is no address."""
+        """The addresses that the entry names. A failed look at the inputs notes a path instead, which is left out."""
         return {one for one in (self.built, self.wanted) if one and "/" not in one}
 
 
@@ -53,26 +54,31 @@ class Ledger:
 
     def entry(self, stage: str, key: str) -> Entry:
         note = self.store.read_ref(self._ref(stage, key))
-        if not isinstance(note, dict):
-            return Entry()
+        note = note if isinstance(note, dict) else {}
         return Entry(note.get("built"), note.get("wanted"), note.get("failure"), note.get("renewed", False))
+
+    def last_output(self, stage: str, key: str = "") -> Output | None:
+        """What the study last built for this partition, if the store still has it."""
+        address = self.entry(stage, key).built or ""
+        receipt = self.store.read_receipt(stage, address) if address else None
+        return Output(self.store, stage, key or None, receipt["recipe"], address) if receipt else None
+
+    def released_output(self, stage: str, key: str) -> Output | None:
+        """What an earlier release last built for this partition, if no run has renewed it."""
+        return None if self.entry(stage, key).renewed else self.last_output(stage, key)
 
     def update(self, stage: str, key: str, **changes: Any) -> None:
         before = self.entry(stage, key)
         if (after := replace(before, **changes)) != before:
-            self._register()
+            self.register()
             self._remember(stage, before.fingerprints - after.fingerprints)
             self.store.write_ref(self._ref(stage, key), asdict(after))
 
-    def _register(self) -> None:
-        if not self._registered:
+    def register(self) -> None:
+        """Tells `clean` about the study's file. Reading results does so too, since a copied file may never run."""
+        if not self._registered and self.store.read_ref(self.folder) is None:
             self.store.write_ref(self.folder, {"name": self.name, "file": self.file})
-            self._registered = True
-
-    def register_reader(self) -> None:
-        """Tells `clean` of a file that reads results without having run, as a moved or copied one does."""
-        if not self._registered and self.store.is_used and self.store.read_ref(self.folder) is None:
-            self._register()
+        self._registered = True
 
     def _remember(self, stage: str, fingerprints: set[str]) -> None:
         for one in fingerprints:
@@ -84,19 +90,18 @@ class Ledger:
         return {(stage, one) for stage, entry in entries for one in entry.fingerprints}
 
     def earlier(self) -> set[Address]:
-        """What it built before that, and may go back to."""
-        names = (name.removesuffix(".json") for name in self.store.files.sizes(f"refs/earlier/{self.folder}"))
+        """What the study built before that, and may go back to."""
+        names = self.store.list_refs(f"earlier/{self.folder}")
         return {(stage, one) for stage, _, one in (name.partition("/") for name in names)}
 
     def keys(self, stage: str) -> list[str]:
-        names = [name for name in self.store.files.sizes(f"refs/{self.folder}/{stage}") if name.endswith(".json")]
-        return [name.removesuffix(".json").removeprefix(_UNPARTITIONED) for name in names]
+        return [name.removeprefix(_UNPARTITIONED) for name in self.store.list_refs(f"{self.folder}/{stage}")]
 
     def stages(self) -> set[str]:
-        return {name.split("/")[0] for name in self.store.files.sizes(f"refs/{self.folder}")}
+        return {name.split("/")[0] for name in self.store.list_refs(self.folder)}
 
     def or_namesake(self) -> "Ledger":
-        """If it is empty, that of another file with the study's name, since the file may have moved."""
+        """This ledger, or if it is empty that of another file with the study's name, since the file may have moved."""
         namesakes = () if self.stages() else (one for one in all_ledgers(self.store) if one.name == self.name)
         return next((one for one in namesakes if one.stages()), self)
 
@@ -107,70 +112,46 @@ class Ledger:
             self.store.files.remove(f"refs/{self._ref(stage, key)}.json")
 
     def forget(self) -> None:
-        self.store.files.remove(f"refs/earlier/{self.folder}")
-        self.store.files.remove(f"refs/{self.folder}")
-        self.store.files.remove(f"refs/{self.folder}.json")
+        for name in (f"earlier/{self.folder}", self.folder, f"{self.folder}.json"):
+            self.store.files.remove(f"refs/{name}")
 
 
-def all_ledgers(store: Store) -> list[Ledger]:
-    names = [name for name in store.files.sizes("refs/studies") if name.endswith(".json")]
-    ledgers = []
-    for folder in sorted({name.split("/")[0] if "/" in name else name.removesuffix(".json") for name in names}):
-        note = store.read_ref(f"studies/{folder}")
-        note = note if isinstance(note, dict) else {}
-        ledgers.append(Ledger(store, note.get("name", folder), note.get("file")))
-        ledgers[-1].folder = f"studies/{folder}"  # holds even if the note is damaged
-    return ledgers
-
-
-@dataclass(frozen=True)
-class _Owner:
-    file: str | None
-    """None for the built-in example."""
-    from_root: str | None
-    """The way to it from the store, which stays the same when the folder that holds both is moved."""
-
-    @classmethod
-    def of(cls, ledger: Ledger) -> "_Owner":
-        return cls(ledger.file, os.path.relpath(ledger.file, ledger.store.root) if ledger.file else None)
-
-    def place(self, store: Store) -> str | None:
-        """Where the file is now, if it is in either place. The example is always there."""
-        if not (self.file and self.from_root):
-            return ""
-        places = (os.path.normpath(store.root / self.from_root), self.file)
-        return next((os.path.realpath(path) for path in places if os.path.isfile(path)), None)
-
-    def own_folder(self, name: str) -> str:
-        stem = os.path.splitext(os.path.basename(self.file or "example"))[0]
-        return f"{slug(name)}.{slug(stem)[:60]}-{fingerprint(self.file)[:8]}"
+def all_ledgers(store: Store) -> Iterator[Ledger]:
+    for folder in sorted({name.split("/")[0] for name in store.list_refs("studies")}):
+        note = note if isinstance(note := store.read_ref(f"studies/{folder}"), dict) else {}
+        ledger = Ledger(store, note.get("name", folder), note.get("file"))
+        ledger.folder = f"studies/{folder}"  # holds even if the note is damaged
+        yield ledger
 
 
 def report_folder(ledger: Ledger, output: Output, page: str) -> str:
-    """`reports/<name>` for the first file of a name, and for one that takes the place of a file that is gone."""
-    store, usual, own = ledger.store, slug(ledger.name), _Owner.of(ledger)
+    """The folder for a study's report: `reports/<name>`, unless another file of that name has it and still exists."""
+    store, usual = ledger.store, slug(ledger.name)
+    # The path from the store stays the same when the folder that holds both is moved.
+    own = [ledger.file, ledger.file and os.path.relpath(ledger.file, store.root)]
+
+    def present_path(file: str | None, from_root: str | None) -> str | None:
+        paths = (os.path.normpath(store.root / (from_root or "")), file or "")
+        return next((os.path.realpath(path) for path in paths if os.path.isfile(path)), None) if file else "built in"
+
+    def folder_of(file: str | None) -> str:
+        return f"{usual}.{slug(Path(file or 'example').stem)[:60]}-{fingerprint(file)[:8]}"
+
     with store.lock(f"reports-{usual}"):
-        owners = _read_owners(store, usual)
-        here = own.place(store)
-        held = (folder for folder, one in owners.items() if one == own or (here and one.place(store) == here))
+        owners, here = store.read_ref(f"reports/{usual}") or {}, present_path(*own)
+        held = (folder for folder, one in owners.items() if one == own or (here and present_path(*one) == here))
         if not (folder := next(held, "")):
             first, folder = owners.get(usual), usual
-            if first and first.place(store) is not None:
-                folder = own.own_folder(ledger.name)
+            if first and present_path(*first):
+                folder = folder_of(ledger.file)
                 console.print(
-                    f"note: {first.file or 'the built-in example'} is also named {ledger.name!r}, and keeps "
+                    f"note: {first[0] or 'the built-in example'} is also named {ledger.name!r}, and keeps "
                     f"reports/{usual}/. The report of this file goes to reports/{folder}/."
                 )
             elif first and store.files.read(f"reports/{usual}/{page}") != output.file(page).read_bytes():
-                owners[aside := first.own_folder(ledger.name)] = first
+                owners[aside := folder_of(first[0])] = first
                 store.files.remove(f"reports/{aside}")
                 store.files.move(f"reports/{usual}", f"reports/{aside}")
-                console.print(f"note: {first.file} is no longer there. Its report has moved to reports/{aside}/.")
-        store.write_ref(f"reports/{usual}", {name: astuple(one) for name, one in (owners | {folder: own}).items()})
+                console.print(f"note: {first[0]} is no longer there. Its report has moved to reports/{aside}/.")
+        store.write_ref(f"reports/{usual}", owners | {folder: own})
     return f"reports/{folder}"
-
-
-def _read_owners(store: Store, usual: str) -> dict[str, _Owner]:
-    with suppress(AttributeError, TypeError):  # absent or damaged
-        return {folder: _Owner(*owner) for folder, owner in store.read_ref(f"reports/{usual}").items()}
-    return {}

@@ -10,8 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from capprov.files.opening import file_digest
+from capprov.files.storage import Folder
 from capprov.messages import CapprovError
-from capprov.store import Output, Store, content_digest, fingerprint
+from capprov.schemas import read_columns
+from capprov.store import Output, Store, fingerprint
 from capprov.store.ledger import Ledger
 from capprov.study.loading import Key, StudyFile
 
@@ -61,7 +64,7 @@ _NOW_FOUND_IN_THE_CORPUS: dict[Key, Any] = {
 
 
 def as_stored(stage: str, recipe: Any) -> Any:
-    """A recipe of JSON values, less the entries that older recipes lack."""
+    """A recipe as it is fingerprinted: without the entries of `LEFT_OUT`, so that its address is the earlier one."""
     if isinstance(recipe, list):
         return [as_stored(stage, value) for value in recipe]
     if not isinstance(recipe, dict):
@@ -71,25 +74,23 @@ def as_stored(stage: str, recipe: Any) -> Any:
 
 
 def observed_content(store: Store, stage: str, folder: Path) -> str:
-    """The digest that addresses what a stage saw. Where an earlier release saw the same, it is that of its bytes."""
-    digest = content_digest({path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()})
+    """The digest of what an observing stage wrote. If an earlier release saw the same, it is that release's digest."""
+    digest = _content_digest(folder, list(Folder(folder).sizes("")))
     if (earlier := store.read_ref(ref := f"contents/{stage}")) is None:
         earlier = {}
         for address in sorted({name.partition("/")[0] for name in store.files.sizes(f"outputs/{stage}")}):
             with suppress(CapprovError):  # a damaged one is made again
                 output = Output(store, stage, None, None, address)
                 if (content := output.receipt["recipe"]["inputs"]["content"]) == fingerprint(output.receipt["files"]):
-                    earlier[content_digest({name: output.file(name) for name in output.names})] = content
+                    earlier[_content_digest(output.folder(), output.names)] = content
         store.write_ref(ref, earlier)
     return earlier.get(digest, digest)
 
 
-def earlier_output(ledger: Ledger, stage: str, key: str) -> Output | None:
-    """What an earlier release last built for this partition, if no run has renewed it."""
-    entry = ledger.entry(stage, key)
-    if entry.built and not entry.renewed and (receipt := ledger.store.read_receipt(stage, entry.built)):
-        return Output(ledger.store, stage, key or None, receipt["recipe"], entry.built)
-    return None
+def _content_digest(folder: Path, names: list[str]) -> str:
+    """A table counts by its rows, since its bytes also depend on the version of pyarrow that wrote it."""
+    tables = {name: read_columns(folder / name, None).to_pydict() for name in names if name.endswith(".parquet")}
+    return fingerprint({name: tables[name] if name in tables else file_digest(folder / name) for name in names})
 
 
 class ChangedDefaults(CapprovError):
@@ -105,11 +106,11 @@ class ChangedDefaults(CapprovError):
 
 
 def changed_defaults(file: StudyFile, ledger: Ledger, found: Collection[Key]) -> dict[Key, Any]:
-    """If an earlier release took the study's gradients: the keys that it leaves to a changed default, as they were.
+    """The earlier values of the changed defaults that a study relies on, if an earlier release took its gradients.
 
     `found` are the keys for which the corpus gives a default.
     """
-    if not any(earlier_output(ledger, "query_gradients", key) for key in ledger.keys("query_gradients")):
+    if not any(ledger.released_output("query_gradients", key) for key in ledger.keys("query_gradients")):
         return {}
     today, earlier = file.study(), {tuple(key.split(".")): value for key, value in _EARLIER_DEFAULTS.items()}
     if not (today.sample.tokens_per_bin or today.sample.proportional_docs):
@@ -123,16 +124,13 @@ def changed_defaults(file: StudyFile, ledger: Ledger, found: Collection[Key]) ->
     if (attribution := file.study(earlier).attribution).query_token_limit != attribution.max_tokens:
         earlier["attribution", "max_query_tokens"] = attribution.max_tokens
     then = file.study(earlier).model_dump()
-    changed = {key: value for key, value in earlier.items() if file.study(_without(earlier, key)).model_dump() != then}
+    without = {key: {other: earlier[other] for other in earlier if other != key} for key in earlier}
+    changed = {key: value for key, value in earlier.items() if file.study(without[key]).model_dump() != then}
     assumed = (_NOW_FOUND_IN_THE_CORPUS | {key: False for key in found if key[-1] == "behaviour"}).items()
     return changed | {key: value for key, value in assumed if key in found and file.leaves_out(key)}
 
 
 def _had_solutions(ledger: Ledger) -> bool:
-    outputs = (earlier_output(ledger, "benchmark_items", key) for key in ledger.keys("benchmark_items"))
+    outputs = (ledger.released_output("benchmark_items", key) for key in ledger.keys("benchmark_items"))
     sets = (json.loads(output.file("items.json").read_bytes()) for output in outputs if output)
     return any(item.get("rationale") for own in sets for item in own["items"])
-
-
-def _without(values: dict[Key, Any], left_out: Key) -> dict[Key, Any]:
-    return {key: value for key, value in values.items() if key != left_out}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from urllib.parse import unquote
 
-from capprov.files.hub import HubPath, is_commit
+from capprov.files.hub import HubPath, is_commit, use_patient_client
 from capprov.files.opening import explaining
 from capprov.store.store import Store, fingerprint
 
@@ -44,13 +44,11 @@ def _ref(repository: HubPath) -> str:
 
 
 def moved_pins(store: Store) -> list[str]:
-    notes = (store.read_ref(f"revisions/{name.removesuffix('.json')}") for name in store.files.sizes("refs/revisions"))
+    notes = (store.read_ref(f"revisions/{name}") for name in store.list_refs("revisions"))
     return sorted(note[0] for note in notes if isinstance(note, list) and note[1:] == [True])
 
 
 def newest_commit(repository: HubPath) -> str:
-    from capprov.files.hub import use_patient_client
-
     use_patient_client()
     from huggingface_hub import repo_info
     from huggingface_hub.errors import RepositoryNotFoundError

@@ -38,6 +38,228 @@ from capprov.messages import CapprovError, NotBuilt, WiringError, console, sugge
 from capprov.schemas import read_columns
 from capprov.store.cache import Cache
 
+FORMAT_VERSION = 1
+RECEIPT = "receipt.json"
+_SMALL_FILE_BYTES = 16 * 2**20
+_HEARTBEAT_SECONDS = 60
+_DEAD_SECONDS = 15 * 60
+
+Recipe = Mapping[str, Any]
+"""JSON values, settings sections, dataclasses, and anything with a `fingerprint`, such as an output or a model."""
+
+
+def _encode(value: Any) -> Any:
+    if hasattr(value, "fingerprint"):
+        return value.fingerprint
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json")
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    raise TypeError(f"a recipe cannot hold a {type(value).__name__}")
+
+
+def plain(recipe: Any) -> Any:
+    """Turns a recipe into plain JSON values."""
+    return json.loads(json.dumps(recipe, default=_encode))
+
+
+def fingerprint(recipe: Any) -> str:
+    """A short hash of a recipe. The order of a dict's keys does not count, so put what is ordered in a list."""
+    text = json.dumps(recipe, default=_encode, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+class DamagedOutput(CapprovError):
+    """A stored file differs from its receipt."""
+
+
+def table_files(names: list[str], table: str) -> list[str]:
+    """A table is `<table>.parquet`, or several `<table>/*.parquet`."""
+    return [n for n in names if n == f"{table}.parquet" or (n.startswith(f"{table}/") and n.endswith(".parquet"))]
+
+
+def _parse(data: bytes | None) -> Any:
+    try:
+        return json.loads(data or b"null")
+    except ValueError:
+        return None
+
+
+def _keep_touching(folder: Path, over: Event) -> None:
+    while not over.wait(_HEARTBEAT_SECONDS):
+        with suppress(OSError):
+            os.utime(folder)
+
+
+class Store:
+    def __init__(self, root: str | Path, read_only: bool = False) -> None:
+        """A read-only store keeps new refs in memory, and leaves damaged outputs where they are."""
+        self.read_only = read_only
+        self.bucket: Bucket | None = None
+        if str(root).startswith("s3://"):
+            self.bucket = Bucket(str(root))
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "capprov"
+            root = cache / fingerprint([os.environ.get("AWS_ENDPOINT_URL"), self.bucket.url])[:16]
+        elif "://" in str(root):
+            raise CapprovError(f"{root}: the root must be a folder or an s3:// URL")
+        self.root = Path(os.path.abspath(os.path.expanduser(root)))
+        if self.root.exists() and not self.root.is_dir():
+            raise CapprovError(f"{self.root}: the root must be a folder, and this is a file")
+        self.files: Folder | Bucket = self.bucket or Folder(self.root)
+        self.cache = Cache(self.root) if self.bucket else None
+        self._unsaved_refs: dict[str, Any] = {}
+        self.digests = Digests()
+        self._is_marked = self.is_used
+
+    @property
+    def is_used(self) -> bool:
+        """Whether anything has been written here. Raises if that was in a format that this version cannot read."""
+        data = self.files.read(name := "store.json")
+        if data is not None and not self._has_format(_parse(data), name):
+            raise CapprovError(f"{self.files.url}/{name} does not give the store's format. If damaged, delete it.")
+        return data is not None
+
+    def _has_format(self, note: Any, name: str) -> bool:
+        version = note.get("format") if isinstance(note, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise CapprovError(
+                f"{self.files.url}/{name}: the store has format {version}, and this capprov reads up to "
+                f"{FORMAT_VERSION}. Upgrade capprov, or use another --root."
+            )
+        return isinstance(version, int)
+
+    def _mark(self) -> None:
+        if not self._is_marked:
+            self.files.write("store.json", json.dumps({"format": FORMAT_VERSION}).encode())
+            self._is_marked = True
+
+    def read_ref(self, name: str) -> Any:
+        """None if there is no such note. One that is damaged counts as absent, since all can be made again."""
+        if name in self._unsaved_refs:
+            return self._unsaved_refs[name]
+        return _parse(self.files.read(f"refs/{name}.json"))
+
+    def write_ref(self, name: str, value: Any) -> None:
+        if self.read_only:
+            self._unsaved_refs[name] = value
+        else:
+            self._mark()
+            self.files.write(f"refs/{name}.json", json.dumps(value).encode())
+
+    def list_refs(self, folder: str) -> list[str]:
+        """The names of the notes below a folder of `refs/`, from there."""
+        return [name.removesuffix(".json") for name in self.files.sizes(f"refs/{folder}") if name.endswith(".json")]
+
+    def read_receipt(self, stage: str, address: str) -> dict[str, Any] | None:
+        """The receipt of the output at an address, or None if it is absent or damaged."""
+        receipt = _parse(self.files.read(name := f"outputs/{stage}/{address}/{RECEIPT}"))
+        is_whole = self._has_format(receipt, name) and receipt.pop("checksum", None) == fingerprint(receipt)
+        return receipt if is_whole else None
+
+    def lock(self, name: str) -> FileLock:
+        """A lock that the system frees when its holder dies."""
+        (self.root / "locks").mkdir(parents=True, exist_ok=True)
+        return FileLock(self.root / "locks" / name)
+
+    def is_locked(self, name: str) -> bool:
+        try:
+            with self.lock(name).acquire(timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    @contextmanager
+    def building(self, output: "Output") -> Iterator[None]:
+        """Lets one run at a time work on an output, so that two neither pay twice nor share checkpoints."""
+        name = f"{output.stage}-{output.fingerprint}"
+        if self.is_locked(name):
+            console.print(f"Waiting for another run that is building {output}.")
+        with self.lock(name):
+            yield
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty local folder that is gone after the block."""
+        self._mark()
+        for abandoned in self.abandoned_scratch():
+            self._remove_scratch(abandoned)
+        name = f"{uuid.uuid4().hex}@{socket.gethostname()}"
+        folder, over = self.root / "tmp" / name, Event()
+        try:
+            with self.lock(name):
+                folder.mkdir(parents=True)
+                Thread(target=_keep_touching, args=(folder, over), daemon=True).start()
+                yield folder
+        finally:
+            over.set()
+            self._remove_scratch(folder)
+
+    def abandoned_scratch(self) -> Iterator[Path]:
+        """What killed jobs left. Not every volume shares locks, so another host's folder must also be untouched."""
+        for folder in (self.root / "tmp").glob("*@*"):
+            with suppress(FileNotFoundError):
+                name, _, host = folder.name.partition("@")
+                is_silent = re.fullmatch(r"[0-9a-f]{32}", name) and time.time() - folder.stat().st_mtime > _DEAD_SECONDS
+                if (host == socket.gethostname() or is_silent) and not self.is_locked(folder.name):
+                    yield folder
+
+    def release_copies(self) -> None:
+        """Lets a bucket's cache drop the files that this store has handed out so far."""
+        if self.cache:
+            self.cache.release()
+
+    def _remove_scratch(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        (self.root / "locks" / folder.name).unlink(missing_ok=True)
+
+    def publish(self, output: "Output", folder: Path, notes: dict[str, Any]) -> None:
+        """Moves a finished scratch folder to its address. Of two racing writers the first wins."""
+        files = dict(sorted(Folder(folder).sizes("").items(), key=lambda file: Path(file[0])))
+        receipt = {
+            "format": FORMAT_VERSION,
+            "stage": output.stage,
+            "recipe": output.recipe,
+            "created": datetime.now(UTC).isoformat(timespec="seconds"),
+            "files": {name: {"bytes": files[name], "sha256": file_digest(folder / name)} for name in files},
+            **({"folder": uuid.uuid4().hex} if self.bucket else {}),
+            **notes,
+        }
+        data = json.dumps({**receipt, "checksum": fingerprint(receipt)}, indent=1).encode()
+        if self.bucket:
+            self._upload(self.bucket, output, folder, receipt, data)
+        else:
+            (folder / RECEIPT).write_bytes(data)
+            for name in [*files, RECEIPT]:
+                sync(folder / name)
+            if output.location.exists() and not output.exists:
+                self.set_aside(output)
+            output.location.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                folder.rename(output.location)
+            except OSError:
+                if not output.exists:
+                    raise
+        output.checkpoints.clear()
+
+    def _upload(self, bucket: Bucket, output: "Output", folder: Path, receipt: dict[str, Any], data: bytes) -> None:
+        if bucket.read(f"{output.prefix}/{RECEIPT}") is not None and not output.exists:
+            self.set_aside(output)
+        for name in receipt["files"]:
+            bucket.upload(folder / name, f"{output.prefix}/{receipt['folder']}/{name}")
+        bucket.create(f"{output.prefix}/{RECEIPT}", data)
+        if output.exists and output.receipt.get("folder") != receipt["folder"]:
+            bucket.remove(f"{output.prefix}/{receipt['folder']}")
+            return
+        assert self.cache
+        self.cache.hold(output.prefix)
+        self.cache.make_room(sum(file["bytes"] for file in receipt["files"].values()))
+        output.location.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # only spares a download
+            folder.rename(output.location)
+
+    def set_aside(self, output: "Output") -> None:
+        self.files.move(output.prefix, f"damaged/{output.stage}-{output.fingerprint}-{uuid.uuid4().hex[:8]}")
+
 
 @dataclass(frozen=True)
 class Checkpoints:
@@ -82,250 +304,6 @@ class Checkpoints:
             self.bucket.remove(self.prefix)
 
 
-Recipe = Mapping[str, Any]
-"""JSON values, settings sections, dataclasses, and anything with a `fingerprint`, such as an output or a model."""
-
-
-def _encode(value: Any) -> Any:
-    if hasattr(value, "fingerprint"):
-        return value.fingerprint
-    if isinstance(value, BaseModel):
-        return value.model_dump(mode="json")
-    if is_dataclass(value) and not isinstance(value, type):
-        return asdict(value)
-    raise TypeError(f"a recipe cannot hold a {type(value).__name__}")
-
-
-def plain(recipe: Any) -> Any:
-    """The recipe as JSON values."""
-    return json.loads(json.dumps(recipe, default=_encode))
-
-
-def fingerprint(recipe: Any) -> str:
-    """Key order does not count, so put what is ordered in a list."""
-    text = json.dumps(recipe, default=_encode, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-FORMAT_VERSION = 1
-RECEIPT = "receipt.json"
-_SMALL_FILE_BYTES = 16 * 2**20
-_HEARTBEAT_SECONDS = 60
-_DEAD_SECONDS = 15 * 60
-
-
-class DamagedOutput(CapprovError):
-    """A stored file differs from its receipt."""
-
-
-def describe_files(folder: Path) -> dict[str, dict[str, Any]]:
-    return {
-        path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "sha256": file_digest(path)}
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
-    }
-
-
-def content_digest(files: Mapping[str, Path]) -> str:
-    """A table counts by its rows, since its bytes also depend on the version of pyarrow that wrote it."""
-    return fingerprint(
-        {
-            name: read_columns(path, None).to_pydict() if path.suffix == ".parquet" else file_digest(path)
-            for name, path in files.items()
-        }
-    )
-
-
-def table_files(names: list[str], table: str) -> list[str]:
-    """A table is `<table>.parquet`, or several `<table>/*.parquet`."""
-    return [n for n in names if n == f"{table}.parquet" or (n.startswith(f"{table}/") and n.endswith(".parquet"))]
-
-
-def _parse(data: bytes | None) -> Any:
-    try:
-        return json.loads(data or b"null")
-    except ValueError:
-        return None
-
-
-def _require_known_format(where: str, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise CapprovError(
-            f"{where}: the store has format {version}, and this capprov reads up to {FORMAT_VERSION}. "
-            "Upgrade capprov, or use another --root."
-        )
-
-
-def _keep_touching(folder: Path, over: Event) -> None:
-    while not over.wait(_HEARTBEAT_SECONDS):
-        with suppress(OSError):
-            os.utime(folder)
-
-
-class Store:
-    def __init__(self, root: str | Path, read_only: bool = False) -> None:
-        """A read-only store keeps new refs in memory, and leaves damaged outputs where they are."""
-        self.read_only = read_only
-        self.bucket: Bucket | None = None
-        if str(root).startswith("s3://"):
-            self.bucket = Bucket(str(root))
-            cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "capprov"
-            root = cache / fingerprint([os.environ.get("AWS_ENDPOINT_URL"), self.bucket.url])[:16]
-        elif "://" in str(root):
-            raise CapprovError(f"{root}: the root must be a folder or an s3:// URL")
-        self.root = Path(os.path.abspath(os.path.expanduser(root)))
-        if self.root.exists() and not self.root.is_dir():
-            raise CapprovError(f"{self.root}: the root must be a folder, and this is a file")
-        self.files: Folder | Bucket = self.bucket or Folder(self.root)
-        self.cache = Cache(self.root) if self.bucket else None
-        self._unsaved_refs: dict[str, Any] = {}
-        self.digests = Digests()
-        self._marked = self._read_marker()
-
-    def _read_marker(self) -> bool:
-        data, where = self.files.read("store.json"), f"{self.files.url}/store.json"
-        if data is not None:
-            marker = _parse(data)
-            if not isinstance(marker, dict) or not isinstance(marker.get("format"), int):
-                raise CapprovError(f"{where} does not give the store's format. If it is damaged, delete it.")
-            _require_known_format(where, marker["format"])
-        return data is not None
-
-    def _mark(self) -> None:
-        if not self._marked:
-            self.files.write("store.json", json.dumps({"format": FORMAT_VERSION}).encode())
-            self._marked = True
-
-    @property
-    def is_used(self) -> bool:
-        return self._marked or self._read_marker()
-
-    def read_ref(self, name: str) -> Any:
-        """None if there is no such note. One that is damaged counts as absent, since all can be made again."""
-        if name in self._unsaved_refs:
-            return self._unsaved_refs[name]
-        return _parse(self.files.read(f"refs/{name}.json"))
-
-    def write_ref(self, name: str, value: Any) -> None:
-        if self.read_only:
-            self._unsaved_refs[name] = value
-        else:
-            self._mark()
-            self.files.write(f"refs/{name}.json", json.dumps(value).encode())
-
-    def read_receipt(self, stage: str, address: str) -> dict[str, Any] | None:
-        """None if it is absent or damaged."""
-        name = f"outputs/{stage}/{address}/{RECEIPT}"
-        receipt = _parse(self.files.read(name))
-        if not isinstance(receipt, dict) or not isinstance(receipt.get("format"), int):
-            return None
-        _require_known_format(f"{self.files.url}/{name}", receipt["format"])
-        return receipt if receipt.pop("checksum", None) == fingerprint(receipt) else None
-
-    def lock(self, name: str) -> FileLock:
-        """A lock that the system frees when its holder dies."""
-        (self.root / "locks").mkdir(parents=True, exist_ok=True)
-        return FileLock(self.root / "locks" / name)
-
-    def is_locked(self, name: str) -> bool:
-        try:
-            with self.lock(name).acquire(timeout=0):
-                return False
-        except Timeout:
-            return True
-
-    @contextmanager
-    def building(self, output: "Output") -> Iterator[None]:
-        """Lets one run at a time work on an output, so that two neither pay twice nor share checkpoints."""
-        name = f"{output.stage}-{output.fingerprint}"
-        if self.is_locked(name):
-            console.print(f"Waiting for another run that is building {output}.")
-        with self.lock(name):
-            yield
-
-    @contextmanager
-    def scratch(self) -> Iterator[Path]:
-        """An empty local folder that is gone after the block."""
-        self._mark()
-        self._sweep_scratch()
-        name = f"{uuid.uuid4().hex}@{socket.gethostname()}"
-        folder, over = self.root / "tmp" / name, Event()
-        try:
-            with self.lock(name):
-                folder.mkdir(parents=True)
-                Thread(target=_keep_touching, args=(folder, over), daemon=True).start()
-                yield folder
-        finally:
-            over.set()
-            self._remove_scratch(folder)
-
-    def _sweep_scratch(self) -> None:
-        """Removes what killed jobs left. Not every network volume shares its locks, so another host's folder must
-        also have lost its heartbeat."""
-        for folder in (self.root / "tmp").glob("*@*"):
-            with suppress(FileNotFoundError):
-                name, _, host = folder.name.partition("@")
-                is_silent = re.fullmatch(r"[0-9a-f]{32}", name) and time.time() - folder.stat().st_mtime > _DEAD_SECONDS
-                if (host == socket.gethostname() or is_silent) and not self.is_locked(folder.name):
-                    self._remove_scratch(folder)
-
-    def release_copies(self) -> None:
-        """Lets a bucket's cache drop the files that this store has handed out so far."""
-        if self.cache:
-            self.cache.release()
-
-    def _remove_scratch(self, folder: Path) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
-        (self.root / "locks" / folder.name).unlink(missing_ok=True)
-
-    def publish(self, output: "Output", folder: Path, notes: dict[str, Any]) -> None:
-        """Moves a finished scratch folder to its address. Of two racing writers the first wins."""
-        receipt = {
-            "format": FORMAT_VERSION,
-            "stage": output.stage,
-            "recipe": output.recipe,
-            "created": datetime.now(UTC).isoformat(timespec="seconds"),
-            "files": describe_files(folder),
-            **({"folder": uuid.uuid4().hex} if self.bucket else {}),
-            **notes,
-        }
-        data = json.dumps({**receipt, "checksum": fingerprint(receipt)}, indent=1).encode()
-        if self.bucket:
-            self._upload(self.bucket, output, folder, receipt, data)
-        else:
-            (folder / RECEIPT).write_bytes(data)
-            for name in [*receipt["files"], RECEIPT]:
-                sync(folder / name)
-            if output.location.exists() and not output.exists:
-                self.set_aside(output)
-            output.location.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                folder.rename(output.location)
-            except OSError:
-                if not output.exists:
-                    raise
-        output.checkpoints.clear()
-
-    def _upload(self, bucket: Bucket, output: "Output", folder: Path, receipt: dict[str, Any], data: bytes) -> None:
-        if bucket.read(f"{output.prefix}/{RECEIPT}") is not None and not output.exists:
-            self.set_aside(output)
-        for name in receipt["files"]:
-            bucket.upload(folder / name, f"{output.prefix}/{receipt['folder']}/{name}")
-        bucket.create(f"{output.prefix}/{RECEIPT}", data)
-        if output.exists and output.receipt.get("folder") != receipt["folder"]:
-            bucket.remove(f"{output.prefix}/{receipt['folder']}")
-            return
-        assert self.cache
-        self.cache.hold(output.prefix)
-        self.cache.make_room(sum(file["bytes"] for file in receipt["files"].values()))
-        output.location.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(OSError):  # only spares a download
-            folder.rename(output.location)
-
-    def set_aside(self, output: "Output") -> None:
-        self.files.move(output.prefix, f"damaged/{output.stage}-{output.fingerprint}-{uuid.uuid4().hex[:8]}")
-
-
 class Output:
     """The address of one stage's result for one partition. It need not exist yet."""
 
@@ -347,17 +325,15 @@ class Output:
 
     @property
     def receipt(self) -> dict[str, Any]:
-        if self._receipt is None and not self.exists:
-            if self._lost_receipt():
-                raise self._damaged(RECEIPT)
-            if not self.exists:
-                raise NotBuilt(self.stage, self.key)
-        assert self._receipt is not None
-        return self._receipt
+        if self._receipt is None and not self._is_published():
+            raise NotBuilt(self.stage, self.key)
+        return self._receipt or {}
 
-    def _lost_receipt(self) -> bool:
-        # `exists` is asked last, in case another run has published this very moment.
-        return self.store.files.read(f"{self.prefix}/{RECEIPT}") is not None and not self.exists
+    def _is_published(self) -> bool:
+        """Like `exists`, but raises if the receipt is there and damaged."""
+        if not self.exists and self.store.files.read(f"{self.prefix}/{RECEIPT}") is not None and not self.exists:
+            raise self._damaged(RECEIPT)  # `exists` is asked twice, since another run may publish at any moment
+        return self._receipt is not None
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -408,9 +384,7 @@ class Output:
     def inspect(self) -> bool:
         """Whether the output is there. Raises DamagedOutput if a file is missing or of the wrong size, or if a
         small local one was touched and has the wrong digest. Other damage shows when the file is read."""
-        if not self.exists:
-            if self._lost_receipt():
-                raise self._damaged(RECEIPT)
+        if not self._is_published():
             return False
         sizes = self.store.files.sizes(self.prefix)
         for name, file in self.receipt["files"].items():
@@ -421,7 +395,7 @@ class Output:
         return True
 
     def _verify(self, names: list[str]) -> None:
-        """Reads the files, unless they have the times that they had when a run last did."""
+        """Checks the digests of these files, unless their times are the same as at the last such check."""
         ref, stamp = f"verified/{self.prefix}", None
         with suppress(FileNotFoundError):
             stats = [(self.location / name).stat() for name in names]

@@ -1,6 +1,5 @@
 """What every section of a study file shares."""
 
-import math
 import os
 import re
 from collections.abc import Iterator
@@ -53,21 +52,6 @@ def require_few_partitions(dimension: str, count: int) -> None:
         raise CapprovError(f"{message} {_FEWER_PARTITIONS.get(dimension, '')}".strip())
 
 
-def require_few_entries(section: type, key: str, count: int) -> None:
-    if count > (limit := _limit(section, key, _MOST_ENTRIES)):
-        raise ValueError(f"it has {count:,} entries, and the limit is {limit:,}")
-
-
-def require_small_number(section: type, key: str, number: float) -> None:
-    usual = math.inf if isinstance(number, float) or key in _UNBOUNDED_KEYS else _LARGEST_NUMBER
-    if number > (limit := _limit(section, key, _MOST_TOKENS if key in _TOKEN_KEYS else usual)):
-        raise ValueError(f"the limit is {limit:,}")
-
-
-def _limit(section: type, key: str, usual: float) -> float:
-    return next((own[key] for base in section.__mro__ if key in (own := _LIMITS.get(base.__name__, {}))), usual)
-
-
 class KeyMistake(ValueError):
     """Points at keys below the section that found it, so that the message can give their line."""
 
@@ -112,11 +96,15 @@ class Settings(BaseModel):
     @pydantic.field_validator("*", mode="wrap")
     @classmethod
     def _read_value(cls, value: Any, handler: pydantic.ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
-        if isinstance(value, list | dict):  # before it is gone through
-            require_few_entries(cls, str(info.field_name), len(value))
+        key = str(info.field_name)
+        limit = next((own[key] for base in cls.__mro__ if key in (own := _LIMITS.get(base.__name__, {}))), None)
+        if isinstance(value, list | dict) and len(value) > (limit or _MOST_ENTRIES):  # before it is gone through
+            raise ValueError(f"it has {len(value):,} entries, and the limit is {limit or _MOST_ENTRIES:,}")
         result = handler(value)
-        if type(result) in (int, float):
-            require_small_number(cls, str(info.field_name), result)
+        if type(result) is int and key not in _UNBOUNDED_KEYS:
+            limit = limit or (_MOST_TOKENS if key in _TOKEN_KEYS else _LARGEST_NUMBER)
+        if type(result) in (int, float) and limit and result > limit:
+            raise ValueError(f"the limit is {limit:,}")
         if type(result) is int and isinstance(value, str) and value.endswith(".000"):
             raise ValueError(f"{value} could be {result} or {result * 1000}. Write it without the point")
         return result

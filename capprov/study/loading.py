@@ -40,13 +40,6 @@ _DICT = "(a dict)"
 """A dict stands for a file of this name in the working folder, from which its relative paths start."""
 
 
-class _Refusal(Exception):
-    """Valid YAML that cannot be a study."""
-
-    def __init__(self, mark: Any, message: str) -> None:
-        super().__init__(f"{mark.line + 1}: {message}")
-
-
 class _Loader(yaml.SafeLoader):
     """Reads scalars as text, so that `no`, `007`, `1e-5` and a blank mean what each key's type says they mean."""
 
@@ -59,8 +52,9 @@ class _Loader(yaml.SafeLoader):
         f"tag:yaml.org,2002:{tag}": yaml.SafeLoader.construct_yaml_str for tag in ("int", "float", "bool", "timestamp")
     }
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, path: Path) -> None:
         super().__init__(text)
+        self._path = path
         self._depth = self._values = self._characters = 0
         self._sizes: dict[yaml.Node, tuple[int, int]] = {}
         """The values and characters in each finished node, with its aliases written out."""
@@ -68,8 +62,9 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         """Counts as it goes: a few lines of aliases of aliases can stand for billions of values."""
         event, before = self.peek_event(), (self._values, self._characters)
+        where = _place(self._path, event.start_mark)
         if self._depth >= DEEPEST_NESTING:
-            raise _Refusal(event.start_mark, f"it is nested more than {DEEPEST_NESTING} deep")
+            raise CapprovError(f"{where}it is nested more than {DEEPEST_NESTING} deep")
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
@@ -78,11 +73,11 @@ class _Loader(yaml.SafeLoader):
         elif node in self._sizes:
             values, characters = self._sizes[node]
         else:
-            raise _Refusal(event.start_mark, "this section contains itself")
+            raise CapprovError(f"{where}this section contains itself")
         self._values, self._characters = self._values + values, self._characters + characters
         if self._values > MOST_VALUES or self._characters > MOST_FILE_BYTES:
             limit = f"{MOST_VALUES:,} values" if self._values > MOST_VALUES else f"{MOST_FILE_BYTES // 2**20} MiB"
-            raise _Refusal(event.start_mark, f"with its aliases written out, the file passes the limit of {limit}")
+            raise CapprovError(f"{where}with its aliases written out, the file passes the limit of {limit}")
         self._sizes[node] = self._values - before[0], self._characters - before[1]
         return node
 
@@ -116,7 +111,7 @@ class StudyFile:
         self.written = _construct(self.path, root)
 
     def leaves_out(self, key: Key) -> bool:
-        """A key below a section that is turned off is not left out."""
+        """Whether the file gives this key no value. A key below a section that is `null` does not count as left out."""
         value = self.written
         for name in key:
             value = value.get(name, "") if isinstance(value, dict) else value
@@ -145,37 +140,35 @@ def _with_value(section: Any, key: Key, value: Any) -> Any:
     return section | {key[0]: _with_value(section.get(key[0], ""), key[1:], value) if key[1:] else value}
 
 
-def load_study(path: str | Path, example_folder: Callable[[ExampleSettings], Path] | None = None) -> Study:
-    """Without a look at its corpus."""
-    return StudyFile(path, example_folder).study()
+def load_study(path: str | Path) -> Study:
+    """Reads a study file without the defaults that depend on its corpus."""
+    return StudyFile(path).study()
 
 
 def load_section(section: type[_Section], path: Path) -> _Section:
-    """Another YAML file, with a study's rules and messages."""
+    """Reads another YAML file, with the rules and messages of a study file."""
     return _validate(section, path, _parse(path))
 
 
 def section_of(section: type[_Section], written: Mapping[str, Any]) -> _Section:
-    """The same from a dict."""
+    """Reads a dict, with the rules and messages of a study file."""
     return _validate(section, Path(_DICT), _composed(written))
 
 
-def _composed(written: Mapping[str, Any]) -> yaml.MappingNode:
+def _composed(written: Mapping[str, Any]) -> Any:
     def plain(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
 
     try:
         text = yaml.safe_dump(json.loads(json.dumps(dict(written), default=plain)), sort_keys=False)
-        root = yaml.compose(text, Loader=_Loader)
-    except (TypeError, ValueError, _Refusal) as error:
+    except (TypeError, ValueError) as error:
         raise CapprovError(f"a study holds only texts, numbers, paths, lists and dicts: {error}") from None
-    assert isinstance(root, yaml.MappingNode)
-    return root
+    return _Loader(text, Path(_DICT)).get_single_node()
 
 
-def _place(path: Path, line: int) -> str:
-    """What a message starts with. A dict has no lines."""
-    return "" if path.name == _DICT else f"{path}:{line}: "
+def _place(path: Path, mark: Any) -> str:
+    """The file and line that a message starts with. A dict has neither."""
+    return "" if path.name == _DICT else f"{path}:{mark.line + 1}: "
 
 
 def _parse(path: Path) -> yaml.MappingNode:
@@ -189,28 +182,24 @@ def _parse(path: Path) -> yaml.MappingNode:
         if space := re.search(r"^[ -]*\xa0[\xa0 ]*[^\s#]|^[ -]*[\w\"']+:\xa0", text, re.MULTILINE):
             line = text.count("\n", 0, space.start()) + 1
             raise CapprovError(f"{path}:{line}: replace the no-break spaces with plain ones")
-        root = yaml.compose(text, Loader=_Loader)
+        root = _Loader(text, path).get_single_node()
     except OSError as error:
         raise CapprovError(f"{path}: cannot read the study file: {error.strerror}") from None
-    except _Refusal as error:
-        raise CapprovError(f"{path}:{error}") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise CapprovError(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise CapprovError(f"{path}:{line}: remove the control character U+{error.character:04X}") from None
-    except yaml.YAMLError as error:
+    except yaml.MarkedYAMLError as error:
         raise _yaml_error(path, error) from None
     if not isinstance(root, yaml.MappingNode):
         raise CapprovError(f"{path}: a study is a mapping with the keys name, corpus, model and benchmarks")
     return root
 
 
-def _yaml_error(path: Path, error: yaml.YAMLError) -> CapprovError:
-    if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
-        return CapprovError(f"{path}: not valid YAML: {error}")
-    mark = error.problem_mark
+def _yaml_error(path: Path, error: yaml.MarkedYAMLError) -> CapprovError:
+    mark: Any = error.problem_mark
     line = "".join((mark.buffer or "").splitlines()[mark.line : mark.line + 1])
     hint = next((f" {hint}" for pattern, hint in _SYNTAX_HINTS.items() if re.search(pattern, line)), "")
     problem = ", ".join(filter(None, (error.context, error.problem)))
@@ -219,7 +208,6 @@ def _yaml_error(path: Path, error: yaml.YAMLError) -> CapprovError:
 
 def _expand(path: Path, node: yaml.Node, variables: Mapping[str, str], done: set[yaml.Node]) -> None:
     """Expands `${VAR}` and `${VAR:-default}` in values, after parsing, so a variable cannot change the structure."""
-    where = _place(path, node.start_mark.line + 1)
     if node in done:  # an alias
         return
     done.add(node)
@@ -227,7 +215,7 @@ def _expand(path: Path, node: yaml.Node, variables: Mapping[str, str], done: set
     def lookup(match: re.Match[str]) -> str:
         value = variables.get(match[1]) or match[2]
         if value is None:
-            raise CapprovError(f"{where}the environment variable {match[1]} is not set")
+            raise CapprovError(f"{_place(path, node.start_mark)}the environment variable {match[1]} is not set")
         return value
 
     if isinstance(node, yaml.ScalarNode):
@@ -239,17 +227,17 @@ def _expand(path: Path, node: yaml.Node, variables: Mapping[str, str], done: set
         seen = set()
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise CapprovError(f"{path}:{key.start_mark.line + 1}: a key cannot be a list or a mapping")
+                raise CapprovError(f"{_place(path, key.start_mark)}a key cannot be a list or a mapping")
             if key.value in seen:
-                raise CapprovError(f"{path}:{key.start_mark.line + 1}: the key {key.value!r} appears twice")
+                raise CapprovError(f"{_place(path, key.start_mark)}the key {key.value!r} appears twice")
             seen.add(key.value)
             _expand(path, value, variables, done)
 
 
 def _construct(path: Path, root: yaml.Node) -> Any:
     try:
-        return _Loader("").construct_document(root)
-    except yaml.YAMLError as error:
+        return _Loader("", path).construct_document(root)
+    except yaml.MarkedYAMLError as error:
         raise _yaml_error(path, error) from None
 
 
@@ -266,23 +254,22 @@ def _describe(path: Path, root: yaml.Node, problem: ErrorDetails) -> str:
     message = _PLAIN_MESSAGES.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
     if isinstance(given, str) and given and not (mistake and given in message):
         message += f", not {given!r}"
-    line, keys = _locate(root, [*problem["loc"], *(mistake.keys if isinstance(mistake, KeyMistake) else ())])
+    mark, keys = _locate(root, [*problem["loc"], *(mistake.keys if isinstance(mistake, KeyMistake) else ())])
     if problem["type"] == "missing":
         keys.append(str(problem["loc"][-1]))
-    return f"{_place(path, line)}{'.'.join(keys)}{': ' if keys else ''}{message}"
+    return f"{_place(path, mark)}{'.'.join(keys)}{': ' if keys else ''}{message}"
 
 
-def _locate(node: yaml.Node, location: Sequence[Any]) -> tuple[int, list[str]]:
+def _locate(node: yaml.Node, location: Sequence[Any]) -> tuple[Any, list[str]]:
     """The line and keys of an error's location, less the steps that pydantic adds for unions."""
-    line, keys = node.start_mark.line, []
+    mark, keys = node.start_mark, []
     for step in location:
         if isinstance(node, yaml.MappingNode):
             # The last of a name counts, since those merged in with `<<` come first.
             if found := [(key, value) for key, value in node.value if key.value == step]:
-                line, node = found[-1][0].start_mark.line, found[-1][1]
+                mark, node = found[-1][0].start_mark, found[-1][1]
                 keys.append(str(step))
         elif isinstance(node, yaml.SequenceNode) and isinstance(step, int) and step < len(node.value):
-            node = node.value[step]
-            line = node.start_mark.line
+            mark, node = node.value[step].start_mark, node.value[step]
             keys.append(str(step))
-    return line + 1, keys
+    return mark, keys

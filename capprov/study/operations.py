@@ -50,7 +50,7 @@ def _matching(pattern: str, expected: str, text: str) -> str:
 
 
 def bytes_in(amount: str) -> int:
-    """Of a `Memory`."""
+    """The bytes in a Kubernetes amount, such as `64Gi`."""
     number = amount.rstrip("MGTi")
     return int(float(number) * (1024 if amount.endswith("i") else 1000) ** (2 + "MGT".index(amount[len(number)])))
 
@@ -101,7 +101,7 @@ class Toleration(Settings):
 
 
 class PodSettings(Settings):
-    """The pod of an asset that needs no GPU."""
+    """The pod of a stage that needs no GPU."""
 
     node_selector: dict[str, str] | None = None
     """Labels that the node must have."""
@@ -120,11 +120,11 @@ class PodSettings(Settings):
     partitions_per_pod: PositiveInt = 8
     """How many partitions one pod builds in turn."""
     service_account: AccountName | None = None
-    """One that exists in the namespace. Default: the deployment's own."""
+    """A service account that exists in the namespace. Default: the deployment's own."""
     labels: Labels = {}
-    """Of the pod and its Job, such as Kueue's queue name."""
+    """Labels for the pod and its Job, such as Kueue's queue name."""
     annotations: Annotations = {}
-    """Of the pod and its Job."""
+    """Annotations for the pod and its Job."""
 
     @property
     def memory_bytes(self) -> int:
@@ -136,7 +136,7 @@ class PodSettings(Settings):
 
 
 class GpuPodSettings(PodSettings):
-    """The pod of a GPU asset. It holds one GPU."""
+    """The pod of a GPU stage. It holds one GPU."""
 
     resource: str = "nvidia.com/gpu"
     """The name under which nodes advertise their GPUs."""
@@ -167,31 +167,15 @@ class GpuPodSettings(PodSettings):
     """Lets a GPU pod that finds no GPU go on with the CPU."""
 
 
-class StagePodSettings(Settings):
-    """What one stage's pods have in place of the values under `gpu` or `cpu`. Labels and annotations are added."""
-
-    node_selector: dict[str, str] | None = None
-    tolerations: list[Toleration] | None = None
-    cpus: PositiveFloat | None = None
-    memory: Memory | None = None
-    scratch: Memory | None = None
-    deadline_seconds: PositiveInt | None = None
-    retries: NonNegativeInt | None = None
-    partitions_per_pod: PositiveInt | None = None
-    service_account: AccountName | None = None
-    labels: Labels = {}
-    annotations: Annotations = {}
-
-
 class ComputeSettings(Settings):
     """Pods on Kubernetes. Local runs ignore this section."""
 
     gpu: GpuPodSettings = GpuPodSettings()
-    """The pods of GPU assets."""
+    """The pods of GPU stages."""
     cpu: PodSettings = PodSettings()
-    """The pods of all other assets."""
-    stages: dict[str, StagePodSettings] = {}
-    """By the stage's name."""
+    """The pods of all other stages."""
+    stages: dict[str, PodSettings] = {}
+    """The pods of single stages. A key left out has its value under `gpu` or `cpu`. Labels and annotations add up."""
     volume: Memory = "500Gi"
     """The size of /shared, which holds the models and by default the store."""
 
@@ -200,14 +184,15 @@ class ComputeSettings(Settings):
         return bytes_in(self.volume)
 
     def pod(self, stage: str, on_gpu: bool) -> PodSettings:
-        usual, own = self.gpu if on_gpu else self.cpu, self.stages.get(stage, StagePodSettings())
+        usual, own = self.gpu if on_gpu else self.cpu, self.stages.get(stage, PodSettings())
         added = {"labels": usual.labels | own.labels, "annotations": usual.annotations | own.annotations}
-        return usual.model_copy(update={key: value for key, value in own if value is not None} | added)
+        written = {key: value for key, value in own if key in own.model_fields_set and value is not None}
+        return usual.model_copy(update=written | added)
 
 
 class ScheduleSettings(Settings):
     cron: Annotated[str, AfterValidator(_check_cron)] | None = None
-    """When to rebuild the matrices and the report from the scores that exist. Default: there is no schedule."""
+    """When to rebuild the maps and the report: five cron fields, or such as `@daily`. Default: there is no schedule."""
     timezone: Annotated[str, AfterValidator(_check_timezone)] = "UTC"
     """The time zone of `cron`."""
     score: bool = False

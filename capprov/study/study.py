@@ -1,17 +1,8 @@
 """The top level of a study file."""
 
-from collections.abc import Collection
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    StringConstraints,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from capprov.messages import suggest
 from capprov.study.attribution import AttributionSettings, ModelSettings, PrecisionSetting, for_behaviours
@@ -36,13 +27,7 @@ class AnalysisSettings(Settings):
     lexical_docs_per_bin: PositiveInt = 50
     """Documents of each bin that lexical profiles read."""
     rank_corpus: bool = False
-    """Adds the asset `word_scores`, so that a cluster ranks the whole corpus. Otherwise `select` does so by itself."""
-
-    def check_names(self, query_sets: Collection[str]) -> None:
-        for name in self.consensus or ():
-            if name not in query_sets:
-                message = f"no benchmark or probe is {name!r}. {suggest(name, query_sets)}"
-                raise KeyMistake(message, "analysis", "consensus")
+    """Adds the stage `word_scores`, so that a cluster ranks the whole corpus. Otherwise `select` does so by itself."""
 
 
 class ReportSettings(Settings):
@@ -67,17 +52,20 @@ class ExampleSettings(Settings):
     """Passes over the corpus in training."""
 
 
-Name = Annotated[str, StringConstraints(min_length=1, max_length=100)]
+Name = Annotated[str, Field(min_length=1, max_length=100)]
 _DEFAULTS_OF_TRACKSTAR = {"queries": ("worked", False), "report": ("passages", 0)}
 
 
 class Study(Settings):
     name: Name
+    """The study's name in the UI and the report. It changes no result."""
     corpus: CorpusSettings
     labels: LabelSettings = LabelSettings()
+    """Where each document's topic and format come from."""
     model: ModelSettings | None = None
     """Without one there are no gradients and no maps, and only forecasts and mixtures for a new model."""
     sample: SampleSettings = Field(default=SampleSettings(), validate_default=True)
+    """Which documents are drawn for scoring."""
     benchmarks: dict[Name, BenchmarkSettings] = Field(min_length=1)
     """Query sets that shape the preconditioner and get a score for every document."""
     probes: dict[Name, BenchmarkSettings] = {}
@@ -85,9 +73,11 @@ class Study(Settings):
     attribution: AttributionSettings = Field(default=AttributionSettings(), validate_default=True)
     evaluation: EvaluationSettings = Field(default=EvaluationSettings(), validate_default=True)
     queries: QuerySettings = Field(default=QuerySettings(), validate_default=True)
+    """How a benchmark's item becomes a query."""
     analysis: AnalysisSettings = AnalysisSettings()
     report: ReportSettings = Field(default=ReportSettings(), validate_default=True)
     unlearning: UnlearningSettings | None = None
+    """The causal tests, in which the model forgets regions. Without this section there are none."""
     mixtures: dict[Name, MixtureSettings] = {}
     """Training mixtures to make, by name."""
     compute: ComputeSettings = ComputeSettings()
@@ -130,9 +120,19 @@ class Study(Settings):
         return {name: one.with_training(bool(info.data.get("model")), name) for name, one in mixtures.items()}
 
     @model_validator(mode="after")
-    def _model_is_there(self) -> Self:
+    def _sections_agree(self) -> Self:
         if self.unlearning and self.model is None:
             raise KeyMistake("it needs maps, and so the section `model`", "unlearning")
+        if self.report.passages and self.attribution.engine != "capprov":
+            raise KeyMistake("only attribution.engine: capprov gives gradients by token", "report", "passages")
+        keys = "sample", "until_reliability"
+        if self.sample.until_reliability and self.attribution.projections < 2:
+            raise KeyMistake("reliability cannot be measured with one projection. Raise attribution.projections", *keys)
+        if self.sample.until_reliability and self.attribution.allow_partial:
+            raise KeyMistake("this and attribution.allow_partial both choose the waves. Give only one", *keys)
+        if self.labels.only_sample and self.sample.proportional_docs:
+            message = "it needs the exact size of each bin, and `labels.scope: sample` only estimates them"
+            raise KeyMistake(message, "sample", "proportional_docs")
         return self
 
     @model_validator(mode="after")
@@ -159,33 +159,14 @@ class Study(Settings):
 
     @model_validator(mode="after")
     def _named_things_exist(self) -> Self:
-        self.analysis.check_names(self.query_sets)
+        for name in self.analysis.consensus or ():
+            if name not in self.query_sets:
+                message = f"no benchmark or probe is {name!r}. {suggest(name, self.query_sets)}"
+                raise KeyMistake(message, "analysis", "consensus")
         for name, mixture in self.mixtures.items():
             mixture.check_names(self.query_sets, "mixtures", name)
         if self.unlearning:
             self.unlearning.check_names(self.taxonomy, self.benchmarks, self.query_sets)
-        return self
-
-    @model_validator(mode="after")
-    def _passages_can_be_scored(self) -> Self:
-        if self.report.passages and self.attribution.engine != "capprov":
-            raise KeyMistake("only attribution.engine: capprov gives gradients by token", "report", "passages")
-        return self
-
-    @model_validator(mode="after")
-    def _waves_can_be_judged(self) -> Self:
-        keys = "sample", "until_reliability"
-        if self.sample.until_reliability and self.attribution.projections < 2:
-            raise KeyMistake("reliability cannot be measured with one projection. Raise attribution.projections", *keys)
-        if self.sample.until_reliability and self.attribution.allow_partial:
-            raise KeyMistake("this and attribution.allow_partial both choose the waves. Give only one", *keys)
-        return self
-
-    @model_validator(mode="after")
-    def _proportions_are_known(self) -> Self:
-        if self.labels.only_sample and self.sample.proportional_docs:
-            message = "it needs the exact size of each bin, and `labels.scope: sample` only estimates them"
-            raise KeyMistake(message, "sample", "proportional_docs")
         return self
 
     @property
@@ -194,7 +175,7 @@ class Study(Settings):
 
     @property
     def model_names(self) -> dict[str, str]:
-        """By role, those that the study names."""
+        """The models that the study names, under the roles `documents` and `queries`."""
         names = {"documents": self.model.documents, "queries": self.model.queries} if self.model else {}
         return {role: name for role, name in names.items() if name}
 

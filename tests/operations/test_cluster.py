@@ -35,8 +35,8 @@ from operations_support import (
 from capprov import open_study
 from capprov.study.operations import GpuPodSettings
 from capprov_assets.remote import graphql
+from capprov_resources.cluster import Outlook, why_waiting
 from capprov_resources.pods import pod_config
-from capprov_resources.scheduling import Outlook, why_waiting
 
 pytestmark = [pytest.mark.cluster, pytest.mark.skipif(not os.environ.get("KUBECONFIG"), reason="KUBECONFIG is not set")]
 

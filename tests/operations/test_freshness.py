@@ -4,13 +4,12 @@ import shutil
 import sys
 
 import pytest
-from operations_support import total, toy
+from operations_support import contents, total, toy
 from support import corpus_rows, question_rows, save_tiny_model, write_jsonl, write_study
 
 from capprov import CapprovError, exports, open_study
 from capprov.files import opening
 from capprov.models import pins
-from capprov.store import describe_files
 from capprov_assets.cli import main
 
 OLDER = "these results are of older inputs"
@@ -20,12 +19,12 @@ def test_a_study_that_is_held_open_names_each_change_until_it_is_run(tmp_path, c
     pipeline = toy(tmp_path)
     pipeline.run()
     assert (total(pipeline), capfd.readouterr().err) == (6, "")
-    stored = describe_files(tmp_path / "root")
+    stored = contents(tmp_path / "root")
     toy(tmp_path, words={"a": "x", "b": "other"})
     for _ in range(2):
         assert total(pipeline) == 6
         assert "shard c removed; shard b changed" in capfd.readouterr().err
-    assert describe_files(tmp_path / "root") == stored
+    assert contents(tmp_path / "root") == stored
     toy(tmp_path, words={"a": "x", "b": "longer"}).run()  # as another process would
     assert (total(pipeline), capfd.readouterr().err) == (7, "")
 

@@ -1,6 +1,7 @@
 """The deployment's manifests, and the pods that Dagster makes from them, against the Kubernetes schemas."""
 
 import os
+import runpy
 import subprocess
 
 import dagster as dg
@@ -214,3 +215,12 @@ def test_the_schedule_runs_on_the_cron_of_the_study(tmp_path, cron):
 def test_the_deploy_script_refuses_an_image_that_may_change(image):
     done = subprocess.run([K8S / "deploy.sh", "-p", image], capture_output=True, text=True)
     assert (done.returncode, "Give each build its own tag" in done.stderr) == (1, True)
+
+
+def test_a_deployment_also_has_the_trial_job_and_the_sensor_for_its_pods(tmp_path, monkeypatch):
+    monkeypatch.setenv("CAPPROV_ROOT", str(tmp_path))
+    monkeypatch.setenv("CAPPROV_STUDY", "")
+    loaded = runpy.run_module("capprov_assets.cluster_definitions")["defs"]
+    job = loaded.resolve_job_def("try_pods")
+    assert job.executor_def.name == "k8s" and "study" in job.resource_defs
+    assert loaded.resolve_sensor_def("housekeeping").default_status is dg.DefaultSensorStatus.RUNNING

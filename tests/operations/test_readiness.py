@@ -18,8 +18,8 @@ from capprov.models.memory import driver_version, no_gpu_message, refuse_old_dri
 from capprov.operations.machine_checks import check_inputs, check_store, check_volume
 from capprov.store import Store
 from capprov.study import load_study
-from capprov_assets.trials import trials
-from capprov_resources.scheduling import Outlook, pending
+from capprov_assets.readiness import trials
+from capprov_resources.cluster import Outlook, pending
 
 
 def test_each_kind_of_pod_is_tried_once(tmp_path):
@@ -74,7 +74,7 @@ def test_gated_inputs_fail_though_they_can_be_listed(tmp_path):
     own = {"CAPPROV_STUDY": str(study), "CAPPROV_ROOT": str(tmp_path / "root")}
 
     def findings():
-        code = """import json, pathlib, capprov_resources.study as s, capprov.operations.machine_checks as c
+        code = """import json, pathlib, capprov_resources as s, capprov.operations.machine_checks as c
 print(json.dumps(c.findings(s.deployed_study(), pathlib.Path("no lock"), ["inputs"])))"""
         return json.loads(subprocess.check_output([sys.executable, "-c", code], env=hub.environment | own, text=True))
 

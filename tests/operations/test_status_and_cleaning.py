@@ -1,12 +1,11 @@
 import os
 
 import pytest
-from operations_support import flip_a_bit, toy
+from operations_support import contents, flip_a_bit, toy
 
 from capprov import CapprovError
 from capprov.operations.cleaning import find_leftovers, ledgers_named, remove_leftovers
 from capprov.operations.status import study_status
-from capprov.store import describe_files
 
 
 def status(pipeline):
@@ -34,12 +33,12 @@ def test_status_notices_changed_inputs_and_damage_and_changes_nothing(tmp_path):
     pipeline = toy(tmp_path)
     pipeline.run()
     flip_a_bit(pipeline.output("report").location / "report.html")
-    before = describe_files(tmp_path / "root")
+    before = contents(tmp_path / "root")
     assert "report.html is damaged" in next(iter(status(pipeline)["report"].notes))
     stages = status(toy(tmp_path, words={"a": "x", "b": "other", "d": "x"}))
     assert list(stages["words"].notes) == ["out of date: shard d added; shard c removed; shard b changed"]
     assert list(stages["shard_scores"].notes) == ["may be out of date: words must be built first"]
-    assert describe_files(tmp_path / "root") == before
+    assert contents(tmp_path / "root") == before
 
 
 def test_status_gives_a_failure_until_its_recipe_changes(tmp_path):
@@ -93,3 +92,12 @@ def test_cleaning_leaves_the_files_of_a_user_whose_folder_is_the_root(tmp_path):
         for name in (f"{folder}/file", folder):
             os.utime(pipeline.store.root / name, (0, 0))
     assert list(find_leftovers(pipeline.store, [])) == [scratch]
+
+
+def test_remembered_exact_scores_go_with_the_last_study_that_has_any(tmp_path):
+    (pipeline := toy(tmp_path)).ledger.update("exact_scores", "alpha", built="1" * 32)
+    pipeline.store.write_ref("exact/some", {"document": 0.5})
+    assert find_leftovers(pipeline.store, []) == {}
+    leftovers = find_leftovers(pipeline.store, forgotten := ledgers_named(pipeline.store, ["tiny"]))
+    remove_leftovers(pipeline.store, leftovers, forgotten)
+    assert list(leftovers) == ["refs/exact"] and pipeline.store.read_ref("exact/some") is None

@@ -21,9 +21,9 @@ from operations_support import (
 from capprov import CapprovError, Pipeline
 from capprov.files.storage import DiskFull
 from capprov.graph import Input, Stage
-from capprov.operations import reaggregation
-from capprov.operations.reaggregation import frozen_stages
 from capprov.operations.summary import closing_words, problems, tally
+from capprov_assets import automation
+from capprov_assets.automation import frozen_stages
 from capprov_assets.commands.run import run_locally
 from capprov_assets.metadata import first_rows
 from capprov_resources.instance import open_instance
@@ -32,7 +32,7 @@ PARTIAL = {"attribution": {"allow_partial": True}}
 
 
 def reason_to_skip(pipeline):
-    return reaggregation.reason_to_skip(pipeline, frozen_stages(pipeline))
+    return automation.reason_to_skip(pipeline, frozen_stages(pipeline))
 
 
 def latest(pipeline, name):
