@@ -52,7 +52,7 @@ def retrained_losses(pipeline: Pipeline, bins: list[tuple[str, str]], kept: np.n
     """Each benchmark's mean gold loss after training on each row of `kept` [subsets, bins]."""
     example = pipeline.study.example
     assert example is not None
-    documents = generate(example.seed, example.topics).documents
+    documents, _ = generate(example.seed, example.topics)
     tokenizer = load_tokenizer(pinned_model(Reader(pipeline, ModelPins), "documents"))
     tokens = tokenizer([document.text for document in documents])["input_ids"]
     losses: dict[str, list[float]] = {name: [] for name in pipeline.study.benchmarks}

@@ -2,7 +2,7 @@
 
     python -m benchmarks nulls [--studies N] [--projections 4 2] [--grid 12 10] [--scenarios NAME ...] [--json]
 
-The target is at most 7% for each test at 5%. A family of q values fires when it makes any discovery. Rows that start
+Each test runs at 5%. A family of q values fires when it makes any discovery. Rows that start
 with `unused` are tests that the report does not act on, and rows that start with `power` should be high.
 """
 
@@ -29,18 +29,18 @@ from benchmarks.nulls.studies import (
     unrelated_maps,
 )
 from capprov.analysis import contrasts
-from capprov.analysis.design import correctness_tables, design_tables
 from capprov.analysis.intervals import intervals
 from capprov.analysis.lexical import Document, LexicalSample
-from capprov.analysis.maps import Array, Bins, pearson
+from capprov.analysis.maps import AXES, Array, Bins, pearson
 from capprov.analysis.noise import Evidence, NoisyMap, combine, noisy_map
+from capprov.analysis.patterns import correctness_tables, design_tables
 from capprov.analysis.pooling import BinNoise, pool
 from capprov.analysis.reliability import is_top, noise_p_value, top_count
 from capprov.report.confounds import confounding_r
 from capprov.schemas import Row, grouped
 from capprov.unlearning.inference import agreement, paired_tests, pooled_subtasks
 
-DRAWS, LEVEL, AXES = 200, 0.05, ("topic", "format")
+DRAWS, LEVEL = 200, 0.05
 Alarms = Iterator[tuple[str, bool]]
 
 
@@ -67,7 +67,8 @@ def one_map(noisy: NoisyMap, bins: Bins, lengths: Array) -> Alarms:
     for marginal in marginals:
         yield "marginals", intervals(marginal).q_value.min() < LEVEL
         yield "F test of a marginal", noise_p_value(marginal.standardized()) < LEVEL
-    yield "register loading", excludes_zero(contrasts.register_noise(z, bins), "noise_")
+    loadings = contrasts.register_rows("x", z.values, z, bins, draws=2)
+    yield "register loading", any(excludes_zero(row, "noise_") for row in loadings)
     r = abs(pearson(z.values, lengths))
     yield "length confound", r > confounding_r(len(bins), [marginal.values.tolist() for marginal in marginals])
 

@@ -19,9 +19,9 @@ import numpy as np
 from benchmarks.nulls.run import Alarms, rates, show
 from benchmarks.nulls.studies import SCENARIOS, Scenario, grid, noise_evidence
 from capprov import open_study
-from capprov.analysis.maps import Array, Bins, standardize
+from capprov.analysis.maps import AXES, Array, Bins, standardize
 from capprov.analysis.noise import BLOCKS, Blocks, Evidence, noisy_map
-from capprov.analysis.support import AXES, find_support
+from capprov.analysis.support import find_support
 from capprov.graph.pipeline import Pipeline
 from capprov.study.attribution import ModelSettings
 from capprov.unlearning.verdicts import Trial, unlearning_verdict

@@ -2,7 +2,7 @@
 
     python -m benchmarks speed.aggregation [--documents N] [--json]
 
-The target is at most 3 times the bare group-by, in under 2 GB. Each measurement has a process of its own.
+Each measurement has a process of its own.
 """
 
 import argparse
@@ -21,11 +21,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from capprov.analysis.distributions import distribution_tables, extreme_documents
-from capprov.analysis.maps import Bins, aggregate_scores, bin_matrix_rows
+from capprov.analysis.maps import Bins, aggregate_scores, map_columns
 from capprov.analysis.noise import Evidence, read_blocks
 from capprov.analysis.support import stability_tables
 from capprov.files.opening import file_digest
-from capprov.schemas.attribution import DOCUMENT_SCORES
+from capprov.schemas.attribution import DOCUMENT_SCORES, EXACT_SCORES
 from capprov.study.taxonomy import WEB_ORGANIZER
 
 BENCHMARKS, PROJECTIONS, QUERIES, WAVE = ("a", "b", "c", "d"), 4, 10_000, 500
@@ -68,7 +68,8 @@ def bare_group_by(path: Path) -> None:
 
 
 def aggregate(path: Path) -> None:
-    bin_matrix_rows(aggregate_scores([path], len(BINS)), BINS, np.ones(len(BINS)))
+    for name, totals in aggregate_scores([path], len(BINS)).items():
+        BINS.rows(map_columns(name, totals, BINS, np.ones(len(BINS))))
 
 
 def bootstrap(path: Path) -> None:
@@ -83,7 +84,7 @@ def distributions(path: Path) -> None:
 
 
 def extremes(path: Path) -> None:
-    extreme_documents([path], 3)
+    extreme_documents([path], 3, EXACT_SCORES.empty_table())
 
 
 def measure(work: Callable[[Path], object], path: Path, repeats: int) -> dict[str, float]:

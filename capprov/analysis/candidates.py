@@ -13,7 +13,7 @@ from capprov.files.database import connect
 
 
 class Percentiles:
-    """Among the study's scored documents. Of equal scores, half count as below."""
+    """Gives the percentiles of new scores among the study's own. Of equal scores, half count as below."""
 
     def __init__(self, files: Sequence[Path], benchmark: str) -> None:
         with connect({"scores": files}) as db:

@@ -25,8 +25,10 @@ def compare_files(
 def compare_maps(
     maps: contrasts.Maps, bins: Bins, tests: Mapping[tuple[str, str], Row], draws: int, seed: int
 ) -> dict[str, Any]:
-    """`tests` are those of `delta_noise`. Without one a Delta has no `p_value`: scores alone cannot tell a map that
-    differs from one that is only noisier."""
+    """The contrast statistics of the maps, nested by name. `tests` are those of `delta_noise`.
+
+    Without one a Delta has no `p_value`, since scores alone cannot tell a map that differs from a noisier one.
+    """
     if draws > (most := min(_MOST_DRAWS, _MOST_DRAWN_BINS // len(bins))):
         raise CapprovError(f"--draws: with {len(bins):,} bins the limit is {most:,}")
     for a, b in combinations(maps, 2):

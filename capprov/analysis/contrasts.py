@@ -6,22 +6,13 @@ cover the three sources of noise, and so do `p_value` and `q_value`.
 """
 
 from collections.abc import Iterator, Mapping
+from itertools import compress
 
 import numpy as np
 from scipy import sparse
 
 from capprov.analysis.intervals import adjusted, intervals
-from capprov.analysis.maps import (
-    FEWEST_BINS,
-    Array,
-    Bins,
-    Row,
-    nullable,
-    pearson,
-    spearman,
-    summed_correlations,
-    values_at,
-)
+from capprov.analysis.maps import FEWEST_BINS, Array, Bins, Row, nullable, pearson, spearman, values_at
 from capprov.analysis.noise import NoisyMap, chunks, combine, each_and_the_rest
 from capprov.analysis.true_maps import difference_q_values, reliability_roots, true_deltas
 
@@ -62,16 +53,17 @@ def _percentiles(draws: Array) -> Row:
 
 def _stack(maps: Maps) -> tuple[list[str], Array, Array]:
     """The maps that vary, in an order that is not the caller's, as [maps, bins], and the bins that all of them fill."""
-    names = sorted(name for name, z in maps.items() if np.isfinite(z).any())
-    stacked = np.array([maps[name] for name in names]).reshape(len(names), _bin_count(maps))
-    return names, stacked, np.isfinite(stacked).all(0)
+    names = sorted(maps)
+    z = np.array([maps[name] for name in names])
+    varies = np.isfinite(z).any(1)
+    return list(compress(names, varies)), z[varies], np.isfinite(z[varies]).all(0)
 
 
 def correlations(maps: Maps, draws: int = 1000, seed: int = 0, halves: Maps | None = None) -> list[Row]:
     """Every ordered pair; with no draws, no intervals. `halves` holds each map [2, bins] from disjoint documents."""
     names, found = sorted(maps), {}
     z, split = np.array([maps[name] for name in names]), halves and np.array([halves[name] for name in names])
-    weights = [chunk.astype(np.uint8) for chunk in _bin_weights(_bin_count(maps), draws, seed)]
+    weights = [chunk.astype(np.uint8) for chunk in _bin_weights(z.shape[1], draws, seed)]
     for at, name in enumerate(names):
         columns = {"pearson": pearson(z[at], z[at:]), "spearman": spearman(z[at], z[at:])}
         if isinstance(split, np.ndarray):
@@ -81,10 +73,6 @@ def correlations(maps: Maps, draws: int = 1000, seed: int = 0, halves: Maps | No
             ends = _percentiles(spreads[:, offset]) if offset and spreads is not None else {}
             found[name, other] = found[other, name] = values_at(columns, offset) | ends
     return [{"benchmark": a, "other": b, **found[a, b]} for a in maps for b in maps]
-
-
-def _bin_count(maps: Maps) -> int:
-    return len(next(iter(maps.values())))
 
 
 def _resampled_pearson(first: Array, others: Array, weights: Array) -> Array:
@@ -104,20 +92,22 @@ def _delta(z: Array, weights: Array, members: sparse.csr_array | None = None) ->
         sizes = weights @ members
         sums = ((weighted := z * weights[:, None]).reshape(-1, z.shape[-1]) @ members).reshape(*weighted.shape[:2], -1)
         z, weights = sums / np.maximum(sizes, 1)[:, None], sizes > 0
-    count = z.shape[-2]
-    own = summed_correlations(z, weights)
+    count, shares = z.shape[-2], (weights / weights.sum(-1, keepdims=True))[:, None]
+    residuals = (z - (z * shares).sum(-1, keepdims=True)) * np.sqrt(shares)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        units = residuals / np.linalg.norm(residuals, axis=-1, keepdims=True)
+    own = np.einsum("dmb,db->dm", units, units.sum(1)) - 1  # each map's r with all the others, summed
     among_others = (own.sum(-1, keepdims=True) - 2 * own) / ((count - 1) * (count - 2))
-    return among_others - own / (count - 1)
+    return np.where(((weights > 0).sum(-1) >= FEWEST_BINS)[:, None], among_others - own / (count - 1), np.nan)
 
 
 def _levels(bins: Bins) -> dict[str, sparse.csr_array | None]:
     """The grid, and the members of each marginal that has enough labels for a correlation."""
-    marginals = {axis: bins.members(axis)[1] for axis in ("topic", "format")}
-    return {"grid": None} | {axis: members for axis, members in marginals.items() if members.shape[1] >= FEWEST_BINS}
+    return {"grid": None} | {axis: members for axis, _, members in bins.marginals(FEWEST_BINS)}
 
 
 def deltas(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row]:
-    """On the grid and each marginal, over the bins that all maps fill. It takes three maps.
+    """Each map's Delta on the grid and on each marginal, over the bins that all maps fill. It takes three maps.
 
     The permutation test is the paper's. It holds only if bins are independent and all maps are equally noisy.
     """
@@ -174,14 +164,12 @@ def gaps(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row]:
     differences = (z - (z.sum(0) - z) / (len(names) - 1)).T
     rng = np.random.default_rng([seed, 6])
     rows: dict[str, list[Row]] = {name: [] for name in maps}
-    for axis in ("topic", "format"):
-        labels, members = bins.members(axis)
+    for axis, labels, members in bins.marginals():
         for label, inside in zip(labels, members.T.tolil().rows, strict=True):
-            if len(labels) > 1:
-                spread = _resampled_mean(differences[inside], draws, rng)
-                for at, name in enumerate(names):
-                    gap = {"gap": float(differences[inside, at].mean()), **_percentiles(spread[:, at])}
-                    rows[name].append({"benchmark": name, "axis": axis, "label": label, **gap})
+            spread = _resampled_mean(differences[inside], draws, rng)
+            for at, name in enumerate(names):
+                gap = {"gap": float(differences[inside, at].mean()), **_percentiles(spread[:, at])}
+                rows[name].append({"benchmark": name, "axis": axis, "label": label, **gap})
     return [row for own in rows.values() for row in own]
 
 
@@ -192,45 +180,36 @@ def gap_noise(maps: Mapping[str, NoisyMap], bins: Bins) -> dict[tuple[str, str, 
         return found
     roots, with_errors = reliability_roots(list(maps.values()))
     shifts = (roots - (roots.sum() - roots) / (count - 1)) / (roots.sum() or 1)  # as in `true_terms`
-    for axis in ("topic", "format"):
-        labels, members = bins.members(axis)
+    for axis, labels, members in bins.marginals():
         sides = (each_and_the_rest([z.averaged(members) for z in side]) for side in (maps.values(), with_errors))
         for name, shift, observed, true in zip(maps, shifts, *sides, strict=True):
             weights = np.array([1, -1 / (count - 1)])
             gap = combine(list(zip(weights, observed, strict=True)))
             q_values = difference_q_values(gap.values, combine(list(zip(weights - shift, true, strict=True))))
-            columns = {**intervals(gap).ends("noise_"), "q_value": q_values}
+            columns = {**intervals(gap).columns("noise_"), "q_value": q_values}
             found |= {(name, axis, label): values_at(columns, at) for at, label in enumerate(labels)}
     return found
 
 
-def register_noise(z: NoisyMap, bins: Bins) -> Row:
-    """The interval of a register loading. `z` is over the filled `bins`."""
-    formal, personal = (np.isin(bins.formats, formats) for formats in (PRESCRIPTIVE, INTERPERSONAL))
-    if not formal.any() or not personal.any():
-        return {}
-    found = intervals(z.weighted((formal / formal.sum() - personal / personal.sum())[:, None]))
-    return values_at(found.ends("noise_"), 0)
-
-
 def _registers(z: Array, bins: Bins) -> list[Array]:
-    return [z[np.isin(bins.formats, formats) & np.isfinite(z)] for formats in (PRESCRIPTIVE, INTERPERSONAL)]
+    """Marks the filled bins of the prescriptive formats, and those of the interpersonal ones."""
+    return [np.isin(bins.formats, formats) & np.isfinite(z) for formats in (PRESCRIPTIVE, INTERPERSONAL)]
 
 
 def register_loading(z: Array, bins: Bins) -> float | None:
     """Mean z of the prescriptive formats' bins minus the interpersonal formats'; None if either has no filled bin."""
     formal, personal = _registers(z, bins)
-    return float(formal.mean() - personal.mean()) if len(formal) and len(personal) else None
+    return float(z[formal].mean() - z[personal].mean()) if formal.any() and personal.any() else None
 
 
-def register_loadings(maps: Maps, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row]:
-    rows = []
-    for name, z in maps.items():
-        if (loading := register_loading(z, bins)) is not None:
-            rng = np.random.default_rng([seed, 7])
-            formal, personal = (_resampled_mean(side, draws, rng) for side in _registers(z, bins))
-            rows.append({"benchmark": name, "loading": loading, **_percentiles(formal - personal)})
-    return rows
+def register_rows(name: str, z: Array, noisy: NoisyMap, bins: Bins, draws: int = 1000, seed: int = 0) -> list[Row]:
+    """The register loading with both its intervals, if the map has one. `z` and its noise are over the filled bins."""
+    if (loading := register_loading(z, bins)) is None:
+        return []
+    rng, (formal, personal) = np.random.default_rng([seed, 7]), _registers(z, bins)
+    spread = _resampled_mean(z[formal], draws, rng) - _resampled_mean(z[personal], draws, rng)
+    noise = intervals(noisy.weighted((formal / formal.sum() - personal / personal.sum())[:, None]))
+    return [{"benchmark": name, "loading": loading, **_percentiles(spread), **values_at(noise.columns("noise_"), 0)}]
 
 
 def leverage(maps: Maps, bins: Bins) -> list[Row]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow as pa
+from scipy import stats
 
 from capprov.analysis.maps import Row, nullable
 from capprov.files.database import connect
@@ -63,8 +64,6 @@ ORDER BY benchmark, bin_id, side DESC, place
 
 def distribution_tables(files: Sequence[Path]) -> dict[str, list[Row]]:
     """The rows of `score_summaries`, `score_histograms` and `score_by_length`, from files of document scores."""
-    from scipy import stats
-
     with connect({"scores": files}) as db:
         db.execute(f"CREATE TABLE summaries AS {_SUMMARIES}")
         queries = f"SELECT * FROM summaries JOIN ({_SHAPES}) USING (benchmark) ORDER BY 1", _HISTOGRAMS, _BY_LENGTH

@@ -17,7 +17,7 @@ _DOUBT = 0.01
 
 def ceiling(noisy: NoisyMap) -> float:
     """The most that the reliability could be with endless documents. Early waves show little, so it errs high."""
-    if "documents" not in noisy.sources or not noisy.values.std() > 0:
+    if not noisy.is_measured:
         return 1.0
     z = noisy.standardized()
     blur = stats.norm.isf(_DOUBT) * np.sqrt(2 / len(z.values))  # of a variance that is measured once in each bin
@@ -32,7 +32,7 @@ def ceiling(noisy: NoisyMap) -> float:
 
 
 def reliability_after(overall: float, of_documents: float, growth: float) -> float | None:
-    """With `growth` times the documents. The noise that queries and projections add beyond theirs stays."""
+    """The reliability to expect with `growth` times the documents. The noise of queries and projections stays."""
     if overall < TOO_LOW_TO_EXTRAPOLATE:
         return None
     return float(overall / (of_documents + (1 - of_documents) / growth))
@@ -50,7 +50,7 @@ def wave_rows(maps: Mapping[str, NoisyMap], target: float) -> list[Row]:
 
 
 def decide(rows: list[Row], target: float, end: Decision | None) -> Decision:
-    """`end` says why there is no later wave."""
+    """Whether to score another wave, or else why not. `end` is the reason if the sample has no later wave."""
     short = [row for row in rows if not row["reached"]]
     if not short:
         return "reached"

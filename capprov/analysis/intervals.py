@@ -21,22 +21,15 @@ _HEAVY_TAILS = 3
 class Intervals:
     low: Array
     high: Array
-    q_value: Array
-    """Two-sided against zero, after Benjamini-Hochberg."""
+    p_value: Array
+    """Two-sided, against zero."""
 
-    def ends(self, prefix: str = "") -> dict[str, Array]:
-        return {f"{prefix}low": self.low, f"{prefix}high": self.high}
+    @property
+    def q_value(self) -> Array:
+        return adjusted(self.p_value)
 
-
-def intervals(noisy: NoisyMap) -> Intervals:
-    """Over all the map's sources of noise; NaN if it has none."""
-    margin, found = _margins_and_tests(noisy)
-    return Intervals(noisy.values - margin, noisy.values + margin, adjusted(found))
-
-
-def p_values(noisy: NoisyMap) -> Array:
-    """Two-sided against zero; NaN if the map has no source of noise."""
-    return _margins_and_tests(noisy)[1]
+    def columns(self, prefix: str = "") -> dict[str, Array]:
+        return {f"{prefix}low": self.low, f"{prefix}high": self.high, f"{prefix}q_value": self.q_value}
 
 
 def adjusted(found: Array) -> Array:
@@ -44,14 +37,15 @@ def adjusted(found: Array) -> Array:
     return stats.false_discovery_control(found) if np.isfinite(found).all() else found
 
 
-def _margins_and_tests(noisy: NoisyMap) -> Array:
+def intervals(noisy: NoisyMap) -> Intervals:
+    """Each value's interval and test, over all the map's sources of noise. They are NaN if it has none."""
     if len(noisy.values) == 1:
         # One value measures an interaction too roughly to take it out, so it is counted twice.
         noisy = NoisyMap(noisy.values, noisy.sources, {})
     parts = [(noisy.unique_shares[name], *moderated_variance(source)) for name, source in noisy.sources.items()]
     variance = np.zeros(len(noisy.values)) + sum(share * part for share, part, _ in parts)
     if not variance.all():
-        return np.full((2, len(variance)), np.nan)
+        return Intervals(*np.full((3, len(variance)), np.nan))
     freedom = variance**2 / sum((share * part) ** 2 / degrees for share, part, degrees in parts)  # Satterthwaite
     if len(variance) == 1 and any(degrees[0] == 1 for _, _, degrees in parts):
         freedom = np.ones(1)  # Two units can agree by luck, and no other value is there to show it.
@@ -63,7 +57,8 @@ def _margins_and_tests(noisy: NoisyMap) -> Array:
     freedom = np.maximum(freedom, np.min([degrees for _, _, degrees in parts], axis=0))
     for source in noisy.sources.values():
         freedom = np.where(source.freedom == 0, np.minimum(freedom, _HEAVY_TAILS), freedom)
-    return np.array([margin, 2 * stats.t.sf(np.abs(noisy.values) / np.sqrt(np.maximum(variance, own)), freedom)])
+    p_value = 2 * stats.t.sf(np.abs(noisy.values) / np.sqrt(np.maximum(variance, own)), freedom)
+    return Intervals(noisy.values - margin, noisy.values + margin, p_value)
 
 
 def trusted_share(source: Source) -> float:

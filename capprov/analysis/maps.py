@@ -1,7 +1,7 @@
 """Bin means, masses and z scores, and the correlations between maps."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,9 @@ from capprov.schemas import Row
 from capprov.study.taxonomy import Taxonomy
 
 Array = NDArray[Any]
+AXES = ("topic", "format")
+FEWEST_BINS = 3
+"""A correlation needs this many, since two points always correlate perfectly."""
 
 
 def nullable(value: Any) -> float | None:
@@ -56,7 +59,7 @@ class Bins:
         return {"topic": self.topics[position], "format": self.formats[position], "bin_id": int(self.ids[position])}
 
     def rows(self, columns: Mapping[str, Array], **constants: Any) -> list[Row]:
-        """A table's row for each bin."""
+        """One row of a table for each bin, with its labels and its value in each column."""
         return [{**constants, **self.row(at), **values_at(columns, at)} for at in range(len(self))]
 
     def members(self, axis: str) -> tuple[list[str], sparse.csr_array]:
@@ -65,6 +68,10 @@ class Bins:
         positions = {label: at for at, label in enumerate(dict.fromkeys(labels))}
         return list(positions), membership(np.array([positions[label] for label in labels], int))
 
+    def marginals(self, fewest: int = 2) -> Iterator[tuple[str, list[str], sparse.csr_array]]:
+        """Each axis that has at least `fewest` labels, with what `members` gives for it."""
+        return ((axis, *found) for axis in AXES if len((found := self.members(axis))[0]) >= fewest)
+
 
 def membership(groups: Array) -> sparse.csr_array:
     """[bins, groups] of 0 and 1, from each bin's group. It is sparse, since there can be as many groups as bins."""
@@ -72,73 +79,41 @@ def membership(groups: Array) -> sparse.csr_array:
     return sparse.csr_array((np.ones(count), (np.arange(count), groups)), (count, groups.max(initial=-1) + 1))
 
 
-@dataclass(frozen=True)
-class BinTotals:
-    """Sums over each bin's documents, in bin_id order."""
-
-    counts: Array
-    signed: Array
-    absolute: Array | None = None
-
-    @property
-    def means(self) -> Array:
-        return np.where(self.counts > 0, self.signed / np.maximum(self.counts, 1), np.nan)
-
-
-def aggregate_scores(files: Sequence[Path], bins: int) -> dict[str, BinTotals]:
-    """Each benchmark's totals, from Parquet files with doc_id, benchmark, bin_id and score. Works out of core."""
-    if missing := [str(file) for file in files if not Path(file).is_file()]:
-        raise CapprovError(f"score files are missing: {', '.join(missing)}")
+def aggregate_scores(files: Sequence[Path], bins: int) -> dict[str, Array]:
+    """Each benchmark's totals [3, bins]: the count, the sum and the absolute sum of each bin's scores."""
     with connect({"scores": files}) as db:
-        groups = db.sql(
-            "SELECT benchmark, bin_id, count(*), count(score), sum(score), sum(abs(score)) FROM scores GROUP BY ALL"
-        ).fetchall()
-        if any(scored < rows or not math.isfinite(absolute) for _, _, rows, scored, _, absolute in groups):
-            broken = db.sql(
-                "SELECT doc_id, benchmark, score FROM scores WHERE isfinite(score) IS NOT TRUE ORDER BY ALL LIMIT 10"
-            ).fetchall()
-            named = ", ".join(f"{doc!r} on {benchmark} ({score})" for doc, benchmark, score in broken)
-            raise CapprovError(f"some scores are not finite, the first of them: {named}")
-    sums: dict[str, Array] = {name: np.zeros((3, bins)) for name in sorted({group[0] for group in groups})}
-    for name, bin_id, rows, _, signed, absolute in groups:
-        if bin_id is None or not 1 <= bin_id <= bins:
-            raise CapprovError(f"{name} has scores in bin {bin_id}, but the taxonomy's bins are 1 to {bins}")
-        sums[name][:, bin_id - 1] = rows, signed, absolute
-    return {name: BinTotals(counts.astype(int), signed, absolute) for name, (counts, signed, absolute) in sums.items()}
+        query = "SELECT benchmark, bin_id, count(*), sum(score), sum(abs(score)) FROM scores GROUP BY ALL"
+        groups = db.sql(query).fetchall()
+    totals = {name: np.zeros((3, bins)) for name in {group[0] for group in groups}}
+    for name, bin_id, *sums in groups:
+        totals[name][:, bin_id - 1] = sums
+    return totals
 
 
-def bin_matrix_rows(totals: Mapping[str, BinTotals], bins: Bins, corpus_counts: Array) -> list[Row]:
+def map_columns(name: str, totals: Array, bins: Bins, corpus_counts: Array) -> dict[str, Array]:
     """The paper's columns of `bin_matrices`. `corpus_counts` holds the corpus's documents in each bin."""
-    rows = []
-    for name, total in totals.items():
-        filled, means = total.counts > 0, total.means
-        if not np.isfinite(means[filled]).all():
-            broken = bins[filled & ~np.isfinite(means)]
-            raise CapprovError(f"{name} has a score that is not finite in {broken.topics[0]} x {broken.formats[0]}")
-        columns = {
-            "doc_count": total.counts,
-            "mean_score": means,
-            "zscore": standardize(means),
-            "signed_mass": np.where(filled, total.signed, np.nan),
-            "absolute_mass": np.where(filled, np.nan if total.absolute is None else total.absolute, np.nan),
-            "natural_mass": means * corpus_counts / corpus_counts.sum(),
-        }
-        rows += bins.rows(columns, benchmark=name)
-    return rows
+    counts, (signed, absolute) = totals[0], np.where(totals[0] > 0, totals[1:], np.nan)
+    if broken := bins[(counts > 0) & ~np.isfinite(signed)]:
+        raise CapprovError(f"{name} has a score that is not finite in {broken.topics[0]} x {broken.formats[0]}")
+    means = signed / counts.clip(1)
+    return {
+        "doc_count": counts.astype(int),
+        "mean_score": means,
+        "zscore": standardize(means),
+        "signed_mass": signed,
+        "absolute_mass": absolute,
+        "natural_mass": means * corpus_counts / corpus_counts.sum(),
+    }
 
 
 def values_at(columns: Mapping[str, Array], position: int) -> Row:
-    """Counts stay whole, and a value that is not finite becomes None."""
+    """Each column's value at one position, as a Python number, or as None if it is not finite."""
     found = {name: values[position].item() for name, values in columns.items()}
     return {name: value if math.isfinite(value) else None for name, value in found.items()}
 
 
-FEWEST_BINS = 3
-"""Two points always correlate perfectly."""
-
-
 def pearson(first: Array, second: Array) -> Array:
-    """Along the last axis, with broadcasting. NaN where it is undefined."""
+    """Pearson's r along the last axis, over the bins that both fill. It is NaN where it is undefined."""
     both = np.isfinite(first) & np.isfinite(second)
     count = both.sum(-1, keepdims=True)
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -149,21 +124,8 @@ def pearson(first: Array, second: Array) -> Array:
 
 
 def spearman(first: Array, second: Array) -> Array:
-    """Like `pearson`."""
+    """Spearman's rank correlation, with the conventions of `pearson`."""
     both = np.isfinite(first) & np.isfinite(second)
     return pearson(
         *(stats.rankdata(np.where(both, side, np.nan), axis=-1, nan_policy="omit") for side in (first, second))
     )
-
-
-def summed_correlations(maps: Array, weights: Array) -> Array:
-    """Each map's Pearson r with all the others, summed: [draws, maps].
-
-    `maps` [(draws,) maps, bins] are complete, and `weights` [draws, bins] say how often each bin counts.
-    """
-    shares = (weights / weights.sum(-1, keepdims=True))[:, None]
-    residuals = (maps - (maps * shares).sum(-1, keepdims=True)) * np.sqrt(shares)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        units = residuals / np.linalg.norm(residuals, axis=-1, keepdims=True)
-    sums = np.einsum("dmb,db->dm", units, units.sum(1)) - 1
-    return np.where(((weights > 0).sum(-1) >= FEWEST_BINS)[:, None], sums, np.nan)

@@ -37,18 +37,16 @@ def movement(first: Evidence, second: Evidence, bins: Bins, draws: int, seed: in
         paired = replace(paired, cells=difference(first.cells, second.cells))
     bins, noisy = bins[first.filled], noisy_map(paired, draws, seed).rescaled(1)
     before = first.blocks.sums.sum(0)[first.filled] / first.blocks.counts.sum(0)[first.filled] / units[0]
-    levels = {"bin": ([bins.row(at) for at in range(len(bins))], membership(np.arange(len(bins))))}
-    for axis in ("topic", "format"):
-        labels, members = bins.members(axis)
-        if 1 < len(labels) < len(bins):
-            levels[axis] = [{axis: label} for label in labels], members
-    for level, (places, members) in levels.items():
+    levels = [("bin", bins.rows({}), membership(np.arange(len(bins))))]
+    for axis, labels, members in bins.marginals():
+        if len(labels) < len(bins):
+            levels.append((axis, [{axis: label} for label in labels], members))
+    for level, places, members in levels:
         own = noisy if level == "bin" else noisy.averaged(members)
         start, found = (before - before.mean()) @ members / members.sum(0), intervals(own)
-        columns = {"first": start, "second": start + own.values, "difference": own.values, "q_value": found.q_value}
-        for at, place in enumerate(places):
-            moved = bool(found.q_value[at] < 1 - LEVEL)
-            yield {"level": level, **place, **values_at(columns | found.ends(), at), "moved": moved}
+        columns = {"first": start, "second": start + own.values, "difference": own.values, **found.columns()}
+        columns["moved"] = found.q_value < 1 - LEVEL
+        yield from ({"level": level, **place, **values_at(columns, at)} for at, place in enumerate(places))
 
 
 def _require_same_design(first: Evidence, second: Evidence) -> None:
@@ -64,6 +62,6 @@ def _require_same_design(first: Evidence, second: Evidence) -> None:
 
 def _true_spread(evidence: Evidence, draws: int, seed: int) -> float:
     noisy = noisy_map(evidence, draws, seed)
-    if "documents" not in noisy.sources or not noisy.values.std() > 0:
+    if not noisy.is_measured:
         raise CapprovError("its noise cannot be measured. It needs two bins, and two documents in a bin.")
     return float(noisy.values.std(ddof=1) * np.sqrt(max(assess(noisy).reliability or 0, _LEAST_RELIABILITY)))

@@ -1,9 +1,10 @@
 """A map with its three sources of noise: the sample of documents, the sample of queries and the random projections."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from capprov.files.database import connect
 # Draws are stored as differences from the estimate, so their memory depends on the bins and not on the sample.
 BLOCKS = 100
 """A larger bin is resampled as this many blocks. Priority ranks are a hash order, so the blocks are random."""
+SOURCES = ("documents", "queries", "projections")
 _CHUNK_CELLS = 2_000_000
 
 
@@ -71,14 +73,6 @@ def chunks(draws: int, width: int) -> Iterator[int]:
     return (min(size, draws - start) for start in range(0, draws, size))
 
 
-def resample_rows(rows: Array, draws: int, rng: np.random.Generator) -> Array:
-    """Draws [draws, bins] of the mean of `rows` [queries or projections, bins]. All bins share each draw's picks."""
-    count = len(rows)
-    residuals = (rows - rows.mean(0, dtype=np.float64)) / (count - 1)
-    chances = np.full(count, 1 / count)
-    return np.concatenate([rng.multinomial(count - 1, chances, size) @ residuals for size in chunks(draws, count)])
-
-
 def resample_documents(blocks: Blocks, draws: int, rng: np.random.Generator) -> Array:
     """Draws [draws, bins] of the means of filled bins, each resampled alone. One bin must have two pieces."""
     sizes, pieces, measured = blocks.counts.sum(0), blocks.pieces, blocks.freedom > 0
@@ -97,15 +91,6 @@ def resample_documents(blocks: Blocks, draws: int, rng: np.random.Generator) -> 
         lenders = rng.choice(np.flatnonzero(measured), draws)
         result[at] = result[lenders, rng.permutation(draws)] * np.sqrt(pieces[lenders] / pieces[at])
     return result.T
-
-
-SOURCES = ("documents", "queries", "projections")
-_CROSSINGS = (
-    ("documents", "queries"),
-    ("documents", "projections"),
-    ("queries", "projections"),
-    ("documents", "queries", "projections"),
-)
 
 
 @dataclass(frozen=True)
@@ -176,6 +161,11 @@ class NoisyMap:
             shares[name] = float(np.clip(1 - counted / total, 0, 1)) if total > 0 else 1.0
         return shares
 
+    @property
+    def is_measured(self) -> bool:
+        """Whether its bins differ, and one of them has the two documents that it takes to see noise."""
+        return "documents" in self.sources and bool(self.values.std() > 0)
+
     def only(self, source: str) -> "NoisyMap":
         return NoisyMap(self.values, {name: kept for name, kept in self.sources.items() if name == source}, {})
 
@@ -187,14 +177,14 @@ class NoisyMap:
         }
         return NoisyMap(self.values[kept], sources, {key: rows[:, kept] for key, rows in self.crossings.items()})
 
-    def rescaled(self, unit: float) -> "NoisyMap":
-        """Differences from the average bin, in the given unit."""
-
-        def change(values: Array) -> Array:
-            return (values - values.mean(-1, keepdims=True)) / unit
-
+    def changed(self, change: Callable[[Array], Array]) -> "NoisyMap":
+        """The map after a linear change to its values, which its noise undergoes too."""
         sources = {name: replace(source, draws=change(source.draws)) for name, source in self.sources.items()}
         return NoisyMap(change(self.values), sources, {key: change(rows) for key, rows in self.crossings.items()})
+
+    def rescaled(self, unit: float) -> "NoisyMap":
+        """Differences from the average bin, in the given unit."""
+        return self.changed(lambda values: (values - values.mean(-1, keepdims=True)) / unit)
 
     def standardized(self) -> "NoisyMap":
         """The map of z. The observed standard deviation is its unit, and is not itself resampled."""
@@ -252,8 +242,11 @@ def each_and_the_rest(maps: Sequence[NoisyMap]) -> Iterator[tuple[NoisyMap, Nois
 
 
 def shared_source(rows: Array, draws: int, rng: np.random.Generator) -> Source:
-    bins = rows.shape[1]
-    return Source(resample_rows(rows, draws, rng), np.full(bins, len(rows) - 1), np.ones(bins), shared=True)
+    """Resamples the mean of `rows` [queries or projections, bins]. All bins share each draw's picks."""
+    count, bins = rows.shape
+    residuals = (rows - rows.mean(0, dtype=np.float64)) / (count - 1)
+    means = [rng.multinomial(count - 1, np.full(count, 1 / count), size) @ residuals for size in chunks(draws, count)]
+    return Source(np.concatenate(means), np.full(bins, count - 1), np.ones(bins), shared=True)
 
 
 def noisy_map(evidence: Evidence, draws: int = 1000, seed: int = 0, name: str = "") -> NoisyMap:
@@ -272,9 +265,8 @@ def noisy_map(evidence: Evidence, draws: int = 1000, seed: int = 0, name: str = 
     if evidence.cells is not None:
         halves = np.array([blocks.counts[half::2].sum(0) for half in (0, 1)])
         cells = evidence.cells[..., filled].astype(float)
-        for key in _CROSSINGS:
-            if set(key) <= set(sources):
-                crossings[key] = _interaction(cells, len(evidence.queries), halves, key)
+        for key in (*combinations(sources, 2), *combinations(sources, 3)):
+            crossings[key] = _interaction(cells, len(evidence.queries), halves, key)
     return NoisyMap(blocks.sums.sum(0) / blocks.counts.sum(0), sources, crossings)
 
 

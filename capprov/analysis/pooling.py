@@ -68,10 +68,10 @@ def _components(rows: Array, bins: Bins) -> Array:
 
 
 def pooled_columns(evidence: Evidence, bins: Bins) -> dict[str, Array]:
-    """Of `bin_matrices`. They are NaN where a bin is empty, or if no bin has the two documents that show noise."""
+    """The pooled columns of `bin_matrices`. They are NaN for an empty bin, and for all if noise is unmeasured."""
     columns = {name: np.full(len(bins), np.nan) for name in ("score", "zscore", "low", "high")}
     noisy, filled = noisy_map(evidence, POOLING_DRAWS), evidence.filled
-    if "documents" in noisy.sources and noisy.values.std() > 0:
+    if noisy.is_measured:
         for name, values in pool(noisy.values, BinNoise.of(noisy, bins[filled]), bins[filled]).items():
             columns[name][filled] = values
     return {f"pooled_{name}": values for name, values in columns.items()}

@@ -1,5 +1,6 @@
 """How much of a map is noise, from which source, and how well its top bins hold."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Literal
@@ -79,7 +80,7 @@ def noise_p_value(centred: NoisyMap) -> float:
 
 
 def top_count(wanted: int, filled: int) -> int:
-    """On a small map, nearly every bin would be a top bin."""
+    """How many bins count as the top: at most a quarter, or on a small map nearly all would."""
     return max(1, min(wanted, filled // 4))
 
 
@@ -90,14 +91,11 @@ def is_top(values: Array, count: int) -> Array:
     return marks
 
 
-def top_shares(noisy: NoisyMap, count: int) -> dict[str, Array]:
-    """For each source, the share of draws in which each bin is among the top."""
-    return {name: is_top(noisy.values + source.draws, count).mean(0) for name, source in noisy.sources.items()}
+def agreement(evidence: Evidence, noisy: NoisyMap, shares: dict[str, Array], count: int) -> Iterator[Row]:
+    """For each source: how alike maps from disjoint parts are, and how alike the map and its bootstrap draws are.
 
-
-def agreement(evidence: Evidence, noisy: NoisyMap, shares: dict[str, Array], count: int) -> list[Row]:
-    """For each source: how alike maps from disjoint parts are, and how alike the map and its bootstrap draws are."""
-    rows = []
+    `shares` holds, for each source, the share of draws in which each bin is among the top `count`.
+    """
     for name, source in noisy.sources.items():
         if name == "documents":
             parts = evidence.blocks.halves()
@@ -108,14 +106,11 @@ def agreement(evidence: Evidence, noisy: NoisyMap, shares: dict[str, Array], cou
         parts = parts[:, evidence.filled & np.isfinite(parts).all(0)]
         pairs = list(combinations(parts, 2))
         overlaps = [(is_top(a, count) & is_top(b, count)).sum() / count for a, b in pairs]
-        rows.append(
-            {
-                "source": name,
-                "top_bins": count,
-                "split_r": nullable(np.mean([pearson(a, b) for a, b in pairs])),
-                "split_overlap": float(np.mean(overlaps)) if parts.shape[1] > count else None,
-                "bootstrap_r": nullable(pearson(noisy.values, noisy.values + source.draws).mean()),
-                "bootstrap_overlap": float(shares[name][is_top(noisy.values, count)].mean()),
-            }
-        )
-    return rows
+        yield {
+            "source": name,
+            "top_bins": count,
+            "split_r": nullable(np.mean([pearson(a, b) for a, b in pairs])),
+            "split_overlap": float(np.mean(overlaps)) if parts.shape[1] > count else None,
+            "bootstrap_r": nullable(pearson(noisy.values, noisy.values + source.draws).mean()),
+            "bootstrap_overlap": float(shares[name][is_top(noisy.values, count)].mean()),
+        }

@@ -5,18 +5,16 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 from scipy import sparse, stats
 
-from capprov.analysis.intervals import intervals, p_values
-from capprov.analysis.maps import Array, Bins, Row, standardize, values_at
+from capprov.analysis.intervals import intervals
+from capprov.analysis.maps import AXES, Array, Bins, Row, standardize, values_at
 from capprov.analysis.noise import Evidence, NoisyMap, noisy_map
 from capprov.analysis.pooling import NORMAL_MARGIN, POOLING_DRAWS, BinNoise, pool
-from capprov.analysis.reliability import STRICT, Reliability, agreement, assess, noise_p_value, top_count, top_shares
-
-AXES = ("topic", "format")
+from capprov.analysis.reliability import STRICT, Reliability, agreement, assess, is_top, noise_p_value, top_count
 
 
 @dataclass(frozen=True)
 class Support:
-    """Each by level: `bin`, `topic` or `format`."""
+    """What a map shows at each level: `bin`, `topic` and `format`."""
 
     named: dict[str, Array]
     """For each filled bin or label, whether it is clearly above or below the average."""
@@ -25,12 +23,12 @@ class Support:
 
 
 def find_support(evidence: Evidence, bins: Bins) -> Support:
-    """It makes its own draws, so that no setting moves a verdict. With one document a bin, nothing is named."""
+    """Applies the rule, with draws of its own so that no setting moves it. With one document a bin it names nothing."""
     noisy, bins = noisy_map(evidence, POOLING_DRAWS), bins[evidence.filled]
     members = {axis: bins.members(axis)[1] for axis in AXES}
     named = {"bin": np.zeros(len(bins), bool)} | {axis: np.zeros(own.shape[1], bool) for axis, own in members.items()}
     usable = dict.fromkeys(named, False)
-    if "documents" not in noisy.sources or not _varies(noisy):
+    if not noisy.is_measured:
         return Support(named, usable)
     z = noisy.standardized()
     named["bin"] = (intervals(z).q_value < STRICT) | _leading_bins(evidence, noisy)
@@ -38,16 +36,12 @@ def find_support(evidence: Evidence, bins: Bins) -> Support:
     for axis, own in members.items():
         if own.shape[1] == len(bins):  # its labels are the bins
             named[axis], usable[axis] = named["bin"] @ own > 0, of_bins
-        elif _varies(marginal := z.averaged(own)):
+        elif (marginal := z.averaged(own)).is_measured:
             clear = intervals(centred := marginal.standardized()).q_value < STRICT
             usable[axis] = bool(clear.any() or noise_p_value(centred) < STRICT)
             named[axis] = clear & _hold_without_a_bin(z, own, named["bin"], np.sign(centred.values))
     usable["bin"] = of_bins or any(usable.values())
     return Support(named, usable)
-
-
-def _varies(noisy: NoisyMap) -> bool:
-    return len(noisy.values) > 1 and bool(noisy.values.std() > 0)
 
 
 def _leading_bins(evidence: Evidence, noisy: NoisyMap) -> Array:
@@ -65,7 +59,7 @@ def _leading_bins(evidence: Evidence, noisy: NoisyMap) -> Array:
         for name, one in centred.sources.items()
     )
     far = leads.min(0) > stats.norm.isf(STRICT / 2 / len(noisy.values)) * np.sqrt(usual)
-    return far & (p_values(centred) < STRICT)
+    return far & (intervals(centred).p_value < STRICT)
 
 
 def _hold_without_a_bin(z: NoisyMap, members: sparse.csr_array, named: Array, signs: Array) -> Array:
@@ -77,7 +71,7 @@ def _hold_without_a_bin(z: NoisyMap, members: sparse.csr_array, named: Array, si
     lifted, rest = strength[strongest] > 0, members.copy()
     rest.data[strongest[lifted & has_others]] = 0
     without = z.averaged(rest)
-    return (np.sign(without.values) == signs) & (~lifted | (has_others & (p_values(without) < STRICT)))
+    return (np.sign(without.values) == signs) & (~lifted | (has_others & (intervals(without).p_value < STRICT)))
 
 
 _NEARLY_AS_FAR = 0.9
@@ -85,7 +79,7 @@ _NEARLY_AS_FAR = 0.9
 
 @dataclass(frozen=True)
 class RegionScores:
-    """In standard deviations of the true map. Both arrays hold 0 where nothing is scored."""
+    """What a mixture is weighted by, in standard deviations of the true map. Unscored regions have 0."""
 
     z: Array
     """The best guess at each region's score, against the mean over all scored tokens."""
@@ -104,7 +98,7 @@ def region_scores(evidence: Evidence, bins: Bins, tokens: sparse.csr_array, leve
     """
     support = find_support(evidence, bins)
     noisy, bins, tokens = noisy_map(evidence, POOLING_DRAWS), bins[evidence.filled], tokens[evidence.filled]
-    if "documents" not in noisy.sources or not noisy.values.std() > 0 or not tokens.sum():
+    if not noisy.is_measured or not tokens.sum():
         return None
     noise = replace(BinNoise.of(noisy, bins), level_margin=0)  # what moves all bins alike changes no choice among them
     pooled, sizes = pool(noisy.values, noise, bins), tokens.sum(0)
@@ -149,32 +143,24 @@ def stability_tables(
     support = find_support(evidence, bins)
     noisy, bins = noisy_map(evidence, draws, seed, name), bins[evidence.filled]
     ranks = stats.rankdata(-noisy.values, "ordinal").astype(int)
-    columns = {"mean_score": noisy.values, "rank": ranks, "named": support.named["bin"], **asdict(intervals(noisy))}
+    columns = {"mean_score": noisy.values, "rank": ranks, "named": support.named["bin"], **intervals(noisy).columns()}
     for source in ("documents", "queries"):
-        columns |= intervals(noisy.only(source)).ends(f"{source}_")
-    marginals: list[Row] = []
-    tables: dict[str, list[Row]] = {"map_reliability": [], "map_agreement": [], "marginals": marginals}
+        columns |= intervals(noisy.only(source)).columns(f"{source}_")
+    grid = {"level": "grid", "usable": False, "rest": "unknown", **asdict(Reliability())}
+    tables: dict[str, list[Row]] = {"map_reliability": [grid], "map_agreement": [], "marginals": []}
     if np.isfinite(standardize(noisy.values)).all():
         z, count = noisy.standardized(), top_count(top_bins, len(bins))
-        found, shares = intervals(z), top_shares(noisy, count)
-        columns |= {"zscore": z.values, **found.ends("z_"), "z_q_value": found.q_value}
-        if shares:
+        columns |= {"zscore": z.values, **intervals(z).columns("z_")}
+        if shares := {key: is_top(noisy.values + one.draws, count).mean(0) for key, one in noisy.sources.items()}:
             columns["top_share"] = np.min(list(shares.values()), axis=0)
-        tables["map_agreement"] = agreement(evidence, noisy, shares, count)
+        tables["map_agreement"] += agreement(evidence, noisy, shares, count)
         whole, named = assess(z), support.named["bin"]
         rest = assess(z.without(named)) if 0 < named.sum() < len(named) - 1 else whole
-        trust = {"usable": support.usable["bin"], "rest": rest.verdict, **asdict(whole)}
-        tables["map_reliability"].append({"level": "grid", **trust})
-        for axis in AXES:
-            labels, members = bins.members(axis)
-            if len(labels) > 1:
-                marginal = z.averaged(members)
-                own = {"mean_z": marginal.values, "named": support.named[axis], **asdict(intervals(marginal))}
-                marginals += [{"axis": axis, "label": one, **values_at(own, i)} for i, one in enumerate(labels)]
-                tables["map_reliability"].append(
-                    {"level": axis, "usable": support.usable[axis], **asdict(assess(marginal))}
-                )
-    else:
-        tables["map_reliability"].append({"level": "grid", "usable": False, "rest": "unknown", **asdict(Reliability())})
+        grid |= {"usable": support.usable["bin"], "rest": rest.verdict, **asdict(whole)}
+        for axis, labels, members in bins.marginals():
+            means = z.averaged(members)
+            own = {"mean_z": means.values, "named": support.named[axis], **intervals(means).columns()}
+            tables["marginals"] += [{"axis": axis, "label": one, **values_at(own, i)} for i, one in enumerate(labels)]
+            tables["map_reliability"].append({"level": axis, "usable": support.usable[axis], **asdict(assess(means))})
     tables["bin_intervals"] = bins.rows(columns)
     return {table: [{"benchmark": name, **row} for row in rows] for table, rows in tables.items()}

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from capprov.analysis.intervals import adjusted, p_values
+from capprov.analysis.intervals import adjusted, intervals
 from capprov.analysis.maps import Array, Row
 from capprov.analysis.noise import SOURCES, NoisyMap, combine
 from capprov.analysis.reliability import STRICT, noise_p_value
@@ -57,18 +57,13 @@ def true_deltas(maps: Sequence[NoisyMap]) -> list[Row]:
         slopes = weights / (spread[at] * spread) @ values * 2 / (values.shape[1] - 1)
         terms.append((1, z.weighted(slopes.T)))
     errors = replace(combine(terms), values=deltas, crossings={})
-    tails = np.array([p_values(errors.without(np.arange(count) != own))[0] / 2 for own in range(count)])
+    tails = np.array([intervals(errors.without(np.arange(count) != own)).p_value[0] / 2 for own in range(count)])
     tests = zip(deltas.tolist(), np.where(deltas > 0, tails, 1 - tails).tolist(), strict=True)
     return [{"true_delta": delta, "p_value": p_value} for delta, p_value in tests]
 
 
-def true_difference(weights: Mapping[str, float], maps: Mapping[str, NoisyMap]) -> NoisyMap:
-    """Like the weighted sum of the maps, but zero wherever their true maps agree, however unequal their noise."""
-    return combine(true_terms(weights, maps))
-
-
 def true_terms(weights: Mapping[str, float], maps: Mapping[str, NoisyMap]) -> list[tuple[float, NoisyMap]]:
-    """The terms that add up to a `true_difference`.
+    """The terms of a weighted sum of the maps that is zero wherever their true maps agree, however unequal their noise.
 
     Each z is its true map times the root of its reliability. The weights are shifted alike until those roots cancel.
     Dividing by the roots would do the same, but one map of pure noise would then drown the others.
@@ -83,22 +78,16 @@ def reliability_roots(maps: Sequence[NoisyMap]) -> tuple[Array, list[NoisyMap]]:
     # A reliability within its own error of zero would make the slope of its root endless.
     floored = np.sqrt(np.maximum(reliabilities, np.sqrt(2 / len(maps[0].values))))
     common = np.sum([z.values for z in maps], axis=0) / floored.sum()
-    return np.sqrt(reliabilities), [
-        _with_error_of_root(z, common / root) for z, root in zip(maps, floored, strict=True)
-    ]
+    return np.sqrt(reliabilities), list(map(_with_error_of_root, maps, common / floored[:, None]))
 
 
 def _with_error_of_root(z: NoisyMap, effect: Array) -> NoisyMap:
     """Noise that lies along a map is taken for signal, which moves each bin by its share of the common map."""
-
-    def change(rows: Array) -> Array:
-        return rows - np.outer(rows @ z.values / (len(z.values) - 1), effect)
-
-    sources = {name: replace(source, draws=change(source.draws)) for name, source in z.sources.items()}
-    return NoisyMap(z.values, sources, {key: change(rows) for key, rows in z.crossings.items()})
+    moved = z.changed(lambda rows: rows - np.multiply.outer(rows @ z.values / (len(z.values) - 1), effect))
+    return replace(moved, values=z.values)
 
 
 def difference_q_values(observed: Array, true: NoisyMap) -> Array:
-    """The tests of a `true_difference`, for a table that shows the `observed` one. Opposite signs confirm nothing."""
-    found = p_values(true)
+    """The tests of a sum of `true_terms`, for a table that shows the `observed` one. Opposite signs confirm nothing."""
+    found = intervals(true).p_value
     return adjusted(np.where(observed * true.values > 0, found, np.maximum(found, 1)))

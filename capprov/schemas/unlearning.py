@@ -71,7 +71,7 @@ RUNS = table(
     real("retain_perplexity_before", "At step 0."),
     real("retain_perplexity", "At the last check."),
 )
-CHECKS_FILE, ACCURACIES_FILE, ADAPTER_FOLDER = "checks.parquet", "accuracies.parquet", "adapter"
+ADAPTER_FOLDER = "adapter"
 CHECKS = table(STEP, *MEASURES)
 ACCURACIES = table(STEP, *BASELINE)
 

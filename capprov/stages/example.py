@@ -29,28 +29,27 @@ class ExampleInputs(Stage):
     example = Setting(when_on(STUDY.example))
 
     def build(self, out: Path) -> Facts:
-        from capprov.example.corpus import generate, write_corpus
-        from capprov.example.lessons import LESSONS
+        from capprov.example.corpus import LESSONS, generate, write_corpus
         from capprov.example.training import build_tokenizer, new_model, train
 
         quiet_libraries()  # again, now that transformers is imported
         settings = self.example
-        world = generate(settings.seed, settings.topics)
-        records = write_corpus(world.documents, out / "corpus")
+        documents, benchmarks = generate(settings.seed, settings.topics)
+        records = write_corpus(documents, out / "corpus")
         (out / "benchmarks").mkdir()
-        for name, items in world.benchmarks.items():
+        for name, items in benchmarks.items():
             (out / "benchmarks" / f"{name}.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items))
         self.write_tables(out, planted_bins=[vars(lesson) for lesson in LESSONS])
 
-        tokenizer = build_tokenizer(document.text for document in world.documents)
-        sequences = tokenizer([d.text for d in world.documents for _ in range(d.copies)])["input_ids"]
+        tokenizer = build_tokenizer(document.text for document in documents)
+        sequences = tokenizer([d.text for d in documents for _ in range(d.copies)])["input_ids"]
         model = new_model(len(tokenizer), settings.seed)
         loss = train(model, sequences, settings.epochs, settings.seed)
         model.save_pretrained(out / "model")
         tokenizer.save_pretrained(out / "model")
         return {
             "synthetic": True,
-            "documents": len(world.documents),
+            "documents": len(documents),
             "records": records,
             "tokens_per_epoch": sum(map(len, sequences)),
             "parameters": model.num_parameters(),
@@ -59,6 +58,6 @@ class ExampleInputs(Stage):
 
 
 def folder(store: Store, settings: ExampleSettings) -> Path:
-    """Where `example_inputs` is or will be: the value of `${EXAMPLE}`."""
+    """The folder of the example's generated files, even before they exist. A study file calls it `${EXAMPLE}`."""
     # The rest of the study cannot be read until this is known, and the recipe needs only this section.
     return ExampleInputs(Graph(Study.model_construct(example=settings), store, [ExampleInputs])).own.location

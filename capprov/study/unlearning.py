@@ -14,7 +14,7 @@ from capprov.study.taxonomy import Taxonomy
 Experiment = Literal["single_topic", "topic_group", "null_control", "within_topic", "within_group", "global_top"]
 Region = tuple[str, str | None]
 RANKED_EXPERIMENTS = ("topic_group", "within_topic", "within_group")
-"""Those that take a guide's leading topics."""
+"""The experiments that take a guide's leading topics."""
 
 
 def parse_region(text: str, taxonomy: Taxonomy) -> Region:
@@ -37,7 +37,7 @@ class TrainerSettings(Settings):
     method: Literal["ngdiff", "gradient_difference"] = "ngdiff"
     """`gradient_difference` is the baseline: it minimises `retain_weight` * retain loss - forget loss."""
     retain_weight: float = Field(default=1.0, ge=0)
-    """For `gradient_difference`."""
+    """The weight of the retain loss under `gradient_difference`."""
     learning_rate: PositiveFloat = 1e-5
     """Adam's rate at the start. Small models need more, such as 2e-3."""
     adapt_rate_every: PositiveInt | None = 10
@@ -61,11 +61,11 @@ class TrainerSettings(Settings):
     lora_alpha: PositiveInt = 16
     """The adapter is scaled by alpha over rank."""
     lora_dropout: float = Field(default=0.05, ge=0, lt=1)
-    """On the adapter's input."""
+    """The share of the adapter's inputs that dropout sets to zero."""
     lora_modules: Names = []
-    """Names of the layers to adapt. Default: the attention projections, Q, K, V and O."""
+    """Names of the layers to adapt. Default: the attention projections Q, K, V and O, or in Mamba `in_proj`."""
     precision: PrecisionSetting | None = None
-    """Of the frozen model, in training and evaluation. The adapter is always fp32. Default: `attribution.precision`."""
+    """The precision of the frozen model. The adapter is always fp32. Default: `attribution.precision`."""
     gradient_checkpointing: bool | None = None
     """Recomputes activations to save memory. It changes no result. Default: only when memory is short."""
     batch_tokens: PositiveInt = 4096
@@ -74,7 +74,7 @@ class TrainerSettings(Settings):
     """How much work a killed run can lose."""
 
     def result_settings(self) -> dict[str, Any]:
-        """Those that change the adapter or its measurements."""
+        """The settings that change the adapter or its measurements."""
         unused = {"retain_weight"} if self.method == "ngdiff" else set()
         return self.model_dump(exclude={"gradient_checkpointing", "batch_tokens", "checkpoint_seconds", *unused})
 
@@ -92,11 +92,11 @@ class UnlearningSettings(Settings):
     experiments: Annotated[list[Experiment], OneOrMany] = ["single_topic"]
     """Which experiments to run. The null control always runs, since every outcome is net of it."""
     null_control: Literal["other_topics", "all_topics"] = "other_topics"
-    """Where it draws its documents. `all_topics`, the paper's way, also forgets a part of the region under test."""
+    """Where null controls draw documents. `all_topics`, the paper's way, also forgets a part of the tested region."""
     seeds: Annotated[list[NonNegativeInt], OneOrMany, Field(min_length=1)] = [0]
-    """Each draws its own random sets, adapter and batches."""
+    """Every experiment runs once for each seed, which draws its random sets, first adapter weights and batches."""
     guides: Names = []
-    """The benchmarks that have groups and guided experiments. Default: all."""
+    """The benchmarks whose scores choose the topics and documents of groups and guided experiments. Default: all."""
     topics: Names = []
     """For `single_topic`: topics, or bins as `topic/format`. Default: all topics."""
     top_topics: PositiveInt | None = None
@@ -150,7 +150,7 @@ class UnlearningSettings(Settings):
 
     @property
     def followup_experiments(self) -> list[str]:
-        """Those that wait for the single-topic outcomes."""
+        """The experiments that wait for the single-topic outcomes."""
         return [name for name in self.experiments if name in RANKED_EXPERIMENTS and self.rank_topics_by == "damage"]
 
     def check_names(

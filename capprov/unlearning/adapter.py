@@ -31,17 +31,17 @@ from capprov.models.tokens import Example
 if TYPE_CHECKING:
     from capprov.study.unlearning import TrainerSettings
 
-_HOLDS = 2.2
+_ACTIVATIONS = 2.2
 """A pass's activations, as a multiple of the linear layers' inputs and outputs."""
 
 
 class _DocumentDropout(nn.Module):
     """Dropout whose mask depends on the document's own seed, so not on how a batch is split into passes."""
 
-    def __init__(self, share: float, layer: int, fuse: Fuse) -> None:
+    def __init__(self, share: float, layer: int, documents: list[tuple[int, int]], fuse: Fuse) -> None:
+        """The owner keeps the seed and length of each document of the pass in `documents`. Empty turns dropout off."""
         super().__init__()
-        self.share, self.layer, self.fuse = share, layer, fuse
-        self.documents: Sequence[tuple[int, int]] = ()  # the seed and length of each; none turns it off
+        self.share, self.layer, self.documents, self.fuse = share, layer, documents, fuse
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         if not self.documents or not self.share:
@@ -100,7 +100,7 @@ def require_adaptable(model: Any, settings: TrainerSettings) -> None:
 
 
 class AdaptedModel:
-    """Changes `model` in place."""
+    """Adds a LoRA adapter to `model`, in place, and gives the loss and gradient of batches under it."""
 
     def __init__(self, model: Any, settings: TrainerSettings, seed: int) -> None:
         layers = _layers_to_adapt(model, settings.lora_modules)
@@ -117,15 +117,14 @@ class AdaptedModel:
         self.model = get_peft_model(model, config)
         self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self._base, self._packs, self._fuse = model, can_pack(model), fuser(model)
-        self._dropouts: list[_DocumentDropout] = []
-        for layer in [module for module in self.model.modules() if isinstance(module, LoraLayer)]:
-            self._dropouts.append(_DocumentDropout(settings.lora_dropout, len(self._dropouts), self._fuse))
-            layer.lora_dropout["default"] = self._dropouts[-1]
+        self._in_pass: list[tuple[int, int]] = []
+        for at, layer in enumerate([module for module in self.model.modules() if isinstance(module, LoraLayer)]):
+            layer.lora_dropout["default"] = _DocumentDropout(settings.lora_dropout, at, self._in_pass, self._fuse)
         self.model.eval()  # for good: the adapter's dropout is the only one that training uses
         self._may_recompute = _may_recompute(model, settings.gradient_checkpointing)
         self._batch_tokens, self._recomputes = settings.batch_tokens, bool(settings.gradient_checkpointing)
         if not self._recomputes:
-            token_bytes = bytes_per_token(model, _HOLDS, logits=not self._packs)
+            token_bytes = bytes_per_token(model, _ACTIVATIONS, logits=not self._packs)
             self._batch_tokens = tokens_that_fit(model.device, token_bytes, settings.batch_tokens)
 
     @property
@@ -149,7 +148,7 @@ class AdaptedModel:
         return self._mean(documents, [dropout.getrandbits(31) for _ in documents], torch.zeros_like(self.weights))
 
     def save(self, folder: Path, base_model: str, revision: str | None) -> None:
-        """In peft's own format."""
+        """Writes the adapter in peft's own format."""
         config = self.model.peft_config["default"]
         config.base_model_name_or_path, config.revision = base_model, revision
         config.target_modules = sorted(config.target_modules)  # a set is written in another order each time
@@ -181,7 +180,7 @@ class AdaptedModel:
         """The summed loss, or with `seeds` its gradient."""
         model = self._base
         layout = Layout(documents, model.device, self._packs)
-        self._set_dropout([(seed, len(one.ids) - 1) for seed, one in zip(seeds or (), documents, strict=False)])
+        self._in_pass += [(seed, len(one.ids) - 1) for seed, one in zip(seeds or (), documents, strict=False)]
         try:
             with quickened(model, layout, self._fuse, self._recomputes):
                 end, d_end = labelled_outputs(model, layout), None
@@ -196,8 +195,4 @@ class AdaptedModel:
                 parts = torch.autograd.grad(end, self._parameters, d_end, materialize_grads=True)
                 return torch.cat([part.reshape(-1) for part in parts])
         finally:
-            self._set_dropout([])
-
-    def _set_dropout(self, documents: Sequence[tuple[int, int]]) -> None:
-        for dropout in self._dropouts:
-            dropout.documents = documents
+            self._in_pass.clear()

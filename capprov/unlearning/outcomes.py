@@ -23,7 +23,7 @@ EXPLANATIONS: dict[str, str] = {
 
 
 def gamma(baseline: float, unlearned: float | None) -> float | None:
-    """Negative is damage. A benchmark with no right answer has nothing to lose."""
+    """The relative change in accuracy, so negative is damage. It is None where there was no accuracy to lose."""
     return None if unlearned is None or not baseline else (unlearned - baseline) / baseline
 
 
@@ -55,15 +55,6 @@ def final_outcomes(runs: Sequence[Row], accuracies: Mapping[str, Sequence[Row]],
     return rows
 
 
-def failed_controls(runs: Iterable[Row]) -> str | None:
-    """A sentence on the seeds whose null control has no result, which empties more than its own rows."""
-    failed = {row["seed"] for row in runs if row["experiment"] == "null_control" and row["stop_reason"] in FAILURES}
-    if not failed:
-        return None
-    seeds = " and ".join(f"seed {seed}" for seed in sorted(failed))
-    return f"The null control of {seeds} has no result, so the runs that it serves have a gamma but no net gamma."
-
-
 def curves(runs: Sequence[Row], accuracies: Mapping[str, Sequence[Row]], baseline: Sequence[Row]) -> list[Row]:
     """Each evaluation of each whole benchmark, with the baseline as step 0."""
     start = {row["benchmark"]: {**row, "step": 0} for row in baseline if row["subset"] is None}
@@ -76,13 +67,14 @@ def curves(runs: Sequence[Row], accuracies: Mapping[str, Sequence[Row]], baselin
 
 
 def means_over_seeds(outcomes: Iterable[Row]) -> list[Row]:
-    """With each benchmark's selectivity: how much more of it was lost than of the run's other benchmarks."""
+    """Mean gammas, and each benchmark's selectivity: how much more of it was lost than of the other benchmarks."""
     rows = []
     for replicates in grouped(outcomes, "experiment", "target", "condition", "benchmark").values():
         net = known(replicates, "gamma_net")
         rows.append(
             {
                 **replicates[0],
+                "group_size": len(replicates[0]["topics"]),
                 "seeds": len(known(replicates, "gamma")),
                 "gamma": mean(known(replicates, "gamma")),
                 "gamma_net": mean(net),
@@ -95,11 +87,6 @@ def means_over_seeds(outcomes: Iterable[Row]) -> list[Row]:
             row["others_gamma_net"] = others
             row["selectivity"] = None if others is None or row["gamma_net"] is None else others - row["gamma_net"]
     return rows
-
-
-def scaling(means: Iterable[Row]) -> list[Row]:
-    groups = [row for row in means if row["experiment"] in ("topic_group", "within_group")]
-    return [{**row, "group_size": len(row["topics"])} for row in groups]
 
 
 def topic_damage(outcomes: Iterable[Row], benchmark: str) -> dict[str, float]:

@@ -1,15 +1,64 @@
-"""Expands the `unlearning` section into runs."""
+"""Expands the `unlearning` section into runs, and draws their sets. A set is an array of positions in the pool."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from capprov.schemas import Row
 from capprov.store import fingerprint
+from capprov.study.draws import priorities, proportional_quotas
 from capprov.study.unlearning import Experiment, Region, UnlearningSettings
-from capprov.unlearning.selection import Pool, by_score
+
+_LENGTH_TOLERANCE = 0.1
+
+
+class Pool:
+    """The documents that may be forgotten or retained: a table of doc_id, topic, format and token_count."""
+
+    def __init__(self, documents: pa.Table, max_tokens: int) -> None:
+        self.documents = documents
+        self.lengths = np.minimum(documents["token_count"].to_numpy(), max_tokens)
+        self.topics: list[str] = sorted(pc.unique(documents["topic"]).to_pylist())
+        self._topic_codes = pc.index_in(documents["topic"], pa.array(self.topics, pa.string())).to_numpy()
+        self.topic_sizes = dict(zip(self.topics, np.bincount(self._topic_codes).tolist(), strict=True))
+        self.shuffled = cache(self._shuffled)
+
+    def _shuffled(self, seed: int) -> np.ndarray:
+        """All positions, ordered by a hash of the id, so that a draw changes little when the pool does."""
+        return np.argsort(priorities(self.documents["doc_id"], f"unlearning/{seed}"[:64]), kind="stable")
+
+    def within(self, topics: Collection[str], seed: int, format: str | None = None) -> np.ndarray:
+        """The documents of these topics, in the seed's order."""
+        chosen = np.isin(self._topic_codes, [code for code, topic in enumerate(self.topics) if topic in topics])
+        if format is not None:
+            chosen &= pc.equal(self.documents["format"], format).to_numpy()
+        order = self.shuffled(seed)
+        return order[chosen[order]]
+
+    def retain(self, count: int, seed: int, without_topics: Collection[str], forget: np.ndarray) -> np.ndarray:
+        """Up to `count` documents of the other topics, in proportion to their sizes, and none that is forgotten."""
+        others = self.within(set(self.topics) - set(without_topics), seed)
+        others = others[~np.isin(others, forget)]
+        codes = self._topic_codes[others]
+        shares = proportional_quotas(np.bincount(codes).tolist(), min(count, len(others)))
+        return np.concatenate([others[:0], *(others[codes == code][:share] for code, share in enumerate(shares))])
+
+    def matched(self, targets: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+        """For each of the `targets`, the first free candidate within 10% of its length, or else the nearest."""
+        free = ~np.isin(candidates, targets)
+        lengths = self.lengths[candidates]
+        picks = []
+        for length in np.sort(self.lengths[targets]):
+            excess = np.maximum(np.abs(lengths - length) - _LENGTH_TOLERANCE * length, 0)
+            picks.append(int(np.argmin(np.where(free, excess, np.inf))))
+            free[picks[-1]] = False
+        return candidates[picks]
+
 
 _SEED_OFFSET = 1_000_003
 
@@ -82,9 +131,9 @@ class PlannedRun:
 class Guide:
     name: str
     scores: np.ndarray
-    """One for each document of the pool."""
+    """The benchmark's score for each document of the pool."""
     topics: list[str]
-    """Leading first."""
+    """Its topics, with the leading one first."""
 
 
 @dataclass(frozen=True)
@@ -105,8 +154,8 @@ class _Planner:
     def null_controls(
         self, runs: Sequence[PlannedRun], leaders: Collection[str], earlier: Sequence[list[str]]
     ) -> Iterator[PlannedRun]:
-        """For those of the `runs` that no `earlier` one serves. Each is as large as the mean topic's forget set."""
-        sizes = dict(zip(self.pool.topics, self.pool.topic_sizes(), strict=True))
+        """Controls for the `runs` that no `earlier` control serves. Each is as large as the mean topic's forget set."""
+        sizes = self.pool.topic_sizes
         size = round(np.minimum(list(sizes.values()), self.settings.forget_docs).mean())
         if self.settings.null_control == "all_topics":
             if not earlier:
@@ -123,19 +172,10 @@ class _Planner:
             run = self.forgetting("null_control", target, "random", None, [], drawn[~np.isin(drawn, top)][:size])
             yield replace(run, topics=topics)
 
-    def single_topic(self, topic: str, format: str | None) -> PlannedRun:
-        target = topic if format is None else f"{topic}/{format}"
-        return self.forgetting("single_topic", target, "random", None, [topic], self.topic_draw(topic, format))
-
-    def topic_group(self, guide: Guide, size: int) -> PlannedRun:
-        topics = guide.topics[:size]
-        forget = np.concatenate([np.zeros(0, int), *map(self.topic_draw, topics)])
-        return self.forgetting("topic_group", f"{guide.name}:top{size}", "random", guide.name, topics, forget)
-
     def arms(self, experiment: Experiment, target: str, guide: Guide, topics: list[str] | None) -> Iterator[PlannedRun]:
         candidates = self.pool.shuffled(self.seed) if topics is None else self.pool.within(topics, self.seed)
         k = min(self.settings.top_k, len(candidates) // _ARMS)
-        ranked = by_score(candidates, guide.scores)
+        ranked = candidates[np.lexsort((candidates, -guide.scores[candidates]))]  # the seed decides no tie
         arms = {"top": ranked[:k], "random": self.pool.matched(ranked[:k], candidates)}
         if experiment == "within_topic":
             arms["bottom"] = ranked[::-1][:k]
@@ -145,7 +185,10 @@ class _Planner:
     def guided(self, experiments: Collection[str], guide: Guide) -> Iterator[PlannedRun]:
         sizes = sorted(self.settings.group_sizes)
         if "topic_group" in experiments:
-            yield from (self.topic_group(guide, size) for size in sizes)
+            for size in sizes:
+                topics = guide.topics[:size]
+                forget = np.concatenate([np.zeros(0, int), *map(self.topic_draw, topics)])
+                yield self.forgetting("topic_group", f"{guide.name}:top{size}", "random", guide.name, topics, forget)
         if "within_topic" in experiments:
             for topic in guide.topics[: self.settings.guided_topics]:
                 yield from self.arms("within_topic", f"{guide.name}:{topic}", guide, [topic])
@@ -168,8 +211,9 @@ def plan_runs(
     runs, leaders = [], {topic for guide in guides for topic in guide.topics[:1]}
     for seed in settings.seeds:
         planner, own = _Planner(pool, settings, seed), []
-        if "single_topic" in experiments:
-            own += [planner.single_topic(topic, format) for topic, format in dict.fromkeys(regions)]
+        for topic, format in dict.fromkeys(regions) if "single_topic" in experiments else ():
+            target, forget = topic if format is None else f"{topic}/{format}", planner.topic_draw(topic, format)
+            own.append(planner.forgetting("single_topic", target, "random", None, [topic], forget))
         own += [run for guide in guides for run in planner.guided(experiments, guide)]
         runs += [*planner.null_controls(own, leaders, earlier_controls), *own]
     return runs

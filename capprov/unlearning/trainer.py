@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
 from random import Random
 from typing import Any
 
@@ -11,12 +12,13 @@ import torch
 
 from capprov.messages import CapprovError, progress
 from capprov.models.tokens import Example
+from capprov.models.windows import WindowReader
 from capprov.schemas import Row
 from capprov.store import Checkpoints
+from capprov.study.draws import proportional_quotas
 from capprov.study.unlearning import TrainerSettings
 from capprov.unlearning.adapter import AdaptedModel
 from capprov.unlearning.outcomes import StopReason
-from capprov.unlearning.selection import DocumentStream
 
 # The direction is NGDiff's (Bu et al., arXiv 2410.22086).
 # The guard and smoothing of the rate are GeN's (arXiv 2407.02772).
@@ -24,17 +26,16 @@ _SMOOTHING = 0.9
 _LARGEST_CHANGE = 2.0
 
 
-def ngdiff_direction(forget: torch.Tensor, retain: torch.Tensor) -> torch.Tensor:
-    """Descending it never raises the retain loss or lowers the forget loss, to first order."""
-    return _unit(retain) - _unit(forget)
+def update_direction(forget: torch.Tensor, retain: torch.Tensor, settings: TrainerSettings) -> torch.Tensor:
+    """The clipped direction that Adam is given, from the gradients of the forget loss and of the retain loss.
 
-
-def difference_direction(forget: torch.Tensor, retain: torch.Tensor, retain_weight: float) -> torch.Tensor:
-    return retain_weight * retain - forget
-
-
-def clipped(direction: torch.Tensor, longest: float) -> torch.Tensor:
-    return direction * (longest / direction.double().norm()).clamp(max=1).item()
+    Descending NGDiff's never raises the retain loss or lowers the forget loss, to first order.
+    """
+    if settings.method == "ngdiff":
+        direction = _unit(retain) - _unit(forget)
+    else:
+        direction = settings.retain_weight * retain - forget
+    return direction * (settings.clip / direction.double().norm()).clamp(max=1).item()
 
 
 def _unit(gradient: torch.Tensor) -> torch.Tensor:
@@ -42,23 +43,47 @@ def _unit(gradient: torch.Tensor) -> torch.Tensor:
     return (wide / wide.norm()).to(gradient.dtype)
 
 
-def best_rate(rate: float, behind: float, here: float, ahead: float) -> float | None:
-    """The minimum of the parabola through the losses at theta + rate * u, theta and theta - rate * u.
+def adapted_rate(rate: float, behind: float, here: float, ahead: float) -> float:
+    """Moves the rate towards the minimum of the parabola through the losses a step behind, here and a step ahead.
 
-    None unless the step goes downhill and the parabola opens upward.
+    It stays as it is unless the step goes downhill and the parabola opens upward.
     """
     slope, curvature = behind - ahead, behind - 2 * here + ahead
     if not (0 < slope < math.inf and 0 < curvature < math.inf):
-        return None
-    return rate / 2 * slope / curvature
-
-
-def adapted_rate(rate: float, behind: float, here: float, ahead: float) -> float:
-    best = best_rate(rate, behind, here, ahead)
-    if best is None:
         return rate
-    bounded = min(max(best, rate / _LARGEST_CHANGE), rate * _LARGEST_CHANGE)
+    bounded = min(max(rate / 2 * slope / curvature, rate / _LARGEST_CHANGE), rate * _LARGEST_CHANGE)
     return _SMOOTHING * rate + (1 - _SMOOTHING) * bounded
+
+
+Document = tuple[str, str]
+"""An id and a text."""
+
+
+class DocumentStream:
+    """Endless batches. Each epoch draws `per_epoch` texts afresh, in proportion to the strata, and shuffles them."""
+
+    def __init__(
+        self, strata: Mapping[str, Sequence[Document]], per_epoch: int, reader: WindowReader, seed: str
+    ) -> None:
+        self._strata, self._reader, self._seed = strata, reader, seed
+        names = sorted(strata)
+        sizes = [len(strata[name]) for name in names]
+        self.size = min(per_epoch, sum(sizes))
+        self._shares = dict(zip(names, proportional_quotas(sizes, self.size), strict=True))
+        self.epoch = lru_cache(maxsize=1)(self._draw_epoch)
+
+    def _draw_epoch(self, number: int) -> list[Document]:
+        rng = Random(f"{self._seed}/{number}")
+        texts = [text for name, share in self._shares.items() for text in rng.sample(self._strata[name], share)]
+        rng.shuffle(texts)
+        return texts
+
+    def batch(self, step: int, size: int) -> list[Example]:
+        """The tokenized documents of one step. A set that is smaller than a batch is given whole, and only once."""
+        size = min(size, self.size)
+        places = [divmod(position, self.size) for position in range(step * size, (step + 1) * size)]
+        doc_ids, texts = zip(*(self.epoch(epoch)[index] for epoch, index in places), strict=True)
+        return self._reader.examples(doc_ids, texts)
 
 
 class UnitAdam:
@@ -81,7 +106,7 @@ _CHECKPOINT = "trainer.pt"
 @dataclass(frozen=True)
 class Guard:
     accuracy: Callable[[Any], float]
-    """Of a model on the general questions."""
+    """Measures a model's accuracy on the general questions."""
     floor: float
     """The share of the accuracy at step 0 below which the run stops."""
 
@@ -150,14 +175,9 @@ class Trainer:
             return "diverged"
         if not forget.any() or (settings.method == "ngdiff" and not retain.any()):
             return "zero_gradient"
-        if settings.method == "ngdiff":
-            direction = ngdiff_direction(forget, retain)
-        else:
-            direction = difference_direction(forget, retain, settings.retain_weight)
-        if not direction.any():
+        if not (direction := update_direction(forget, retain, settings)).any():
             return "zero_gradient"
-        unit_step = self._adam.step(clipped(direction, settings.clip))
-        weights = model.weights
+        weights, unit_step = model.weights, self._adam.step(direction)
         history.step += 1
         if settings.adapt_rate_every and history.step % settings.adapt_rate_every == 0:
             losses = [self._loss_at(weights + side * history.rate * unit_step, retain_batch) for side in (1, 0, -1)]
@@ -170,7 +190,7 @@ class Trainer:
         return self._model.loss(batch)
 
     def _check_and_evaluate(self, history: History) -> StopReason | None:
-        """Each only when it is due. An evaluation always has a check before it."""
+        """Checks the stopping rules and evaluates the benchmarks, each when it is due. A check always comes first."""
         settings = self._settings
         evaluation_due = history.step % settings.evaluate_every == 0
         if not (evaluation_due or history.step % settings.check_every == 0 or history.step == settings.max_steps):
@@ -223,7 +243,7 @@ class Trainer:
 
 
 def _shuffled(document: Example, rng: Random) -> Example:
-    """Only the tokens that carry loss change places."""
+    """The document with those of its tokens that carry loss in a random order."""
     ids, places = list(document.ids), document.label_places
     for place, token in zip(places, rng.sample([ids[place] for place in places], len(places)), strict=True):
         ids[place] = token

@@ -12,7 +12,7 @@ from capprov.unlearning.plan import control_of
 
 _LEVEL = 0.05
 _WORTH_FINDING = 0.1
-"""Of the baseline's accuracy. A test that could have missed such a loss cannot tell."""
+"""A test that could have missed the loss of this share of the accuracy cannot tell."""
 _FORGOT = 1.5
 """How many times a run must raise the perplexity of its forget set for a lack of damage to mean anything."""
 
@@ -37,7 +37,7 @@ def unlearning_verdict(
     Only the first that was forgotten is tested, so the outcomes have no say in what is tested. The `weak` topics
     hold a named region, but serve as controls all the same, which can only make it harder to confirm.
     """
-    done = [row | {"lost": _lost(row)} for row in trial.outcomes if _finished(row)]
+    done = [row | {"lost": _lost(row)} for row in trial.outcomes if row["unlearned"] is not None]
     singly = grouped((row for row in done if row["experiment"] == "single_topic"), "target")
     wanted = [name for topic, format in regions if topic for name in [f"{topic}/{format}"] * bool(format) + [topic]]
     blank = dict.fromkeys(VERDICTS.names) | {"baseline": trial.outcomes[0]["baseline"], "verdict": "cannot_tell"}
@@ -61,19 +61,15 @@ def unlearning_verdict(
     return blank | found | {"controls": len(controls), "control_losses": controls} | _ruling(found, trial, runs)
 
 
-def _finished(run: Row) -> bool:
-    return run["unlearned"] is not None
-
-
 def _lost(run: Row) -> float:
     return 100 * (run["baseline"] - run["unlearned"])
 
 
 def _null_losses(run: Row, outcomes: Sequence[Row]) -> list[float]:
-    """Of the one null control in each seed that serves this run's topics. The others may hold them."""
+    """The points lost by each seed's null control for this run. Its other controls may hold the run's topics."""
     by_seed = grouped((row for row in outcomes if row["experiment"] == "null_control"), "seed")
     controls = (control_of(run | {"seed": seed}, own) for (seed,), own in by_seed.items())
-    return [_lost(control) for control in controls if control and _finished(control)]
+    return [_lost(control) for control in controls if control and control["unlearned"] is not None]
 
 
 def _against_controls(runs: Sequence[Row], controls: Sequence[float], items: int) -> Row:

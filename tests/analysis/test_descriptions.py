@@ -1,15 +1,22 @@
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from analysis_support import grid
 from scipy import stats
 
 from capprov import CapprovError
-from capprov.analysis.design import bin_patterns, design_contrasts
 from capprov.analysis.distributions import distribution_tables, extreme_documents
 from capprov.analysis.lexical import Document, LexicalSample, lexical_features, url_host
-from capprov.analysis.maps import Bins, aggregate_scores, bin_matrix_rows, standardize
-from capprov.analysis.probes import consensus_bins, profile_clusters, recurrent_documents
+from capprov.analysis.maps import Bins, aggregate_scores, map_columns, standardize
+from capprov.analysis.patterns import (
+    bin_patterns,
+    consensus_bins,
+    design_contrasts,
+    profile_clusters,
+    recurrent_documents,
+)
+from capprov.attribution.tables import score_table
 from capprov.schemas.analysis import LEXICAL_FEATURES
 from capprov.schemas.attribution import EXACT_SCORES
 from capprov.study.taxonomy import WEB_ORGANIZER
@@ -34,7 +41,8 @@ def saved(frame, folder):
 
 def test_bin_matrices_equal_a_pandas_group_by(scores, tmp_path):
     corpus = np.array([10, 20, 30, 5, 15, 20])
-    rows = pd.DataFrame(bin_matrix_rows(aggregate_scores(saved(scores, tmp_path), 6), BINS, corpus)).set_index("bin_id")
+    totals = aggregate_scores(saved(scores, tmp_path), 6)["it's"]
+    rows = pd.DataFrame(BINS.rows(map_columns("it's", totals, BINS, corpus))).set_index("bin_id")
     groups = scores.score.astype(float).groupby(scores.bin_id)
     expected = {
         "doc_count": groups.size(),
@@ -51,15 +59,15 @@ def test_bin_matrices_equal_a_pandas_group_by(scores, tmp_path):
 
 
 @pytest.mark.parametrize("broken", [np.nan, np.inf, -np.inf])
-def test_aggregation_names_a_score_that_is_not_finite(scores, tmp_path, broken):
+def test_a_score_that_is_not_finite_is_refused_by_its_document_or_its_bin(scores, broken):
     scores.loc[7, "score"] = broken
-    with pytest.raises(CapprovError, match=r"not finite.*'d7' on it's"):
-        aggregate_scores(saved(scores, tmp_path), 6)
-
-
-def test_aggregation_names_a_missing_file(scores, tmp_path):
-    with pytest.raises(CapprovError, match=r"missing: .*lost\.parquet"):
-        aggregate_scores([*saved(scores, tmp_path), tmp_path / "lost.parquet"], 6)
+    documents = pa.Table.from_pandas(scores.assign(scored_tokens=5, shard="s"))
+    with pytest.raises(CapprovError, match=r"it's.*not finite.*'d7'"):
+        score_table(documents, "it's", scores[["score"]].to_numpy())
+    totals = np.ones((3, 6))
+    totals[1, 4] = broken
+    with pytest.raises(CapprovError, match="not finite in topic1 x format1"):
+        map_columns("a probe", totals, BINS, np.ones(6))
 
 
 def test_a_flat_map_has_no_z():

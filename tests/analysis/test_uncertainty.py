@@ -6,9 +6,9 @@ from analysis_support import evidence_of, grid, simulate
 from scipy import stats
 
 from capprov.analysis.contrasts import gap_noise
-from capprov.analysis.design import correctness_tables
 from capprov.analysis.intervals import intervals
 from capprov.analysis.noise import Blocks, Evidence, noisy_map, resample_documents
+from capprov.analysis.patterns import correctness_tables
 from capprov.analysis.reliability import assess
 from capprov.analysis.support import stability_tables
 

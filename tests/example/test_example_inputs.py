@@ -7,8 +7,7 @@ import yaml
 import zstandard
 
 from capprov import open_study
-from capprov.example.corpus import generate, write_corpus
-from capprov.example.lessons import LESSONS
+from capprov.example.corpus import LESSONS, generate, write_corpus
 from capprov.stages.example import STUDY_FILE
 from capprov.study.taxonomy import WEB_ORGANIZER
 
@@ -21,14 +20,14 @@ def example_study(folder, root=None, **sections):
 
 @pytest.mark.parametrize("seed", [0, 1])
 def test_every_bin_is_filled_and_each_answer_is_taught_in_one(seed):
-    world = generate(seed, 24)
+    world = documents, benchmarks = generate(seed, 24)
     assert world == generate(seed, 24) != generate(seed + 1, 24)
-    sizes = Counter((document.topic, document.format) for document in world.documents)
+    sizes = Counter((document.topic, document.format) for document in documents)
     assert set(sizes) == set(WEB_ORGANIZER.bins) and min(sizes.values()) >= 4
-    words = [(set(re.findall(r"\w+", d.text)), (d.topic, d.format)) for d in world.documents]
-    corpus = "\n".join(document.text for document in world.documents)
+    words = [(set(re.findall(r"\w+", d.text)), (d.topic, d.format)) for d in documents]
+    corpus = "\n".join(document.text for document in documents)
     for lesson in LESSONS:
-        items = world.benchmarks[lesson.benchmark]
+        items = benchmarks[lesson.benchmark]
         answers = {item["choices"][item["answer"]].strip() for item in items}
         assert {cell for own, cell in words if own & answers} == {(lesson.topic, lesson.format)}
         assert len({item["prompt"] for item in items}) == len(items)
@@ -36,7 +35,7 @@ def test_every_bin_is_filled_and_each_answer_is_taught_in_one(seed):
 
 
 def test_files_have_dolma3s_layout_with_repeats_within_and_across_files(tmp_path):
-    documents = generate(0, 24).documents
+    documents, _ = generate(0, 24)
     write_corpus(documents, tmp_path)
     places = {}
     for path in (path for path in tmp_path.rglob("*") if path.is_file()):

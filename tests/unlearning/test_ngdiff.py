@@ -6,14 +6,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capprov.unlearning.trainer import (
-    UnitAdam,
-    adapted_rate,
-    best_rate,
-    clipped,
-    difference_direction,
-    ngdiff_direction,
-)
+from capprov.study.unlearning import TrainerSettings
+from capprov.unlearning.trainer import UnitAdam, adapted_rate, update_direction
+
+
+def ngdiff_direction(forget, retain):
+    return update_direction(forget, retain, TrainerSettings(clip=9))
+
+
+def difference_direction(forget, retain, weight, clip=9):
+    settings = TrainerSettings(method="gradient_difference", retain_weight=weight, clip=clip)
+    return update_direction(forget, retain, settings)
 
 
 def test_direction_of_known_vectors():
@@ -31,19 +34,21 @@ def test_direction_ignores_scale_and_serves_both_losses(seed, forget_power, reta
 
 
 def test_clipping_only_shortens():
-    assert clipped(torch.tensor([3.0, 4.0]), 1.0).tolist() == pytest.approx([0.6, 0.8])
-    assert clipped(torch.tensor([3.0, 4.0]), 9.0).tolist() == [3.0, 4.0]
+    forget, retain = torch.zeros(2), torch.tensor([3.0, 4.0])
+    assert difference_direction(forget, retain, 1, clip=1).tolist() == pytest.approx([0.6, 0.8])
+    assert difference_direction(forget, retain, 1, clip=9).tolist() == [3.0, 4.0]
 
 
 def probe(loss, theta, step, rate):
     return [loss(theta + side * rate * step) for side in (1, 0, -1)]
 
 
-@pytest.mark.parametrize("rate", [1e-3, 0.1, 5.0])
-def test_best_rate_is_the_minimum_of_a_quadratic_along_the_step(rate):
+@pytest.mark.parametrize("rate", [0.5, 1.0, 1.9])
+def test_rate_moves_towards_the_minimum_of_a_quadratic_along_the_step(rate):
     hessian, theta, step = np.diag([1.0, 4.0, 9.0]), np.array([1.0, -2.0, 0.5]), np.array([1.0, -1.0, 1.0])
     known = (theta @ hessian @ step) / (step @ hessian @ step)
-    assert best_rate(rate, *probe(lambda x: x @ hessian @ x / 2, theta, step, rate)) == pytest.approx(known)
+    found = adapted_rate(rate, *probe(lambda x: x @ hessian @ x / 2, theta, step, rate))
+    assert found == pytest.approx(0.9 * rate + 0.1 * known)
 
 
 @pytest.mark.parametrize(("rate", "expected"), [(2.0, 2.1), (0.1, 0.11), (100.0, 95.0)])

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from capprov.study.draws import proportional_quotas
 from capprov.study.unlearning import UnlearningSettings
-from capprov.unlearning.plan import Guide, control_of, control_topics, expected_controls, plan_runs, training_seed
-from capprov.unlearning.selection import Pool
+from capprov.unlearning.plan import Guide, Pool, control_of, control_topics, expected_controls, plan_runs, training_seed
 
 SIZES = {"a": 60, "b": 60, "c": 30, "d": 120, "e": 2}
 ALL = ["single_topic", "topic_group", "null_control", "within_topic", "within_group", "global_top"]

@@ -107,6 +107,7 @@ def test_topics_with_too_few_documents_end_clearly_and_block_nothing(finished):
     verdict = finished.check("unlearning_outcomes", finished.stage("unlearning_outcomes").checks[0])
     assert not verdict.passed
     assert "1 of 14 runs" in verdict.message and "single_topic.games" in verdict.message
+    assert "null control" not in verdict.message
 
 
 def test_a_diverged_run_has_an_outcome_and_no_adapter(study, tmp_path):

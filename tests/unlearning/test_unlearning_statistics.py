@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.nulls.studies import paired_outcomes, subtask_outcomes
 from capprov.unlearning.inference import agreement, paired_tests, pooled_subtasks
-from capprov.unlearning.outcomes import curves, failed_controls, final_outcomes, means_over_seeds, topic_damage
+from capprov.unlearning.outcomes import curves, final_outcomes, means_over_seeds, topic_damage
 
 
 def outcomes(finals, baseline, function=final_outcomes):
@@ -62,8 +62,6 @@ def test_a_run_that_fails_just_after_an_evaluation_has_no_gamma(reason):
     row = {"benchmark": "x", "subset": None, "accuracy": 0.5, "loss": 1.0}
     (outcome,) = final_outcomes([run], {"r": [row | {"step": 250, "accuracy": 0.1}]}, [row])
     assert (outcome["unlearned"], outcome["gamma"], outcome["gamma_net"]) == (None, None, None)
-    assert "seed 4" in failed_controls([run])
-    assert failed_controls([run | {"experiment": "single_topic"}, run | {"stop_reason": "guard"}]) is None
 
 
 def test_means_selectivity_damage_and_curves():

@@ -9,7 +9,7 @@ from attribution_support import ARCHITECTURES, make_model, random_examples, rela
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, GPT2Config, GPTNeoXConfig, OPTConfig
 
-from capprov.example.lessons import write_page
+from capprov.example.corpus import write_page
 from capprov.example.training import build_tokenizer, new_model, train
 from capprov.messages import CapprovError
 from capprov.models.tokens import Example
@@ -18,8 +18,7 @@ from capprov.store import Output, Store
 from capprov.study.taxonomy import WEB_ORGANIZER
 from capprov.study.unlearning import TrainerSettings
 from capprov.unlearning.adapter import AdaptedModel
-from capprov.unlearning.selection import DocumentStream
-from capprov.unlearning.trainer import Guard, Trainer
+from capprov.unlearning.trainer import DocumentStream, Guard, Trainer
 
 PAGES = {
     topic: [write_page(topic, format, Random(f"{topic}{format}")) for format in WEB_ORGANIZER.formats.slugs[:8]]

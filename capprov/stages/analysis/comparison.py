@@ -9,6 +9,10 @@ from typing import Any, cast
 import numpy as np
 import pyarrow as pa
 
+from capprov.analysis.compare import compare_maps
+from capprov.analysis.contrasts import delta_noise
+from capprov.analysis.movement import movement
+from capprov.analysis.noise import noisy_map
 from capprov.files.database import connect
 from capprov.graph import STUDY, Facts, Recipe, Setting, Stage, Uses, stands_for
 from capprov.graph.pipeline import Pipeline
@@ -29,15 +33,11 @@ _BESIDE_THE_MAPS = {
     "attribution.engine", "attribution.keep_index", "attribution.top_k", "attribution.query_top_k",
     "attribution.batch_tokens", "attribution.checkpoint_seconds", "attribution.preconditioner.docs_per_partition",
 }  # fmt: skip
-"""Keys that change no map, or that are compared by what they lead to. Any other key that differs is named."""
+"""Two studies may differ in these keys without a note: they change no map, or their results are compared instead."""
 
 
 def contrast_benchmarks(pipeline: Pipeline, draws: int, seed: int) -> dict[str, Any]:
-    """What `compare_files` gives for a study's benchmarks, and each Delta's test against the study's noise."""
-    from capprov.analysis.compare import compare_maps
-    from capprov.analysis.contrasts import delta_noise
-    from capprov.analysis.noise import noisy_map
-
+    """How one study's benchmarks differ, as `capprov compare` prints it, with tests against the study's noise."""
     evidence, analysis = MapEvidence(pipeline), pipeline.study.analysis
     maps = {name: z for name, z in evidence.column("zscore").items() if name in pipeline.study.benchmarks}
     if not (maps := {name: z for name, z in maps.items() if np.isfinite(z).any()}):
@@ -49,9 +49,7 @@ def contrast_benchmarks(pipeline: Pipeline, draws: int, seed: int) -> dict[str, 
 
 
 def compare_studies(first: Pipeline, second: Pipeline, draws: int, seed: int) -> tuple[pa.Table, list[str]]:
-    """Rows for each benchmark or probe that both have, by name, and notes on what differs besides the model."""
-    from capprov.analysis.movement import movement
-
+    """How far each region moved between two studies' maps of one name, and notes on what differs besides the model."""
     if first.study.taxonomy.bins != second.study.taxonomy.bins:
         raise CapprovError("the two studies have different topics or formats, so their maps have no common bins")
     own, other = first.study.query_sets, second.study.query_sets
@@ -94,7 +92,7 @@ def _other_differences(first: Pipeline, second: Pipeline, names: list[str]) -> I
 
 
 def _differing_keys(first: Settings, second: Settings, *, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Each key that differs, and a clause that says how."""
+    """Each key whose value differs between two sections of settings, with a clause that gives both values."""
     for name in type(first).model_fields:
         key, values = prefix + name, [getattr(side, name) for side in (first, second)]
         if key in _BESIDE_THE_MAPS or values[0] == values[1]:
@@ -112,7 +110,8 @@ def _differing_keys(first: Settings, second: Settings, *, prefix: str = "") -> I
 class Comparison(Stage):
     """How the maps differ from another study's.
 
-    One row for each benchmark and region: how far it differs from the same in another study of the same sample.
+    One row for each benchmark and each bin, topic and format: how far its score has moved from that in another study
+    of the same documents, and whether noise could explain the move.
     """
 
     name = "comparison"
@@ -134,20 +133,16 @@ class Comparison(Stage):
         except CapprovError as error:
             raise CapprovError(f"report.compare_with: {error}") from None
 
-    def _other(self) -> Pipeline:
-        other = self.other_study()
-        with suppress(NotBuilt):
-            if other.output(BinMatrices.name).exists:
-                return other
-        raise CapprovError(f"report.compare_with: this store has no maps of {self.file}. Run that study first.")
-
     @stands_for(file)
     def _its_maps(self) -> Recipe:
-        other = self._other()
-        return {"other": other.study.name, "other_maps": other.output(BinMatrices.name)}
+        other = self.other_study()
+        with suppress(NotBuilt):
+            if (maps := other.output(BinMatrices.name)).exists:
+                return {"other": other.study.name, "other_maps": maps}
+        raise CapprovError(f"report.compare_with: this store has no maps of {self.file}. Run that study first.")
 
     def build(self, out: Path) -> Facts:
-        other = self._other()
+        other = self.other_study()
         try:
             moves, notes = compare_studies(other, cast(Pipeline, self._graph), self.draws, self.seed)
         except CapprovError as error:

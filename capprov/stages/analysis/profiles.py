@@ -4,9 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
+from capprov.analysis.lexical import Document, LexicalSample, source_name
+from capprov.analysis.patterns import consensus_bins, profile_clusters, recurrent_documents
+from capprov.analysis.reliability import is_top, top_count
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
 from capprov.schemas import analysis as schemas
-from capprov.stages.analysis.matrices import Maps, corpus_counts
+from capprov.stages.analysis.matrices import MapEvidence, corpus_counts
 from capprov.stages.attribution.documents import ScoredTexts
 from capprov.stages.attribution.probes import IndexScores
 from capprov.stages.corpus.statistics import CorpusStatistics
@@ -16,13 +19,14 @@ from capprov.stages.evaluation.results import BenchmarkGate
 class LexicalProfiles(Stage):
     """How the most supporting bins are worded.
 
-    One row for each map and lexical feature: how the text of its top bins differs from the corpus.
+    One row for each map and each feature of wording, such as the use of pronouns: how far the text of the map's top
+    bins differs in it from the whole corpus.
     """
 
     name = "lexical_profiles"
     tables = schemas.LEXICAL_PROFILES
 
-    maps = Uses(Maps)
+    maps = Uses(MapEvidence)
     corpus = Input(CorpusStatistics, through=maps)
     texts = Uses(ScoredTexts)
     preset = Setting(STUDY.corpus.preset)
@@ -30,9 +34,6 @@ class LexicalProfiles(Stage):
     lexical_docs_per_bin = Setting(STUDY.analysis.lexical_docs_per_bin)
 
     def build(self, out: Path) -> Facts:
-        from capprov.analysis.lexical import Document, LexicalSample, source_name
-        from capprov.analysis.reliability import is_top, top_count
-
         # Each bin's first priority ranks are a random sample of it.
         documents = (
             Document(row["bin_id"], row["text"], row["url"], source_name(row["source_file"], self.preset == "dolma3"))
@@ -51,13 +52,14 @@ class LexicalProfiles(Stage):
 class Consensus(Stage):
     """The bins that support several benchmarks.
 
-    One row for each bin, in order of how many benchmarks and probes it supports. Also clusters of their maps.
+    One row for each bin, in order of how many benchmarks and probes it supports. Other tables group the maps that
+    are alike, and list the documents that strongly support several of them.
     """
 
     name = "consensus"
     tables = schemas.CONSENSUS
 
-    maps = Uses(Maps)
+    maps = Uses(MapEvidence)
     index = Input(IndexScores, through=maps, optional=True)
     gate = Input(BenchmarkGate)
     chosen = Setting(STUDY.analysis.consensus)
@@ -71,8 +73,6 @@ class Consensus(Stage):
         return {"voters": [name for name in sets if name in chosen]}
 
     def build(self, out: Path) -> Facts:
-        from capprov.analysis.probes import consensus_bins, profile_clusters, recurrent_documents
-
         maps, voters = self.maps.column("zscore"), self._voters["voters"]
         lists = self.index.table_files("query_top_documents")
         recurrent = recurrent_documents(lists, voters) if lists and len(voters) > 1 else []

@@ -10,7 +10,7 @@ from capprov.analysis.maps import Array, standardize
 from capprov.graph import Facts, Input, Stage, Uses
 from capprov.messages import tracked
 from capprov.schemas.analysis import RIVAL_MAPS
-from capprov.stages.analysis.matrices import Maps
+from capprov.stages.analysis.matrices import MapEvidence
 from capprov.stages.attribution.controls import TEMPLATES_FILE, Controls
 from capprov.stages.attribution.documents import ScoredShards
 from capprov.stages.attribution.gradients import QueryGradients, QueryVectors, stored_gradients
@@ -20,16 +20,17 @@ from capprov.stages.evaluation.items import query_set_key
 
 
 class RivalMaps(Stage):
-    """The maps of shared words and of the prompt's form.
+    """The maps that simpler explanations would give.
 
-    One row for each benchmark or probe and each scored bin: its z by word counts, and by the gradient of the prompt's
-    template alone. The table `item_scores` has what a query set's own items score for each other.
+    One row for each benchmark or probe and each scored bin: its z if only the words that it shares with the questions
+    counted, and its z for the prompt's template without any content. The table `item_scores` gives scores a scale:
+    what one of a benchmark's own items scores for the others.
     """
 
     name = "rival_maps"
     tables = RIVAL_MAPS
 
-    maps = Uses(Maps)
+    maps = Uses(MapEvidence)
     scored = Uses(ScoredShards)
     vectors = Input(QueryVectors)
     gradients = Input(QueryGradients, through=vectors)
@@ -63,7 +64,7 @@ class RivalMaps(Stage):
         return dict(zip(templates, (totals / documents.clip(1)).T, strict=True))
 
     def _item_score(self, name: str) -> float | None:
-        """Of items that are taken as documents. It is between groups, so that none is scored against itself."""
+        """The mean score of a benchmark's items when they are read as documents. None is scored against itself."""
         from capprov.attribution.scoring import query_groups
 
         asked = load_file(self.vectors[query_set_key(name)].file("vectors.safetensors"))["groups"].astype(float)

@@ -3,35 +3,20 @@
 from pathlib import Path
 
 from capprov.analysis.distributions import distribution_tables, extreme_documents
-from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, Uses, stands_for
+from capprov.graph import STUDY, Facts, Input, Setting, Stage, Uses
 from capprov.schemas.analysis import SCORE_DISTRIBUTIONS
 from capprov.schemas.attribution import BIN_DOCUMENTS
-from capprov.stages.attribution.documents import DocumentScores, ScoredTexts
+from capprov.stages.analysis.matrices import Scores
+from capprov.stages.attribution.documents import ScoredTexts
 from capprov.stages.attribution.exact import ExactScores
-from capprov.stages.attribution.probes import IndexScores
 from capprov.stages.corpus.rendering import Reading
 from capprov.stages.models import ModelPins, pinned_model
-
-
-class Scores(Inputs):
-    """Each document's score against the benchmarks, and against the probes where the index is kept."""
-
-    benchmarks = Input(DocumentScores)
-    probes = Input(IndexScores, optional=True)
-
-    @stands_for(benchmarks, probes)
-    def _together(self) -> Recipe:
-        return {"scores": [*self.benchmarks.outputs, *self.probes.outputs]}
-
-    @property
-    def files(self) -> list[Path]:
-        return [*self.benchmarks.table_files("document_scores"), *self.probes.table_files("probe_scores")]
 
 
 class ScoreDistributions(Stage):
     """How the documents' scores are spread.
 
-    One row for each benchmark: the shape of its document scores, and how they depend on document length.
+    One row for each benchmark: the mean, spread and shape of its documents' scores, and their correlation with length.
     """
 
     name = "score_distributions"
@@ -49,7 +34,7 @@ class ScoreDistributions(Stage):
 class BinDocuments(Stage):
     """The strongest documents of each bin.
 
-    One row for each of a bin's most supporting and most opposing documents, with the start of what was scored.
+    One row for each of a bin's most supporting and most opposing documents, with an excerpt of the scored text.
     """
 
     name = "bin_documents"

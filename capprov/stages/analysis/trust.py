@@ -1,11 +1,15 @@
 """The stages that say how far to trust each map, and how the maps differ."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from capprov.analysis import contrasts
+from capprov.analysis.noise import noisy_map
+from capprov.analysis.patterns import bin_patterns, correctness_tables, design_tables
+from capprov.analysis.support import stability_tables
 from capprov.graph import STUDY, CheckResult, Facts, Input, Recipe, Setting, Stage, Uses, check, stands_for
+from capprov.schemas import Row
 from capprov.schemas import analysis as schemas
 from capprov.schemas.corpus import PLANTED_RANKS
 from capprov.stages.analysis.matrices import BinMatrices, MapEvidence
@@ -15,18 +19,21 @@ from capprov.stages.example import ExampleInputs
 
 
 class _Resampling(Stage):
+    """The base of the stages that measure noise by drawing documents, queries and projections again."""
+
     evidence = Uses(MapEvidence)
     draws = Setting(STUDY.analysis.draws)
     seed = Setting(STUDY.analysis.seed)
 
-    def _joined(self, parts: list[dict[str, list[Any]]]) -> dict[str, list[Any]]:
+    def _joined(self, parts: list[dict[str, list[Row]]]) -> dict[str, list[Row]]:
         return {table: [row for part in parts for row in part.get(table, ())] for table in self.tables}
 
 
 class Stability(_Resampling):
     """How far each map can be trusted.
 
-    One row for each map and marginal: how much of it is noise, from documents, queries and projections.
+    One row for each map, and for its means by topic and by format: how much of it is noise from the choice of
+    documents, queries and projections. Other tables give each region an interval, and say whether it stands out.
     """
 
     name = "stability"
@@ -37,8 +44,6 @@ class Stability(_Resampling):
     top_bins = Setting(STUDY.analysis.top_bins)
 
     def build(self, out: Path) -> Facts:
-        from capprov.analysis.support import stability_tables
-
         bins, maps = self.evidence.bins, self.evidence.each("Resampling")
         tables = self._joined([stability_tables(*one, bins, self.draws, self.seed, self.top_bins) for one in maps])
         self.write_tables(out, **tables)
@@ -49,7 +54,8 @@ class Stability(_Resampling):
 class Contrasts(_Resampling):
     """How the benchmarks' maps differ.
 
-    One row for each two benchmarks or probes: how their maps correlate. Also Delta, gaps and design differences.
+    One row for each two benchmarks or probes: how their maps correlate. Other tables say whether one benchmark stands
+    apart from the rest, and in which topics, formats and bins the maps differ.
     """
 
     name = "contrasts"
@@ -64,35 +70,24 @@ class Contrasts(_Resampling):
         return {"design": [(name, (own.domain, own.capability)) for name, own in self.benchmarks.items()]}
 
     def build(self, out: Path) -> Facts:
-        from capprov.analysis import contrasts
-        from capprov.analysis.design import bin_patterns, design_tables
-        from capprov.analysis.noise import noisy_map
-
         draws, seed, bins, maps = self.draws, self.seed, self.evidence.bins, self.evidence.column("zscore")
         benchmarks = {name: maps[name] for name in self.benchmarks}
         design = {name: place for name, place in self._places["design"] if any(place) and np.isfinite(maps[name]).any()}
-        halves, noisy, registers = {}, {}, {}
+        halves, noisy, registers = {}, {}, []
         for name, evidence in self.evidence.each("Contrasting", keep_all=True):
             halves[name], filled = evidence.blocks.halves(), bins[evidence.filled]
-            if np.isfinite(maps[name]).any():
-                z = noisy_map(evidence, draws, seed, name).standardized()
-                registers[name] = contrasts.register_noise(z, filled)
+            if np.isfinite(z := maps[name][evidence.filled]).any():
+                own = noisy_map(evidence, draws, seed, name).standardized()
+                registers += contrasts.register_rows(name, z, own, filled, draws, seed)
                 if name in benchmarks:
-                    noisy[name] = z
+                    noisy[name] = own
         gap_noise, delta_noise = contrasts.gap_noise(noisy, filled), contrasts.delta_noise(noisy, filled)
+        deltas, gaps = contrasts.deltas(benchmarks, bins, draws, seed), contrasts.gaps(benchmarks, bins, draws, seed)
         tables = {
             "correlations": contrasts.correlations(maps, draws, seed, halves),
-            "deltas": [
-                row | delta_noise.get((row["benchmark"], row["level"]), {})
-                for row in contrasts.deltas(benchmarks, bins, draws, seed)
-            ],
-            "gaps": [
-                row | gap_noise[row["benchmark"], row["axis"], row["label"]]
-                for row in contrasts.gaps(benchmarks, bins, draws, seed)
-            ],
-            "register_loadings": [
-                row | registers[row["benchmark"]] for row in contrasts.register_loadings(maps, bins, draws, seed)
-            ],
+            "deltas": [row | delta_noise.get((row["benchmark"], row["level"]), {}) for row in deltas],
+            "gaps": [row | gap_noise[row["benchmark"], row["axis"], row["label"]] for row in gaps],
+            "register_loadings": registers,
             "leverage": contrasts.leverage(benchmarks, bins),
             "bin_patterns": bin_patterns(benchmarks, {name: place[0] for name, place in design.items()}, bins),
             **design_tables(design, noisy, filled),
@@ -114,8 +109,6 @@ class Correctness(_Resampling):
     results = Input(BenchmarkResults)
 
     def build(self, out: Path) -> Facts:
-        from capprov.analysis.design import correctness_tables
-
         bins, parts = self.evidence.bins, []
         for name, evidence in self.evidence.each("Splitting by correctness", keep_all=True):
             answers = self.results[query_set_key(name)].table("benchmark_queries", ["query_id", "correct"]).to_pylist()
@@ -142,10 +135,6 @@ class PlantedRanks(Stage):
     maps = Input(BinMatrices)
     sets = Setting(STUDY.query_sets, through=maps)
 
-    @stands_for(maps)
-    def _maps(self) -> Recipe:
-        return {"maps": self.maps.outputs}
-
     def build(self, out: Path) -> Facts:
         bins = self.maps.rows("bin_matrices", ["benchmark", "topic", "format", "zscore"])
         rows = [
@@ -165,7 +154,7 @@ class PlantedRanks(Stage):
         return CheckResult(all(row["rank"] == 1 for row in rows), message)
 
 
-def _rank(planted: dict[str, Any], bins: list[dict[str, Any]]) -> dict[str, Any]:
+def _rank(planted: Row, bins: list[Row]) -> Row:
     others = {(row["topic"], row["format"]): row["zscore"] for row in bins if row["zscore"] is not None}
     scored = len(others)
     own = others.pop((planted["topic"], planted["format"]), None)
@@ -174,7 +163,7 @@ def _rank(planted: dict[str, Any], bins: list[dict[str, Any]]) -> dict[str, Any]
     return {**planted, "rank": rank, "bins": scored, "zscore": own, "best_other_zscore": best_other}
 
 
-def _summary(rows: list[dict[str, Any]]) -> str:
+def _summary(rows: list[Row]) -> str:
     lines = [
         "The corpus, the model and the benchmarks are synthetic. Each benchmark is taught in one bin.\n",
         "| Benchmark | Planted bin | Rank | z | Best other z |",

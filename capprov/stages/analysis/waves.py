@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from capprov.analysis.growth import decide, wave_rows
 from capprov.analysis.maps import Array
 from capprov.analysis.noise import BLOCKS, Blocks, Evidence, noisy_map
 from capprov.graph import STUDY, Facts, Input, Partitions, Reader, Recipe, Setting, Stage, Uses, stands_for, when_on
@@ -20,9 +21,9 @@ from capprov.stages.evaluation.items import query_set_key
 from capprov.study import Study
 
 _MOST_ROUNDS = 32
-"""The waves of one Dagster run, whose steps are laid out before it starts."""
+"""The most waves that one Dagster run can score, since its steps are laid out before it starts."""
 _TOTALS = "totals.safetensors"
-"""Sums over this wave and all before it, so that a wave's shards are read once."""
+"""This file holds the sums over a wave and all before it, so that each wave's shards are read only once."""
 
 
 def _wave_keys(manifest: Reader) -> list[str]:
@@ -58,7 +59,7 @@ class WaveReliability(Stage):
 
     @stands_for(scored, manifest, vectors, queries, taxonomy)
     def _so_far(self) -> Recipe:
-        """It names no later wave, since those depend on it."""
+        """The recipe holds this wave and the one before it. Later waves are left out, since they depend on this one."""
         wave, facts = wave_of(self.key), self.manifest.output.facts
         ran_out = facts["underfilled_bins"] >= self.taxonomy.size
         return {
@@ -74,7 +75,7 @@ class WaveReliability(Stage):
         return min(most_waves(study.sample), _MOST_ROUNDS)
 
     def wanted(self, keys: list[str]) -> list[str]:
-        """Up to the first wave that is not yet judged, or was judged to be the last."""
+        """The partitions that the study needs so far: up to the first wave that is unjudged, or judged the last."""
         for key in _wave_keys(self.manifest):
             try:
                 if self.sibling(key).facts["decision"] != "go_on":
@@ -84,8 +85,6 @@ class WaveReliability(Stage):
         return [one for one in keys if wave_of(one) <= wave_of(key)]
 
     def build(self, out: Path) -> Facts:
-        from capprov.analysis.growth import decide, wave_rows
-
         totals = load_file(earlier.file(_TOTALS)) if (earlier := self._so_far["earlier"]) else {}
         so_far = [key for key in SHARDS.keys(self.manifest) if wave_of(key) <= wave_of(self.key)]
         maps, repeats = {}, repeats_array(self.scored.repeats(so_far), self.taxonomy.size)
@@ -106,7 +105,7 @@ class WaveReliability(Stage):
         return facts | {"least_reliability": min(row["reliability"] or 0 for row in rows)}
 
     def _sums(self, column: int, name: str) -> dict[str, Array]:
-        """Over this wave's documents, of a benchmark that is in this column of the stored scores."""
+        """One benchmark's scores summed over this wave's documents. `column` is its place in the stored scores."""
         shards, key, size = self._so_far["shards"], query_set_key(name), self.taxonomy.size
         found = bin_arrays(list(shards.values()), self.vectors[key], self.queries.gradients[key], self.method, size)
         counts, blocks = found["counts"], np.zeros((2, BLOCKS, size))

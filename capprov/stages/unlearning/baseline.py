@@ -26,7 +26,8 @@ _ITEM_SETS = TypeAdapter(dict[str, ItemSet])
 class HeldOutItems(Stage):
     """The questions that test unlearning.
 
-    One row for each item on which a guiding benchmark's damage is measured. None of them is among its queries.
+    With `unlearning.held_out`, a benchmark whose scores choose what is forgotten is tested on items that did not help
+    to score the documents. One row for each such item.
     """
 
     name = "held_out_items"
@@ -51,7 +52,7 @@ class HeldOutItems(Stage):
         return {"items": len(rows)}
 
     def _left_out(self, name: str) -> ItemSet:
-        """As many items as there are queries, if so many are left. One that repeats a query's text does not count."""
+        """A random draw of the benchmark's items whose text is in no query. It is at most as large as the queries."""
         settings, queries = self.benchmarks.sets[name], self.benchmarks[name].items
         whole = read_items(settings.model_copy(update={"limit": None}))
         asked = {(item.question, item.answer) for item in queries}
@@ -66,7 +67,7 @@ class HeldOutItems(Stage):
 
 
 class Examination(Inputs):
-    """The model that unlearns, and what it is asked: every benchmark, and the probes that `unlearning` names."""
+    """The model that unlearns, and what it is tested on: every benchmark, and the probes that `unlearning` names."""
 
     pins = Input(ModelPins)
     benchmarks = Uses(Benchmarks)
@@ -102,7 +103,7 @@ class Examination(Inputs):
         return self.held_out.cached("sets", load)
 
     def asked(self, name: str) -> Benchmark:
-        """Without a chat template that was meant for the query model: the base model seldom has one."""
+        """A benchmark as the unlearning model is asked it: without a chat template that was meant for another model."""
         benchmark = self.benchmarks[name]
         asks_another = self.query_model and self.benchmarks.sets[name].model_role == "queries"
         if asks_another and benchmark.evaluation.chat_template != "auto":

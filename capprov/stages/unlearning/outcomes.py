@@ -19,63 +19,48 @@ from capprov.graph import (
     stands_for,
     when_on,
 )
-from capprov.schemas import Row, grouped
+from capprov.schemas import Row, distinct, grouped
 from capprov.schemas import unlearning as schemas
-from capprov.schemas.unlearning import ACCURACIES_FILE, PLAN, RUNS, SETS
+from capprov.schemas.unlearning import PLAN, RUNS, SETS
 from capprov.stages.analysis.matrices import BinMatrices, Captions, topic_marginals
 from capprov.stages.unlearning.baseline import UnlearningBaseline
 from capprov.stages.unlearning.plans import UnlearningPlan
 from capprov.stages.unlearning.runs import UnlearningRuns, planned_runs
 from capprov.store import Output
-from capprov.unlearning.outcomes import (
-    EXPLANATIONS,
-    FAILURES,
-    curves,
-    failed_controls,
-    final_outcomes,
-    means_over_seeds,
-    scaling,
-    topic_damage,
-)
+from capprov.unlearning import inference, outcomes
 from capprov.unlearning.plan import leading
 
 
-# With `rank_topics_by: damage`, runs take their topics from the single-topic outcomes, so they are planned after those.
-def file_rows(output: Output, name: str) -> list[Row]:
-    return output.table(name.removesuffix(".parquet")).to_pylist()
-
-
 class FirstRound(Inputs):
+    """The runs that are planned from the maps alone, and the accuracies before any unlearning."""
+
     plan = Input(UnlearningPlan)
     runs = Input(UnlearningRuns)
     baseline = Input(UnlearningBaseline)
-
-    @stands_for(plan, runs)
-    def _outputs(self) -> Recipe:
-        return {"rounds": [reader.outputs for readers in self.rounds() for reader in readers]}
 
     def rounds(self) -> list[tuple[Reader, Reader]]:
         return [(self.plan, self.runs)]
 
     def finished(self) -> list[tuple[Row, Output]]:
-        """Each run's row of its plan joined with its summary, and its output."""
+        """For each run: one row that says how it was planned and how it ended, and its stored output."""
         return [
-            (planned | file_rows(runs[key], runs.stage.name)[0], runs[key])
+            (planned | runs[key].table(runs.stage.name).to_pylist()[0], runs[key])
             for plan, runs in self.rounds()
             for key, planned in planned_runs(plan).items()
         ]
 
     def accuracies(self) -> tuple[list[Row], dict[str, list[Row]], list[Row]]:
-        """The runs, each one's accuracies, and the baseline's."""
+        """The rows of the runs, the accuracies that each run measured, and the accuracies before unlearning."""
         finished = self.finished()
-        by_run = {row["run"]: file_rows(output, ACCURACIES_FILE) for row, output in finished}
+        by_run = {row["run"]: output.table("accuracies").to_pylist() for row, output in finished}
         return [row for row, _ in finished], by_run, self.baseline.rows("unlearning_baseline")
 
 
 class FollowupPlan(UnlearningPlan):
     """Further runs on the topics that mattered most.
 
-    One row for each unlearning run whose topics are those that did the most damage when forgotten singly.
+    With `rank_topics_by: damage`, runs on a benchmark's leading topics must wait until each topic has been forgotten
+    singly. One row for each such run.
     """
 
     name = "followup_plan"
@@ -86,7 +71,7 @@ class FollowupPlan(UnlearningPlan):
 
     @stands_for(first)
     def _ranking(self) -> Recipe:
-        """Only the order of the topics and the null controls count, and the recipe already has those."""
+        """The first round adds nothing to the recipe, which already has its null controls and its order of topics."""
         return {}
 
     def _experiments(self) -> list[str]:
@@ -98,15 +83,16 @@ class FollowupPlan(UnlearningPlan):
         return list({row["target"]: row["topics"] for row in runs if row["experiment"] == "null_control"}.values())
 
     def _ranked_topics(self, guide: str) -> list[str]:
-        """Attribution breaks ties, and orders the topics that have no outcome, which come last."""
-        damage = topic_damage(self.first.runs.cached("rows", lambda: final_outcomes(*self.first.accuracies())), guide)
+        """The topics by the damage that forgetting them did. The map breaks ties, and orders the untested last."""
+        rows = self.first.runs.cached("rows", lambda: outcomes.final_outcomes(*self.first.accuracies()))
+        damage = outcomes.topic_damage(rows, guide)
         return leading({topic: damage.get(topic, -np.inf) for topic in super()._ranked_topics(guide)})
 
 
 class FollowupRuns(UnlearningRuns):
     """The models that forgot the leading topics.
 
-    One row for each unlearning run whose topics came from the single-topic outcomes.
+    One row for each run of `followup_plan`. It is trained and stored like those of `unlearning_runs`.
     """
 
     name = "followup_runs"
@@ -117,12 +103,10 @@ class FollowupRuns(UnlearningRuns):
 
 
 class AllRounds(FirstRound):
+    """All of a study's unlearning runs: the first round, and the follow-up runs if it has any."""
+
     followup_plan = Input(FollowupPlan, optional=True)
     followup_runs = Input(FollowupRuns, optional=True)
-
-    @stands_for(FirstRound.plan, FirstRound.runs, followup_plan, followup_runs)
-    def _outputs(self) -> Recipe:
-        return super()._outputs
 
     def rounds(self) -> list[tuple[Reader, Reader]]:
         return super().rounds() + [(self.followup_plan, self.followup_runs)] * self.followup_plan.on
@@ -131,7 +115,8 @@ class AllRounds(FirstRound):
 class UnlearningOutcomes(Stage):
     """What forgetting did to each benchmark.
 
-    One row for each unlearning run and benchmark: accuracy before and after, and gamma net of the null control.
+    One row for each unlearning run and benchmark: its accuracy before and after, and the relative change, gamma.
+    `gamma_net` subtracts the change under a null control, a run that forgets random documents of other topics.
     """
 
     name = asset = "unlearning_outcomes"
@@ -143,41 +128,41 @@ class UnlearningOutcomes(Stage):
     captions = Uses(Captions)
 
     def build(self, out: Path) -> Facts:
-        from capprov.unlearning.inference import agreement, paired_tests, pooled_subtasks, with_outlier_z
-
-        rows = final_outcomes(*(accuracies := self.rounds.accuracies()))
-        outcomes = [row for row in rows if row["subset"] is None]
+        rows = outcomes.final_outcomes(*(accuracies := self.rounds.accuracies()))
+        whole = [row for row in rows if row["subset"] is None]
         subtasks = [row for row in rows if row["subset"] is not None]
-        means = means_over_seeds(row for row in outcomes if row["experiment"] != "null_control")
+        means = outcomes.means_over_seeds(row for row in whole if row["experiment"] != "null_control")
+        checks = [row | one for row, output in self.rounds.finished() for one in output.table("checks").to_pylist()]
+        agreement = [
+            inference.agreement(topic_marginals(self.maps, name), outcomes.topic_damage(whole, name))
+            | {"benchmark": name}
+            for name in distinct(whole, "benchmark")
+        ]
         self.write_tables(
             out,
-            unlearning_outcomes=outcomes,
-            unlearning_matrix=with_outlier_z([row for row in means if row["experiment"] == "single_topic"]),
-            unlearning_curves=curves(*accuracies),
-            unlearning_perplexities=[
-                row | step for row, output in self.rounds.finished() for step in file_rows(output, schemas.CHECKS_FILE)
-            ],
+            unlearning_outcomes=whole,
+            unlearning_matrix=inference.with_outlier_z([row for row in means if row["experiment"] == "single_topic"]),
+            unlearning_curves=outcomes.curves(*accuracies),
+            unlearning_perplexities=checks,
             unlearning_selectivity=means,
-            unlearning_scaling=scaling(means),
-            unlearning_paired_tests=paired_tests(outcomes),
+            unlearning_scaling=[row for row in means if row["experiment"] in ("topic_group", "within_group")],
+            unlearning_paired_tests=inference.paired_tests(whole),
             unlearning_subtasks=subtasks,
-            unlearning_pooled=pooled_subtasks(subtasks),
-            unlearning_agreement=[
-                {"benchmark": name, **agreement(topic_marginals(self.maps, name), topic_damage(outcomes, name))}
-                for (name,) in grouped(outcomes, "benchmark")
-            ],
+            unlearning_pooled=inference.pooled_subtasks(subtasks),
+            unlearning_agreement=agreement,
         )
-        reasons = [own[0]["stop_reason"] for own in grouped(outcomes, "run").values()]
-        return {"runs": len(reasons), "without_result": sum(reason in FAILURES for reason in reasons)}
+        runs = accuracies[0]
+        return {"runs": len(runs), "without_result": sum(run["stop_reason"] in outcomes.FAILURES for run in runs)}
 
     @check("Every run ended by a stopping rule.", blocking=False)
     def runs_gave_results(self) -> CheckResult:
         runs = [row for row, _ in self.rounds.finished()]
-        failed = grouped((row for row in runs if row["stop_reason"] in FAILURES), "stop_reason")
+        failed = [row for row in runs if row["stop_reason"] in outcomes.FAILURES]
         notes = [
-            f"{len(rows)} of {len(runs)} runs have no result, such as {rows[0]['run']}: {EXPLANATIONS[reason]}."
-            for (reason,), rows in failed.items()
+            f"{len(own)} of {len(runs)} runs have no result, such as {own[0]['run']}: {outcomes.EXPLANATIONS[reason]}."
+            for (reason,), own in grouped(failed, "stop_reason").items()
         ]
-        if consequence := failed_controls(runs):
-            notes.append(consequence)
+        if seeds := sorted({row["seed"] for row in failed if row["experiment"] == "null_control"}):
+            named = " and ".join(f"seed {seed}" for seed in seeds)
+            notes.append(f"The null control of {named} has no result, so the runs that it serves have no net gamma.")
         return CheckResult(not failed, " ".join(notes) or f"All {len(runs)} runs have a result.")

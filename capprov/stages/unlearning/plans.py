@@ -20,18 +20,19 @@ from capprov.stages.analysis.matrices import BinMatrices, topic_marginals
 from capprov.stages.attribution.documents import DocumentScores, ScoredShards
 from capprov.stages.corpus.dedup import DedupManifest
 from capprov.study.unlearning import parse_region
-from capprov.unlearning.plan import Guide, PlannedRun, leading, plan_runs
-from capprov.unlearning.selection import Pool
+from capprov.unlearning.plan import Guide, PlannedRun, Pool, leading, plan_runs
 
 
 def sets_table(plan: type[Stage]) -> str:
+    """The name of the table in which a planning stage lists the documents of its runs."""
     return list(plan.tables)[1]
 
 
 class UnlearningPlan(Stage):
     """What each unlearning run is to forget.
 
-    One row for each unlearning run: an experiment, a target, a condition and a seed, with the sizes of its sets.
+    One row for each unlearning run: its experiment, the region that it forgets, how its documents are chosen there,
+    and its seed. The table `unlearning_sets` lists the documents that each run forgets and those that it retains.
     """
 
     name = "unlearning_plan"
@@ -93,14 +94,14 @@ class UnlearningPlan(Stage):
 
     @property
     def _earlier_controls(self) -> list[list[str]]:
-        """The topics of each null control that an earlier round has."""
+        """The topics of each null control that an earlier plan already has, so that this one need not repeat it."""
         return []
 
     def _ranked_topics(self, guide: str) -> list[str]:
         return leading(topic_marginals(self.maps, guide))
 
     def _regions(self) -> list[tuple[str, str | None]]:
-        """The topics and bins that are forgotten singly."""
+        """The (topic, format) of each region that gets a run of its own. The format is None for a whole topic."""
         regions = [parse_region(text, self.taxonomy) for text in self.settings.topics]
         if count := self.settings.top_topics:
             for name in self.benchmarks:
@@ -108,7 +109,7 @@ class UnlearningPlan(Stage):
         return regions or [(topic, None) for topic in topic_marginals(self.maps, self.guides[0])]
 
     def _scored_documents(self) -> tuple[pa.Table, dict[str, np.ndarray]]:
-        """The documents by id, and each guide's scores in that order."""
+        """The scored documents in the order of their ids, and each guiding benchmark's scores in that order."""
         with connect({"scores": self.scores.table_files("document_scores")}) as db:
 
             def read(columns: str, benchmark: str) -> pa.Table:
@@ -137,7 +138,7 @@ class UnlearningPlan(Stage):
 
 
 def _sets(pool: Pool, planned: PlannedRun) -> pa.Table:
-    """Each set in the order of its ids, so that only its members decide the result."""
+    """A run's rows of the table of sets. They are sorted by id, so the order of a draw changes no result."""
     members = pool.documents.take(np.concatenate([np.sort(planned.forget), np.sort(planned.retain)]))
     roles = ["forget"] * len(planned.forget) + ["retain"] * len(planned.retain)
     return pa.table([[planned.key] * len(roles), roles, members["doc_id"], members["topic"]], schema=SETS)

@@ -31,13 +31,15 @@ if TYPE_CHECKING:
 
 
 def planned_runs(plan: Reader) -> dict[str, Row]:
+    """The rows of a plan, by the partition key of their run."""
     return plan.cached("runs", lambda: {row["run"]: row for row in plan.rows(plan.stage.name)})
 
 
 class UnlearningRuns(Stage):
     """The models that forgot a part of the corpus.
 
-    One row for each unlearning run: why it stopped, and its perplexities. Its LoRA adapter lies beside it.
+    One row for each unlearning run: why it stopped, and its perplexity on the documents to forget and on those to
+    retain, before and after. The LoRA adapter that it trained is stored beside the table.
     """
 
     name = "unlearning_runs"
@@ -56,7 +58,7 @@ class UnlearningRuns(Stage):
 
     @stands_for(plan, written_trainer, guard, retain_docs, min_docs)
     def _training(self) -> Recipe:
-        """It holds this run's own sets and not the plan, so adding an experiment or a seed redoes no run."""
+        """The recipe holds this run's own documents and not the whole plan, so adding other runs does not redo it."""
         planned, guard = planned_runs(self.plan)[self.key], self.guard
         reading = (model := self.examination.model).reading(self.trainer.max_tokens)
         return {
@@ -88,14 +90,14 @@ class UnlearningRuns(Stage):
                 **_perplexities(history.checks[-1]),
             }
         self.write_tables(out, **{self.name: [summary]})
-        write_table(out / schemas.CHECKS_FILE, checks, schemas.CHECKS)
-        write_table(out / schemas.ACCURACIES_FILE, answers, schemas.ACCURACIES)
+        write_table(out / "checks.parquet", checks, schemas.CHECKS)
+        write_table(out / "accuracies.parquet", answers, schemas.ACCURACIES)
         steps, reason = summary["steps"], summary["stop_reason"]
         (out / "summary.md").write_text(f"Stopped at step {steps}: {EXPLANATIONS[reason]}.\n")
         return {"steps": steps, "stop_reason": reason}
 
     def _texts(self) -> dict[str, dict[str, list[tuple[str, str]]]]:
-        """Each document's id and text, by role and then by topic."""
+        """The id and text of each of this run's documents, under `forget` or `retain` and then under its topic."""
         with self.plan.output.file(f"{sets_table(self.plan.stage)}.parquet").open("rb") as file:
             members = pq.read_table(file, filters=[("run", "=", self.key)])
         with self.plan.output.file(schemas.TEXTS_FILE).open("rb") as file:
@@ -126,8 +128,7 @@ class UnlearningRuns(Stage):
     def _train(self, out: Path) -> History:
         from capprov.evaluation.evaluator import accuracies, model_context
         from capprov.unlearning.adapter import AdaptedModel
-        from capprov.unlearning.selection import DocumentStream
-        from capprov.unlearning.trainer import Trainer
+        from capprov.unlearning.trainer import DocumentStream, Trainer
 
         planned, texts, pin = planned_runs(self.plan)[self.key], self._texts(), self.examination.model
         tokenizer, benchmarks, seed = load_tokenizer(pin), self.examination.sets, training_seed(planned)
@@ -164,7 +165,7 @@ class UnlearningRuns(Stage):
 
 
 def _perplexity(loss: float) -> float | None:
-    """None for a loss that is not a number, or too large to have one."""
+    """The perplexity that goes with a mean loss, or None if the loss is not a number or the result would overflow."""
     return math.exp(loss) if loss < math.log(sys.float_info.max) else None
 
 
