@@ -36,17 +36,17 @@ from capprov.stages.unlearning.outcomes import AllRounds
 _LABELS = ["doc_id", "topic", "format", "bin_id", "token_count"]
 _MOST_FILES = 128
 """All are open at once, and some systems allow a process only 256 files."""
+_PRINT_SCALE = 4.5  # 300 dots an inch when a map fills the width of a page
 
 
-def export_tables(pipeline: Pipeline, out: Path) -> list[Path]:
+def export_tables(pipeline: Pipeline, out: Path) -> None:
     files, problems = complete_tables(pipeline, table_names(pipeline))
     lacking = next((problem.stage for problem in problems.values() if isinstance(problem, NotBuilt)), "")
+    why = why_missing(pipeline, lacking) if problems else ""
     if not files:
-        raise CapprovError(
-            f"no table of this study is built yet.{why_missing(pipeline, lacking)} `capprov run` builds them."
-        )
+        raise CapprovError(f"no table of this study is built yet.{why} `capprov run` builds them.")
     if problems:
-        console.print(f"Not built, so not exported: {first_few(list(problems))}.{why_missing(pipeline, lacking)}")
+        console.print(f"Not built, so not exported: {first_few(list(problems))}.{why}")
     for table, parts in files.items():
         schema = pq.read_schema(parts[0]) if parts else pipeline.table(table).schema  # a release's may lack columns
         with pq.ParquetWriter(out / f"{table}.parquet", schema, compression="zstd") as writer:
@@ -54,10 +54,9 @@ def export_tables(pipeline: Pipeline, out: Path) -> list[Path]:
                 with pq.ParquetFile(part) as source:
                     for batch in source.iter_batches():
                         writer.write_batch(_without_secrets(batch.cast(schema)))
-    return [out / f"{table}.parquet" for table in files]
 
 
-def export_scores(pipeline: Pipeline, out: Path) -> list[Path]:
+def export_scores(pipeline: Pipeline, out: Path) -> None:
     """Probes are included when the index is kept, since only then do they have document scores."""
     files, names = pipeline.table_files("document_scores"), list(pipeline.study.benchmarks)
     if pipeline.study.attribution.keep_index:
@@ -71,44 +70,35 @@ def export_scores(pipeline: Pipeline, out: Path) -> list[Path]:
         with pq.ParquetWriter(path, schema, compression="zstd") as writer:
             for batch in batches:
                 writer.write_batch(_without_secrets(batch.rename_columns(schema.names)))
-    return [path]
 
 
-def export_bins(pipeline: Pipeline, out: Path) -> list[Path]:
+def export_bins(pipeline: Pipeline, out: Path) -> None:
     from capprov.analysis.bin_files import write_bin_file
 
-    inputs, paths = study_report_inputs(pipeline.holding("bin_matrices")), []
+    inputs = study_report_inputs(pipeline.holding("bin_matrices"))
     label = "_partial" if inputs.partial else ""
     for name in pipeline.study.query_sets:
-        rows = inputs.rows("bin_matrices", benchmark=name)
-        paths.append(out / f"zscored_{inputs.stem(name)}{label}.csv")
-        write_bin_file(paths[-1], rows)
+        write_bin_file(out / f"zscored_{inputs.stem(name)}{label}.csv", inputs.rows("bin_matrices", benchmark=name))
     # The layout has no place for these.
     for note in [*inputs.notices, *(f"{name}: {warning}" for name, warning in inputs.warnings.items())]:
         console.print(f"note: {note}")
-    return paths
 
 
-def export_queries(pipeline: Pipeline, out: Path) -> list[Path]:
+def export_queries(pipeline: Pipeline, out: Path) -> None:
     """Lines hold `input_ids` and `labels` too: given text alone, Bergson would put it through a chat template."""
-    sets = {
-        name: stored_queries(pipeline.output("benchmark_results", query_set_key(name)))
-        for name in pipeline.study.query_sets
-    }
-    paths, pins, limit = [], Reader(pipeline, ModelPins), pipeline.study.attribution.query_token_limit
-    for name, queries in sets.items():
-        tokenizer = load_tokenizer(pinned_model(pins, pipeline.study.query_sets[name].model_role))
-        paths.append(out / f"queries_{query_set_key(name)}.jsonl")
-        with paths[-1].open("wb") as file:
+    pins, limit = Reader(pipeline, ModelPins), pipeline.study.attribution.query_token_limit
+    for name, settings in pipeline.study.query_sets.items():
+        queries = stored_queries(pipeline.output("benchmark_results", query_set_key(name)))
+        tokenizer = load_tokenizer(pinned_model(pins, settings.model_role))
+        with (out / f"queries_{query_set_key(name)}.jsonl").open("wb") as file:
             for query in queries:
                 query |= {part: _masked_like(query[part]) for part in ("prompt", "completion")}
                 example = encode_query(tokenizer, query["prompt"], query["completion"], limit, "is_text" in query)
                 tokens = {"input_ids": example.ids, "labels": example.labels, "length": len(example.ids)}
                 file.write(masked(orjson.dumps(query | tokens).decode()).encode() + b"\n")
-    return paths
 
 
-def export_documents(pipeline: Pipeline, out: Path) -> list[Path]:
+def export_documents(pipeline: Pipeline, out: Path) -> None:
     """As the paper's scoring jobs read it, in as many files as the study has shards, up to 128.
 
     Someone may train on it, so it has no document that holds a test item.
@@ -127,7 +117,6 @@ def export_documents(pipeline: Pipeline, out: Path) -> list[Path]:
                     next(files).write(as_line(as_record(masked(record["id"]), _masked_like(record["text"]))))
     if left_out:
         console.print(f"Documents left out, since they hold a test item: {len(left_out):,} ({first_few(left_out)}).")
-    return paths
 
 
 def _masked_like(text: str) -> str:
@@ -149,40 +138,29 @@ def _without_secrets(batch: pa.RecordBatch) -> pa.RecordBatch:
     return batch
 
 
-_PRINT_SCALE = 4.5  # 300 dots an inch when a map fills the width of a page
+def export_report(pipeline: Pipeline, out: Path) -> None:
+    shutil.copyfile(pipeline.holding("report").output("report").file(REPORT_FILE), out / REPORT_FILE)
 
 
-def export_report(pipeline: Pipeline, out: Path) -> list[Path]:
-    return [shutil.copyfile(pipeline.holding("report").output("report").file(REPORT_FILE), out / REPORT_FILE)]
-
-
-def export_figures(pipeline: Pipeline, out: Path) -> list[Path]:
+def export_figures(pipeline: Pipeline, out: Path) -> None:
     from capprov.report.style import render_figure
 
     figures = json.loads(pipeline.holding("report").output("report").file(FIGURES_FILE).read_text())
-    names, captions = [], []
+    captions = []
     for figure in tracked("Drawing", figures, "figures"):
         files, least_width = render_figure(figure["spec"], _PRINT_SCALE)
         for suffix, content in files.items():
-            names.append(f"{figure['name']}.{suffix}")
-            (out / names[-1]).write_bytes(content)
+            (out / f"{figure['name']}.{suffix}").write_bytes(content)
         captions.append(f"{figure['name']}\n{figure['caption']}\nPrint it at least {least_width} mm wide.\n\n")
     (out / "captions.txt").write_text("".join(captions), encoding="utf-8")
-    return [out / name for name in [*names, "captions.txt"]]
 
 
-def export_adapters(pipeline: Pipeline, out: Path) -> list[Path]:
+def export_adapters(pipeline: Pipeline, out: Path) -> None:
     if pipeline.study.unlearning is None:
         raise CapprovError("this study has no `unlearning` section, so it has no adapters")
-    sources = {
-        out / row["run"] / Path(name).name: output.file(name)
-        for row, output in AllRounds(pipeline.holding("unlearning_outcomes")).finished()
-        for name in output.names
-        if name.startswith(f"{ADAPTER_FOLDER}/")
-    }
-    if not sources:
+    for row, output in AllRounds(pipeline.holding("unlearning_outcomes")).finished():
+        for name in (name for name in output.names if name.startswith(f"{ADAPTER_FOLDER}/")):
+            (out / row["run"]).mkdir(exist_ok=True)
+            shutil.copyfile(output.file(name), out / row["run"] / Path(name).name)
+    if not any(out.iterdir()):
         raise CapprovError("no unlearning run has an adapter: see stop_reason in the table unlearning_outcomes")
-    for path, source in sources.items():
-        path.parent.mkdir(exist_ok=True)
-        shutil.copyfile(source, path)
-    return list(sources)

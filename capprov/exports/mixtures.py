@@ -1,10 +1,9 @@
 """Writes a mixture for a trainer, and its documents. Read once, the folder has the weights' shares and the budget."""
 
 import io
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import IO
@@ -20,25 +19,22 @@ from capprov.files.database import connect
 from capprov.files.writing import CsvWriter, published
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
-from capprov.messages import CapprovError, console, suggest, tracked
-from capprov.mixing import filling
-from capprov.mixing.filling import SPARE_RECORDS, sure_to_fit
-from capprov.mixing.forms import Encoded, Lines
-from capprov.mixing.trainers import MERGED, SEQUENCE_LENGTH, TRAINERS, Blend, Source, file_name, to_merge, weborganizer
+from capprov.messages import CapprovError, console, tracked
+from capprov.mixing import filling, trainers
+from capprov.mixing.trainers import FORMATS, MERGED, SEQUENCE_LENGTH, Encoded, Lines, Trainer
 from capprov.mixing.weights import Regions
 from capprov.models.loading import load_tokenizer
-from capprov.schemas import Row
 from capprov.schemas.requests import WEIGHTS
-from capprov.stages.mixing.mixer import Mixer, MixtureRows
+from capprov.stages.mixing.mixtures import Mixed, Mixer
 from capprov.stages.models import ModelPins, pinned_model
-from capprov.study.mixing import MixtureSettings
 
+_LAG = filling.SPARE_RECORDS + 1
 # The documents of a packed record share a row, and are written together unless half is copies.
 # `before` lags, so that some spare records are drawn.
 _ORDER = f"""
 CREATE TABLE candidates AS
 SELECT *, row_number() OVER drawn AS place,
-    coalesce(sum(tokens) OVER (drawn ROWS BETWEEN UNBOUNDED PRECEDING AND {SPARE_RECORDS + 1} PRECEDING), 0) AS before
+    coalesce(sum(tokens) OVER (drawn ROWS BETWEEN UNBOUNDED PRECEDING AND {_LAG} PRECEDING), 0) AS before
 FROM (
     SELECT source_file::VARCHAR AS source_file, source_row, sum(token_count)::BIGINT AS tokens,
            max(2 * region + (token_count >= $floor)::INT) AS part, md5_number($seed || min(doc_id)) AS lot
@@ -53,12 +49,13 @@ SELECT source_file, source_row, tokens, part, place FROM candidates JOIN reach U
 WHERE before >= reach.old AND before < reach.new
 """
 _MARGIN, _MOST_GROWTH = 1.1, 10
+_NOTABLE_SHARE = 0.02
 _INDEX = np.dtype([(name, np.int64) for name in ("part", "place", "counted", "tokens", "offset", "bytes")])
-"""Of a drawn record. `counted` are its tokens in the corpus manifest, and `tokens` those in the form to write."""
+"""A drawn record's entry. `counted` are its tokens in the corpus manifest, and `tokens` those in the form to write."""
 
 
 class Draw:
-    """Parts are numbered as in `Regions.tokens.flat`. The records that are drawn wait in `spool`, encoded."""
+    """Draws records for each part of `Regions.tokens.flat` in a seeded order. They wait in `spool`, encoded."""
 
     def __init__(
         self, pipeline: Pipeline, regions: Regions, form: Lines, db: duckdb.DuckDBPyConnection, spool: IO[bytes]
@@ -94,7 +91,7 @@ class Draw:
 
     def extend(self, wanted: NDArray) -> bool:
         """Draws more for the parts that lack tokens and have some left. False if there is none."""
-        held = np.array(list(map(sure_to_fit, self.sizes, wanted)))
+        held = np.array(list(map(filling.sure_to_fit, self.sizes, wanted)))
         lacking = (held < wanted) & ~self.exhausted
         if not lacking.any():
             return False
@@ -121,48 +118,16 @@ class Draw:
             yield self._spool.read(sizes[record]), int(kept)
 
 
-FORMATS = ("csv", *TRAINERS, "weborganizer")
-_NOTABLE_SHARE = 0.02
-
-
-def format_named(name: str) -> str:
-    """Also as the trainers spell themselves, such as `Megatron-LM`."""
-    if (format := name.lower().replace("_", "-").removesuffix("-lm")) not in FORMATS:
-        raise CapprovError(f"unknown format {name!r}. {suggest(name, FORMATS)}")
-    return format
-
-
-@dataclass(frozen=True)
-class _Written:
-    """Each by part, as in `Regions.tokens.flat`."""
-
-    tokens: NDArray
-    records: NDArray
-
-
 class MixtureExport:
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        mixer: Mixer,
-        settings: MixtureSettings,
-        made: MixtureRows,
-        format: str,
-        sequence_length: int | None,
-    ) -> None:
-        self.pipeline, self.mixer, self.settings, self.format = pipeline, mixer, settings, format_named(format)
-        self.trainer = TRAINERS.get(self.format)
-        self.length = sequence_length or min(SEQUENCE_LENGTH, 2 ** max((settings.tokens - 1).bit_length() - 1, 0))
-        if sequence_length is not None and not 0 < sequence_length < settings.tokens:
-            raise CapprovError(
-                f"the sequence length must be above 0 and below the budget of {settings.tokens:,} tokens"
-            )
-        self.made = made
+    def __init__(self, pipeline: Pipeline, mixer: Mixer, made: Mixed, format: str, length: int | None) -> None:
+        self.pipeline, self.mixer, self.made, self.settings = pipeline, mixer, made, made.settings
+        self.format, budget = trainers.format_named(format), made.settings.tokens
+        if length is not None and not 0 < length < budget:
+            raise CapprovError(f"the sequence length must be above 0 and below the budget of {budget:,} tokens")
+        length = length or min(SEQUENCE_LENGTH, 2 ** max((budget - 1).bit_length() - 1, 0))
         structured = bool(pipeline.output("dedup_manifest").facts.get("chats_and_token_records"))
         tokenizer = cache(lambda: load_tokenizer(pinned_model(Reader(pipeline, ModelPins), "documents")))
-        self.form = (self.trainer.form if self.trainer else Lines)(
-            tokenizer, pipeline.study.corpus.fields.text, structured
-        )
+        self.form = FORMATS[self.format](tokenizer, pipeline.study.corpus.fields.text, structured, length, budget)
 
     def text(self, documents: Path | None, out: Path | None) -> str:
         """The mixture in its format. It also goes to the file `out`, and its data to the new folder `documents`."""
@@ -170,23 +135,20 @@ class MixtureExport:
         require_apart_from_inputs(self.pipeline, [path for path in (documents, out) if path])
         if out and (out.is_dir() or (documents and out.resolve() in folder.resolve().parents)):
             raise CapprovError(f"{out} is a folder. Name a file for the mixture.")
-        with console.capture():  # a format's refusal comes before the long work
-            planned = self._whole_sequences(self.made.tokens.ravel(), np.inf)
-            text, advice = self._describe(folder, planned)
+        with console.capture() if documents else nullcontext():  # a format's refusal comes before the long work
+            text, advice = self._describe(folder, self._whole_sequences(self.made.tokens.ravel(), np.inf))
         with ExitStack() as stack:
             is_inside = bool(out and documents and out.resolve().is_relative_to(folder.resolve()))
             out_draft = stack.enter_context(published(out)) if out and not is_inside else None
             if documents:
                 self._require_writable(folder)
                 (draft := stack.enter_context(published(folder))).mkdir()
-                written = self._write_documents(draft, folder.name)
+                text, advice = self._describe(folder, *self._write_documents(draft, folder.name))
                 require_apart_from_inputs(self.pipeline, [folder / file.name for file in draft.iterdir()])
-                text, advice = self._describe(folder, written.tokens, written.records)
                 if out and is_inside and (out_draft := draft / out.resolve().relative_to(folder.resolve())).exists():
                     raise CapprovError(f"{out} is where the documents go. Name another file for the mixture.")
-            else:
-                text, advice = self._describe(folder, planned)
-                advice += " The files that it names do not exist yet. --documents DIR writes them." * bool(advice)
+            elif advice:
+                advice += " The files that it names do not exist yet. --documents DIR writes them."
             if out_draft:
                 out_draft.parent.mkdir(parents=True, exist_ok=True)
                 out_draft.write_text(text, encoding="utf-8")
@@ -195,53 +157,46 @@ class MixtureExport:
         return text
 
     def _file_names(self) -> list[str]:
-        """For each region."""
-        names = [file_name(row, at) for at, row in enumerate(self.made.weights)]
-        merged = to_merge(self.made.tokens.sum(1), self.length) & bool(self.trainer)
-        return [MERGED if is_merged else name for name, is_merged in zip(names, merged, strict=True)]
+        """The name of the file that each region is written to."""
+        merged = trainers.to_merge(self.made.tokens.sum(1), self.form.length) & isinstance(self.form, Trainer)
+        return [MERGED if merged[at] else trainers.file_name(row, at) for at, row in enumerate(self.made.weights)]
 
     def _whole_sequences(self, wanted: NDArray, most: NDArray | float) -> NDArray:
         """Whole tokens for each part. Where records are cut, a region that has its own file gets whole sequences."""
         tokens = np.minimum(np.diff(wanted.cumsum().round(), prepend=0), np.floor(most)).astype(int).reshape(-1, 2)
-        room = np.broadcast_to(most, wanted.shape).reshape(-1, 2) - tokens
-        for at, name in enumerate(self._file_names()) if self.trainer and self.form.cuts else ():
-            if name != MERGED and self.trainer:
-                larger, excess = tokens[at].argmax(), (tokens[at].sum() - self.trainer.extra_tokens) % self.length
-                rounds_up = 2 * excess > self.length and self.length - excess <= room[at, larger]
-                tokens[at, larger] += rounds_up * self.length - excess
+        room, length = np.broadcast_to(most, wanted.shape).reshape(-1, 2) - tokens, self.form.length
+        for at, name in enumerate(self._file_names()):
+            if self.form.cuts and name != MERGED:
+                larger, excess = tokens[at].argmax(), (tokens[at].sum() - self.form.extra_tokens) % length
+                rounds_up = 2 * excess > length and length - excess <= room[at, larger]
+                tokens[at, larger] += rounds_up * length - excess
         return tokens.ravel()
 
     def _describe(self, folder: Path, tokens: NDArray, records: NDArray | None = None) -> tuple[str, str]:
         """The text, and what else a trainer must be told. `records` are there if the documents were written."""
-        rows, names, by_region = self.made.weights, self._file_names(), tokens.reshape(-1, 2).sum(1).tolist()
+        names, tokens = self._file_names(), tokens.reshape(-1, 2)
+        sizes = tokens.sum(1)
         if self.format == "weborganizer":
-            return weborganizer(rows), ""
-        if not self.trainer:
-            table = pa.Table.from_pylist(rows if records is None else self._as_written(tokens, records), WEIGHTS)
-            if records is not None:
-                files = [
-                    f"{folder / name}.jsonl" if size else None for name, size in zip(names, by_region, strict=True)
-                ]
-                table = table.append_column("file", pa.array(files, pa.string()))
-            CsvWriter(lines := io.StringIO(), table.column_names).add_table(table)
-            return lines.getvalue(), ""
-        sizes = defaultdict[str, int](int)
-        for name, size in zip(names, by_region, strict=True):
-            sizes[name] += size
-        # A trainer that tokenises for itself has a few more tokens than were counted, so the nearest number will do.
-        slack = -self.trainer.extra_tokens if self.form.cuts else self.length // 2
-        sources = [Source(folder / name, n, max((n + slack) // self.length, 1)) for name, n in sizes.items() if n]
-        text, advice = self.trainer.describe(Blend(sources, self.length, self.settings.tokens, self.form))
-        if merged := sum(name == MERGED and size > 0 for name, size in zip(names, by_region, strict=True)):
-            advice += f" Regions too small for sequences of that length share the file {MERGED}: {merged:,}."
-        return text, advice
-
-    def _as_written(self, tokens: NDArray, records: NDArray) -> list[Row]:
-        rows, parts = [], (tokens.reshape(-1, 2), records.reshape(-1, 2), self.made.choice.covered)
-        for row, own, count, covered in zip(self.made.weights, *parts, strict=True):
-            sizes = {"tokens": own.sum(), "documents": count.sum(), "unscored_tokens": own[~covered].sum()}
-            rows.append(row | sizes | {"repeats": own.sum() / max(row["corpus_tokens"], 1)})
-        return rows
+            return trainers.weborganizer(self.made.weights), ""
+        if isinstance(self.form, Trainer):
+            files = Counter[Path]()
+            for name, size in zip(names, sizes.tolist(), strict=True):
+                files[folder / name] += size
+            text, advice = self.form.describe(+files)
+            if merged := np.count_nonzero(sizes[np.equal(names, MERGED)]):
+                advice += f" Regions too small for sequences of that length share the file {MERGED}: {merged:,}."
+            return text, advice
+        columns = pa.Table.from_pylist(self.made.weights, WEIGHTS).to_pydict()
+        if records is not None:
+            columns |= {
+                "tokens": sizes,
+                "documents": records.reshape(-1, 2).sum(1),
+                "unscored_tokens": (tokens * ~self.made.choice.covered).sum(1),
+                "repeats": sizes / np.maximum(columns["corpus_tokens"], 1),
+                "file": [f"{folder / name}.jsonl" if size else None for name, size in zip(names, sizes, strict=True)],
+            }
+        CsvWriter(lines := io.StringIO(), columns).add_table(pa.table(columns))
+        return lines.getvalue(), ""
 
     def _require_writable(self, folder: Path) -> None:
         if self.pipeline.study.labels.only_sample:
@@ -253,7 +208,8 @@ class MixtureExport:
                 )
         require_new_folder(folder, "documents")
 
-    def _write_documents(self, draft: Path, name: str) -> _Written:
+    def _write_documents(self, draft: Path, name: str) -> tuple[NDArray, NDArray]:
+        """Gives the tokens and the records that were written of each part."""
         tables = {"manifest": "corpus_manifest", "copies": "text_copies"}
         views = {view: self.pipeline.table_files(table) for view, table in tables.items()}
         with connect(views, draft.parent) as db, (draft.parent / "spool").open("w+b") as spool:
@@ -266,10 +222,10 @@ class MixtureExport:
                 records, tokens = np.concatenate(by_file[stem], axis=1)
                 if len(order := rng.permutation(len(records))):  # this keeps a record and its repeats apart
                     self.form.write(draft / stem, draw.pieces(records[order], tokens[order]))
-        written = _Written(*np.array([(tokens.sum(), len(tokens)) for _, tokens in chosen]).T)
-        self._summarize(written)
+        tokens, records = np.array([(tokens.sum(), len(tokens)) for _, tokens in chosen]).T
+        self._summarize(tokens.reshape(-1, 2).sum(1), records.sum())
         draw.records.report(name)
-        return written
+        return tokens, records
 
     def _choose(self, draw: Draw) -> list[tuple[NDArray, NDArray]]:
         """For each part: positions among its records, and the tokens of each.
@@ -284,9 +240,8 @@ class MixtureExport:
                 measured |= found
                 self.made = self.mixer.mixture(self.settings, measured)
             elif not draw.extend(wanted):
-                targets = (
-                    self._whole_sequences(wanted, most) if self.form.cuts else filling.reachable(sizes, wanted, most)
-                )
+                cuts = self.form.cuts
+                targets = self._whole_sequences(wanted, most) if cuts else filling.reachable(sizes, wanted, most)
                 if not draw.extend(targets):
                     break
         if (moved := np.abs(self.made.tokens - first.tokens).sum() / 2 / self.settings.tokens) > _NOTABLE_SHARE / 10:
@@ -324,14 +279,12 @@ class MixtureExport:
     def _region_name(self, region: int) -> str:
         return " × ".join(one for one in self.made.regions.labels[region] if one not in (None, "all")) or "no bin"
 
-    def _summarize(self, written: _Written) -> None:
-        if not (total := written.tokens.sum()):
-            raise CapprovError(f"no whole record fits a budget of {self.settings.tokens:,} tokens. Ask for more.")
-        records = written.records.sum()
-        console.print(
-            f"Wrote {total:,} tokens for a budget of {self.settings.tokens:,}, in {records:,} records with repeats."
-        )
-        gaps = written.tokens.reshape(-1, 2).sum(1) / total - self.made.tokens.sum(1) / self.settings.tokens
+    def _summarize(self, tokens: NDArray, records: int) -> None:
+        total, budget = tokens.sum(), self.settings.tokens
+        if not total:
+            raise CapprovError(f"no whole record fits a budget of {budget:,} tokens. Ask for more.")
+        console.print(f"Wrote {total:,} tokens for a budget of {budget:,}, in {records:,} records with repeats.")
+        gaps = tokens / total - self.made.tokens.sum(1) / budget
         if (misplaced := np.abs(gaps).sum() / 2) > _NOTABLE_SHARE and not self.form.cuts:
             console.print(
                 f"warning: records are written whole, and some regions' are too long for their few tokens. So "

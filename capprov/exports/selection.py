@@ -106,8 +106,7 @@ def select_records(pipeline: Pipeline, target: str, keep: object, drop: object, 
                 for fates in _fates(db, pipeline.output("id_scan", key).table_files("id_scan"), count, drop is None):
                     writer.add(key, fates)
     records.report(folder.name)
-    for note in _unread(pipeline):
-        console.print(f"warning: {note}")
+    _warn_of_unread(pipeline)
     return Selection(ranked_by, writer.written, dict(writer.reasons), folder / LEFT_OUT_FILE)
 
 
@@ -165,9 +164,8 @@ class _Writer:
         places = list(zip(fates["source_file"].to_pylist(), fates["source_row"].to_pylist(), strict=True))
         reasons = fates["reason"].to_pylist()
         # A packed record has several rows, which may go on from the last piece.
-        staying = [
-            at for at, before in enumerate([self._last, *places[:-1]]) if not reasons[at] and places[at] != before
-        ]
+        earlier = [self._last, *places[:-1]]
+        staying = [at for at, place in enumerate(places) if not reasons[at] and place != earlier[at]]
         unwritten, self._last = {places[at] for at in staying}, places[-1]
         for chunk in self._records.read(fates.take(pa.array(staying, pa.int64())), [batch]):
             for name, own in groupby(chunk, lambda at: places[staying[at]][0]):
@@ -184,17 +182,17 @@ class _Writer:
 
 
 def _file_name(source_file: str) -> Path:
-    """The source's, in its folders. A text file is one record, so those of a folder share a file."""
+    """The source file's name and folders. A text file is one record, so those of a folder share a file."""
     *folders, name = (part for part in PurePosixPath(source_file).parts if part not in ("/", ".."))
     stem = "texts" if file_kind(name) == "text" else Path(without_compression(name)).stem
     return Path(*folders, f"{stem}.jsonl")
 
 
-def _unread(pipeline: Pipeline) -> Iterator[str]:
+def _warn_of_unread(pipeline: Pipeline) -> None:
     facts = pipeline.output("dedup_manifest").facts
     if skipped := facts["bad_rows"] + facts["removed_texts"]:
-        yield f"rows that are no documents were not written: {skipped:,}. The table skipped_rows lists them."
+        console.print(f"warning: rows that are no documents were not written: {skipped:,}. See the table skipped_rows.")
     if facts["text_conflicts"]:
-        yield "a second text under an id is not ranked or written. Mend the ids, or set corpus.fields.id: null."
+        console.print("warning: a second text under an id is not written. Mend the ids, or set corpus.fields.id: null.")
     if pipeline.study.corpus.file_share < 1:
-        yield "the files that corpus.file_share leaves unread were not written."
+        console.print("warning: the files that corpus.file_share leaves unread were not written.")

@@ -1,1 +1,1 @@
-"""From maps to a training mixture."""
+"""The mathematics of forecasts and training mixtures, and the formats in which trainers read them."""

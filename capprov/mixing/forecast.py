@@ -14,7 +14,7 @@ from scipy import sparse, special
 from capprov.mixing.weights import capped_log_ratios
 
 _OWN_SHARE = 0.5
-"""Of a region's word frequencies. The rest are those of the mean region, since text on one subject teaches others."""
+"""How much of a region's word frequencies is its own. The rest is the mean region's: one subject teaches others."""
 _FLOOR = 1e-6
 _PENALTIES = np.geomspace(1e-2, 1e2, 9)
 _FREE = 1e4
@@ -47,12 +47,12 @@ class WordModel:
         return cls(parts, natural @ parts)
 
     def losses(self, mixtures: NDArray) -> NDArray:
-        """From shares [mixtures, regions]."""
+        """The loss of each mixture, from its shares [mixtures, regions]."""
         pieces = np.array_split(mixtures, -(-len(mixtures) * len(self.weights) // _CHUNK_CELLS))
         return np.concatenate([-np.log(piece @ self.parts) @ self.weights for piece in pieces])
 
     def losses_alone(self) -> NDArray:
-        """Of each region, as the whole of a mixture."""
+        """The loss of each region, if it were the whole mixture."""
         return -np.log(self.parts) @ self.weights
 
     def change(self, before: NDArray, after: NDArray) -> float:
@@ -64,7 +64,7 @@ class WordModel:
 
 
 def smoothed_frequencies(counts: sparse.csr_array, words: NDArray, tokens: sparse.csr_array) -> tuple[NDArray, NDArray]:
-    """Each region's [regions, terms], and the mean region's.
+    """Each region's word frequencies [regions, terms], and the mean region's.
 
     `counts` [bins, terms] and `words` [bins] are the census's. `tokens` [bins, regions] are the corpus's.
     """
@@ -100,13 +100,13 @@ def fitted_to_runs(mixtures: NDArray, forecast: NDArray, measured: NDArray) -> t
     return centre + shares @ predictions, centre + shares @ left_out
 
 
-# They are found by exponentiated gradient descent. A protected loss has a price, which the method of multipliers sets.
+# The best shares are found by exponentiated gradient descent. The method of multipliers prices each protected loss.
 _STIFFNESSES = np.geomspace(3, 1e5, 24)
 _STEPS, _TOLERANCE = 300, 1e-9
 _MARGIN = 1e-5
 """A protected loss is held this far below the natural mixture's, so that the tolerance cannot leave it above."""
 _LOWEST_LOG = -20
-"""Of a share over its natural one. From there a share can still come back."""
+"""The lowest logarithm of a share over its natural one. From there a share can still come back."""
 
 
 def least_loss(

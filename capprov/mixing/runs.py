@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from capprov.files.records import ReadPolicy, read_records
 from capprov.files.records.fields import column_numbers, spelling
 from capprov.messages import CapprovError, first_few, suggest
 from capprov.study.mixing import Level
-from capprov.study.taxonomy import Taxonomy
+from capprov.study.taxonomy import Axis, Taxonomy
 
 MOST_MIXTURES, MOST_RUNS, FEWEST_RUNS = 100_000, 1_000, 4
 _ROW_NUMBERS = re.compile(r"(Unnamed: 0|__index_level_0__)?")
@@ -41,9 +41,7 @@ class RunTable:
             source, records = role, list(enumerate(pa.table(table).slice(0, most + 1).to_pylist(), 1))
         if not 0 < len(records) <= most:
             raise CapprovError(f"{source}: it must have from 1 to {most:,} rows, one for each run")
-        columns = [
-            name for name in dict.fromkeys(key for _, row in records for key in row) if not _ROW_NUMBERS.fullmatch(name)
-        ]
+        columns = list(filterfalse(_ROW_NUMBERS.fullmatch, dict.fromkeys(key for _, row in records for key in row)))
         if not (run := next((name for name in columns if spelling(name) == "run"), None)):
             raise CapprovError(f"{source}: it has no column `run`. It has: {first_few(columns)}")
         lines: dict[str, int] = {}
@@ -56,7 +54,7 @@ class RunTable:
         return cls(source, list(lines), list(lines.values()), cells)
 
     def numbers(self, column: str) -> NDArray:
-        """NaN for an empty cell."""
+        """A column's numbers, with NaN for an empty cell."""
         cells = list(zip(self.lines, self.cells[column], strict=True))
         return np.array(column_numbers(self.source, column, cells), float)
 
@@ -72,7 +70,7 @@ class Mixtures:
 
 
 def read_mixtures(table: RunTable, taxonomy: Taxonomy) -> Mixtures:
-    """An empty cell is no share."""
+    """The shares of each run, in which an empty cell counts as 0."""
     if not table.cells:
         raise CapprovError(f"{table.source}: it needs a column of shares for each region, beside `run`")
     level, regions = _regions_named(table, taxonomy)
@@ -88,27 +86,23 @@ def read_mixtures(table: RunTable, taxonomy: Taxonomy) -> Mixtures:
 def _regions_named(table: RunTable, taxonomy: Taxonomy) -> tuple[Level, list[Label]]:
     """The columns are all topics, all formats, or all bins such as `health-faq`."""
 
-    def label(topic: str | None, format: str | None) -> Label | None:
-        axes = (taxonomy.topics, topic), (taxonomy.formats, format)
-        places = [(axis, axis.find(text)) for axis, text in axes if text is not None]
-        if any(place is None for _, place in places):
-            return None
-        slugs = [axis.labels[place or 0].slug for axis, place in places]
-        return None if topic is None else slugs[0], None if format is None else slugs[-1]
+    def slug(axis: Axis, text: str) -> str | None:
+        return None if (place := axis.find(text)) is None else axis.labels[place].slug
 
-    def as_bin(column: str) -> Label | None:
+    def as_bin(column: str) -> Label:
         halves = ((column[: mark.start()], column[mark.end() :]) for mark in _BIN_NAME.finditer(column))
-        return next(filter(None, (label(*pair) for pair in halves)), None)
+        labels = ((slug(taxonomy.topics, topic), slug(taxonomy.formats, format)) for topic, format in halves)
+        return next(filter(all, labels), (None, None))
 
-    readings: dict[Level, list[Label | None]] = {
-        "topic": [label(column, None) for column in table.cells],
-        "format": [label(None, column) for column in table.cells],
+    readings: dict[Level, list[Label]] = {
+        "topic": [(slug(taxonomy.topics, column), None) for column in table.cells],
+        "format": [(None, slug(taxonomy.formats, column)) for column in table.cells],
         "bin": list(map(as_bin, table.cells)),
     }
-    level = min(readings, key=lambda name: readings[name].count(None))
+    level = min(readings, key=lambda name: readings[name].count((None, None)))
     columns: dict[Label, str] = {}
     for column, region in zip(table.cells, readings[level], strict=True):
-        if region is None:
+        if not any(region):
             known = {"topic": taxonomy.topics.slugs, "format": taxonomy.formats.slugs}
             hint = suggest(column, known.get(level) or map("-".join, taxonomy.bins))
             raise CapprovError(f"{table.source}: the column {column!r} is no {level} of the study. {hint}")

@@ -25,7 +25,7 @@ _MARGIN, _DEAREST = 1e-6, 1e3
 
 
 def pull_of(lead: Array) -> Array:
-    """Of a lead in standard deviations of the true map. Returns diminish, so the tails are damped."""
+    """The pull of a lead that is in standard deviations of the true map. Returns diminish, so the tails are damped."""
     return STRENGTH * np.arcsinh(lead)
 
 
@@ -44,7 +44,7 @@ def highest_ratio(total: int, budget: int, max_repeats: float) -> float:
         raise CapprovError(
             f"max-repeats cannot be kept: {budget:,} tokens would read the corpus's {total:,} tokens "
             f"{budget / max(total, 1):,.3g} times, and the most is {max_repeats:g}. Ask for at most "
-            f"{int(max_repeats * total):,} tokens, or allow more repeats."
+            f"{int(max_repeats * total):,} tokens, and for fewer if any weight is to move, or allow more repeats."
         )
     return max_repeats * total / budget
 
@@ -98,7 +98,7 @@ TOO_SHORT, DRAWABLE = 0, 1
 
 @dataclass(frozen=True)
 class Regions:
-    """Those that have tokens. The documents without a bin are one more, which comes last."""
+    """The regions that have tokens. The documents without a bin are one more, which comes last."""
 
     labels: list[tuple[str | None, str | None]]
     of_bin: NDArray

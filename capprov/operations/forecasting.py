@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from scipy import sparse, stats
 
@@ -14,6 +15,7 @@ from capprov.mixing.forecast import fitted_to_runs
 from capprov.mixing.runs import FEWEST_RUNS, MOST_MIXTURES, MOST_RUNS, Mixtures, RunTable, read_losses, read_mixtures
 from capprov.mixing.weights import Regions
 from capprov.schemas import Row
+from capprov.schemas.requests import FORECAST_FITS, FORECAST_LOSSES
 from capprov.stages.corpus.statistics import CorpusStatistics
 from capprov.stages.corpus.words import StoredCounts, WordCounts
 
@@ -21,9 +23,10 @@ _FEW_WORDS = 20_000
 
 
 @dataclass(frozen=True)
-class ForecastRows:
-    losses: list[Row]
-    fits: list[Row]
+class Forecast:
+    losses: pa.Table
+    fits: pa.Table
+    """For each benchmark that the runs have: how well a run that is left out is predicted."""
     notes: list[str]
 
 
@@ -33,7 +36,7 @@ def count_words(pipeline: Pipeline) -> None:
         pipeline.run(stage.name)
 
 
-def forecast_losses(pipeline: Pipeline, mixtures: Any, runs: Any, encoding: str | None) -> ForecastRows:
+def forecast_losses(pipeline: Pipeline, mixtures: Any, runs: Any, encoding: str | None) -> Forecast:
     """The user's tables are read first, so that a mistake in them shows before any long work."""
     study = pipeline.study
     names = [name for name, own in study.query_sets.items() if not own.variant_of]
@@ -43,7 +46,12 @@ def forecast_losses(pipeline: Pipeline, mixtures: Any, runs: Any, encoding: str 
         if (count := np.isfinite(own).sum()) < FEWEST_RUNS:
             raise CapprovError(f"{name} has a loss for {count} runs, and learning from them takes {FEWEST_RUNS}")
     count_words(pipeline)
-    counts, (tokens, columns) = StoredCounts(pipeline.output(WordCounts.name)), _tokens_by_bin(pipeline, asked)
+    counts = StoredCounts(pipeline.output(WordCounts.name))
+    supply = pipeline.output(CorpusStatistics.name).table("corpus_supply").to_pylist()
+    regions = Regions.of(study.taxonomy, asked.level, supply)
+    positions = {label: at for at, label in enumerate(regions.labels)}
+    columns = [positions.get(label, -1) for label in asked.regions]  # the last column is an empty region
+    tokens = sparse.hstack([regions.tokens_by_bin, sparse.csr_array((study.taxonomy.size, 1), dtype=np.int64)], "csr")
     if not (words := (counts.words @ (tokens > 0))[columns]).any():
         raise CapprovError("the corpus has no words in any region of these mixtures")
     losses, fits = [], []
@@ -58,16 +66,8 @@ def forecast_losses(pipeline: Pipeline, mixtures: Any, runs: Any, encoding: str 
             {"run": run, "benchmark": name, "loss": loss, "measured": None if np.isnan(known) else known}
             for run, loss, known in zip(asked.runs, forecast.tolist(), own.tolist(), strict=True)
         ]
-    return ForecastRows(losses, fits, [*_notes(names, asked, words, measured), *counts.cautions(names)])
-
-
-def _tokens_by_bin(pipeline: Pipeline, asked: Mixtures) -> tuple[sparse.csr_array, list[int]]:
-    """The corpus's tokens [bins, regions], with an empty region last, and the positions of those asked for."""
-    supply = pipeline.output(CorpusStatistics.name).table("corpus_supply").to_pylist()
-    regions = Regions.of(pipeline.study.taxonomy, asked.level, supply)
-    positions, bins = {label: at for at, label in enumerate(regions.labels)}, regions.tokens_by_bin.shape[0]
-    with_empty = sparse.hstack([regions.tokens_by_bin, sparse.csr_array((bins, 1), dtype=np.int64)], "csr")
-    return with_empty, [positions.get(label, -1) for label in asked.regions]
+    tables = pa.Table.from_pylist(losses, FORECAST_LOSSES), pa.Table.from_pylist(fits, FORECAST_FITS)
+    return Forecast(*tables, [*_notes(names, asked, words, measured), *counts.cautions(names)])
 
 
 def _fit(measured: NDArray, unfitted: NDArray, left_out: NDArray) -> Row:

@@ -46,9 +46,8 @@ def _texts(pipeline: Pipeline, name: str, items: list[Item]) -> list[tuple[str, 
         queries = stored_queries(results.own)
     else:
         benchmark = results.benchmarks[name]
-        queries = results.make_queries(replace(benchmark, data=replace(benchmark.data, items=tuple(items))), precision)[
-            1
-        ]
+        chosen = replace(benchmark, data=replace(benchmark.data, items=tuple(items)))
+        _, queries = results.make_queries(chosen, precision)
     by_id = {query["query_id"]: (query["prompt"], query["completion"]) for query in queries}
     return [by_id[item.query_id] for item in items]
 

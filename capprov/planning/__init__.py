@@ -1,1 +1,1 @@
-"""Before a study runs: writing its file, and estimating its cost."""
+"""Estimates of what a study will cost, before it runs."""

@@ -29,9 +29,9 @@ _ROWS_PER_SECOND = {
     "draw_candidates": 0.5e6,
     "working_set_manifest": 0.3e6,
 }
-"""Of one core, with the stage's check, rounded down from `benchmarks/speed/corpus.py`."""
+"""One core's rates, with each stage's check, rounded down from `benchmarks/speed/corpus.py`."""
 _COUNTED_BYTES_PER_SECOND, _CENSUS_BYTES = 20e6, 2.8
-"""Of text on one core, and the stored bytes for each of its tokens."""
+"""How fast one core counts the words of text, and the bytes that the census stores for each token."""
 _HASH, _PLACE_LZ4, _PLACE_ZSTD, _LABELS, _PROBABILITY = 8, 4, 1.5, 4, 3.8
 """Stored bytes of a row's other columns."""
 _DRAWN_ROW, _DRAW_COPIES = 150, 4
@@ -56,7 +56,7 @@ class CorpusCosts:
         yield self._scan()
         if self.rows:
             yield from self._dedup()
-            yield from self._hunt() if self.study.labels.only_sample else self._label_all()
+            yield from self._labelling()
             yield self._rows("corpus_manifest", 1, self.documents, self.documents * self.manifest_row)
             yield from self._draw()
             yield from self._census()
@@ -66,21 +66,20 @@ class CorpusCosts:
     def _rows(self, stage: str, partitions: int, rows: float, disk: float) -> StageCost:
         return StageCost(stage, partitions, rows, seconds=rows / _ROWS_PER_SECOND[stage], disk_bytes=disk)
 
-    def _reading(self, stage: str, documents: float, disk: float, from_reserve: bool) -> StageCost:
-        """A stage that takes texts from the reserve if it can, and otherwise reads every file."""
+    def _reading(self, stage: str, documents: float, disk: float, from_reserve: bool, working: float = 0) -> StageCost:
+        """A stage that takes texts from the reserve or else reads every file, and works on them for so many seconds."""
         held = min(_HELD_TEXT_BYTES, 4 * self.rows * self.corpus.mean_text_bytes)
-        seconds = (documents if from_reserve else self.rows) / self.corpus.rows_per_second
-        cost = StageCost(stage, self.batches, documents, None, None, seconds, disk, memory_bytes=held)
+        seconds = (documents if from_reserve else self.rows) / self.corpus.rows_per_second + working
+        cost = StageCost(stage, self.batches, documents, None, None, seconds, disk, largest_share=self.largest)
         if self.remote and not from_reserve:
             requests = sum(4 if file_kind(file.path) == "parquet" else 1 for file in self.remote)
             cost = replace(cost, download_bytes=sum(file.size for file in self.remote), requests=requests)
-        return replace(cost, largest_share=self.largest)
+        return replace(cost, memory_bytes=held)
 
     def _is_reserved(self, documents: float) -> bool:
         if not self.documents:  # uncounted, so only these cases are sure
-            return self.reserve == 1 or (
-                self.reserve > 0 and self.study.labels.only_sample and not self.study.labels.max_docs
-            )
+            labels = self.study.labels
+            return self.reserve == 1 or (self.reserve > 0 and labels.only_sample and not labels.max_docs)
         return self.reserve > 0 and documents <= math.ceil(self.reserve * self.documents)
 
     def _scan(self) -> StageCost:
@@ -104,43 +103,30 @@ class CorpusCosts:
         joined = self._rows("dedup_manifest", 1, rows, documents * (ids.lz4 + _HASH + _PLACE_LZ4 + 1))
         yield replace(joined, documents=documents, spillable_bytes=40 * documents)  # its check groups the ids' hashes
 
-    def _labelled(self, cost: StageCost) -> StageCost:
-        """With the models' work, and the probabilities that they leave: in its table, and as predictions."""
-        flops = stored = 0.0
+    def _labelling(self) -> Iterator[StageCost]:
+        """Counting tokens, and the models' work. Their probabilities are stored twice: in a table, and as a cache."""
+        count, lengths, flops, stored = self.looked_at, self.corpus.lengths, 0.0, 0.0
         for name, axis in self.study.labels.axes().items():
             labels = len(self.study.taxonomy.topics if name == "topic" else self.study.taxonomy.formats)
             if axis.source in _LABEL_MODELS:
                 weights, width, context = _LABEL_MODELS[axis.source]
-                read = np.minimum(self.corpus.lengths, axis.max_tokens or context)
-                flops += 2 * weights * read.mean() + 4 * width * np.square(read).mean()
+                read = np.minimum(lengths, axis.max_tokens or context)
+                flops += count * (2 * weights * read.mean() + 4 * width * np.square(read).mean())
                 stored += 4 * labels
             if axis.source in _LABEL_MODELS or axis.probabilities:
                 stored += _PROBABILITY * (labels + 1)
-        count = self.looked_at
-        disk, tokens = count * (self.manifest_row + stored), count * self.corpus.lengths.mean()
-        return replace(cost, tokens=tokens, flops=count * flops or None, disk_bytes=disk, precision=self.labelling)
-
-    def _measuring(self, stage: str, disk: float) -> StageCost:
-        """Reading the documents that are looked at, and counting their tokens."""
-        cost = self._reading(stage, self.looked_at, disk, self._is_reserved(self.looked_at))
-        counting = self.looked_at * self.corpus.lengths.mean() / self.corpus.tokens_per_second
-        return replace(cost, seconds=(cost.seconds or 0) + counting * (self.study.corpus.token_count == "tokenizer"))
-
-    def _label_all(self) -> Iterator[StageCost]:
-        yield self._labelled(self._measuring("enriched_sidecars", 0))
-
-    def _hunt(self) -> Iterator[StageCost]:
-        count, by_model = (
-            self.looked_at,
-            any(axis.source in _LABEL_MODELS for axis in self.study.labels.axes().values()),
-        )
-        measured = self._measuring(
-            "label_candidates", count * (self.manifest_row + _HASH + by_model * self.packed_text)
-        )
-        yield replace(measured, seconds=(measured.seconds or 0) + self.documents / _ROWS_PER_SECOND["label_candidates"])
-        slices = math.ceil(count / self.documents * priority_slices(math.ceil(self.documents)))
-        held, spool = count / slices * 3 * (self.ids.raw + 200), by_model * count / slices * self.corpus.mean_text_bytes
-        yield self._labelled(StageCost("label_slices", slices, count, memory_bytes=held, spool_bytes=spool))
+        tokens, reserved, by_model = count * lengths.mean(), self._is_reserved(count), flops > 0
+        counting = tokens / self.corpus.tokens_per_second * (self.study.corpus.token_count == "tokenizer")
+        cost = self._reading("enriched_sidecars", count, 0, reserved, counting)
+        if self.study.labels.only_sample:
+            disk = count * (self.manifest_row + _HASH + by_model * self.packed_text)
+            choosing = self.documents / _ROWS_PER_SECOND["label_candidates"]
+            yield self._reading("label_candidates", count, disk, reserved, counting + choosing)
+            slices = math.ceil(count / self.documents * priority_slices(math.ceil(self.documents)))
+            held, spool = 3 * (self.ids.raw + 200) / slices, by_model * self.corpus.mean_text_bytes / slices
+            cost = StageCost("label_slices", slices, count, memory_bytes=count * held, spool_bytes=count * spool)
+        disk = count * (self.manifest_row + stored)
+        yield replace(cost, tokens=tokens, flops=flops or None, disk_bytes=disk, precision=self.labelling)
 
     def _draw(self) -> Iterator[StageCost]:
         fit = self.study.attribution.preconditioner
@@ -154,18 +140,16 @@ class CorpusCosts:
         yield replace(joined, documents=drawn, seconds=(joined.seconds or 0) + checking, memory_bytes=drawn * row)
 
     def _census(self) -> Iterator[StageCost]:
-        """It keeps to the reserve, where there is one."""
-        length = max(self.corpus.lengths.mean(), 1)
+        """The census keeps to the reserve, where there is one."""
+        length, each = max(self.corpus.lengths.mean(), 1), self.corpus.mean_text_bytes / _COUNTED_BYTES_PER_SECOND
         documents = min(self.looked_at, (self.reserve or 1) * self.documents, CENSUS_TOKENS / length)
-        text = documents * self.corpus.mean_text_bytes
-        cost = self._reading("census", documents, _CENSUS_BYTES * documents * length, self.reserve > 0)
-        choosing = self.looked_at / _ROWS_PER_SECOND["draw_candidates"]
-        yield replace(cost, seconds=(cost.seconds or 0) + choosing + text / _COUNTED_BYTES_PER_SECOND)
-        yield StageCost("word_counts", 1, documents, seconds=text / _COUNTED_BYTES_PER_SECOND)
+        working = self.looked_at / _ROWS_PER_SECOND["draw_candidates"] + documents * each
+        yield self._reading("census", documents, _CENSUS_BYTES * documents * length, self.reserve > 0, working)
+        yield StageCost("word_counts", 1, documents, seconds=documents * each)
         if self.study.analysis.rank_corpus:
-            sets, text = len(self.study.query_sets), self.documents * self.corpus.mean_text_bytes
-            cost = self._reading("word_scores", self.documents, self.documents * sets * (self.ids.zstd + 8), False)
-            yield replace(cost, seconds=(cost.seconds or 0) + (2 + sets) * text / _COUNTED_BYTES_PER_SECOND)
+            sets, count = len(self.study.query_sets), self.documents
+            disk = count * sets * (self.ids.zstd + 8)
+            yield self._reading("word_scores", count, disk, False, (2 + sets) * count * each)
 
     def _texts(self) -> Iterator[StageCost]:
         sample = self.sample
@@ -175,9 +159,6 @@ class CorpusCosts:
         reserved = self._is_reserved(self.looked_at)  # a rare bin draws from the whole range
         yield self._reading("sampled_texts", sample.documents, disk, reserved)
         disk = text + sample.documents * (self.ids.raw + 30 + self.manifest_row)
-        seconds, held = (
-            text / self.corpus.mean_text_bytes / self.corpus.rows_per_second,
-            3 * text * sample.largest_shard,
-        )
+        seconds = text / self.corpus.mean_text_bytes / self.corpus.rows_per_second
         cost = StageCost("working_set", sample.shards, sample.documents, tokens, None, seconds, disk)
-        yield replace(cost, largest_share=sample.largest_shard, memory_bytes=held)
+        yield replace(cost, largest_share=sample.largest_shard, memory_bytes=3 * text * sample.largest_shard)

@@ -1,52 +1,46 @@
 """The sizes of a study's corpus, model and benchmarks: measured, or stated in a file if they are not at hand."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import NormalDist
 from textwrap import shorten
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Self
 
 import numpy as np
+import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from transformers import AutoConfig
 
+from capprov.attribution.modules import Module, model_size, modules_for
 from capprov.corpus.sources import SourceFile, make_batches
-from capprov.evaluation.items import LONGEST_TEXT, Benchmark
+from capprov.evaluation.items import LONGEST_TEXT
 from capprov.evaluation.prompts import evaluation_request, query_request
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, suggest
 from capprov.models.batching import ModelSize
-from capprov.models.loading import load_tokenizer
+from capprov.models.loading import language_model_class, load_tokenizer
 from capprov.models.tokens import encode_query
 from capprov.planning.workload import Corpus, IdBytes
 from capprov.stages.evaluation.items import Benchmarks, runs_evaluator
-from capprov.stages.models import ModelPins, ModelShapes, model_size, pinned_model, scored_modules
+from capprov.stages.models import ModelPins, pinned_model
 from capprov.study import Study
 from capprov.study.base import KeyMistake, Settings
 from capprov.study.benchmarks import QueryStyle
 from capprov.study.loading import load_section
 
-if TYPE_CHECKING:
-    from capprov.attribution.modules import Module
-
 _ITEMS_MEASURED = 200
+_LENGTHS = 10_000
+_SCANNED_BYTES_PER_SECOND, _TOKENISED_PER_SECOND = 100e6, 5e5
+_BYTES_PER_TOKEN, _PACKING, _CHOICES = 4, 0.44, 4
 _SLOW_SAMPLING = 2.5
 """A CPU that writes one token at a time mostly waits for its memory, so such a token counts as this many."""
 
 
 @dataclass(frozen=True)
-class Model:
-    size: ModelSize
-    modules: list[Module]
-    """Those that are scored."""
-
-
-@dataclass(frozen=True)
 class Queries:
-    """One benchmark or probe."""
+    """The work that one benchmark or probe asks for."""
 
     items: int
     passes: float
@@ -57,28 +51,17 @@ class Queries:
     skips_evaluation: bool = False
     """Unlearning evaluates it all the same."""
 
-    def with_reasoning(self, style: QueryStyle) -> Queries:
-        """As if the model always wrote all that it may."""
+    def with_reasoning(self, style: QueryStyle) -> Self:
+        """Adds the tokens of a chain of thought, as if the model always wrote all that it may."""
         more = style.reasoning_tokens if style.variant == "instruct_cot" else 0
         evaluated = self.evaluated_tokens + self.items * more
         return replace(self, lengths=self.lengths + more, labelled=self.labelled + more, evaluated_tokens=evaluated)
 
 
-def inspect_model(pipeline: Pipeline) -> Model:
-    shapes = Reader(pipeline, ModelShapes)
-    return Model(model_size(shapes), scored_modules(shapes))
-
-
-def measure_queries(pipeline: Pipeline, on_gpu: bool) -> dict[str, Queries]:
-    benchmarks, pins, measured = Benchmarks(pipeline), Reader(pipeline, ModelPins), {}
-    for name, settings in pipeline.study.query_sets.items():
-        tokenizer, limit = load_tokenizer(pinned_model(pins, settings.model_role)), pipeline.study.attribution
-        own = _measure(benchmarks[name], settings.queries, tokenizer, limit.query_token_limit, on_gpu)
-        measured[name] = own.with_reasoning(settings.queries)
-    return measured
-
-
-def _measure(benchmark: Benchmark, style: QueryStyle, tokenizer: Any, limit: int, on_gpu: bool) -> Queries:
+def measure_queries(pipeline: Pipeline, name: str, on_gpu: bool) -> Queries:
+    benchmark, settings = Benchmarks(pipeline)[name], pipeline.study.query_sets[name]
+    tokenizer = load_tokenizer(pinned_model(Reader(pipeline, ModelPins), settings.model_role))
+    style, limit = settings.queries, pipeline.study.attribution.query_token_limit
     count, evaluation = len(benchmark.items), benchmark.evaluation
     items = benchmark.items[:: max(count // _ITEMS_MEASURED, 1)]
     requests = [query_request(benchmark, item, style, tokenizer) for item in items]
@@ -97,28 +80,22 @@ def _measure(benchmark: Benchmark, style: QueryStyle, tokenizer: Any, limit: int
         read += len(tokenizer(own, verbose=False)["input_ids"][:longest])
         read += item.sampled * evaluation.repeats * evaluation.max_new_tokens * (1 if on_gpu else _SLOW_SAMPLING)
     tokens = read * count / len(items) + sum(len(tokenizer(text)["input_ids"]) for text in prefixes)
-    return Queries(
-        count, count * len(ends) / len(items), lengths, labelled, tokens, benchmark.waits_for_a_gpu and not on_gpu
-    )
-
-
-_LENGTHS = 10_000
-_SCANNED_BYTES_PER_SECOND, _TOKENISED_PER_SECOND = 100e6, 5e5
-_BYTES_PER_TOKEN, _PACKING, _CHOICES = 4, 0.44, 4
+    passes, skips_evaluation = count * len(ends) / len(items), benchmark.waits_for_a_gpu and not on_gpu
+    return Queries(count, passes, lengths, labelled, tokens, skips_evaluation).with_reasoning(style)
 
 
 def log_normal(spread: float, count: int) -> np.ndarray:
-    """Even quantiles, with a median of 1."""
+    """Evenly spaced quantiles of a log-normal distribution whose median is 1."""
     return np.exp([spread * NormalDist().inv_cdf((place + 0.5) / count) for place in range(count)])
 
 
 class CorpusSizes(Settings):
     files: int = Field(gt=0, le=10**6)
     bytes: PositiveFloat
-    """Of the files as they are stored."""
+    """The size of the files as they are stored."""
     rows: PositiveFloat
     documents: PositiveFloat | None = None
-    """Unique ones. Default: all rows."""
+    """How many rows are unique. Default: all rows."""
     mean_tokens: PositiveFloat
     median_tokens: PositiveFloat
     id_bytes: PositiveInt = 32
@@ -148,7 +125,7 @@ class Sizes(Settings):
     model: dict[str, Annotated[int | float | bool | str, Field(union_mode="left_to_right")]]
     """From the document model's `config.json`: its `model_type`, and the sizes that differ from that type's."""
     benchmarks: dict[str, QuerySizes]
-    """Of benchmarks and probes, by their name in the study or else by their kind."""
+    """The benchmarks and probes, by their name in the study or else by their kind."""
 
     def corpus_of(self, study: Study) -> Corpus:
         own, share = self.corpus, study.corpus.file_share
@@ -171,13 +148,8 @@ class Sizes(Settings):
             bin_shares=bins / bins.sum(),
         )
 
-    def model_of(self, study: Study) -> Model:
-        import torch
-        from transformers import AutoConfig
-
-        from capprov.attribution.modules import model_size, modules_for
-        from capprov.models.loading import language_model_class
-
+    def model_of(self, study: Study) -> tuple[ModelSize, list[Module]]:
+        """The stated model's size, and the modules of it that are scored."""
         shape = dict(self.model)
         if not (kind := shape.pop("model_type", None)):
             raise CapprovError("--sizes: model.model_type is required, such as llama or olmo3")
@@ -189,27 +161,21 @@ class Sizes(Settings):
             raise CapprovError(f"--sizes: no language model fits `model`: {shorten(str(error), 200)}") from None
         if unknown := next((key for key in shape if not hasattr(usual, key)), None):
             raise CapprovError(f"--sizes: model.{unknown} is no size of {kind}. {suggest(unknown, usual.to_dict())}")
-        return Model(model_size(model), modules_for(model, study.attribution.method))
+        return model_size(model), modules_for(model, study.attribution.method)
 
-    def queries_of(self, study: Study) -> dict[str, Queries]:
+    def queries_of(self, study: Study, name: str) -> Queries:
         """Each item is taken to have four choices, as long as its answer."""
-        sets = {}
-        for name, settings in study.query_sets.items():
-            original, style = settings.variant_of or name, settings.queries
-            if not (own := self.benchmarks.get(original) or self.benchmarks.get(settings.kind)):
-                raise CapprovError(f"--sizes: `benchmarks` has neither {original!r} nor its kind {settings.kind!r}")
-            items, evaluation = min(own.items, settings.limit or own.items), settings.evaluation.over(study.evaluation)
-            length = min(
-                (style.shots + 1) * (own.question_tokens + own.answer_tokens), study.attribution.query_token_limit
-            )
-            labelled = length if style.objective == "text" else min(own.answer_tokens, length)
-            answers = evaluation.repeats * evaluation.max_new_tokens if own.sampled else _CHOICES * own.answer_tokens
-            evaluated = evaluation.enabled * items * (own.question_tokens + answers)
-            passes = items * (_CHOICES if style.objective == "margin" else 1)
-            sets[name] = Queries(items, passes, np.array([length]), np.array([labelled]), evaluated).with_reasoning(
-                style
-            )
-        return sets
+        settings = study.query_sets[name]
+        original, style = settings.variant_of or name, settings.queries
+        if not (own := self.benchmarks.get(original) or self.benchmarks.get(settings.kind)):
+            raise CapprovError(f"--sizes: `benchmarks` has neither {original!r} nor its kind {settings.kind!r}")
+        items, evaluation = min(own.items, settings.limit or own.items), settings.evaluation.over(study.evaluation)
+        length = min((style.shots + 1) * (own.question_tokens + own.answer_tokens), study.attribution.query_token_limit)
+        labelled = length if style.objective == "text" else min(own.answer_tokens, length)
+        answers = evaluation.repeats * evaluation.max_new_tokens if own.sampled else _CHOICES * own.answer_tokens
+        evaluated = evaluation.enabled * items * (own.question_tokens + answers)
+        passes = items * (_CHOICES if style.objective == "margin" else 1)
+        return Queries(items, passes, np.array([length]), np.array([labelled]), evaluated).with_reasoning(style)
 
 
 def load_sizes(path: Path) -> Sizes:

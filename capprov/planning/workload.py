@@ -29,53 +29,10 @@ from capprov.stages.corpus.sources import SourceBatch
 from capprov.stages.models import ModelPins, pinned_model
 from capprov.store.revisions import Revisions
 from capprov.study import Study
+from capprov.study.corpus import AxisName
 
+_AXES: tuple[AxisName, ...] = ("topic", "format")
 _MOST_COUNTED = 10**8
-
-
-class LabelTally:
-    """Counts the labels that need no model."""
-
-    def __init__(self, labelling: Labelling) -> None:
-        self.labellers = [] if labelling.by_model else [labelling.labeller("topic"), labelling.labeller("format")]
-        sizes = len(labelling.taxonomy.topics), len(labelling.taxonomy.formats)
-        self.counts = np.zeros(np.add(sizes, 1))
-        """Topics by formats. Documents without a label are at `NO_LABEL`, -1: the last row or column."""
-        self.is_mixed = [False, False]
-        """For each axis, whether one file has held several of its labels."""
-
-    def add(self, documents: Documents) -> None:
-        if positions := [one.label(documents).positions for one in self.labellers]:
-            np.add.at(self.counts, tuple(positions), 1)
-            self.is_mixed = [mixed or len(set(own)) > 1 for mixed, own in zip(self.is_mixed, positions, strict=True)]
-
-    def shares(self, read_share: float, unread: Sequence[SourceFile]) -> np.ndarray:
-        """Documents without a label are in no bin, so these may sum to less than 1."""
-        rest = np.outer(self._unread_shares(0, unread), self._unread_shares(1, unread))
-        return (read_share * self.counts[:-1, :-1] / max(self.counts.sum(), 1) + (1 - read_share) * rest).ravel()
-
-    def _unread_shares(self, axis: int, unread: Sequence[SourceFile]) -> np.ndarray:
-        """Folders tell by their files' sizes. Files of one label each tell nothing of the others."""
-        seen = self.counts.sum(1 - axis)
-        if self.labellers and unread and isinstance(folders := self.labellers[axis], FolderLabeller):
-            seen = np.zeros(len(seen))
-            np.add.at(seen, [max(folders.position_of(file), -1) for file in unread], [one.size + 1 for one in unread])
-        elif not self.is_mixed[axis]:
-            seen = np.append(np.ones(len(seen) - 1), 0)
-        return seen[:-1] / seen.sum()
-
-
-def stored_shares(pipeline: Pipeline, corpus_bytes: int) -> np.ndarray | None:
-    """From the labels that a run has stored for these files, unless they are too many to count quickly."""
-    with suppress(NotBuilt):
-        manifest, study = pipeline.output("corpus_manifest"), pipeline.study
-        documents = manifest.facts["documents"]
-        if pipeline.output("source_shards").facts["bytes"] == corpus_bytes and documents <= _MOST_COUNTED:
-            counts = count_bins(manifest.table_files("corpus_manifest"), study.taxonomy.size, 0).documents
-            return counts / (counts.sum() if study.labels.only_sample else documents) if counts.any() else None
-    return None
-
-
 _PEEK_DOCUMENTS = 2000
 _PEEK_IDS = 100_000
 _PEEK_FILES = 200
@@ -83,9 +40,41 @@ _PEEK_SECONDS = 20
 _TOKENISED_CHARS = 20_000
 
 
+class LabelTally:
+    """Counts the labels that need no model. A label that a model would give is counted as missing."""
+
+    def __init__(self, labelling: Labelling) -> None:
+        self.labellers = [None if name in labelling.by_model else labelling.labeller(name) for name in _AXES]
+        self.counts = np.zeros((len(labelling.taxonomy.topics) + 1, len(labelling.taxonomy.formats) + 1))
+        """Topics by formats. Documents without a label are at `NO_LABEL`, -1: the last row or column."""
+        self.is_mixed = [False, False]
+        """For each axis, whether one file has held several of its labels."""
+
+    def add(self, documents: Documents) -> None:
+        unknown = np.full(len(documents), NO_LABEL)
+        positions = tuple(one.label(documents).positions if one else unknown for one in self.labellers)
+        np.add.at(self.counts, positions, 1)
+        self.is_mixed = [mixed or len(set(own)) > 1 for mixed, own in zip(self.is_mixed, positions, strict=True)]
+
+    def shares(self, read_share: float, unread: Sequence[SourceFile]) -> np.ndarray:
+        """Each bin's share of the corpus. Documents without a label are in no bin, so the sum may be below 1."""
+        rest = np.outer(self._unread_shares(0, unread), self._unread_shares(1, unread))
+        return (read_share * self.counts[:-1, :-1] / max(self.counts.sum(), 1) + (1 - read_share) * rest).ravel()
+
+    def _unread_shares(self, axis: int, unread: Sequence[SourceFile]) -> np.ndarray:
+        """Folders tell by their files' sizes. Files of one label each tell nothing of the others."""
+        seen = self.counts.sum(1 - axis)
+        if unread and isinstance(folders := self.labellers[axis], FolderLabeller):
+            seen = np.zeros(len(seen))
+            np.add.at(seen, [max(folders.position_of(file), -1) for file in unread], [one.size + 1 for one in unread])
+        elif not self.is_mixed[axis]:
+            seen = np.append(np.ones(len(seen) - 1), 0)
+        return seen[:-1] / seen.sum()
+
+
 @dataclass(frozen=True)
 class IdBytes:
-    """Of one id: in memory, and in a Parquet file under each compression."""
+    """The size of one id: in memory, and in a Parquet file under each compression."""
 
     raw: float
     lz4: float
@@ -94,26 +83,28 @@ class IdBytes:
 
 @dataclass(frozen=True)
 class Corpus:
-    """Extrapolated from a few files, or stated."""
+    """A corpus's sizes, extrapolated from a few of its files or stated by the user."""
 
     batches: list[list[SourceFile]]
     rows: float | None
     """None if even one file is too long to read for an estimate."""
     documents: float | None
-    """Unique ones. Until that is known, all rows."""
+    """How many rows are unique. Until that is known, all are taken to be."""
     rows_per_second: float
     lengths: np.ndarray
     tokens_per_second: float
-    """Of the document model's tokenizer."""
+    """The rate of the document model's tokenizer."""
     mean_text_bytes: float
     packing: float
     """The share of a text's bytes that zstd leaves."""
     id_bytes: IdBytes
     warnings: list[str]
     bin_shares: np.ndarray
-    """Of all documents. Those that have no label are in no bin."""
+    """Each bin's share of all documents. Those that have no label are in no bin."""
     known_share: float = 0
-    """Of the corpus, whose labels were read."""
+    """The share of the corpus whose labels were read."""
+    counted: np.ndarray | None = None
+    """Each bin's documents that can be drawn, if a run has labelled them."""
 
     @property
     def files(self) -> list[SourceFile]:
@@ -134,6 +125,8 @@ class Corpus:
 
     def eligible(self, study: Study) -> np.ndarray:
         """How many documents of each bin can be drawn."""
+        if self.counted is not None:
+            return self.counted
         labelled = self.reach(study).documents if study.labels.only_sample else self.documents or np.inf
         long_enough = max(int(np.sum(self.lengths >= study.sample.min_tokens)), 1) / len(self.lengths)
         return labelled * long_enough * self.bin_shares.clip(1e-30)  # an uncounted corpus is endless
@@ -143,12 +136,12 @@ class Corpus:
 class Sample:
     documents: int
     lengths: np.ndarray
-    """Of all documents if the sample is drawn, and otherwise of some like them."""
+    """The lengths of all its documents if the sample is drawn, and otherwise of some like them."""
     shards: int
     shard_bins: int
     """Bins summed over shards, which is how many gradient sums are stored."""
     largest_shard: float
-    """Its share of the tokens that are scored."""
+    """That shard's share of the tokens that are scored."""
     drawn: bool
 
 
@@ -164,16 +157,13 @@ def peek_corpus(pipeline: Pipeline) -> Corpus:
     order = sorted(range(len(files)), key=lambda place: abs(place - len(files) // 2))
     whole_files, ids, documents_seen = True, set[str](), set[tuple[str, int]]()
     rows = read_bytes = text_bytes = 0
-    labelling = Labelling(pipeline)
-    labellers = [one for one in map(labelling.labeller, labelling.axes) if isinstance(one, FieldLabeller)]
-    paths = tuple(path for one in labellers for path in (one.field, one.probabilities) if path)
-    layout, unlabelled = SourceBatch(pipeline).layout(paths, tuple(one.confidence for one in labellers)), labellers
-    tally, unread, heads = LabelTally(labelling), set(files), list[Documents]()
+    tally, unread, heads = LabelTally(Labelling(pipeline)), set(files), list[Documents]()
+    by_field = {at: one for at, one in enumerate(tally.labellers) if isinstance(one, FieldLabeller)}
+    paths = tuple(path for one in by_field.values() for path in (one.field, one.probabilities) if path)
+    layout = SourceBatch(pipeline).layout(paths, tuple(one.confidence for one in by_field.values()))
     start = time.perf_counter()
     for file in (by_size[place] for place in order[:_PEEK_FILES]):
         for documents in read_documents(file, layout, policy):
-            labelled = [one for one in labellers if (one.label(documents).positions != NO_LABEL).any()]
-            unlabelled = [one for one in unlabelled if one not in labelled]
             tally.add(documents)
             if rows < _PEEK_IDS:
                 ids.update(own := documents.ids.to_pylist())
@@ -195,6 +185,7 @@ def peek_corpus(pipeline: Pipeline) -> Corpus:
     first = Documents.join(heads)
     texts = Rendering(pipeline).renderer().texts(first.take(np.arange(0, len(first), max(len(first) // 500, 1))))
     lengths, tokens_per_second = _token_counts(pipeline, texts)
+    unlabelled = [one for at, one in by_field.items() if not tally.counts.sum(1 - at)[:-1].any()]
     warnings = [
         f"labels.{one.axis.name}: none of the {rows:,} documents read has a known {one.axis.name} in the field "
         f"{one.field!r}."
@@ -213,15 +204,8 @@ def peek_corpus(pipeline: Pipeline) -> Corpus:
             f"measured has {lengths.max():.0f} tokens, so few or none will be drawn."
         )
     total = unique = rows * size / read_bytes if whole_files else None
-    with suppress(NotBuilt):
-        counted = pipeline.output("dedup_manifest").facts
-        if pipeline.output("source_shards").facts["bytes"] == size:
-            total, unique = counted["rows"], counted["documents"]
-    shares, known = stored_shares(pipeline, size), 1.0
-    if shares is None:
-        known = read_bytes / size if whole_files and tally.labellers else 0
-        shares = tally.shares(known, list(unread))
-    return Corpus(
+    known = read_bytes / size if whole_files and all(tally.labellers) else 0
+    corpus = Corpus(
         batches=list(make_batches(files, settings.files_per_batch).values()),
         rows=total,
         documents=unique,
@@ -232,13 +216,31 @@ def peek_corpus(pipeline: Pipeline) -> Corpus:
         packing=_stored_bytes(first.texts, "zstd") * len(first) / first.texts.nbytes,
         id_bytes=IdBytes(first.ids.nbytes / len(first), *(_stored_bytes(first.ids, one) for one in ("lz4", "zstd"))),
         warnings=warnings,
-        bin_shares=shares,
+        bin_shares=tally.shares(known, list(unread)),
         known_share=known,
     )
+    return _with_stored_counts(pipeline, corpus)
+
+
+def _with_stored_counts(pipeline: Pipeline, corpus: Corpus) -> Corpus:
+    """Takes what a run has counted in the same files in place of the estimates."""
+    study = pipeline.study
+    with suppress(NotBuilt):
+        if pipeline.output("source_shards").facts["bytes"] != corpus.size:
+            return corpus
+        facts = pipeline.output("dedup_manifest").facts
+        corpus = replace(corpus, rows=facts["rows"], documents=facts["documents"])
+        manifest = pipeline.output("corpus_manifest")
+        if manifest.facts["documents"] <= _MOST_COUNTED:
+            counts = count_bins(manifest.table_files("corpus_manifest"), study.taxonomy.size, study.sample.min_tokens)
+            if (labelled := counts.documents.sum()) and counts.eligible.any():
+                scale = corpus.reach(study).documents / labelled if study.labels.only_sample else 1
+                return replace(corpus, bin_shares=counts.documents / labelled, counted=scale * counts.eligible)
+    return corpus
 
 
 def _stored_bytes(column: pa.Array, compression: str) -> float:
-    """Of each value."""
+    """The bytes that a Parquet file takes for each value."""
     options = {"compression": compression, "use_dictionary": False, "write_statistics": False}
     pq.write_table(pa.table([column], ["value"]), file := pa.BufferOutputStream(), **options)
     return pq.read_metadata(pa.BufferReader(file.getvalue())).row_group(0).column(0).total_compressed_size / len(column)

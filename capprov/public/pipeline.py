@@ -1,39 +1,38 @@
 """A study as a notebook and the command line use it. Slow libraries load in the method that needs them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 from pydantic import ValidationError
 
 from capprov import stages
 from capprov.exports.destinations import require_apart_from_inputs
+from capprov.exports.selection import Selection, select_records
+from capprov.files.writing import table_file
 from capprov.graph import pipeline
 from capprov.messages import CapprovError, NotBuilt, suggest
+from capprov.messages.advice import on_this_study
+from capprov.operations.forecasting import Forecast, count_words, forecast_losses
 from capprov.operations.freshness import reading
 from capprov.operations.status import why_missing
-from capprov.public.results import Comparison, Explanation, Forecast, Mixture, Run, Scores, rows_of
-from capprov.schemas.requests import EFFECTS, FORECAST_FITS, FORECAST_LOSSES, WEIGHTS
-from capprov.stages.mixing.by_maps import MapMixer
-from capprov.stages.mixing.by_words import WordMixer
+from capprov.public.results import Comparison, Explanation, Mixture, Run, Scores, rows_of
+from capprov.schemas.requests import ASKED, NEW_SCORES
+from capprov.stages.analysis.comparison import compare_studies, contrast_benchmarks
+from capprov.stages.mixing.mixtures import MapMixer, WordMixer
 from capprov.study.base import KeyMistake
 from capprov.study.loading import StudySource
 from capprov.study.mixing import MixtureSettings
 
-if TYPE_CHECKING:
-    from capprov.exports.selection import Selection
-
 _MOST_ASKED = 1000
 
 
-def open_study(study: StudySource | None = None, root: str | Path | None = None) -> Pipeline:
+def open_study(study: StudySource | None = None, root: str | Path | None = None) -> "Pipeline":
     """Opens a study file, a dict of the same keys, or the built-in example.
 
     `root` is the store. Its default is CAPPROV_ROOT, or else ./.capprov.
@@ -79,8 +78,6 @@ class Pipeline(pipeline.Pipeline):
 
         `training` is `continued`, by the maps of the study's model, or `new`, for which it builds the word counts.
         """
-        from capprov.operations.forecasting import count_words
-
         limits = {"tokens": tokens, "max_repeats": max_repeats, "protect": protect}
         try:
             settings = MixtureSettings.model_validate({"targets": targets, **limits, "by": by, "training": training})
@@ -95,12 +92,10 @@ class Pipeline(pipeline.Pipeline):
         if is_new := settings.training == "new":
             count_words(self)
         with self._needing_results([] if is_new else None):
-            made = (mixer := WordMixer(self) if is_new else MapMixer(self)).mixture(settings)
-        weights, effects = pa.Table.from_pylist(made.weights, WEIGHTS), pa.Table.from_pylist(made.effects, EFFECTS)
-        return Mixture(weights, effects, made.notes, made.choice.general_loss, settings, made, mixer, self)
+            return Mixture(self, WordMixer(self) if is_new else MapMixer(self), settings)
 
     def mixture(self, name: str) -> Mixture:
-        """One that the study names."""
+        """The mixture that the study's `mixtures` section has under this name."""
         if name not in (named := self.study.mixtures):
             hint = suggest(name, named) if named else "It has no `mixtures` section."
             raise CapprovError(f"this study has no mixture {name!r}. {hint}")
@@ -112,26 +107,16 @@ class Pipeline(pipeline.Pipeline):
         Each table is a file, a DataFrame or an Arrow table with a column `run`. The other columns of `mixtures` are
         regions, and those of `runs` are benchmarks.
         """
-        from capprov.operations.forecasting import forecast_losses
-
-        made = forecast_losses(self, mixtures, runs, encoding)
-        tables = pa.Table.from_pylist(made.losses, FORECAST_LOSSES), pa.Table.from_pylist(made.fits, FORECAST_FITS)
-        return Forecast(*tables, made.notes)
+        return forecast_losses(self, mixtures, runs, encoding)
 
     def score(
-        self,
-        files: Any,
-        out: str | Path | None = None,
-        text_field: str | None = None,
-        id_field: str | None = None,
+        self, files: Any, out: str | Path | None = None, text_field: str | None = None, id_field: str | None = None
     ) -> Scores:
         """Scores other documents. With `out`, rows go to that file.
 
         Each file, folder or glob is a data set. So is a list of texts, chats or dicts, a DataFrame or a Dataset.
         """
-        from capprov.files.writing import table_file
         from capprov.operations.new_documents import data_sets_of, score_data_sets
-        from capprov.schemas.requests import NEW_SCORES
 
         data_sets = data_sets_of(self, files, text_field)
         with self._needing_results():
@@ -161,7 +146,6 @@ class Pipeline(pipeline.Pipeline):
         which comes sooner.
         """
         from capprov.operations.given_queries import example_rows
-        from capprov.schemas.requests import ASKED
 
         if not (isinstance(top, Integral) and 1 <= top <= _MOST_ASKED):
             raise CapprovError(f"top: give a whole number from 1 to {_MOST_ASKED:,}. `select` ranks all documents.")
@@ -180,8 +164,6 @@ class Pipeline(pipeline.Pipeline):
 
         `keep` or `drop` is a count, or a share such as "5%".
         """
-        from capprov.exports.selection import select_records
-
         with self._needing_results():
             return select_records(self, target, keep, drop, Path(out).expanduser())
 
@@ -192,10 +174,8 @@ class Pipeline(pipeline.Pipeline):
         with self._needing_results():
             return Explanation(explain_document(self, str(doc_id), benchmark), self)
 
-    def compare(self, other: Pipeline | StudySource) -> Comparison:
+    def compare(self, other: "Pipeline | StudySource") -> Comparison:
         """What moved from this study to another of the same sample. A study file is opened on this one's store."""
-        from capprov.stages.analysis.comparison import compare_studies
-
         other = open_study(other, self.store.files.url) if isinstance(other, str | Path | Mapping) else other
         with reading(self), reading(other):
             for side in (self, other):
@@ -206,27 +186,20 @@ class Pipeline(pipeline.Pipeline):
 
     def contrasts(self, draws: int = 10_000, seed: int = 0) -> dict[str, Any]:
         """How its benchmarks' maps differ from each other, as `capprov compare STUDY --json` prints it."""
-        from capprov.stages.analysis.comparison import contrast_benchmarks
-
         with self._needing_results():
             self.table_files("bin_matrices")
             return contrast_benchmarks(self, draws, seed)
 
     def plan(self, hours: float | None = None, tflops: float | None = None, h100: bool = False) -> dict[str, Any]:
         """A table of `stages`, and `notes`. With `hours`, also the `docs_per_bin` that fits and its `reliability`."""
-        from capprov.planning.budget import fit_budget
-        from capprov.planning.costs import plan_study
+        from capprov.planning.costs import fit_budget, plan_study
 
         with reading(self, []):  # a plan gives no result
             plan = plan_study(self, tflops, None, h100)
-            budget = None if hours is None else fit_budget(self, plan, hours)
-        found = {
-            "stages": pa.Table.from_pylist([asdict(cost) for cost in (*plan.stages, plan.total)]),
-            "notes": plan.notes,
-        }
-        if budget is None:
-            return found
-        return found | asdict(budget) | {"reliability": pa.Table.from_pylist(budget.reliability)}
+            budget = {} if hours is None else asdict(fit_budget(self, plan, hours))
+        stages = pa.Table.from_pylist([asdict(cost) for cost in (*plan.stages, plan.total)])
+        reliability = {"reliability": pa.Table.from_pylist(budget["reliability"])} if budget else {}
+        return {"stages": stages, "notes": plan.notes} | budget | reliability
 
     @contextmanager
     def _needing_results(self, stages: list[str] | None = None) -> Iterator[None]:
@@ -234,7 +207,6 @@ class Pipeline(pipeline.Pipeline):
             try:
                 yield
             except NotBuilt as error:
-                raise CapprovError(
-                    f"the study {self.study.name!r} has no {error.stage} for its current settings in "
-                    f"{self.store.root}.{why_missing(self, error.stage)} `capprov run` builds it."
-                ) from None
+                lack = f"the study {self.study.name!r} has no {error.stage} for its current settings"
+                advice = on_this_study("`capprov run` builds it.", self.file, self.store.files.url)
+                raise CapprovError(f"{lack} in {self.store.root}.{why_missing(self, error.stage)} {advice}") from None

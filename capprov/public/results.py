@@ -9,14 +9,15 @@ from typing import Any
 import pyarrow as pa
 
 from capprov.exports.destinations import require_apart_from_inputs
+from capprov.exports.mixtures import MixtureExport
 from capprov.files.writing import write_text
 from capprov.graph.graph import Built
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, suggest
 from capprov.operations.freshness import reading
 from capprov.schemas import Row
-from capprov.schemas.requests import PASSAGE_PARTS, QUERY_SCORES, TOKEN_PARTS
-from capprov.stages.mixing.mixer import Mixer, MixtureRows
+from capprov.schemas.requests import EFFECTS, PASSAGE_PARTS, QUERY_SCORES, TOKEN_PARTS, WEIGHTS
+from capprov.stages.mixing.mixtures import Mixer
 from capprov.stages.report import Report
 from capprov.study.mixing import MixtureSettings
 from capprov.study.taxonomy import Taxonomy
@@ -35,17 +36,14 @@ class Run(list[Built]):
         return f'<pre style="white-space: pre-wrap">{escape(repr(self))}</pre>'
 
 
-@dataclass(frozen=True)
 class Mixture:
-    weights: pa.Table
-    effects: pa.Table
-    notes: list[str]
-    general_loss: float | None
-    """For a new model: how much the forecast loss on the corpus as a whole rises, in nats a word."""
-    settings: MixtureSettings = field(repr=False)
-    _made: MixtureRows = field(repr=False)
-    _mixer: Mixer = field(repr=False)
-    _pipeline: Pipeline = field(repr=False)
+    """`general_loss` is for a new model: how much the forecast loss on the whole corpus rises, in nats a word."""
+
+    def __init__(self, pipeline: Pipeline, mixer: Mixer, settings: MixtureSettings) -> None:
+        self._pipeline, self._mixer, self._made = pipeline, mixer, mixer.mixture(settings)
+        self.settings, self.notes, self.general_loss = settings, self._made.notes, self._made.choice.general_loss
+        self.weights = pa.Table.from_pylist(self._made.weights, WEIGHTS)
+        self.effects = pa.Table.from_pylist(self._made.effects, EFFECTS)
 
     def export(
         self,
@@ -58,12 +56,9 @@ class Mixture:
 
         With `documents`, a new folder, it writes the training data there. The default `sequence_length` is 4,096.
         """
-        from capprov.exports.mixtures import MixtureExport
-
         folder, file = (Path(path).expanduser() if path else None for path in (documents, out))
         with reading(self._pipeline, []):  # `mix` has already said whether the inputs have changed
-            export = MixtureExport(self._pipeline, self._mixer, self.settings, self._made, format, sequence_length)
-            return export.text(folder, file)
+            return MixtureExport(self._pipeline, self._mixer, self._made, format, sequence_length).text(folder, file)
 
     def _repr_html_(self) -> str:
         return "".join(f"<p>{escape(note)}</p>" for note in self.notes) + str(self.weights.to_pandas()._repr_html_())
@@ -72,14 +67,6 @@ class Mixture:
         from capprov.report.mixtures import mixture_chart
 
         return mixture_chart(self._pipeline.study.taxonomy, self.weights.to_pylist())
-
-
-@dataclass(frozen=True)
-class Forecast:
-    losses: pa.Table
-    fits: pa.Table
-    """For each benchmark that the runs have: how well a run that is left out is predicted."""
-    notes: list[str]
 
 
 @dataclass(frozen=True)

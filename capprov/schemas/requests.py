@@ -32,7 +32,7 @@ ASKED = table(
 )
 SELECTED = table(
     DOC_ID,
-    text("reason", "Why its record went: `top`, `not_top`, `copy` or another that the manual lists."),
+    text("reason", "Why it went: `top`, `not_top`, `copy`, `packed`, `same_id`, `unscored` or `test_item`."),
     count("place", "Its text's rank for the target, from 1."),
     real("score", "What it was ranked by."),
     *BIN,
@@ -105,9 +105,7 @@ _RUN = text("run", "The mixture's name in the user's table.")
 FORECAST_LOSSES = table(
     _RUN,
     BENCHMARK,
-    real(
-        "loss", "The forecast: in the units of the user's runs if they have this benchmark, and otherwise only a rank."
-    ),
+    real("loss", "The forecast. It is in the units of the user's runs if they have it, and otherwise only ranks."),
     real("measured", "The user's own result for this run."),
 )
 FORECAST_FITS = table(

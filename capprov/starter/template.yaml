@@ -1,6 +1,4 @@
-# A capprov study. Relative paths start at this file, and "${VAR}" expands. docs/study.md lists every key.
-#   capprov plan FILE    checks it, and prints time, downloads and disk
-#   capprov run FILE     runs it
+# A capprov study. Relative paths start here, and "${VAR}" expands. `capprov reference` describes every key.
 {% set notes = {
   "file_share": "a first look at this share of each folder's files; remove it to read them all",
   "encoding": "of the files that are not Unicode; a benchmark takes this key too",
@@ -64,8 +62,8 @@ benchmarks:
   {{ name | quoted }}: {kind: {{ benchmark.kind }}{% if benchmark.path %}, path: {{ benchmark.path | quoted }}{% endif %}{% if benchmark.behaviour %}, behaviour: {{ benchmark.behaviour }}{% endif %}}
 {% endfor %}
 
-# To have a training mixture in the report and the UI; `capprov mix` makes one without this:
-# mixtures: {first: {targets: [{{ benchmarks | first | quoted }}], tokens: 1M}}
+# To have a training mixture in the report and the UI; the command mix makes one without this:
+# mixtures: {first: {targets: [{{ benchmarks | first | quoted }}], tokens: {{ budget ~ "}}" }}
 
 # To test the map by forgetting each benchmark's two leading topics:
 # unlearning: {top_topics: 2, trainer: {learning_rate: 1.0e-4, max_steps: 100, max_tokens: 128}}

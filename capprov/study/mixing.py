@@ -48,7 +48,7 @@ class MixtureSettings(Settings):
     by: Level = "bin"
     """What gets a weight of its own."""
     training: Literal["new", "continued"] | None = None
-    """Of a `new` model, which goes by word counts, or `continued`, by the maps. Default: the latter if it can."""
+    """`new` mixes for a new model, by word counts, and `continued` by the maps. Default: the latter, given a model."""
 
     @property
     def shares(self) -> dict[str, float]:
@@ -69,6 +69,5 @@ class MixtureSettings(Settings):
         for key, names in (("targets", self.targets), ("protect", self.protect)):
             for name in names:
                 if name not in query_sets:
-                    raise KeyMistake(
-                        f"no benchmark or probe is called {name!r}. {suggest(name, query_sets)}", *place, key
-                    )
+                    message = f"no benchmark or probe is called {name!r}. {suggest(name, query_sets)}"
+                    raise KeyMistake(message, *place, key)

@@ -13,17 +13,13 @@ StudyArgument = Annotated[
 ]
 RootOption = Annotated[
     str | None,
-    typer.Option(
-        "--root",
-        metavar="DIR",
-        envvar="CAPPROV_ROOT",
-        help="The store and the local Dagster instance: a folder or an s3:// URL. Default: ./.capprov",
-    ),
+    typer.Option(metavar="DIR", envvar="CAPPROV_ROOT", help="The store: a folder or an s3:// URL. Default: ./.capprov"),
 ]
 EncodingOption = Annotated[
     str | None,
-    typer.Option(parser=codec_name, metavar="NAME", help="Of the files that are not Unicode, such as cp1251 or gbk."),
+    typer.Option(parser=codec_name, metavar="NAME", help="For files that are not Unicode, such as cp1251 or gbk."),
 ]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def is_study_file(path: str) -> bool:

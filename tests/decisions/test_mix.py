@@ -102,7 +102,7 @@ def test_protecting_a_benchmark_lifts_its_effect_to_zero_at_a_cost(study):
 
 def test_a_map_of_noise_gives_the_natural_mixture_and_says_so(tmp_path, tiny_model):
     noise = open_study(write_study(tmp_path, tiny_model, analysis={"draws": 100}), tmp_path / "store")
-    with pytest.raises(CapprovError, match="`capprov run` builds it"):
+    with pytest.raises(CapprovError, match=r"`capprov run .*study\.yaml --root .*store` builds it"):
         noise.mix("alpha", 100)
     for asset in ("bin_matrices", "corpus_statistics"):
         noise.run(asset)

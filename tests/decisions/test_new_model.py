@@ -134,6 +134,6 @@ def test_init_without_a_model_leads_to_a_mixture(study, tmp_path):
     chats = [row | {"messages": [{"role": "assistant", "content": row.pop("text")}]} for row in labelled()]
     given = ["--corpus", str(write_jsonl(tmp_path / "chats.jsonl", chats))]
     given += ["--benchmark", str(study.file.with_name("beta.jsonl"))]
-    assert "then capprov mix" in CliRunner().invoke(app, ["init", str(tmp_path), *given]).stderr
+    assert "capprov mix" in CliRunner().invoke(app, ["init", str(tmp_path), *given]).stderr
     made = open_study(tmp_path / "study.yaml", tmp_path / "store").mix("beta", 1000, by="topic")
     assert column(made, "weight").idxmax() == "gardens"

@@ -147,7 +147,7 @@ def test_a_bin_that_changed_is_found():
 
 def test_two_models_on_one_sample_are_compared(study, tmp_path):
     other = planted_study(tmp_path, save_tiny_model(tmp_path / "model", seed=1), study.store.root)
-    with pytest.raises(CapprovError, match="`capprov run` builds it"):
+    with pytest.raises(CapprovError, match=f"`capprov run {other.file} --root .*` builds it"):
         study.compare(other)
     other.run("bin_matrices")
     forth, back = study.compare(other), other.compare(study)
