@@ -1,26 +1,26 @@
 # Dolma3's two families with topics, OLMo-3-7B and the paper's benchmarks, to plan with no network:
 #
 #   capprov plan studies/paper-final.yaml --sizes studies/sizes/dolma3.yaml --h100
-corpus:
+corpus:  # of the files that corpus.paths matches, before any file_share
   files: 63551
   bytes: 3.66e12
   rows: 3.23e9
-  documents: 1.26e9  # as the paper counts them
+  documents: 1.26e9  # unique ones, as the paper counts them; by default all rows
   # Assumed, since no Dolma3 file was at hand:
-  mean_tokens: 1600
+  mean_tokens: 1600  # lengths are taken to be log-normal, at 4 bytes a token
   median_tokens: 700
-  id_bytes: 47  # <urn:uuid:...>
-  bin_spread: 1.5  # fills bins about as WebOrganizer's shares of Common Crawl do
-model:
+  id_bytes: 47  # the length of an id such as <urn:uuid:...>; by default 32
+  bin_spread: 1.5  # the standard deviation of ln(bin size), about as in WebOrganizer's Common Crawl; by default 0
+model:  # as in the document model's config.json
   {model_type: olmo3, vocab_size: 100278, hidden_size: 4096, intermediate_size: 11008, num_hidden_layers: 32,
    num_attention_heads: 32}
-benchmarks:  # token counts are by SmolLM2's tokenizer
+benchmarks:  # by name or by kind; token counts are by SmolLM2's tokenizer
   socialiqa: {items: 33410, question_tokens: 25, answer_tokens: 4}  # its training split
   mmlu_social_sciences: {items: 3077, question_tokens: 22, answer_tokens: 11}
   mmlu_stem: {items: 3018, question_tokens: 35, answer_tokens: 7}
   mmlu_moral: {items: 1652, question_tokens: 52, answer_tokens: 6}
   arc_challenge: {items: 1172, question_tokens: 25, answer_tokens: 7}
-  gsm8k: {items: 1319, question_tokens: 64, answer_tokens: 2, sampled: true}
+  gsm8k: {items: 1319, question_tokens: 64, answer_tokens: 2, sampled: true}  # evaluated by sampling solutions
   bbh: {items: 250, question_tokens: 28, answer_tokens: 9}  # one task
   # The rest are rough. Each probe counts as its whole benchmark, whatever subsets it keeps.
   bbq: {items: 60000, question_tokens: 50, answer_tokens: 3}
