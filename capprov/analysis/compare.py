@@ -8,8 +8,9 @@ import numpy as np
 
 from capprov.analysis import contrasts
 from capprov.analysis.bin_files import read_bin_files
-from capprov.analysis.maps import FEWEST_BINS, Bins, Row
+from capprov.analysis.maps import FEWEST_BINS, Bins
 from capprov.messages import CapprovError
+from capprov.schemas import Row
 
 _MOST_DRAWS, _MOST_DRAWN_BINS = 1_000_000, 600_000_000
 

@@ -9,8 +9,9 @@ import numpy as np
 from scipy import stats
 
 from capprov.analysis.intervals import trusted_share
-from capprov.analysis.maps import Array, Row, nullable, pearson
+from capprov.analysis.maps import Array, nullable, pearson
 from capprov.analysis.noise import SOURCES, Evidence, NoisyMap
+from capprov.schemas import Row
 
 RELIABLE, MOSTLY_NOISE = 0.8, 0.5
 STRICT = 0.01
