@@ -4,7 +4,6 @@ Signs count as words, since they are much of what sets mathematics and code apar
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
@@ -13,17 +12,17 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from scipy import sparse
 
-from capprov.corpus.enrichment import Batch, rows_by_file
+from capprov.corpus.documents import Documents
 from capprov.corpus.rendering import Renderer
-from capprov.corpus.writing import TableWriter, streamed
+from capprov.corpus.writing import TableWriter, pieces_of
 from capprov.files.words import SIGN, terms_of, words_of
-from capprov.messages import Advance
+from capprov.schemas.corpus import CORPUS_MANIFEST
 from capprov.study.draws import priorities
 
 CENSUS_TOKENS = 200_000_000
 """In all bins together. A stored word takes at most four bytes."""
 _LONGEST_TEXT = 200_000  # in characters
-_PIECE_DOCUMENTS, _TALLIED_DOCUMENTS = 64, 2048
+PIECE_DOCUMENTS, _TALLIED_DOCUMENTS = 64, 2048
 _SAMPLED_WORDS = 20_000
 _ADDED_COUNT, _SOFT_CAP = 5, 10
 _WORDS = pa.schema({"bin_id": pa.int32(), "text_hash": pa.uint64(), "words": pa.list_(pa.uint32())})
@@ -41,46 +40,38 @@ def census_shares(tokens: NDArray, most: int = CENSUS_TOKENS) -> NDArray:
 
 
 def chosen_documents(manifest: Path, seed: int, shares: NDArray) -> pa.Table:
-    """Of a file of `corpus_manifest`. Those first in priority are the ones whose texts a scan keeps."""
-    with streamed(manifest) as file:
-        pieces = [file.schema_arrow.empty_table()]
-        for piece in file.iter_batches(2**18):
-            piece = piece.filter(piece["bin_id"].is_valid())
-            lots = priorities(piece["doc_id"], str(seed)) / 2**64
-            pieces.append(pa.table(piece.filter(lots <= shares[piece["bin_id"].to_numpy() - 1])))
-    return pa.concat_tables(pieces)
+    """Each bin's share of a file of `corpus_manifest`: those first in priority, since a scan keeps their texts."""
+    pieces = []
+    for piece in (piece.filter(piece["bin_id"].is_valid()) for piece in pieces_of(manifest)):
+        places = priorities(piece["doc_id"], str(seed)) / 2**64
+        pieces.append(piece.filter(places <= shares[piece["bin_id"].to_numpy() - 1]))
+    return pa.Table.from_batches(pieces, CORPUS_MANIFEST)
 
 
-def write_words(batch: Batch, chosen: pa.Table, renderer: Renderer, out: Path, advance: Advance) -> NDArray:
-    """Keeps each document's words in order, so that a later benchmark's items can be found. Gives their numbers."""
+def write_words(chosen: pa.Table, chunks: Iterable[Documents], renderer: Renderer, out: Path) -> int:
+    """Keeps each document's words in order, so that a later benchmark's items can be found. Gives their number."""
     positions = {doc_id: at for at, doc_id in enumerate(chosen["doc_id"].to_pylist())}
-    labels, counts = chosen.select(["bin_id", "text_hash"]).combine_chunks(), np.zeros(len(chosen), np.int64)
+    labels, total = chosen.select(["bin_id", "text_hash"]).combine_chunks(), 0
     with TableWriter(out, _WORDS, "lz4") as writer:
-        for found in batch.reread(batch.files, rows_by_file(chosen.to_batches())):
+        for found in chunks:
             texts = zip(found.ids.to_pylist(), renderer.for_labels(found).texts.to_pylist(), strict=True)
             wanted = [(positions[doc_id], text[:_LONGEST_TEXT]) for doc_id, text in texts if doc_id in positions]
-            for start in range(0, len(wanted), _PIECE_DOCUMENTS):
-                rows, own = map(list, zip(*wanted[start : start + _PIECE_DOCUMENTS], strict=True))
-                words, columns = words_of(own, with_signs=True), labels.take(rows).to_pydict()
-                writer.write(
-                    columns | {"words": pa.ListArray.from_arrays(words.offsets.astype(np.int32), words.hashes)}
-                )
-                counts[rows] = np.diff(words.offsets)
-                advance(len(rows))
-    return counts
+            for start in range(0, len(wanted), PIECE_DOCUMENTS):
+                rows, own = map(list, zip(*wanted[start : start + PIECE_DOCUMENTS], strict=True))
+                words = words_of(own, with_signs=True)
+                lists = pa.ListArray.from_arrays(words.offsets.astype(np.int32), words.hashes)
+                writer.write(labels.take(rows).to_pydict() | {"words": lists})
+                total += len(words.hashes)
+    return total
 
 
-@dataclass(frozen=True)
-class Tally:
-    counts: sparse.csr_array  # [bins, terms]
-    words: NDArray  # [bins], of any kind
-    left_out: int
-    """Documents that hold a test item."""
-    left_out_words: NDArray  # [bins]
+def tally(
+    files: Iterable[Path], terms: NDArray, bins: int, holds_item: Callable[[NDArray], object]
+) -> tuple[dict[str, NDArray], int]:
+    """Counts the sorted `terms` in the files of `write_words`, leaving out the documents that hold a test item.
 
-
-def tally(files: Iterable[Path], terms: NDArray, bins: int, holds_item: Callable[[NDArray], object]) -> Tally:
-    """Counts the sorted `terms` in the files that `write_words` wrote. A text counts once."""
+    Gives the parts of a sparse [bins, terms] with each bin's `words` and `left_out_words`, and how many were left out.
+    """
     counts, left_out = sparse.csr_array((bins, len(terms)), dtype=np.int64), 0
     documents, (totals, left_out_words) = _distinct_documents(files), np.zeros((2, bins), np.int64)
     while piece := list(islice(documents, _TALLIED_DOCUMENTS)):
@@ -96,7 +87,8 @@ def tally(files: Iterable[Path], terms: NDArray, bins: int, holds_item: Callable
             totals[row] += len(words)
         cells = np.concatenate(places, axis=1)
         counts += sparse.csr_array((np.ones(cells.shape[1], np.int64), tuple(cells)), counts.shape)
-    return Tally(counts, totals, left_out, left_out_words)
+    parts = {"data": counts.data, "indices": counts.indices, "indptr": counts.indptr}
+    return parts | {"words": totals, "left_out_words": left_out_words}, left_out
 
 
 def common_terms(files: Iterable[Path], words: int) -> NDArray:
@@ -110,17 +102,15 @@ def common_terms(files: Iterable[Path], words: int) -> NDArray:
 
 
 def _distinct_documents(files: Iterable[Path]) -> Iterator[tuple[int, NDArray]]:
-    """Each one's position among the bins, and its words."""
+    """Yields the position of each distinct text's bin, and the text's words."""
     seen = set[int]()
-    for path in files:
-        with streamed(path) as file:
-            for piece in file.iter_batches(_PIECE_DOCUMENTS):
-                words, offsets = piece["words"].values.to_numpy(), piece["words"].offsets.to_pylist()
-                keys = zip(piece["bin_id"].to_pylist(), piece["text_hash"].to_pylist(), strict=True)
-                for at, (bin_id, text_hash) in enumerate(keys):
-                    if text_hash not in seen:
-                        seen.add(text_hash)
-                        yield bin_id - 1, words[offsets[at] : offsets[at + 1]]
+    for piece in (piece for path in files for piece in pieces_of(path, rows=PIECE_DOCUMENTS)):
+        words, offsets = piece["words"].values.to_numpy(), piece["words"].offsets.to_pylist()
+        keys = zip(piece["bin_id"].to_pylist(), piece["text_hash"].to_pylist(), strict=True)
+        for at, (bin_id, text_hash) in enumerate(keys):
+            if text_hash not in seen:
+                seen.add(text_hash)
+                yield bin_id - 1, words[offsets[at] : offsets[at + 1]]
 
 
 def target_terms(texts: Sequence[str]) -> tuple[NDArray, NDArray]:

@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +12,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from capprov.corpus.writing import TableWriter, streamed
-from capprov.files.database import connect, parquet_paths
+from capprov.corpus.writing import TableWriter, pieces_of, write_query
 from capprov.messages import Advance
 from capprov.schemas.corpus import DEDUP_MANIFEST
 
 _ROW_BITS = 40
 """A row's position is its scan's number shifted by this, plus its row in that scan."""
-_PIECE_ROWS = 2**17
-
+FALSE_POSITIVE_RATE = 0.001
+HASHES = 10
 _BUCKET = pa.schema({"doc_id": pa.string(), "text_hash": pa.uint64(), "scan_row": pa.int64()})
 _FIRSTS = pa.schema({"position": pa.int64(), "copies": pa.int64(), "text_conflict": pa.bool_()})
 _FIRST_COPIES = f"""
@@ -36,9 +34,9 @@ ORDER BY position
 
 def split_ids(scan: Path, buckets: Sequence[Path], advance: Advance) -> None:
     """Writes each row of a scan to one of the files, so that all copies of an id go to the same bucket."""
-    with streamed(scan) as file, ExitStack() as stack:
+    with ExitStack() as stack:
         writers, start = [stack.enter_context(TableWriter(path, _BUCKET)) for path in buckets], 0
-        for piece in file.iter_batches(_PIECE_ROWS, columns=["doc_id", "text_hash"], use_threads=False):
+        for piece in pieces_of(scan, ["doc_id", "text_hash"]):
             # Not DuckDB's hash, which may change between the versions that split two batches.
             ids = piece["doc_id"].cast(pa.binary()).to_pylist()
             chosen = np.fromiter(map(xxhash.xxh3_64_intdigest, ids), np.uint64, len(ids)) % np.uint64(len(writers))
@@ -51,10 +49,7 @@ def split_ids(scan: Path, buckets: Sequence[Path], advance: Advance) -> None:
 
 def find_first_copies(bucket: Sequence[Path], out: Path) -> int:
     """`bucket` has one file for each scan, in the order of the corpus. Returns how many ids it holds."""
-    with connect(spill=out.parent) as db, TableWriter(out, _FIRSTS) as writer:
-        for piece in db.sql(_FIRST_COPIES, params={"files": parquet_paths(bucket)}).to_arrow_reader(_PIECE_ROWS):
-            writer.write(piece)
-    return writer.rows
+    return write_query(_FIRST_COPIES, bucket, out, _FIRSTS)
 
 
 class FirstCopyCursor:
@@ -77,16 +72,17 @@ class FirstCopyCursor:
 
 
 def write_manifest(
-    scan: Path, number: int, firsts: Sequence[FirstCopyCursor], new: np.ndarray | None, out: Path, advance: Advance
-) -> tuple[str, dict[str, int]]:
+    scan: Path, number: int, firsts: Sequence[FirstCopyCursor], bloom: Sequence[Path], out: Path
+) -> tuple[str, Counter[str]]:
     """Writes the first copies in the corpus's `number`th scan. Returns a digest of which rows they are, and counts.
 
-    `new` says of each row whether a Bloom filter let it pass.
+    `bloom` has the answers of each slice of a Bloom filter, if there is one. A row passes if any slice took it for new.
     """
     origin, row, digest = number << _ROW_BITS, 0, hashlib.sha256()
     counts = Counter(documents=0, repeated_ids=0, text_conflicts=0)
-    with streamed(scan) as file, TableWriter(out, DEDUP_MANIFEST, "lz4") as writer:
-        for piece in file.iter_batches(_PIECE_ROWS, use_threads=False):
+    new = np.unpackbits(np.bitwise_or.reduce([np.fromfile(path, np.uint8) for path in bloom])) > 0 if bloom else None
+    with TableWriter(out, DEDUP_MANIFEST, "lz4") as writer:
+        for piece in pieces_of(scan):
             start, size = origin + row, len(piece)
             found = pa.concat_tables(rows for cursor in firsts for rows in cursor.between(start, start + size))
             places, copies, conflicts = found["position"].to_numpy() - start, np.zeros(size, int), np.zeros(size, bool)
@@ -95,19 +91,14 @@ def write_manifest(
             if new is not None:
                 counts["lost_to_bloom"] += int((keep & ~new[row : row + size]).sum())
                 keep &= new[row : row + size]
-            columns = dict(zip(piece.schema.names, piece.filter(keep).columns, strict=True))
-            writer.write({**columns, "copies": copies[keep], "text_conflict": conflicts[keep]})
+            piece = piece.append_column("copies", pa.array(copies))
+            writer.write(piece.append_column("text_conflict", pa.array(conflicts)).filter(keep))
             digest.update(keep.tobytes())
             counts["documents"] += int(keep.sum())
             counts["repeated_ids"] += int((copies[keep] > 1).sum())
             counts["text_conflicts"] += int(conflicts[keep].sum())
             row += size
-            advance(size)
-    return digest.hexdigest(), dict(counts)
-
-
-FALSE_POSITIVE_RATE = 0.001
-HASHES = 10
+    return digest.hexdigest(), counts
 
 
 def filter_bytes(capacity: float) -> int:
@@ -140,16 +131,7 @@ class BloomFilter:
         new[asked[first_askers] // HASHES] = True
         return new
 
-    def add_scan(self, scan: Path, out: Path, advance: Advance) -> None:
+    def add_scan(self, scan: Path, out: Path) -> None:
         """Writes one bit for each row: whether it seemed new."""
-        answers = [np.zeros(0, bool)]
-        with streamed(scan) as file:
-            for piece in file.iter_batches(2**17, columns=["doc_id"], use_threads=False):
-                answers.append(self.add(piece["doc_id"].to_pylist()))
-                advance(len(piece))
-        out.write_bytes(np.packbits(np.concatenate(answers)).tobytes())
-
-
-def new_in_any(answers: Sequence[Path]) -> np.ndarray:
-    """Of each row of a scan, from what `add_scan` wrote for each slice."""
-    return np.unpackbits(reduce(np.bitwise_or, (np.fromfile(path, np.uint8) for path in answers))).view(bool)
+        answers = [self.add(piece["doc_id"].to_pylist()) for piece in pieces_of(scan, ["doc_id"])]
+        out.write_bytes(np.packbits(np.concatenate([np.zeros(0, bool), *answers])).tobytes())

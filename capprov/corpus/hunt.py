@@ -6,24 +6,24 @@ no document that labelling everything would draw stays without its labels.
 
 import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from capprov.corpus.documents import Documents
-from capprov.corpus.enrichment import Batch, Enricher, label_columns, rows_by_file
+from capprov.corpus.enrichment import Enricher, label_columns
 from capprov.corpus.labels import NO_LABEL, Labels, ModelLabeller
 from capprov.corpus.reserve import within
-from capprov.corpus.sampling import Quotas, split_by
-from capprov.corpus.sources import SourceFile
-from capprov.corpus.writing import TableWriter, streamed
+from capprov.corpus.sampling import Quotas
+from capprov.corpus.writing import TableWriter
 from capprov.messages import Advance
+from capprov.schemas import read_columns
 from capprov.schemas.corpus import ENRICHED_SIDECARS, LABEL_SLICES
 from capprov.study.corpus import AxisName
 from capprov.study.draws import priorities
@@ -31,18 +31,17 @@ from capprov.study.taxonomy import Taxonomy
 
 MAX_DOCS = 20_000_000
 SLICE_DOCS = 2**20
-_HELD_BYTES = 2**28
-_TEXT_COLUMNS = [("url", pa.string()), ("text", pa.large_string())]
-CANDIDATES = pa.schema([*ENRICHED_SIDECARS, ("priority", pa.uint64()), *_TEXT_COLUMNS])
+_LEAST_STEP, _MOST_STEP, _STEP_BYTES = 32, 8192, 2**26
+_CANDIDATES = pa.schema([*ENRICHED_SIDECARS, ("priority", pa.uint64()), ("url", pa.string()), ("text", "large_string")])
 
 
 @dataclass(frozen=True)
 class Reach:
-    """How far the hunt for rare bins may go."""
+    """How far the search for documents of rare bins may go."""
 
     documents: int
     share: float
-    """Of the range of priorities, in which about that many documents lie."""
+    """The share of the range of priorities in which about that many documents lie."""
 
 
 def reach(max_docs: int | None, reserve_share: float, documents: int) -> Reach:
@@ -54,59 +53,31 @@ def reach(max_docs: int | None, reserve_share: float, documents: int) -> Reach:
 
 
 def slice_count(documents: int) -> int:
-    """Equal ranges of priority. A power of two, so that more files seldom move their edges."""
+    """Slices are equal ranges of priority. Their number is a power of two, so more files seldom move their edges."""
     return 1 << ((documents - 1) // SLICE_DOCS).bit_length()
 
 
-def slice_of(file_name: str) -> int:
-    return int(file_name.partition(".")[0])
+def slice_numbers(order: np.ndarray, slices: int) -> np.ndarray:
+    """The slice in which each priority lies."""
+    return (order >> np.uint64(32)) * np.uint64(slices) >> np.uint64(32)
 
 
-def first_rows(first_copies: Path, seed: int, share: float) -> dict[str, np.ndarray]:
-    with streamed(first_copies) as manifest:
-        pieces = manifest.iter_batches(2**18, columns=["doc_id", "source_file", "source_row"])
-        return rows_by_file(piece.filter(within(priorities(piece["doc_id"], str(seed)), share)) for piece in pieces)
+def candidates(
+    chunks: Iterable[Documents], enricher: Enricher, seed: int, share: float, url_paths: Sequence[str] | None
+) -> Iterator[pa.Table]:
+    """Measures the documents in the first `share` of the priorities, and reads the labels that need no model.
 
-
-@dataclass(frozen=True)
-class CandidateWriter:
-    enricher: Enricher
-    seed: int
-    slices: int
-    url_paths: Sequence[str]
-    with_texts: bool
-    """Whether a model is to label them."""
-
-    def write(self, batch: Batch, rows: dict[str, np.ndarray], share: float, out: Path, advance: Advance) -> None:
-        """Writes `<slice>.<n>.parquet`, so that a slice reads only its own."""
-        held: list[pa.RecordBatch] = []
-        flushes = 0
-        for read in batch.reread(batch.files, rows):  # a packed row also brings documents of a later priority
-            order = priorities(read.ids, str(self.seed))
-            documents = read.take(kept := np.flatnonzero(within(order, share)))
-            columns = self.enricher.measure(documents) | self.enricher.label(documents)
-            columns["priority"] = order[kept]
-            if self.with_texts:
-                texts = self.enricher.renderer.for_labels(documents).texts
-                columns |= {"url": documents.urls(self.url_paths), "text": texts}
-            else:
-                columns |= {name: pa.nulls(len(documents), kind) for name, kind in _TEXT_COLUMNS}
-            held.append(pa.record_batch([columns[name] for name in CANDIDATES.names], schema=CANDIDATES))
-            advance(len(documents))
-            if sum(piece.nbytes for piece in held) >= _HELD_BYTES:
-                self._flush(held, out, flushes)
-                held, flushes = [], flushes + 1
-        if held:
-            self._flush(held, out, flushes)
-
-    def _flush(self, held: list[pa.RecordBatch], out: Path, number: int) -> None:
-        table = pa.Table.from_batches(held)
-        numbers = (table["priority"].to_numpy() >> np.uint64(32)) * np.uint64(self.slices) >> np.uint64(32)
-        for own, rows in split_by(table, numbers):
-            pq.write_table(rows, out / f"{own}.{number}.parquet", compression="zstd", write_statistics=False)
-
-
-_LEAST_STEP, _MOST_STEP, _STEP_BYTES = 32, 8192, 2**26
+    Their texts and URLs are kept for a model, unless `url_paths` is None.
+    """
+    for read in chunks:  # a packed row also brings documents of a later priority
+        order = priorities(read.ids, str(seed))
+        documents = read.take(kept := np.flatnonzero(within(order, share)))
+        columns = enricher.measure(documents) | enricher.label(documents) | {"priority": order[kept]}
+        if url_paths is None:
+            columns |= dict.fromkeys(("url", "text"), [None] * len(documents))
+        else:
+            columns |= {"url": documents.urls(url_paths), "text": enricher.renderer.for_labels(documents).texts}
+        yield pa.table(columns, schema=_CANDIDATES)
 
 
 def rounds(slices: int) -> Iterator[range]:
@@ -122,39 +93,32 @@ def first_axis(by_model: Sequence[AxisName]) -> AxisName:
     return "format" if list(by_model) == ["topic"] else "topic"
 
 
-class _Slice:
-    """Candidates in priority order. Their texts wait on disk."""
+def _steps(files: Sequence[Path], spool: IO[bytes], before: int, cap: int) -> Iterator[tuple[pa.Table, list[str]]]:
+    """Yields a slice's candidates in priority order, with their texts, which wait on disk in `spool`.
 
-    def __init__(self, files: Sequence[Path], spool: IO[bytes]) -> None:
-        self._spool, tables, sizes = spool, [CANDIDATES.empty_table().drop_columns("text")], [0]
-        for path in files:
-            with pq.ParquetFile(path) as file:
-                piece = file.read()
-            texts = piece["text"].fill_null("").cast(pa.large_binary()).to_pylist()
-            spool.writelines(texts)
-            sizes += map(len, texts)
-            tables.append(piece.drop_columns("text"))
-        rows = pa.concat_tables(tables)
-        order = pc.sort_indices(rows, [("priority", "ascending"), ("doc_id", "ascending")]).to_numpy()
-        self.rows, ends = rows.take(order).combine_chunks(), np.cumsum(sizes)
-        self._starts, self._sizes = ends[:-1][order], np.diff(ends)[order]
+    Each step is an eighth of all that came before, so the bins are seen to be full soon after they are.
+    """
+    tables, sizes = [_CANDIDATES.empty_table().drop_columns("text")], [0]
+    for piece in (read_columns(path, None) for path in files):
+        sizes += map(spool.write, piece["text"].fill_null("").cast(pa.large_binary()).to_pylist())
+        tables.append(piece.drop_columns("text"))
+    rows, ends, done = pa.concat_tables(tables).combine_chunks(), np.cumsum(sizes), before
+    order = pc.sort_indices(rows, [("priority", "ascending"), ("doc_id", "ascending")]).to_numpy().astype(int)
 
-    def steps(self, before: int, limit: int) -> Iterator[tuple[pa.RecordBatch, list[bytes]]]:
-        """Each is an eighth of all that came before, so the bins are seen to be full soon after they are."""
-        start, end = 0, min(len(self.rows), limit)
-        while start < end:
-            count = min(max((before + start) // 8, _LEAST_STEP), _MOST_STEP, end - start)
-            count = min(count, int(np.searchsorted(np.cumsum(self._sizes[start : start + count]), _STEP_BYTES)) + 1)
-            yield self.rows.slice(start, count).to_batches()[0], list(map(self._text, range(start, start + count)))
-            start += count
+    def text(position: int) -> str:
+        spool.seek(ends[position])
+        return spool.read(sizes[position + 1]).decode()
 
-    def _text(self, position: int) -> bytes:
-        self._spool.seek(self._starts[position])
-        return self._spool.read(self._sizes[position])
+    while len(step := order[done - before :][: min(max(done // 8, _LEAST_STEP), _MOST_STEP, max(cap - done, 0))]):
+        step = step[: np.searchsorted(np.cumsum(ends[step + 1] - ends[step]), _STEP_BYTES) + 1]
+        yield rows.take(step), list(map(text, step))
+        done += len(step)
 
 
 @dataclass
 class Hunt:
+    """Labels one slice after what earlier slices have put into the bins."""
+
     taxonomy: Taxonomy
     quotas: Quotas
     min_tokens: int
@@ -168,10 +132,10 @@ class Hunt:
         """`before` documents lie in earlier slices, and count towards the cap."""
         ruled_out = 0
         with tempfile.TemporaryFile(dir=out.parent) as spool, TableWriter(out, LABEL_SLICES) as writer:
-            for rows, texts in _Slice(files, spool).steps(before, cap - before):
+            for rows, texts in _steps(files, spool, before, cap):
                 if not self._open_bins().any():
                     break
-                writer.write(columns := self._label(rows, texts))
+                writer.write(columns := self._label(rows.to_batches()[0], texts))
                 ruled_out += int(columns["ruled_out"].sum())
                 advance(len(rows))
         return {"looked_at": writer.rows, "ruled_out": ruled_out}
@@ -179,7 +143,7 @@ class Hunt:
     def _open_bins(self) -> np.ndarray:
         return (self.fill < self.quotas.amounts).reshape(len(self.taxonomy.topics), len(self.taxonomy.formats))
 
-    def _label(self, rows: pa.RecordBatch, texts: list[bytes]) -> dict[str, Any]:
+    def _label(self, rows: pa.RecordBatch, texts: list[str]) -> dict[str, Any]:
         first = first_axis(list(self.models))
         second: AxisName = "format" if first == "topic" else "topic"
         labels = {first: self._axis(first, rows, texts, np.ones(len(rows), bool))}
@@ -194,18 +158,13 @@ class Hunt:
         np.add.at(self.fill, bins[drawn] - 1, tokens[drawn] if self.quotas.unit == "tokens" else 1)
         return dict(zip(rows.schema.names, rows.columns, strict=True)) | columns | {"ruled_out": ruled_out}
 
-    def _axis(self, name: AxisName, rows: pa.RecordBatch, texts: list[bytes], wanted: np.ndarray) -> Labels:
+    def _axis(self, name: AxisName, rows: pa.RecordBatch, texts: list[str], wanted: np.ndarray) -> Labels:
         """The labels that the candidates came with, or a model's for the wanted ones."""
         if name not in self.models or not wanted.any():
             slugs = pa.array((self.taxonomy.topics if name == "topic" else self.taxonomy.formats).slugs)
             positions = pc.index_in(rows[name], slugs).fill_null(NO_LABEL).to_numpy()
             return Labels(positions, rows[f"{name}_confidence"], rows[f"{name}_probabilities"])
-        model, own = self.models[name], rows.filter(wanted)
-        files = [SourceFile(file, file, 0, "") for file in own["source_file"].to_pylist()]
-        chosen = pa.array([texts[at] for at in np.flatnonzero(wanted)], pa.large_string())
-        place = files, own["source_row"].to_numpy(), own["doc_id"]
-        urls = dict.fromkeys(model.url_paths, own["url"].to_pylist())
-        found = model.label(Documents(*place, chosen, np.zeros(len(own), bool), urls))
+        found = self.models[name].label_texts(list(compress(texts, wanted)), rows["url"].filter(wanted).to_pylist())
         positions, back = np.full(len(rows), NO_LABEL, np.int32), pa.array(np.cumsum(wanted) - 1, mask=~wanted)
         positions[wanted] = found.positions
         return Labels(positions, found.confidences.take(back), found.probabilities.take(back))

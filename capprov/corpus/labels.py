@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -18,38 +19,34 @@ from capprov.study.taxonomy import Axis
 
 NO_LABEL = -1
 _UNKNOWN = -2
+_DESCRIPTIONS = Path(__file__).with_name("descriptions.tsv")
 _BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
 _DOLMA3_FOLDER = re.compile(r"(?:common_crawl|olmocr_science_pdfs)-([a-z_]+)(?:-\d{4}|-part\d+)?")
-
-
 _VECTOR = pa.list_(pa.float32())
+Predict = Callable[[list[str], list[str | None]], np.ndarray]
+"""Takes texts and their URLs, and gives probabilities [documents, labels] in the axis's order."""
 
 
 @dataclass(frozen=True)
 class Labels:
     positions: np.ndarray
-    """In the axis, or NO_LABEL."""
+    """Each document's position in the axis, or NO_LABEL."""
     confidences: pa.Array
     probabilities: pa.Array
 
 
-Predict = Callable[[list[str], list[str | None]], np.ndarray]
-"""Texts and URLs to probabilities [documents, labels], in the axis's order."""
+def _without_probabilities(positions: np.ndarray) -> Labels:
+    return Labels(positions, pa.nulls(len(positions), pa.float32()), pa.nulls(len(positions), _VECTOR))
 
 
-class SingleLabel:
-    """For the axis that a study does without."""
+@dataclass(frozen=True)
+class SameLabel:
+    """Gives 0 on an axis that the study does without, and NO_LABEL on one that a model will label later."""
 
-    def label(self, documents: Documents) -> Labels:
-        count = len(documents)
-        return Labels(np.zeros(count, np.int32), pa.nulls(count, pa.float32()), pa.nulls(count, _VECTOR))
-
-
-class LeftOpen(SingleLabel):
-    """For an axis that a model will label later."""
+    position: int
 
     def label(self, documents: Documents) -> Labels:
-        return replace(super().label(documents), positions=np.full(len(documents), NO_LABEL, np.int32))
+        return _without_probabilities(np.full(len(documents), self.position, np.int32))
 
 
 @dataclass(frozen=True)
@@ -58,16 +55,14 @@ class ModelLabeller:
     url_paths: list[str]
 
     def label(self, documents: Documents) -> Labels:
-        matrix = self.predict(documents.texts.to_pylist(), documents.urls(self.url_paths)).astype(np.float32)
+        return self.label_texts(documents.texts.to_pylist(), documents.urls(self.url_paths))
+
+    def label_texts(self, texts: list[str], urls: list[str | None]) -> Labels:
+        matrix = self.predict(texts, urls if self.url_paths else [None] * len(texts)).astype(np.float32)
         if (broken := np.flatnonzero(~np.isfinite(matrix).all(axis=1))).size:
-            raise CapprovError(f"{_place(documents, broken[0])}: the labelling model gave no finite probabilities")
-        offsets = np.arange(0, matrix.size + 1, matrix.shape[1], dtype=np.int32)
-        vectors = pa.ListArray.from_arrays(offsets, matrix.ravel())
+            raise CapprovError(f"the labelling model gave no finite probabilities for {texts[broken[0]][:200]!r}")
+        vectors = pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1]).cast(_VECTOR)
         return Labels(matrix.argmax(axis=1).astype(np.int32), pa.array(matrix.max(axis=1)), vectors)
-
-
-def _place(documents: Documents, position: int) -> str:
-    return f"{documents.files[position].path}:{documents.rows[position]}"
 
 
 def is_blank(text: str) -> bool:
@@ -99,41 +94,30 @@ class FieldLabeller:
         values = documents.values[self.field]
         if self.topic_from_folder:
             values = [value or folder_topic(file.path) for value, file in zip(values, documents.files, strict=True)]
-        positions = self._positions(documents, values)
-        confidences = self._each(documents, documents.values[self.confidence], _probability)
-        if self.probabilities is None:
-            vectors = pa.nulls(len(documents), _VECTOR)
-        else:
-            rows = self._each(documents, documents.values[self.probabilities], self._vector)
-            for i, row in enumerate(rows):
-                if row is not None and positions[i] == NO_LABEL:
-                    positions[i] = np.argmax(row)
-                if row is not None and positions[i] >= 0 and confidences[i] is None:
-                    confidences[i] = row[positions[i]]
-            vectors = pa.array(rows, _VECTOR)
-        return Labels(np.maximum(positions, NO_LABEL), pa.array(confidences, pa.float32()), vectors)
-
-    def _positions(self, documents: Documents, values: list[Any]) -> np.ndarray:
         if not set(map(type, values)) <= {str, type(None)}:
-            values = self._each(documents, values, self._text)
-        lookup = {value: self._position(value) for value in set(values)}
-        positions = np.fromiter(map(lookup.__getitem__, values), np.int32, len(values))
-        unknown = np.flatnonzero(positions == _UNKNOWN)
-        if unknown.size and not self.skip_unknown:
-            value = values[unknown[0]][:100]
-            raise CapprovError(
-                f"{_place(documents, unknown[0])}: unknown {self.axis.name} {value!r} in the field {self.field!r}. "
-                f"{suggest(value, self.axis.slugs)} List labels of your own in labels.taxonomy, "
-                "or set labels.skip_unknown: true."
-            )
-        self.unknown_count += unknown.size
-        return positions
+            values = _converted(documents, values, self._text)
+        positions = np.array(_converted(documents, values, cache(self._position), NO_LABEL), np.int32)
+        self.unknown_count += int((positions == _UNKNOWN).sum())
+        confidences = _converted(documents, documents.values[self.confidence], _probability)
+        scores = documents.values[self.probabilities] if self.probabilities else [None] * len(documents)
+        vectors = _converted(documents, scores, self._vector)
+        for at, vector in ((at, vector) for at, vector in enumerate(vectors) if vector):
+            if positions[at] == NO_LABEL:
+                positions[at] = np.argmax(vector)
+            if positions[at] >= 0 and confidences[at] is None:
+                confidences[at] = vector[positions[at]]
+        return Labels(np.maximum(positions, NO_LABEL), pa.array(confidences, pa.float32()), pa.array(vectors, _VECTOR))
 
-    def _position(self, text: str | None) -> int:
-        position = None if text is None else self.axis.find(text)
-        if position is not None:
+    def _position(self, text: str) -> int:
+        if (position := self.axis.find(text)) is not None:
             return position
-        return NO_LABEL if text is None or is_blank(text) else _UNKNOWN
+        if is_blank(text) or self.skip_unknown:
+            return NO_LABEL if is_blank(text) else _UNKNOWN
+        raise ValueError(
+            f"unknown {self.axis.name} {text[:100]!r} in the field {self.field!r}. "
+            f"{suggest(text[:100], self.axis.slugs)} List labels of your own in labels.taxonomy, "
+            "or set labels.skip_unknown: true."
+        )
 
     def _text(self, value: Any) -> str | None:
         try:
@@ -161,17 +145,16 @@ class FieldLabeller:
                 vector[position] = _probability(score) or 0.0
         return vector if any(vector) else None
 
-    @staticmethod
-    def _each(documents: Documents, values: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
-        """Converts the values that are there, and names the place of one that cannot be."""
-        converted = list(values)
-        if values.count(None) < len(values):
-            for i, value in enumerate(values):
-                try:
-                    converted[i] = None if value is None else convert(value)
-                except ValueError as error:
-                    raise CapprovError(f"{_place(documents, i)}: {error}") from None
-        return converted
+
+def _converted(documents: Documents, values: list[Any], convert: Callable[[Any], Any], absent: Any = None) -> list[Any]:
+    """Converts the values that are there, and names the place of one that cannot be converted."""
+    converted = [absent] * len(values)
+    for at, value in ((at, value) for at, value in enumerate(values) if value is not None):
+        try:
+            converted[at] = convert(value)
+        except ValueError as error:
+            raise CapprovError(f"{documents.files[at].path}:{documents.rows[at]}: {error}") from None
+    return converted
 
 
 @dataclass
@@ -186,7 +169,7 @@ class FolderLabeller:
         lookup = {file.name: self.position_of(file) for file in set(documents.files)}
         positions = np.fromiter((lookup[file.name] for file in documents.files), np.int32, len(documents))
         self.unknown_count += int((positions == _UNKNOWN).sum())
-        return replace(SingleLabel().label(documents), positions=np.maximum(positions, NO_LABEL))
+        return _without_probabilities(np.maximum(positions, NO_LABEL))
 
     def position_of(self, file: SourceFile) -> int:
         folders = [str(folder) for folder in PurePosixPath(file.name).parents][:-1]
@@ -199,7 +182,7 @@ class FolderLabeller:
         return position if folders else NO_LABEL
 
 
-Labeller = SingleLabel | ModelLabeller | FieldLabeller | FolderLabeller
+Labeller = SameLabel | ModelLabeller | FieldLabeller | FolderLabeller
 
 
 def _probability(value: Any) -> float | None:
@@ -230,5 +213,5 @@ def describe_labels(axis: Axis, custom: Sequence[CustomLabel] | None) -> list[li
     """One or more texts for each label, in the axis's order."""
     if custom:
         return [[label.description or label.name] for label in custom]
-    lines = [line.split("\t") for line in Path(__file__).with_suffix(".tsv").read_text("utf-8").splitlines()]
+    lines = [line.split("\t") for line in _DESCRIPTIONS.read_text("utf-8").splitlines()]
     return [[text for label, text in lines if label == slug] for slug in axis.slugs]

@@ -100,7 +100,7 @@ def choose_files(listing: Listing, exclude: Sequence[str], share: float, seed: i
     if share < 1:
         counts = Counter(posixpath.dirname(file.name) for file in listing.files)
         folders: dict[str, list[FoundFile]] = defaultdict(list)
-        for file in sorted(usable, key=lambda file: _lot(seed, file)):
+        for file in sorted(usable, key=lambda file: hashlib.sha256(f"{seed}/{file.name}".encode()).digest()):
             folders[posixpath.dirname(file.name)].append(file)
         for folder, files in sorted(folders.items()):
             read, sizes = max(round(share * counts[folder]), 1), [file.size for file in files]
@@ -109,10 +109,6 @@ def choose_files(listing: Listing, exclude: Sequence[str], share: float, seed: i
         facts |= {"listed_files": len(usable), "listed_bytes": sum(file.size for file in usable)}
         facts |= {"folders": len(folders), "folders_rounded_up": sum(not round(share * counts[one]) for one in folders)}
     return Listing([file for file in usable if file.name not in skipped], dict(sorted(skipped.items())), facts, scales)
-
-
-def _lot(seed: int, file: FoundFile) -> bytes:
-    return hashlib.sha256(f"{seed}/{file.name}".encode()).digest()
 
 
 def _excluded(listing: Listing, patterns: Sequence[str]) -> set[str]:

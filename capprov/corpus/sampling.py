@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +12,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from capprov.corpus.writing import streamed
+from capprov.corpus.writing import pieces_of, split_by
 from capprov.messages import Advance
 from capprov.schemas.corpus import CORPUS_MANIFEST, SAMPLING_PLAN
 from capprov.study.base import require_few_partitions
@@ -85,7 +85,7 @@ SHARD_CONTENT = ("doc_id", "text_hash", "topic", "format", "bin_id", "rank", "to
 PART_CONTENT = ("doc_id", "text_hash")
 
 
-def digest_columns(table: pa.Table, names: Sequence[str]) -> str:
+def digest_columns(table: pa.Table, names: Sequence[str] = SAMPLING_PLAN.names) -> str:
     digest = hashlib.sha256()
     for name in names:
         digest.update(orjson.dumps(table[name].to_pylist()))
@@ -103,15 +103,13 @@ def draw_samples(
     """The working set, and the preconditioner sample, which is uniform and knows no bins or token floor."""
     working_set = Draw(CORPUS_MANIFEST, quotas, str(settings.seed))
     uniform = Draw(CORPUS_MANIFEST, Quotas([preconditioner_docs]), uniform_sample_key(settings.seed))
-    for path in manifests:
-        with streamed(path) as file:
-            for piece in file.iter_batches(2**16):
-                long_enough = pc.greater_equal(piece["token_count"], settings.min_tokens)
-                eligible = piece.filter(pc.and_(piece["bin_id"].is_valid(), long_enough))
-                working_set.offer(eligible, eligible["bin_id"].to_numpy() - 1)
-                if preconditioner_docs:
-                    uniform.offer(piece, np.zeros(len(piece), np.int64))
-                advance(len(piece))
+    for piece in (piece for path in manifests for piece in pieces_of(path)):
+        long_enough = pc.greater_equal(piece["token_count"], settings.min_tokens)
+        eligible = piece.filter(pc.and_(piece["bin_id"].is_valid(), long_enough))
+        working_set.offer(eligible, eligible["bin_id"].to_numpy() - 1)
+        if preconditioner_docs:
+            uniform.offer(piece, np.zeros(len(piece), np.int64))
+        advance(len(piece))
     return working_set.result(), uniform.result()
 
 
@@ -128,27 +126,10 @@ def underfilled_bins(drawn: pa.Table, quotas: Quotas, taxonomy: Taxonomy) -> lis
     ]
 
 
-def split_by(table: pa.Table, codes: np.ndarray) -> Iterator[tuple[int, pa.Table]]:
-    """The rows of each code, in their order, by ascending code."""
-    order = np.argsort(codes, kind="stable")
-    present, starts = np.unique(codes[order], return_index=True)
-    table = table.combine_chunks()
-    for code, rows in zip(present.tolist(), np.split(order, starts[1:]), strict=False):
-        yield code, table.take(rows)
-
-
-@dataclass(frozen=True)
-class Partition:
-    key: str
-    documents: pa.Table
-    """Rows of the sampling plan, in the order in which they are stored."""
-    digest: str
-
-
-def _partition(key: str, sample: str, rows: pa.Table, content: Sequence[str]) -> Partition:
+def _planned(rows: pa.Table, sample: str, key: str) -> pa.Table:
+    """Drawn documents as rows of `sampling_plan`."""
     rows = rows.append_column("sample", pa.repeat(sample, len(rows)))
-    rows = rows.append_column("partition", pa.repeat(key, len(rows)))
-    return Partition(key, rows.select(SAMPLING_PLAN.names), digest_columns(rows, content))
+    return rows.append_column("partition", pa.repeat(key, len(rows))).select(SAMPLING_PLAN.names).cast(SAMPLING_PLAN)
 
 
 def shard_key(topic: str, position: int, wave: int) -> str:
@@ -157,22 +138,21 @@ def shard_key(topic: str, position: int, wave: int) -> str:
     return f"{topic}-w{wave:03d}"
 
 
-def make_shards(drawn: pa.Table, taxonomy: Taxonomy, wave_size: int) -> list[Partition]:
-    """One topic in one wave each, wave by wave, with their rows by bin and rank."""
+def make_shards(drawn: pa.Table, taxonomy: Taxonomy, wave_size: int) -> dict[str, pa.Table]:
+    """The rows of each shard, by bin and rank. A shard is one topic in one wave, and they come wave by wave."""
     waves = drawn["rank"].to_numpy().astype(np.int64) // wave_size
     topics = (drawn["bin_id"].to_numpy() - 1) // len(taxonomy.formats)
-    shards = []
+    shards = {}
     require_few_partitions("shards", len(np.unique(codes := waves * len(taxonomy.topics) + topics)))
     for code, rows in split_by(drawn, codes):
         wave, topic = divmod(code, len(taxonomy.topics))
         key = shard_key(taxonomy.topics.labels[topic].slug, topic, wave)
-        shards.append(_partition(key, "working_set", rows, SHARD_CONTENT))
+        shards[key] = _planned(rows, "working_set", key)
     return shards
 
 
-def make_parts(drawn: pa.Table, size: int) -> list[Partition]:
+def make_parts(drawn: pa.Table, size: int) -> dict[str, pa.Table]:
+    """The rows of each part of the preconditioner sample, by rank."""
     require_few_partitions("preconditioner_parts", -(-len(drawn) // size))
-    return [
-        _partition(f"part-{start // size:04d}", "preconditioner", drawn[start : start + size], PART_CONTENT)
-        for start in range(0, len(drawn), size)
-    ]
+    starts = {f"part-{start // size:04d}": start for start in range(0, len(drawn), size)}
+    return {key: _planned(drawn[start : start + size], "preconditioner", key) for key, start in starts.items()}

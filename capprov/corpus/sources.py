@@ -3,13 +3,8 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-from capprov.files.hub import cannot_change
-from capprov.files.opening import Digests
-from capprov.messages import CapprovError
 
 _BATCH_BYTES = 4 * 2**30
 _MAX_BATCHES = 2048
@@ -21,24 +16,6 @@ class SourceFile:
     path: str
     size: int
     digest: str
-
-
-@contextmanager
-def unchanged(file: SourceFile, digests: Digests) -> Iterator[None]:
-    """Refuses what the block read, or explains its failure, if the file is no longer the one that was listed."""
-    try:
-        yield
-    except CapprovError:
-        _require_same(file, digests)
-        raise
-    _require_same(file, digests)
-
-
-def _require_same(file: SourceFile, digests: Digests) -> None:
-    if not cannot_change(file.path) and digests.measure(file.path)[1] != file.digest:
-        raise CapprovError(
-            f"{file.path} changed after it was listed. Run the study again, or materialize source_shards."
-        ) from None
 
 
 def make_batches(files: Sequence[SourceFile], files_per_batch: int) -> dict[str, list[SourceFile]]:

@@ -1,17 +1,16 @@
 """How large and how skewed the bins of a corpus are, and how much they hold to train on."""
 
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
 import numpy as np
 import pyarrow as pa
 
-from capprov.corpus.writing import TableWriter
-from capprov.files.database import connect, parquet_paths
+from capprov.corpus.writing import write_query
+from capprov.files.database import connect
 from capprov.schemas import Row
 from capprov.schemas.corpus import TEXT_COPIES
 from capprov.study.corpus import AxisName
@@ -19,28 +18,32 @@ from capprov.study.draws import proportional_quotas
 from capprov.study.taxonomy import Taxonomy
 
 EXTREME_BINS = 20
+_BINS = """
+SELECT coalesce(bin_id, 0), count(*), sum({weight}), coalesce(sum({weight} * token_count), 0),
+       coalesce(sum({weight}) FILTER (token_count >= $floor), 0)
+FROM manifest GROUP BY ALL
+"""
 
 
-@dataclass(frozen=True)
-class BinCounts:
-    """Each is indexed by bin_id - 1."""
+class BinCounts(NamedTuple):
+    """Each is indexed by bin_id - 1. The `eligible` documents are those that are long enough to be drawn."""
 
     documents: np.ndarray
     tokens: np.ndarray
     eligible: np.ndarray
 
 
+def _bin_sums(db: duckdb.DuckDBPyConnection, weight: str, bins: int, min_tokens: int) -> np.ndarray:
+    """Gives [rows and then the three weighted counts, no bin and then the bins]."""
+    sums = np.zeros((4, bins + 1))
+    for bin_id, *values in db.execute(_BINS.format(weight=weight), {"floor": min_tokens}).fetchall():
+        sums[:, bin_id] = values
+    return sums
+
+
 def count_bins(manifests: Sequence[Path], bins: int, min_tokens: int) -> BinCounts:
     with connect({"manifest": manifests}) as db:
-        rows = db.execute(
-            "SELECT bin_id, count(*), sum(token_count), count(*) FILTER (token_count >= $floor) "
-            "FROM manifest WHERE bin_id IS NOT NULL GROUP BY bin_id",
-            {"floor": min_tokens},
-        ).fetchall()
-    counts = np.zeros((3, bins), np.int64)
-    for bin_id, *values in rows:
-        counts[:, bin_id - 1] = values
-    return BinCounts(*counts)
+        return BinCounts(*_bin_sums(db, "1", bins, min_tokens)[1:, 1:].astype(np.int64))
 
 
 def gini(counts: np.ndarray) -> float:
@@ -93,7 +96,7 @@ def extreme_bins(counts: BinCounts, taxonomy: Taxonomy) -> list[Row]:
 _LENGTHS = """
 WITH histogram AS (
     SELECT CASE grouping(topic, format) WHEN 3 THEN 'corpus' WHEN 1 THEN 'topic' ELSE 'format' END AS axis,
-           coalesce(topic, format) AS label, token_count AS tokens, {documents} AS n
+           coalesce(topic, format) AS label, token_count AS tokens, sum({weight}) AS n
     FROM manifest
     GROUP BY GROUPING SETS ((token_count), (topic, token_count), (format, token_count))
 ), cumulative AS (
@@ -110,22 +113,20 @@ ORDER BY axis, label
 """
 
 
-def lengths(manifests: Sequence[Path]) -> list[Row]:
-    """Exact percentiles, from a histogram so that no list of lengths is held. The whole corpus comes first."""
-    with connect({"manifest": manifests}) as db:
-        return list(db.sql(_LENGTHS.format(documents="count(*)")).to_arrow_table().to_pylist())
+def lengths(db: duckdb.DuckDBPyConnection, weight: str = "1") -> list[Row]:
+    """The rows of `corpus_lengths` for the view `manifest`, with the whole corpus first.
 
-
-def weighted_lengths(db: duckdb.DuckDBPyConnection) -> list[Row]:
-    """Of a view `manifest` whose documents each stand for `weight` of the corpus."""
-    return list(db.sql(_LENGTHS.format(documents="sum(weight)")).to_arrow_table().to_pylist())
+    The percentiles are exact, and come from a histogram so that no list of lengths is held.
+    """
+    return list(db.sql(_LENGTHS.format(weight=weight)).to_arrow_table().to_pylist())
 
 
 _COPIES = """
-SELECT text_hash, arg_min(doc_id, place) AS first_id, arg_min_null(bin_id, place) AS first_bin, count(*) AS copies
-FROM (
+WITH manifest AS NOT MATERIALIZED (
     SELECT *, (file_index::BIGINT << 40) + file_row_number AS place FROM read_parquet($files, hive_partitioning = false)
 )
+SELECT text_hash, arg_min(doc_id, place) AS first_id, arg_min_null(bin_id, place) AS first_bin, count(*) AS copies
+FROM manifest
 WHERE text_hash IN (SELECT text_hash FROM manifest GROUP BY ALL HAVING count(*) > 1)
 GROUP BY text_hash ORDER BY text_hash
 """
@@ -139,30 +140,23 @@ FROM (
 """
 
 
-def write_text_copies(manifests: Sequence[Path], out: Path) -> None:
-    """`manifests` are in the order of the corpus."""
-    with connect({"manifest": manifests}, out.parent) as db, TableWriter(out, TEXT_COPIES) as writer:
-        for piece in db.sql(_COPIES, params={"files": parquet_paths(manifests)}).to_arrow_reader(2**17):
-            writer.write(piece)
-
-
 def file_scales(names: Sequence[str], by_folder: Mapping[str, float]) -> pa.Table:
     """How many files like it each file that was read stands for."""
-    scales = [by_folder.get(posixpath.dirname(name), 1.0) for name in names]
-    return pa.table({"source_file": names, "scale": scales})
+    return pa.table({"source_file": names, "scale": [by_folder.get(posixpath.dirname(name), 1.0) for name in names]})
 
 
 def supply_rows(
     manifests: Sequence[Path], copies: Path, scales: pa.Table, counts: BinCounts, lengths: Row, min_tokens: int
 ) -> list[Row]:
-    """The rows of `corpus_supply`. `lengths` is the whole corpus's row of `corpus_lengths`.
+    """Writes the table `text_copies` to `copies`, and gives the rows of `corpus_supply`.
 
-    Where only some documents are labelled, `counts` holds estimates, and those documents divide each bin.
+    `manifests` are in the order of the corpus, and `lengths` is the whole corpus's row of `corpus_lengths`. Where only
+    some documents are labelled, `counts` holds estimates, and those documents divide each bin.
     """
+    write_query(_COPIES, manifests, copies, TEXT_COPIES)
     sums = np.zeros((4, len(counts.tokens) + 1, 2))  # [measures, no bin and then the bins, too short or not]
     with connect({"manifest": manifests, "copies": [copies]}, copies.parent) as db:
-        db.register("files", scales)
-        for bin_id, drawable, *values in db.execute(_SUMS, {"floor": min_tokens}).fetchall():
+        for bin_id, drawable, *values in db.register("files", scales).execute(_SUMS, {"floor": min_tokens}).fetchall():
             sums[:, bin_id, int(drawable)] = values
     wholes = [(lengths["doc_count"], counts.documents), (lengths["mean"] * lengths["doc_count"], counts.tokens)]
     sizes = np.array([[max(whole - binned.sum(), 0), *binned] for whole, binned in wholes])
@@ -184,49 +178,29 @@ SELECT looked_at.*, {documents}::DOUBLE / (SELECT sum(seen) FROM strata) * seen 
 FROM looked_at JOIN strata ON {axis} IS NOT DISTINCT FROM stratum
 WHERE NOT ruled_out
 """
-_BINS = """
-SELECT coalesce(bin_id, 0), count(*), sum(weight), sum(weight * token_count),
-       coalesce(sum(weight) FILTER (token_count >= $floor), 0)
-FROM manifest GROUP BY ALL
-"""
 
 
-@contextmanager
-def weighted(slices: Sequence[Path], first_axis: AxisName, documents: int) -> Iterator[duckdb.DuckDBPyConnection]:
-    """With the view `manifest`, in which a document's `weight` is how many of the corpus it stands for."""
+def estimate_bins(
+    slices: Sequence[Path], taxonomy: Taxonomy, first: AxisName, documents: int, min_tokens: int
+) -> tuple[dict[str, np.ndarray], list[Row]]:
+    """Estimates the columns of `bin_estimates` and the rows of `corpus_lengths` from the labelled `slices`.
+
+    `first` is the axis that all of their documents have, and `documents` is the size of the corpus.
+    """
     with connect({"looked_at": slices}) as db:
-        db.execute(_WEIGHTED.format(axis=first_axis, documents=documents))
-        yield db
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """Each is indexed by bin_id - 1."""
-
-    labelled: np.ndarray
-    doc_count: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-    token_count: np.ndarray
-    eligible: np.ndarray
-
-
-def bin_sizes(db: duckdb.DuckDBPyConnection, shape: tuple[int, int], first: AxisName, floor: int) -> Sizes:
-    """`shape` counts the topics and formats."""
-    sums = np.zeros((4, shape[0] * shape[1] + 1))
-    for bin_id, *values in db.execute(_BINS, {"floor": floor}).fetchall():
-        sums[:, bin_id] = values
-    documents = round(sums[1].sum())
+        db.execute(_WEIGHTED.format(axis=first, documents=documents))
+        sums, length_rows = _bin_sums(db, "weight", taxonomy.size, min_tokens), lengths(db, "weight")
+        [(looked_at,)] = db.execute("SELECT count(*) FROM looked_at").fetchall()
+    documents, shape = round(sums[1].sum()), (len(taxonomy.topics), len(taxonomy.formats))
     # With those in no bin they add up to the corpus, of which a mixture takes what no bin has for a region.
     counts = np.array(proportional_quotas([round(size * 2**20) for size in sums[1].tolist()], documents))[1:]
     seen, sizes, tokens, eligible = sums[:, 1:]
-    along = 1 if first == "topic" else 0
-    row_seen, row_size = (values.reshape(shape).sum(along, keepdims=True) for values in (seen, sizes))
-    [(looked_at,)] = db.execute("SELECT count(*) FROM looked_at").fetchall()
+    row_seen, row_size = (values.reshape(shape).sum(int(first == "topic"), keepdims=True) for values in (seen, sizes))
     rates = np.divide(row_seen, row_size, out=np.full(row_seen.shape, looked_at / documents), where=row_seen > 0)
     low, high = size_intervals(seen, np.broadcast_to(rates, shape).ravel() * documents, documents)
-    whole = (np.rint(values).astype(np.int64) for values in (tokens, np.minimum(eligible, counts)))
-    return Sizes(seen.astype(np.int64), counts, np.minimum(low, counts), np.maximum(high, counts), *whole)
+    columns = {"labelled": seen, "doc_count": counts, "low": np.minimum(low, counts), "high": np.maximum(high, counts)}
+    columns |= {"token_count": tokens, "eligible": np.minimum(eligible, counts)}
+    return {name: np.rint(values).astype(np.int64) for name, values in columns.items()}, length_rows
 
 
 def size_intervals(seen: np.ndarray, drawn: np.ndarray, documents: int) -> tuple[np.ndarray, np.ndarray]:

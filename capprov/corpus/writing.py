@@ -1,20 +1,48 @@
-"""Reads and writes a table piece by piece, in bounded memory."""
+"""Reads, splits and writes tables piece by piece, in bounded memory."""
 
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from capprov.files.database import connect, parquet_paths
+
 _GROUP_ROWS = 2**17
 _GROUP_BYTES = 2**26
+_HELD_BYTES = 2**27
 _MAX_PIECES = 4096
 _FEW_VALUES = ("topic", "format", "bin_id", "token_count", "copies", "source_file", "sample", "partition")
 
 
-def streamed(path: Path) -> pq.ParquetFile:
-    """For `iter_batches`, which otherwise keeps all that it has read of the file."""
-    return pq.ParquetFile(path, pre_buffer=False)
+def pieces_of(path: Path, columns: list[str] | None = None, rows: int = 2**17) -> Iterator[pa.RecordBatch]:
+    """Reads a Parquet file. With `pre_buffer`, Arrow would keep all that it has read."""
+    with pq.ParquetFile(path, pre_buffer=False) as file:
+        yield from file.iter_batches(rows, columns=columns, use_threads=False)
+
+
+def split_by(table: pa.Table, keys: Any) -> Iterator[tuple[Any, pa.Table]]:
+    """Given a key for each row, yields each key in ascending order, with its rows in their order."""
+    table, numbered = table.combine_chunks(), pa.table({"key": keys, "row": np.arange(len(table))})
+    groups = numbered.group_by("key", use_threads=False).aggregate([("row", "list")]).sort_by("key")
+    for key, rows in zip(groups["key"].to_pylist(), groups["row_list"], strict=True):
+        yield key, table.take(rows.values)
+
+
+def split_into_files(tables: Iterator[pa.Table], keys_of: Callable[[pa.Table], Any]) -> Iterator[tuple[str, pa.Table]]:
+    """Yields the rows of each key under names `<key>.<n>.parquet`, so that a reader of one key opens only its own."""
+    for number, held in enumerate(tables):
+        while held.nbytes < _HELD_BYTES and (more := next(tables, None)) is not None:
+            held = pa.concat_tables([held, more])
+        for key, rows in split_by(held, keys_of(held)):
+            yield f"{key}.{number}.parquet", rows
+
+
+def key_of_file(name: str) -> str:
+    """The key whose rows a file of `split_into_files` holds."""
+    return name.rpartition("/")[2].rsplit(".", 2)[0]
 
 
 class TableWriter:
@@ -49,3 +77,11 @@ class TableWriter:
         with self._file:
             if failure is None:
                 self._flush()
+
+
+def write_query(query: str, files: Sequence[Path], out: Path, schema: pa.Schema) -> int:
+    """Writes the result of a DuckDB query over the Parquet `$files`, and returns its number of rows."""
+    with connect(spill=out.parent) as db, TableWriter(out, schema) as writer:
+        for piece in db.sql(query, params={"files": parquet_paths(files)}).to_arrow_reader(_GROUP_ROWS):
+            writer.write(piece)
+    return writer.rows

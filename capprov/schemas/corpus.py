@@ -70,8 +70,8 @@ ENRICHED_SIDECARS = table(
     *_DOCUMENT,
     column("topic_confidence", pa.float32(), "The topic's probability; null if its source gives none."),
     column("format_confidence", pa.float32(), "The format's probability; null if its source gives none."),
-    column("topic_probabilities", pa.list_(pa.float32()), "Of every topic, in the taxonomy's order."),
-    column("format_probabilities", pa.list_(pa.float32()), "Of every format, in the taxonomy's order."),
+    column("topic_probabilities", pa.list_(pa.float32()), "Each topic's probability, in the taxonomy's order."),
+    column("format_probabilities", pa.list_(pa.float32()), "Each format's probability, in the taxonomy's order."),
     TEXT_HASH,
     *_SOURCE,
 )
@@ -84,17 +84,17 @@ BIN_ESTIMATES = {
         *BIN,
         count("labelled", "Documents that were found in the bin."),
         count("doc_count", "The estimate of its unique documents in the corpus."),
-        count("low", "The lower end of the 95% interval of that."),
+        count("low", "The lower end of the 95% interval of `doc_count`."),
         count("high", "Its upper end."),
         count("token_count", "The estimate of their tokens."),
-        count("eligible", "The estimate of the documents that reach the token floor."),
-        column("left_short", pa.bool_(), "Whether the cap ended the hunt before the bin was full."),
+        count("eligible", "The estimate of the documents that reach `sample.min_tokens`."),
+        column("left_short", pa.bool_(), "Whether `labels.max_docs` was reached before the bin was full."),
     ),
     "label_summary": table(
         count("documents", "Unique documents in the corpus."),
         count("looked_at", "Those that were measured and given their first label."),
         count("labelled", "Those of them that the first label did not rule out."),
-        column("capped", pa.bool_(), "Whether the cap ended the hunt."),
+        column("capped", pa.bool_(), "Whether `labels.max_docs` was reached before all bins were full."),
         count("bins_left_short", "Bins that were not full then."),
     ),
 }
@@ -114,19 +114,19 @@ WORKING_SET_MANIFEST = {
         TOPIC,
         WAVE,
         count("doc_count", "Documents in the shard."),
-        text("digest", "Of the shard's ids, texts, bins, ranks and token counts, and nothing else."),
+        text("digest", "A hash of the shard's ids, texts, bins, ranks and token counts."),
     ),
     "preconditioner_parts": table(
         PART,
         count("doc_count", "Documents in the part."),
-        text("digest", "Of the part's ids and texts, and nothing else."),
+        text("digest", "A hash of the part's ids and texts."),
     ),
     "underfilled_bins": table(
         *BIN,
-        count("doc_count", "Documents drawn: all that reach the token floor."),
+        count("doc_count", "Documents drawn: all that reach `sample.min_tokens`."),
         _TOKENS,
         count("wanted", "What the draw asks of this bin."),
-        text("unit", "Of `wanted`: `documents` or `tokens`."),
+        text("unit", "What `wanted` counts: `documents` or `tokens`."),
     ),
     "sampling_plan": SAMPLING_PLAN,
 }
@@ -143,11 +143,10 @@ PRECONDITIONER_SAMPLE = table(
 
 _DOC_COUNT = count("doc_count", "Unique documents in the corpus.")
 
-CENSUS = table(BIN_ID, count("doc_count", "Its documents that were counted."), count("words", "Their words."))
 WORD_COVERAGE = table(
     BENCHMARK,
-    count("words", "Of its items."),
-    real("lacking", "The share of those that the census does not have."),
+    count("words", "The words in its items."),
+    real("lacking", "The share of those words that the census of the corpus does not have."),
 )
 TEXT_COPIES = table(
     TEXT_HASH,
@@ -160,7 +159,7 @@ CORPUS_STATISTICS = {
         *BIN,
         _DOC_COUNT,
         _TOKENS,
-        count("eligible", "Documents that reach the token floor."),
+        count("eligible", "Documents that reach `sample.min_tokens`."),
         count("sampled", "Documents in the working set."),
         count("stratified", "Documents that an equal quota for each bin draws."),
         count("proportional", "Documents that a proportional draw of the same total gives."),
@@ -168,7 +167,7 @@ CORPUS_STATISTICS = {
     "text_copies": TEXT_COPIES,
     "corpus_supply": table(
         BIN_ID,
-        column("drawable", pa.bool_(), "Whether these documents reach the token floor, and so could be scored."),
+        column("drawable", pa.bool_(), "Whether these documents reach `sample.min_tokens`, and so could be scored."),
         count("doc_count", "Distinct texts in the whole corpus, with the files that `corpus.file_share` left unread."),
         _TOKENS,
     ),
@@ -178,8 +177,8 @@ CORPUS_STATISTICS = {
         text("label", "The label's slug."),
         _DOC_COUNT,
         _TOKENS,
-        real("doc_share", "Of the documents that have a bin."),
-        real("token_share", "Of their tokens."),
+        real("doc_share", "Its share of the documents that have a bin."),
+        real("token_share", "Its share of their tokens."),
     ),
     "corpus_extreme_bins": table(
         text("measure", "`documents` or `tokens`."),
@@ -187,7 +186,7 @@ CORPUS_STATISTICS = {
         column("place", pa.int32(), "1 for the most extreme on its side."),
         *BIN,
         count("count", "The bin's documents or tokens."),
-        real("share", "Of those in all bins."),
+        real("share", "That count's share of all bins together."),
     ),
     "corpus_lengths": table(
         text("axis", "`corpus`, `topic` or `format`."),

@@ -28,13 +28,13 @@ _Section = dict[str, Any]
 
 
 def findings(file: StudyFile, outline: Outline, store: Store, offline: bool) -> dict[Key, Any]:
-    """Values for keys that the study leaves out."""
+    """Values for the keys that the study leaves out, found by looking at its corpus and its benchmarks' files."""
     found, known = _of_the_corpus(file, outline.corpus, store, offline)
     traces_behaviour = False
     for section in ("benchmarks", "probes"):
         for name, settings in getattr(outline, section).items():
             key = section, name, "behaviour"
-            if file.leaves_out(key) and _recalled(settings, known.get("chats", False), store):
+            if file.leaves_out(key) and _is_or_was_a_behaviour(settings, known.get("chats", False), store):
                 found[key] = "likely"
             traces_behaviour |= section == "benchmarks" and bool(settings.behaviour or key in found)
     other_draws = ("tokens_per_bin", "proportional_docs", "until_reliability")
@@ -45,12 +45,12 @@ def findings(file: StudyFile, outline: Outline, store: Store, offline: bool) -> 
 
 
 def is_likely_behaviour(settings: BenchmarkSettings, among_chats: bool) -> bool:
-    """Only the start of a local file or folder is looked at."""
+    """Whether a benchmark seems to hold examples of a behaviour to trace. Only the start of local files is read."""
     return settings.kind in FILE_KINDS and "://" not in str(settings.path) and shows_a_behaviour(settings, among_chats)
 
 
-def _recalled(settings: BenchmarkSettings, among_chats: bool, store: Store) -> bool:
-    """The last answer holds while the file cannot be read, so that the study's results stay readable."""
+def _is_or_was_a_behaviour(settings: BenchmarkSettings, among_chats: bool, store: Store) -> bool:
+    """`is_likely_behaviour`, or its last answer while the file cannot be read, so that stored results stay readable."""
     last = store.read_ref(ref := f"findings/{fingerprint([settings.path, settings.columns])}")
     with suppress(OSError, CapprovError):
         if (found := is_likely_behaviour(settings, among_chats)) != bool(last):
@@ -62,10 +62,10 @@ def _recalled(settings: BenchmarkSettings, among_chats: bool, store: Store) -> b
 def _of_the_corpus(
     file: StudyFile, corpus: CorpusSettings, store: Store, offline: bool
 ) -> tuple[dict[Key, Any], _Section]:
-    """The values, and all that was seen. The store keeps that until a local file of the corpus changes."""
+    """The defaults that the corpus gives, and all that was seen of it. The store keeps that until a file changes."""
     if corpus.preset:  # it says where everything is
         return {}, {}
-    labels = _open_labels(file)
+    labels = _labels_to_find(file)
     written = corpus.model_dump(include={"paths", "exclude", "encoding", "fields"}, exclude_unset=True)
     ref = f"findings/{fingerprint([written, corpus.chat_template, labels])}"
     known, is_remote = store.read_ref(ref), any("://" in path for path in corpus.paths)
@@ -85,8 +85,8 @@ def _of_the_corpus(
     return found, known or {}
 
 
-def _open_labels(file: StudyFile) -> _Section | None:
-    """The section as it is written, unless it lists the labels or has them from elsewhere than plain fields."""
+def _labels_to_find(file: StudyFile) -> _Section | None:
+    """The study's `labels` as written, if they leave anything to find. None if they name a taxonomy or a model."""
     labels = file.written.get("labels") or {}
     if not isinstance(labels, dict) or labels.get("taxonomy") or labels.get("source") not in (None, "", "fields"):
         return None
@@ -95,6 +95,7 @@ def _open_labels(file: StudyFile) -> _Section | None:
 
 
 def _renewed(known: _Section | None, corpus: CorpusSettings, labels: _Section | None, is_remote: bool) -> _Section:
+    """Looks at the corpus again, unless its files have the names, sizes and times that they had."""
     listing = list_corpus(corpus.paths, corpus.fields.text, corpus.encoding)
     files = choose_files(listing, corpus.exclude, share=1, seed=0).files
     stamp = None if is_remote else fingerprint([[one.name, one.size, os.stat(one.path).st_mtime_ns] for one in files])

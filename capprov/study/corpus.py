@@ -13,7 +13,7 @@ LabelSource = Literal["fields", "folder", "classifier", "zero_shot"]
 AxisName = Literal["topic", "format"]
 _DOLMA3_URLS = ["metadata.warc_url", "metadata.url", "metadata.source_url", "metadata.WARC-Target-URI"]
 DOLMA3_LABELS = {"topic": "metadata.weborganizer_max", "format": "metadata.weborganizer_format_max"}
-_AXES: tuple[AxisName, ...] = ("topic", "format")
+AXES: tuple[AxisName, ...] = ("topic", "format")
 ID_FIELDS = ("id", "doc_id", "document_id", "_id", "uuid")
 TEXT_FIELDS = ("text", "content", "body", "document", "raw_content")
 _MOST_WHOLE, MOST_TRACED_WHOLE = 5_000, 50_000
@@ -49,7 +49,7 @@ class CorpusSettings(Settings):
     paths: Annotated[list[StudyPath], OneOrMany, Field(min_length=1)]
     """Files, folders and globs, local or through fsspec (`hf://`, `s3://`)."""
     exclude: Names = []
-    """Files to leave out, such as one that is known to be bad: names as in the table `source_shards`, or globs."""
+    """Files to leave out: names as in the table `source_shards`, folders, or globs in which `*` also matches `/`."""
     file_share: float = Field(default=1, gt=0, le=1)
     """For a first look: reads this share of each folder's files, and at least one, chosen by `sample.seed`."""
     reserve: float | None = Field(default=None, gt=0, le=1)
@@ -63,7 +63,7 @@ class CorpusSettings(Settings):
     loss: Literal["replies", "all"] = "replies"
     """What carries loss: a chat's replies, and the tokens that a record's `labels` name; or every token as written."""
     encoding: Encoding | None = None
-    """Of the files that are not Unicode, such as `cp1251` or `gbk`. A CSV file in Windows-1252 needs none."""
+    """The encoding of files that are not Unicode, such as `cp1251` or `gbk`. A CSV file in Windows-1252 needs none."""
     missing_ids: Literal["error", "hash"] = "error"
     """`hash` gives a record without an id the hash of its text."""
     skip_bad_rows: bool = False
@@ -73,7 +73,7 @@ class CorpusSettings(Settings):
     dedup: Literal["exact", "bloom"] = "exact"
     """`bloom` is the paper's filter, which loses up to 0.1% of unique documents."""
     token_count: Literal["tokenizer", "estimate"] = "tokenizer"
-    """The document model's tokenizer, or 1.35 times the number of words."""
+    """The document model's tokenizer, or 1.35 times the words. Token ids and templated chats are always counted."""
     files_per_batch: PositiveInt = 256
     """About how many files one job reads. Large files make smaller batches. It changes no result."""
 
@@ -99,9 +99,9 @@ class AxisSettings(Settings):
     confidence: str | None = None
     """For `fields`: the path of the label's confidence. Default: `<field>_confidence`, where records have it."""
     probabilities: str | None = None
-    """For `fields`: the path of a mapping from labels to their probabilities."""
+    """For `fields`: the path of a mapping from labels to their probabilities. It also fills in a missing label."""
     model: ModelName | None = None
-    """The classifier or the sentence-embedding model. Default: WebOrganizer's, or all-MiniLM-L6-v2."""
+    """The classifier or embedding model: a Hub id or a folder. Default: WebOrganizer's, or all-MiniLM-L6-v2."""
     url_model: ModelName | None = None
     """For `classifier`: the model for documents that have a URL. It reads the URL, a blank line and the text."""
     max_tokens: PositiveInt | None = None
@@ -145,7 +145,7 @@ class TaxonomySettings(Settings):
     topics: CustomAxis = None
     """The labels in order, or `weborganizer`. Left out, the study has formats alone."""
     formats: CustomAxis = None
-    """The same for formats."""
+    """The labels in order, or `weborganizer`. Left out, the study has topics alone."""
 
 
 _SIGNED_NAME = re.compile(r"\A(-\d+|-?\d*\.\d+)\Z|(?<=\w)([+#]+(?!\w)|-+$)")
@@ -177,7 +177,7 @@ _KEYS_OF_SOURCE = {
 
 class LabelSettings(Settings):
     source: LabelSource = "fields"
-    """Record fields, the files' folders, sequence classifiers, or similarity to each label's description."""
+    """Record fields, a file's deepest folder that the taxonomy lists, classifiers, or likeness to descriptions."""
     scope: Literal["all", "sample"] = "all"
     """`sample` labels in priority order until the bins are full. It draws the same sample, and estimates bin sizes."""
     max_docs: PositiveInt | None = None
@@ -185,7 +185,7 @@ class LabelSettings(Settings):
     topic: Annotated[AxisSettings | None, BeforeValidator(_field_by_name)] = AxisSettings()
     """The field that holds the topic, or this axis's own settings. `null` drops the axis."""
     format: Annotated[AxisSettings | None, BeforeValidator(_field_by_name)] = AxisSettings()
-    """The same for the format."""
+    """The field that holds the format, or this axis's own settings. `null` drops the axis."""
     taxonomy: TaxonomySettings | None = None
     """Labels of your own. Default: WebOrganizer's 24 topics and 24 formats."""
     skip_unknown: bool = False
@@ -200,7 +200,7 @@ class LabelSettings(Settings):
         if self.scope == "all" and self.max_docs:
             raise KeyMistake("this caps `scope: sample`, and the scope is `all`", "max_docs")
         self.build_taxonomy()
-        for name in _AXES:
+        for name in AXES:
             if name not in self.axes() and getattr(self, name) not in (None, AxisSettings()):
                 raise ValueError(f"{name} is set, but the taxonomy has no {name}s. List them, or write `weborganizer`")
         if self.source != "fields" and all(axis.source != self.source for axis in self.axes().values()):
@@ -232,7 +232,7 @@ class LabelSettings(Settings):
     def axes(self, preset: str | None = None) -> dict[AxisName, AxisSettings]:
         """The axes in use, with their defaults filled in."""
         axes = {}
-        for name, axis in zip(_AXES, (self.topic, self.format), strict=True):
+        for name, axis in zip(AXES, (self.topic, self.format), strict=True):
             if axis is None or self.custom_labels(name) is None:
                 continue
             defaults: dict[str, str] = {"source": axis.source or self.source}
@@ -246,6 +246,11 @@ class LabelSettings(Settings):
                 defaults |= {"model": f"{classifier}-NoURL", "url_model": axis.url_model or classifier}
             axes[name] = axis.model_copy(update=defaults)
         return axes
+
+    def field_paths(self, preset: str | None) -> list[str]:
+        """The dotted paths from which labels, confidences and probabilities are read."""
+        axes = self.axes(preset).values()
+        return [path for axis in axes for path in (axis.field, axis.confidence, axis.probabilities) if path]
 
     @cached_property
     def _taxonomy(self) -> Taxonomy:
@@ -276,9 +281,9 @@ class SampleSettings(Settings):
     docs_per_bin: PositiveInt = 500
     """Documents drawn from each bin. Default: all of a small corpus, or else 2 to 48. The paper has 10,000."""
     tokens_per_bin: PositiveInt | None = None
-    """Instead, draws from each bin until it holds this many tokens."""
+    """In place of `docs_per_bin`, draws from each bin until it holds this many tokens."""
     proportional_docs: PositiveInt | None = None
-    """Instead, draws this many documents in all, each bin in proportion to its size."""
+    """In place of `docs_per_bin`, draws this many documents in all, each bin in proportion to its size."""
     min_tokens: NonNegativeInt = 2
     """Shorter documents are not drawn. The paper uses 512."""
     seed: int = Field(default=42, ge=-(2**63), lt=2**64)

@@ -4,12 +4,11 @@ from collections import Counter
 
 import pyarrow.parquet as pq
 import pytest
-from corpus_support import build, jsonl, open_corpus, page, table, write_rows
+from corpus_support import build, open_corpus, page, table, write_rows
 from support import corpus_rows, write_study
 
 import capprov
 from capprov import CapprovError
-from capprov.corpus.regular_blocks import read_json_block
 from capprov.corpus.survey import commonest_labels
 from capprov.study.taxonomy import WEB_ORGANIZER, Axis, Label
 
@@ -57,11 +56,6 @@ def test_a_confidence_that_only_later_rows_have_is_read(tmp_path, name, path, ke
     write_rows(tmp_path / "data" / name, [*(page(i, **absent) for i in range(30)), page(30, **{key: value})])
     pipeline = open_corpus(tmp_path, labels={"topic": {"confidence": path}})
     assert table(pipeline, "enriched_sidecars", "topic_confidence") == [(None,)] * 30 + [(0.5,)]
-
-
-def test_a_corpus_without_confidences_is_read_by_arrow():
-    block = jsonl(page(i, text='my topic confidence: "topic_confidence" is low') for i in range(30))
-    assert read_json_block(block, 30, ["id", "topic"], ["topic_confidence"])["topic_confidence"].null_count == 30
 
 
 def test_each_large_file_has_its_own_sidecar(tmp_path):

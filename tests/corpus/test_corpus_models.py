@@ -78,7 +78,7 @@ def test_the_next_file_is_read_while_this_one_is_labelled(tmp_path, tiny_model, 
             last_read.set()
         return [1]
 
-    monkeypatch.setattr("capprov.stages.corpus.measuring.estimate_tokens", count)
+    monkeypatch.setattr("capprov.stages.corpus.labelling.estimate_tokens", count)
     monkeypatch.setattr(Encoder, "vectors", lambda *given: last_read.wait(30) and vectors(*given))
     build(open_corpus(tmp_path, {"token_count": "estimate"}, labels=classified()), "enriched_sidecars")
     sidecars = sorted((tmp_path / "store/outputs/enriched_sidecars").rglob("0*.parquet"))

@@ -1,4 +1,4 @@
-"""A file is read three times, by Arrow or by the strict reader, and each time it must give the same documents."""
+"""A file is read three times, whole or in part, and each time it must give the same documents."""
 
 import json
 
@@ -33,14 +33,14 @@ def test_an_array_on_one_line_numbers_its_records(tmp_path, monkeypatch):
     ],
     ids=["windows-1252 in an unread field", "two records and a blank line"],
 )
-def test_arrow_accepts_no_line_that_the_strict_reader_refuses(tmp_path, bad, message):
+def test_a_bad_line_among_plain_ones_is_named_or_skipped(tmp_path, bad, message):
     write(tmp_path, jsonl(PAGES[:30]) + bad + jsonl(PAGES[30:]))
     with pytest.raises(CapprovError, match=rf"a\.jsonl:31: {message}"):
         build(open_corpus(tmp_path))
     assert len(table(open_corpus(tmp_path, {"skip_bad_rows": True}), "working_set", "doc_id")) == 40
 
 
-def test_a_row_that_only_arrow_reads_is_named_and_not_dropped(tmp_path):
+def test_a_row_with_an_endless_number_is_named_and_not_dropped(tmp_path):
     write(tmp_path, jsonl(PAGES[:30]) + b'{"id": "x", "text": "t", "n": %s}\n' % (b"9" * 5000) + jsonl(PAGES[:31]))
     with pytest.raises(CapprovError, match=r"a\.jsonl:31: .*an endless number"):
         build(open_corpus(tmp_path))

@@ -9,7 +9,7 @@ import pytest
 from corpus_support import build, open_corpus, page, table, write_rows
 
 from capprov.corpus.dedup import BloomFilter
-from capprov.corpus.writing import streamed
+from capprov.corpus.writing import pieces_of
 from capprov.files.database import connect
 from capprov.stages.corpus import dedup
 
@@ -98,6 +98,5 @@ def test_a_streamed_table_is_not_kept_in_memory(tmp_path):
     path, rng = tmp_path / "ids.parquet", random.Random(0)
     pq.write_table(pa.table({"id": [rng.randbytes(100) for _ in range(100_000)]}), path, row_group_size=2000)
     before = pa.total_allocated_bytes()
-    with streamed(path) as file:
-        held = max(pa.total_allocated_bytes() - before for _ in file.iter_batches(2000))
+    held = max(pa.total_allocated_bytes() - before for _ in pieces_of(path, rows=2000))
     assert held < path.stat().st_size / 4

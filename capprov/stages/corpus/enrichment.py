@@ -8,15 +8,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from capprov.corpus.enrichment import partly_labelled, write_sidecars
-from capprov.corpus.writing import TableWriter, streamed
+from capprov.corpus.writing import TableWriter, pieces_of
 from capprov.graph import CheckResult, Facts, Input, Stage, Uses, check
 from capprov.messages import CapprovError, console, progress
 from capprov.schemas.corpus import CORPUS_MANIFEST, ENRICHED_SIDECARS
-from capprov.stages.corpus.checks import differing_column, stray_id
-from capprov.stages.corpus.dedup import DedupManifest
+from capprov.stages.corpus.dedup import DedupManifest, differing_column, first_copies_file, stray_id
 from capprov.stages.corpus.hunt import NONE_WITHIN_REACH, LabelCandidates, LabelSlices
-from capprov.stages.corpus.labelling import Labelling, LabelModels, no_labels_advice
-from capprov.stages.corpus.measuring import Measuring, reading_facts
+from capprov.stages.corpus.labelling import Labelling, LabelModels, Measuring, no_labels_advice
 from capprov.stages.corpus.sources import BATCHES, SourceShards, source_batches
 from capprov.stages.models import ModelShapes
 from capprov.study import Study
@@ -45,11 +43,10 @@ class EnrichedSidecars(Stage):
         return LabelModels.enabled(study)
 
     def build(self, out: Path) -> Facts:
-        labelling, firsts = self.measuring.labelling, self.measuring.first_copies
-        batch, enricher = self.measuring.open(labelling.labeller("topic"), labelling.labeller("format"))
+        (batch, enricher), firsts = self.measuring.open(), first_copies_file(self.measuring.firsts, self.key)
         with progress(f"Enriching {self.key}", pq.read_metadata(firsts).num_rows, "documents") as advance:
             counts = write_sidecars(batch, firsts, enricher, out / self.name, advance)
-        return counts | reading_facts(batch, enricher)
+        return {**counts, "unknown_labels": enricher.unknown_labels, "files_read": len(batch.opened)}
 
 
 class CorpusManifest(Stage):
@@ -74,7 +71,7 @@ class CorpusManifest(Stage):
         facts = {"documents": self.firsts.output.facts["documents"], "unlabelled": 0, "unknown_labels": unknown}
         facts |= {"without_topic": 0, "without_format": 0, "tokens": 0}
         with progress("Joining the labels", facts["documents"], "documents") as advance:
-            for key, pieces in self._from_slices(out) if self.slices.on else self._from_sidecars():
+            for key, pieces in zip(source_batches(self.listing), self._rows_by_batch(out), strict=True):
                 with TableWriter(out / self.name / f"{key}.parquet", CORPUS_MANIFEST) as writer:
                     for piece in pieces:
                         writer.write(piece)
@@ -89,16 +86,13 @@ class CorpusManifest(Stage):
             console.print(f"Documents without both labels, so in no bin: {facts['unlabelled']:,}.")
         return facts
 
-    def _from_sidecars(self) -> Iterator[tuple[str, Iterator[pa.RecordBatch]]]:
-        for key in self.sidecars.keys:
-            files = map(streamed, self.sidecars[key].table_files("enriched_sidecars"))
-            yield key, (piece for file in files for piece in file.iter_batches(columns=CORPUS_MANIFEST.names))
-
-    def _from_slices(self, spill: Path) -> Iterator[tuple[str, Iterator[pa.RecordBatch]]]:
-        batches = source_batches(self.listing)
-        with partly_labelled(self.slices.table_files("label_slices"), batches, spill) as rows:
-            for key in batches:
-                yield key, rows(key, self.firsts.output.file(f"dedup_manifest/{key}.parquet"))
+    def _rows_by_batch(self, spill: Path) -> Iterator[Iterator[pa.RecordBatch]]:
+        if self.slices.on:
+            batches = {first_copies_file(self.firsts, key): own for key, own in source_batches(self.listing).items()}
+            yield from partly_labelled(self.slices.table_files("label_slices"), batches, spill)
+        for output in self.sidecars.outputs:
+            files = output.table_files("enriched_sidecars")
+            yield (piece for path in files for piece in pieces_of(path, CORPUS_MANIFEST.names, 2**16))
 
     def _why_no_bins(self, facts: Facts) -> str:
         if self.slices.on and not any(output.facts["looked_at"] for output in self.slices.outputs):
@@ -112,12 +106,11 @@ class CorpusManifest(Stage):
     @check("Every sidecar lists exactly the first copies in its source.")
     def sidecars_match_sources(self) -> CheckResult:
         if self.slices.on:
-            labelled, firsts = self.slices.table_files("label_slices"), self.firsts.table_files("dedup_manifest")
-            if (stray := stray_id(self.store, labelled, firsts)) is not None:
+            if stray := stray_id(self.store, self.slices.table_files("label_slices"), self.firsts):
                 return CheckResult(False, f"{stray!r} was labelled, but differs from its first copy in the scan")
             return CheckResult(True, "every labelled document has the id, text and row of a first copy")
-        for output in self.sidecars.outputs:
-            firsts = [self.firsts.output.file(f"dedup_manifest/{output.key}.parquet")]
-            if column := differing_column(firsts, output.table_files("enriched_sidecars")):
-                return CheckResult(False, f"the sidecars of {output.key} differ from the scan of its files in {column}")
+        for key in self.sidecars.keys:
+            sidecars = self.sidecars[key].table_files("enriched_sidecars")
+            if column := differing_column(self.store, sidecars, first_copies_file(self.firsts, key)):
+                return CheckResult(False, f"the sidecars of {key} differ from the scan of its files in {column}")
         return CheckResult(True, "every sidecar has the ids, texts and rows of its file's first copies")

@@ -8,27 +8,27 @@ import numpy as np
 import pyarrow.parquet as pq
 from safetensors.numpy import load_file, save_file
 
-from capprov.corpus.hunt import MAX_DOCS, CandidateWriter, Hunt, Reach, first_rows, reach, rounds, slice_count, slice_of
-from capprov.corpus.labels import LeftOpen
-from capprov.corpus.reserve import reserve_share
+from capprov.corpus.hunt import MAX_DOCS, Hunt, Reach, candidates, reach, rounds, slice_count, slice_numbers
+from capprov.corpus.reserve import reserve_share, within
 from capprov.corpus.sampling import Quotas, bin_quotas
+from capprov.corpus.writing import key_of_file, pieces_of, split_into_files
 from capprov.graph import STUDY, Facts, Input, Inputs, Partitions, Reader, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import CapprovError, progress
 from capprov.schemas.corpus import LABEL_SLICES
-from capprov.stages.corpus.dedup import DedupManifest
-from capprov.stages.corpus.labelling import Labelling, LabelModels
-from capprov.stages.corpus.measuring import Measuring, reading_facts
+from capprov.stages.corpus.dedup import DedupManifest, first_copies_file
+from capprov.stages.corpus.labelling import Labelling, LabelModels, Measuring
 from capprov.stages.corpus.sources import BATCHES, SourceShards
 from capprov.stages.models import ModelShapes
 from capprov.store import Output, fingerprint
 from capprov.study import Study
+from capprov.study.draws import priorities
 
 _FILL_FILE = "fill.safetensors"
 NONE_WITHIN_REACH = "labels.max_docs: no document is within so low a cap. Raise it, or corpus.reserve."
 
 
-class Order(Inputs):
-    """In which order documents are looked at, and how far."""
+class LabellingOrder(Inputs):
+    """The order in which documents are labelled under `labels.scope: sample`, and how far labelling may go."""
 
     unique = Input(DedupManifest)
     listing = Input(SourceShards)
@@ -56,7 +56,7 @@ class Order(Inputs):
 class LabelCandidates(Stage):
     """The documents that may be labelled.
 
-    A batch's first copies that come early enough in priority to be labelled, with all that a model needs of them.
+    The documents of a batch of files that come early enough in the draw's order to be labelled, with their texts.
     """
 
     name = "label_candidates"
@@ -65,23 +65,20 @@ class LabelCandidates(Stage):
     only_if = STUDY.labels.only_sample
 
     measuring = Uses(Measuring)
-    order = Uses(Order)
+    order = Uses(LabellingOrder)
 
     def build(self, out: Path) -> Facts:
-        labelling, order = self.measuring.labelling, self.order
-        topics, formats = (
-            LeftOpen() if name in labelling.by_model else labelling.labeller(name) for name in ("topic", "format")
-        )
-        batch, enricher = self.measuring.open(topics, formats)
-        rows = first_rows(self.measuring.first_copies, order.seed, order.reach.share)
-        writer = CandidateWriter(enricher, order.seed, order.slices, labelling.url_paths, bool(labelling.by_model))
-        with progress(f"Measuring {self.key}", total := sum(map(len, rows.values())), "documents") as advance:
-            writer.write(batch, rows, order.reach.share, out, advance)
-        sizes = Counter[int]()
-        for path in out.iterdir():
-            sizes[slice_of(path.name)] += pq.read_metadata(path).num_rows
-        by_slice = [sizes[number] for number in range(max(sizes, default=-1) + 1)]
-        return {"documents": total, "by_slice": by_slice} | reading_facts(batch, enricher)
+        labelling, order, share = self.measuring.labelling, self.order, self.order.reach.share
+        (batch, enricher), sizes = self.measuring.open(left_open=labelling.by_model), Counter[int]()
+        firsts = pieces_of(first_copies_file(order.unique, self.key), ["doc_id", "source_file", "source_row"])
+        early = (piece.filter(within(priorities(piece["doc_id"], str(order.seed)), share)) for piece in firsts)
+        chunks = batch.read_listed(f"Measuring {self.key}", early)
+        tables = candidates(chunks, enricher, order.seed, share, labelling.url_paths if labelling.by_model else None)
+        for name, rows in split_into_files(tables, lambda own: slice_numbers(own["priority"].to_numpy(), order.slices)):
+            pq.write_table(rows, out / name, compression="zstd", write_statistics=False)
+            sizes[int(key_of_file(name))] += len(rows)
+        facts = {"documents": sizes.total(), "by_slice": [sizes[at] for at in range(max(sizes, default=-1) + 1)]}
+        return facts | {"unknown_labels": enricher.unknown_labels, "files_read": len(batch.opened)}
 
 
 def _slice_keys(unique: Reader) -> list[str]:
@@ -91,8 +88,8 @@ def _slice_keys(unique: Reader) -> list[str]:
 SLICES = Partitions("priority_slices", _slice_keys, found_by=DedupManifest)
 
 
-class Wanted(Inputs):
-    """What fills a bin."""
+class BinQuotas(Inputs):
+    """The settings that say when a bin is full."""
 
     docs_per_bin = Setting(STUDY.sample.docs_per_bin)
     tokens_per_bin = Setting(STUDY.sample.tokens_per_bin)
@@ -104,6 +101,7 @@ class Wanted(Inputs):
 
 
 def fill_of(slices: list[Output], bins: int) -> np.ndarray:
+    """What these outputs of `label_slices` have put into each bin, in documents or tokens as the quota counts."""
     return sum((load_file(output.file(_FILL_FILE))["fill"] for output in slices), np.zeros(bins, np.int64))
 
 
@@ -120,12 +118,12 @@ class LabelSlices(Stage):
 
     candidates = Input(LabelCandidates)
     labelling = Uses(Labelling, through=candidates)
-    order = Uses(Order, through=candidates)
-    full = Uses(Wanted)
+    order = Uses(LabellingOrder, through=candidates)
+    full = Uses(BinQuotas)
 
     @stands_for(candidates)
     def _place(self) -> Recipe:
-        """The earlier slices follow from the same."""
+        """The earlier slices decide which bins are full, but they follow from the same inputs and so need no entry."""
         candidates = self.candidates.cached("addresses", lambda: fingerprint(self.candidates.outputs))
         return {"candidates": candidates, "cap": self.order.reach.documents, "slice": self.key}
 
@@ -135,7 +133,7 @@ class LabelSlices(Stage):
 
     @classmethod
     def most_rounds(cls, study: Study) -> int:
-        """A slice holds at least half of its largest size."""
+        """How many rounds labelling can take at most. It counts the slices twice, since each may be half full."""
         return len(list(rounds(2 * slice_count(study.labels.max_docs or MAX_DOCS))))
 
     def _rounds(self) -> list[range]:
@@ -145,7 +143,7 @@ class LabelSlices(Stage):
         return fill_of([self.sibling(key) for key in keys], self.labelling.taxonomy.size)
 
     def wanted(self, keys: list[str]) -> list[str]:
-        """Up to the first round that is not yet done, or that filled the last bin."""
+        """The slices that the study needs so far: up to the first round that is not done, or that filled every bin."""
         fill, quotas = self._fill([]), self.full.quotas(self.labelling.taxonomy.size)
         for own in self._rounds():
             try:
@@ -160,11 +158,11 @@ class LabelSlices(Stage):
         labelling, keys, batches = self.labelling, _slice_keys(self.order.unique), self.candidates.outputs
         number, taxonomy = keys.index(self.key), labelling.taxonomy
         earlier = self._fill(keys[: next(own.start for own in self._rounds() if number in own)])
-        shelf = [self.order.seed, self.order.slices, number]
-        models = {name: labelling.shelved_labeller(name, shelf) for name in labelling.by_model}
+        place = [self.order.seed, self.order.slices, number]
+        models = {name: labelling.model_labeller(name, place) for name in labelling.by_model}
         quotas = self.full.quotas(taxonomy.size)
         hunt = Hunt(taxonomy, quotas, self.full.min_tokens, models, labelling.shares_a_model, earlier.copy())
-        files = [batch.file(name) for batch in batches for name in batch.names if slice_of(name) == number]
+        files = [batch.file(name) for batch in batches for name in batch.names if key_of_file(name) == str(number)]
         before, through = (sum(sum(one.facts["by_slice"][:end]) for one in batches) for end in (number, number + 1))
         with progress(f"Labelling {self.key}", through - before, "documents") as advance:
             facts = hunt.label_slice(files, before, self.order.reach.documents, out / f"{self.name}.parquet", advance)

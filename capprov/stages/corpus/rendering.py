@@ -1,4 +1,4 @@
-"""What the stages that give documents to a model share."""
+"""The settings that decide which text and tokens of a document a model is given."""
 
 from functools import cache
 
@@ -13,7 +13,7 @@ from capprov.study.attribution import BEHAVIOUR_TOKENS
 
 
 class Rendering(Inputs):
-    """What decides the text and tokens of chats and of records of token ids. Plain texts depend on no model."""
+    """Turns chats and records of token ids into the model's text and tokens. Plain texts need no model for that."""
 
     scanned = Input(DedupManifest)
     pins = Input(ModelPins, optional=True)
@@ -31,11 +31,13 @@ class Rendering(Inputs):
 
 @cache
 def _context(model: ModelPin) -> int | None:
-    """Loading a folder's configuration checks all of its files, so it is done once."""
+    """How many tokens the model can read. It is cached, since loading a folder's configuration checks all its files."""
     return context_of(load_config(model))
 
 
 class Reading(Inputs):
+    """Chooses which stretch of a document is scored, and which of its tokens carry loss."""
+
     scanned = Input(DedupManifest)
     loss = Setting(STUDY.corpus.loss)
     window = Setting(STUDY.attribution.window)
@@ -43,7 +45,7 @@ class Reading(Inputs):
 
     @stands_for(scanned, loss)
     def _mask(self) -> Recipe:
-        """A plain text has loss on every token, whatever the key says."""
+        """`corpus.loss` counts only for chats and token ids, since a plain text has loss on every token."""
         return {"loss": self.loss} if self.scanned.output.facts.get("chats_and_token_records") else {}
 
     @stands_for(seed)

@@ -2,23 +2,23 @@
 
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from capprov.corpus import sampling
-from capprov.corpus.sampling import bin_quotas
+from capprov.corpus.sampling import PART_CONTENT, SHARD_CONTENT, bin_quotas, digest_columns
 from capprov.corpus.statistics import count_bins
+from capprov.corpus.writing import split_by
 from capprov.graph import STUDY, CheckResult, Facts, Input, Partitions, Reader, Setting, Stage, check, stands_for
 from capprov.messages import CapprovError, progress
 from capprov.schemas import corpus as schemas
-from capprov.stages.corpus.checks import stray_id
-from capprov.stages.corpus.dedup import CORPUS_PARTS, DedupManifest, number_and_count
+from capprov.stages.corpus.dedup import CORPUS_PARTS, DedupManifest, number_and_count, stray_id
 from capprov.stages.corpus.enrichment import CorpusManifest
-from capprov.stages.corpus.sources import SourceShards, source_batches
+from capprov.stages.corpus.sources import SourceShards
 from capprov.store import Recipe, fingerprint, table_files
 from capprov.study import Study
 from capprov.study.corpus import SampleSettings
@@ -115,83 +115,76 @@ class WorkingSetManifest(Stage):
             "preconditioner_documents": len(uniform),
         }
         shards = sampling.make_shards(drawn, taxonomy, settings.wave_size)
-        parts = sampling.make_parts(uniform, preconditioner.docs_per_partition) if preconditioner else []
+        parts = sampling.make_parts(uniform, preconditioner.docs_per_partition) if preconditioner else {}
         del drawn  # the shards hold a copy, and writing the plan makes another
-        shard_rows = [_shard_row(shard, settings.wave_size) for shard in shards]
-        part_rows = [{"part": part.key, "doc_count": len(part.documents), "digest": part.digest} for part in parts]
+        shard_rows = [
+            {"shard": key, "topic": rows["topic"][0].as_py(), "wave": wave_of(key), **_summary(rows, SHARD_CONTENT)}
+            for key, rows in shards.items()
+        ]
+        part_rows = [{"part": key, **_summary(rows, PART_CONTENT)} for key, rows in parts.items()]
         self.write_tables(out, shards=shard_rows, preconditioner_parts=part_rows, underfilled_bins=short)
-        self._write_plan([*shards, *parts], out)
+        self._write_plan(shards | parts, out)
         return facts | {"shards": len(shards), "waves": shard_rows[-1]["wave"] + 1}
 
-    def _write_plan(self, partitions: list[sampling.Partition], out: Path) -> None:
-        """One file for each batch that holds a drawn document, and digests that let each reader skip unchanged work."""
-        batches = source_batches(self.listing)
-        keys, names = list(batches), pa.array([file.name for files in batches.values() for file in files])
-        batch_numbers = pa.array([number for number, files in enumerate(batches.values()) for _ in files])
-        drawn = pa.concat_tables(partition.documents.cast(schemas.SAMPLING_PLAN) for partition in partitions)
-        columns = schemas.SAMPLING_PLAN.names
-        digests = {
-            "partitions": {p.key: sampling.digest_columns(p.documents, columns) for p in partitions},
-            "batches": {},
-        }
+    def _write_plan(self, partitions: dict[str, pa.Table], out: Path) -> None:
+        """Writes a file for each batch that holds a drawn document, and hashes by which readers skip unchanged work."""
+        plan, files = pa.concat_tables(partitions.values()), self.listing.table("source_shards")
+        digests = {"partitions": {key: digest_columns(rows) for key, rows in partitions.items()}, "batches": {}}
         (out / "sampling_plan").mkdir()
-        numbers = batch_numbers.take(pc.index_in(drawn["source_file"], names)).to_numpy()
-        for number, rows in sampling.split_by(drawn, numbers):
-            pq.write_table(rows, out / "sampling_plan" / f"{keys[number]}.parquet", compression="zstd")
-            digests["batches"][keys[number]] = sampling.digest_columns(rows, columns)
+        for key, rows in split_by(plan, files["batch"].take(pc.index_in(plan["source_file"], files["source_file"]))):
+            pq.write_table(rows, out / "sampling_plan" / f"{key}.parquet", compression="zstd")
+            digests["batches"][key] = digest_columns(rows)
         (out / "digests.json").write_text(json.dumps(digests))
 
     @check("Every sampled document is in the dedup manifest.")
     def sample_is_deduplicated(self) -> CheckResult:
-        stray = stray_id(self.store, self.own.table_files("sampling_plan"), self.firsts.table_files("dedup_manifest"))
-        if stray is not None:
+        if stray := stray_id(self.store, self.own.table_files("sampling_plan"), self.firsts):
             return CheckResult(False, f"{stray!r} was sampled, but is not a first copy in the dedup manifest")
         return CheckResult(True, "every sampled document is a first copy in the dedup manifest")
 
 
-def _shard_row(shard: sampling.Partition, wave_size: int) -> dict[str, Any]:
-    first = shard.documents.slice(0, 1).to_pylist()[0]
-    row = {"shard": shard.key, "topic": first["topic"], "wave": first["rank"] // wave_size}
-    return row | {"doc_count": len(shard.documents), "digest": shard.digest}
+def _summary(rows: pa.Table, content: Sequence[str]) -> Facts:
+    return {"doc_count": len(rows), "digest": digest_columns(rows, content)}
 
 
 def wave_of(key: str) -> int:
-    """Of a shard's key, or a wave's."""
+    """The number of the wave in a key such as `health-w002` or `w002`."""
     return int(key.rpartition("w")[2])
 
 
 def plan_digests(manifest: Reader) -> dict[str, dict[str, str]]:
-    """Of the plan's rows, places included, under `partitions` and under `batches`."""
+    """Hashes of the sampling plan's whole rows: by shard or part under `partitions`, and by batch under `batches`."""
     return manifest.cached("digests", lambda: json.loads(manifest.output.file("digests.json").read_text()))
 
 
 def _digests(manifest: Reader, table: str) -> dict[str, str]:
-    """By partition key, which is the first column of `shards` and of `preconditioner_parts`."""
+    """The column `digest` of the table `shards` or `preconditioner_parts`, by partition key."""
     key = manifest.stage.schema(table).names[0]
     return manifest.cached(table, lambda: {row[key]: row["digest"] for row in manifest.rows(table)})
 
 
 def content_digest(manifest: Reader, key: str) -> str:
-    """Of a shard's or a part's ids and texts, and a shard's bins, ranks and token counts. Not of where they lie."""
+    """A hash of the documents in a shard or a preconditioner part. It ignores which files they came from."""
     if digest := _digests(manifest, "shards").get(key) or _digests(manifest, "preconditioner_parts").get(key):
         return digest
     raise CapprovError(f"the study's current sample has no partition {key!r}")
 
 
 def uniform_sample_digest(manifest: Reader) -> str:
-    """Of the whole preconditioner sample, so that how it is split into jobs rescores nothing."""
+    """A hash of the whole preconditioner sample, so that splitting it into other parts rescores nothing."""
     wanted = {"columns": ["doc_id", "text_hash"], "filters": [("sample", "=", "preconditioner")], "partitioning": None}
     rows = pa.concat_tables(pq.read_table(path, **wanted) for path in manifest.table_files("sampling_plan"))
     return fingerprint(rows.sort_by("doc_id").to_pydict())
 
 
 def most_waves(sample: SampleSettings) -> int:
+    """How many waves the sample can have at most, whatever the corpus holds."""
     by_tokens = sample.tokens_per_bin and math.ceil(sample.tokens_per_bin / max(sample.min_tokens, 1))
     return math.ceil((by_tokens or sample.proportional_docs or sample.docs_per_bin) / sample.wave_size)
 
 
 def _planned_shards(study: Study) -> list[str]:
-    """Each topic in each wave. Where only the draw can tell the number of waves, each topic with all of its waves."""
+    """The shards that the study file allows. Where only the draw can tell how many waves there are, just the topics."""
     sample, topics = study.sample, list(enumerate(study.taxonomy.topics.labels))
     waves = range(most_waves(sample))
     if sample.tokens_per_bin or sample.proportional_docs or len(waves) > _MOST_PLANNED_WAVES:

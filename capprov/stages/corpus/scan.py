@@ -2,12 +2,12 @@
 
 import os
 import shutil
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from capprov.corpus.enrichment import Batch
 from capprov.corpus.reserve import RESERVE_FILE, UNIFORM_BYTES, Reserve, ReserveReader, reserve_share
-from capprov.corpus.scan import scan_files
+from capprov.corpus.scan import Batch, scan_files
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import progress
 from capprov.schemas.corpus import ID_SCAN, SKIPPED_ROWS
@@ -33,18 +33,16 @@ class IdScan(Stage):
     url_fields = Setting(STUDY.corpus.url_fields)
 
     @stands_for(reserve, seed, labels, preset, url_fields)
-    def _promise(self) -> Recipe:
-        """A stated reserve is kept up to date. The default one is not worth a new scan."""
+    def _stated_reserve(self) -> Recipe:
+        """A reserve that the study asks for is renewed by a new scan when it changes. The default one is not."""
         return {"reserve": [self.reserve, self.seed, self._paths]} if self.reserve else {}
 
     @property
     def _paths(self) -> list[str]:
-        axes = self.labels.axes(self.preset).values()
-        of_labels = (path for axis in axes for path in (axis.field, axis.confidence, axis.probabilities) if path)
-        return sorted({*self.url_fields, *of_labels})
+        return sorted({*self.url_fields, *self.labels.field_paths(self.preset)})
 
     def _reserve(self) -> Reserve | None:
-        """Local files can be read again for nothing, so by default the store holds no copy of them."""
+        """Which texts the scan keeps. By default it keeps none of local files, which are cheap to read again."""
         if not (self.reserve or any("://" in file.path for file in self.batch.files)):
             return None
         size = self.batch.listing.output.facts["bytes"]
@@ -54,15 +52,14 @@ class IdScan(Stage):
     def build(self, out: Path) -> Facts:
         if self.batch.skip_bad_rows and (facts := self._take_strict_scan(out)):
             return facts
-        batch, reserve = self.batch.open(optional_values=self.batch.layout().text.optional), self._reserve()
-        if reserve:
-            batch = replace(batch, layout=replace(batch.layout, spare_values=tuple(reserve.paths)))
+        reserve = self._reserve()
+        batch = self.batch.open(self.batch.layout().text.optional, reserve.paths if reserve else ())
         with progress(f"Scanning {self.key}", sum(file.size for file in batch.files) / 1e6, "MB") as advance:
             counts = scan_files(batch, out, self.batch.skip_bad_rows, reserve, advance)
-        return counts | {"max_line_mb": self.batch.max_line_mb} | ({"reserve": asdict(reserve)} if reserve else {})
+        return {**counts, "max_line_mb": self.batch.max_line_mb} | ({"reserve": asdict(reserve)} if reserve else {})
 
     def _take_strict_scan(self, out: Path) -> Facts | None:
-        """A batch that was scanned without skipping has no bad row, so that scan is this one too."""
+        """Reuses a scan that was made without `skip_bad_rows`. It met no bad row, so skipping would change nothing."""
         inputs = self.own.recipe["inputs"] | {"skip_bad_rows": False, "max_line_mb": None}
         recipe = self.own.recipe | {"inputs": inputs}
         strict = Output(self.store, self.name, self.key, recipe, fingerprint(recipe))
@@ -81,16 +78,16 @@ class IdScan(Stage):
 
 
 class ScannedBatch(SourceBatch):
-    """A batch whose documents come from its scan's reserve, where that has them."""
+    """A batch that is read from the texts that its scan kept, and from its files only where those fall short."""
 
     scan = Input(IdScan)
 
     @stands_for(scan)
-    def _same_documents(self) -> Recipe:
+    def _scan_changes_no_document(self) -> Recipe:
         return {}
 
-    def open(self, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> Batch:
-        batch, scan = super().open(values, optional_values), self.scan.output
-        if (kept := scan.facts.get("reserve")) and {*values, *optional_values} <= set(kept["paths"]):
+    def open(self, *paths: Iterable[str]) -> Batch:
+        batch, scan = super().open(*paths), self.scan.output
+        if (kept := scan.facts.get("reserve")) and set(batch.layout.values) <= set(kept["paths"]):
             return replace(batch, reserve=ReserveReader(scan.file(RESERVE_FILE), kept["paths"]))
         return batch

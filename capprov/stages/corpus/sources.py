@@ -2,15 +2,17 @@
 
 import json
 import shutil
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from capprov.corpus.contents import TextFields
 from capprov.corpus.documents import RecordLayout
-from capprov.corpus.enrichment import Batch
-from capprov.corpus.listing import choose_files, list_corpus
+from capprov.corpus.listing import FoundFile, choose_files, list_corpus
+from capprov.corpus.scan import Batch
 from capprov.corpus.sources import SourceFile, make_batches
 from capprov.files.hub import at_commit, cannot_change
 from capprov.files.opening import Digests
@@ -26,15 +28,16 @@ from capprov.store.revisions import Revisions
 _HASHED_TOGETHER = 64
 _SCALES_FILE = "folder_scales.json"
 _READER_VERSION = 2
-"""Of the readers of CSV files, chats and token records. Raising it scans no other corpus again."""
+"""Raise it when CSV files, chats or token records are read differently. No other corpus is then scanned again."""
 
 
 def _digests_ref(paths: list[str]) -> str:
+    """Where the store remembers the digests of the files, so that an untouched file is hashed only once."""
     return f"digests/{fingerprint(paths)}"
 
 
 def _commits_ref(content: str) -> str:
-    """The commits at which a listing holds. They lie beside it, so that one with no new data moves no address."""
+    """Where the store keeps a listing's Hub commits: apart from it, so a commit with no new data redoes nothing."""
     return f"listed-at/{content}"
 
 
@@ -63,10 +66,11 @@ class SourceShards(Stage):
     seed = Setting(STUDY.sample.seed)
 
     @stands_for(seed)
-    def _lots(self) -> Recipe:
+    def _seed_if_it_chooses_files(self) -> Recipe:
         return {"seed": self.seed} if self.file_share < 1 else {}
 
     def build(self, out: Path) -> Facts:
+        """Files at a Hub commit cannot change, so they are listed only once."""
         revisions = Revisions(self.store)
         pinned = {path: revisions.pinned_path(path) for path in self.paths}
         commits = {str(repository): commit for repository, commit in revisions.used.items()}
@@ -82,30 +86,24 @@ class SourceShards(Stage):
         return facts | ({"commits": commits} if commits else {})
 
     def _list(self, out: Path, pinned: dict[str, str]) -> Facts:
+        def measured(found: FoundFile) -> SourceFile:
+            return SourceFile(found.name, found.path, *digests.measure(found.path, found.info))
+
         everything = list_corpus(self.paths, self.text, self.encoding, pinned.__getitem__)
         listing = choose_files(everything, self.exclude, self.file_share, self.seed)
         digests, files = Digests(self.store.read_ref(_digests_ref(self.paths))), list[SourceFile]()
         with progress("Listing the corpus", len(listing.files), "files") as advance, ThreadPoolExecutor(4) as pool:
             for start in range(0, len(listing.files), _HASHED_TOGETHER):
-                group = listing.files[start : start + _HASHED_TOGETHER]
-                measures = pool.map(lambda found: digests.measure(found.path, found.info), group)
-                for found, measure in zip(group, measures, strict=True):
-                    files.append(SourceFile(found.name, found.path, *measure))
-                    advance(1)
+                files += pool.map(measured, group := listing.files[start : start + _HASHED_TOGETHER])
+                advance(len(group))
         known = {file.path: digests.known[file.path] for file in files if file.path in digests.known}
         self.store.write_ref(_digests_ref(self.paths), known)
         batches = make_batches(files, self.files_per_batch)
         paths = {found.name: found.unpinned for found in listing.files}
         rows = [
-            {
-                "source_file": file.name,
-                "path": paths[file.name],
-                "bytes": file.size,
-                "digest": file.digest,
-                "batch": batch,
-            }
+            {"source_file": one.name, "path": paths[one.name], "bytes": one.size, "digest": one.digest, "batch": batch}
             for batch, members in batches.items()
-            for file in members
+            for one in members
         ]
         skipped = [{"source_file": name, "reason": reason} for name, reason in listing.skipped.items()]
         self.write_tables(out, source_shards=rows, skipped_files=skipped)
@@ -118,7 +116,7 @@ class SourceShards(Stage):
 
 
 def folder_scales(listing: Reader) -> dict[str, float]:
-    """Under `corpus.file_share`: each folder's bytes, over those of its files that are read."""
+    """How many times larger each folder is than the part of it that `corpus.file_share` reads."""
     return json.loads(listing.output.file(_SCALES_FILE).read_text()) if _SCALES_FILE in listing.output.names else {}
 
 
@@ -139,7 +137,7 @@ BATCHES = Partitions("source_batches", lambda listing: list(source_batches(listi
 
 
 class SourceBatch(Inputs):
-    """What decides the rows of a batch. Where its files lie does not."""
+    """One batch of source files, and the settings with which it is read. Moving the files changes no recipe."""
 
     listing = Input(SourceShards)
     paths = Setting(STUDY.corpus.paths, changes_result=False)
@@ -156,7 +154,7 @@ class SourceBatch(Inputs):
     max_line_mb = Setting(STUDY.corpus.max_line_mb)
 
     @stands_for(listing, id_field, text_field, max_line_mb, loss, may_be_structured)
-    def _rows(self) -> Recipe:
+    def _content_and_fields(self) -> Recipe:
         recipe: dict[str, Any] = {
             "files": fingerprint([[file.name, file.digest] for file in self.files]),
             "fields": [self.id_field, self.text_field],
@@ -171,12 +169,12 @@ class SourceBatch(Inputs):
     def files(self) -> list[SourceFile]:
         return source_batches(self.listing)[self.key]
 
-    def layout(self, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> RecordLayout:
-        hash_ids = self.missing_ids == "hash"
+    def layout(self, *paths: Iterable[str]) -> RecordLayout:
+        """How the records are read. The values under all `paths` are taken beside each document."""
         fields = self.text_field, tuple(self.prompt_fields), self.system_field
         text = TextFields(*fields, self.chat_template, as_trained=self.loss == "replies")
-        return RecordLayout(self.id_field, text, hash_ids, values, optional_values, self.encoding)
+        return RecordLayout(self.id_field, text, self.missing_ids == "hash", tuple(chain(*paths)), self.encoding)
 
-    def open(self, values: tuple[str, ...] = (), optional_values: tuple[str, ...] = ()) -> Batch:
+    def open(self, *paths: Iterable[str]) -> Batch:
         digests = self.listing.cached("digests", lambda: Digests(self.store.read_ref(_digests_ref(self.paths))))
-        return Batch(self.files, self.layout(values, optional_values), digests, self.max_line_mb * 2**20)
+        return Batch(self.files, self.layout(*paths), digests, self.max_line_mb * 2**20)

@@ -1,27 +1,26 @@
 """The stages that estimate the sizes of the bins and describe the corpus."""
 
 import math
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow.parquet as pq
 
 from capprov.corpus import statistics
 from capprov.corpus.hunt import first_axis
-from capprov.corpus.statistics import BinCounts, bin_sizes, weighted, weighted_lengths
+from capprov.corpus.statistics import BinCounts, count_bins
 from capprov.files.database import connect
-from capprov.graph import STUDY, Facts, Input, Reader, Recipe, Setting, Stage, Uses, stands_for
+from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import CapprovError, console
-from capprov.schemas import Row, write_table
 from capprov.schemas import corpus as schemas
+from capprov.schemas import read_columns, write_table
 from capprov.stages.corpus.enrichment import CorpusManifest
-from capprov.stages.corpus.hunt import NONE_WITHIN_REACH, LabelSlices, Order, Wanted, fill_of
+from capprov.stages.corpus.hunt import NONE_WITHIN_REACH, BinQuotas, LabellingOrder, LabelSlices, fill_of
 from capprov.stages.corpus.labelling import Labelling
 from capprov.stages.corpus.sampling import WorkingSetManifest
 from capprov.stages.corpus.sources import BATCHES, SourceShards, folder_scales
 from capprov.store import plain
+from capprov.study.taxonomy import Taxonomy
 
 _LENGTHS_FILE = "lengths.parquet"
 
@@ -37,24 +36,22 @@ class BinEstimates(Stage):
 
     slices = Input(LabelSlices)
     labelling = Uses(Labelling, through=slices)
-    order = Uses(Order, through=slices)
-    full = Uses(Wanted, through=slices)
+    order = Uses(LabellingOrder, through=slices)
+    full = Uses(BinQuotas, through=slices)
 
     def build(self, out: Path) -> Facts:
         taxonomy, documents, slices = self.labelling.taxonomy, self.order.documents, self.slices.outputs
         looked_at, ruled_out = (sum(one.facts[name] for one in slices) for name in ("looked_at", "ruled_out"))
         if not looked_at:
             raise CapprovError(NONE_WITHIN_REACH)
-        first, shape = first_axis(self.labelling.by_model), (len(taxonomy.topics), len(taxonomy.formats))
-        with weighted(self.slices.table_files("label_slices"), first, documents) as db:
-            sizes = bin_sizes(db, shape, first, self.full.min_tokens)
-            write_table(out / _LENGTHS_FILE, weighted_lengths(db), schemas.CORPUS_STATISTICS["corpus_lengths"])
+        files, first = self.slices.table_files("label_slices"), first_axis(self.labelling.by_model)
+        sizes, lengths = statistics.estimate_bins(files, taxonomy, first, documents, self.full.min_tokens)
+        write_table(out / _LENGTHS_FILE, lengths, schemas.CORPUS_STATISTICS["corpus_lengths"])
         short = (fill_of(slices, taxonomy.size) < self.full.quotas(taxonomy.size).amounts) & (looked_at < documents)
         facts = {"documents": documents, "looked_at": looked_at, "labelled": looked_at - ruled_out}
         facts |= {"capped": bool(short.any()), "bins_left_short": int(short.sum())}
-        topics, formats = zip(*taxonomy.bins, strict=True)
-        bins = {"topic": topics, "format": formats, "bin_id": range(1, taxonomy.size + 1), "left_short": short}
-        self.write_tables(out, bin_estimates=bins | asdict(sizes), label_summary=[facts])
+        bins = _bin_columns(taxonomy) | sizes | {"left_short": short}
+        self.write_tables(out, bin_estimates=bins, label_summary=[facts])
         (out / "summary.md").write_text(summary := _summary(facts))
         console.print(summary)
         return facts
@@ -72,11 +69,9 @@ def _summary(facts: Facts) -> str:
     )
 
 
-def estimated_counts(estimates: Reader) -> tuple[BinCounts, list[Row]]:
-    """With the rows of `corpus_lengths`."""
-    columns = estimates.table("bin_estimates", ["doc_count", "token_count", "eligible"]).columns
-    with pq.ParquetFile(estimates.output.file(_LENGTHS_FILE)) as lengths:
-        return BinCounts(*(column.to_numpy() for column in columns)), lengths.read().to_pylist()
+def _bin_columns(taxonomy: Taxonomy) -> dict[str, Any]:
+    topics, formats = zip(*taxonomy.bins, strict=True)
+    return {"topic": topics, "format": formats, "bin_id": range(1, taxonomy.size + 1)}
 
 
 class CorpusStatistics(Stage):
@@ -98,28 +93,23 @@ class CorpusStatistics(Stage):
 
     @stands_for(plan)
     def _draw(self) -> Recipe:
-        """The plan's recipe, less its code's version, its waves and its uniform sample, which change no bin's fill."""
+        """The part of the draw's recipe that decides how full the bins are. Waves and the preconditioner do not."""
         recipe = plain(self.plan.recipe(without=[WorkingSetManifest.uniform_sample]))
         del recipe["sample"]["wave_size"], recipe["code"]
-        return recipe
-
-    @stands_for()
-    def _unread(self) -> Recipe:
-        return {"folder_scales": folder_scales(self.listing)}
+        return recipe | {"folder_scales": folder_scales(self.listing)}
 
     def build(self, out: Path) -> Facts:
         taxonomy, settings = self.taxonomy, self.sample
         manifests = [self.corpus.output.file(f"corpus_manifest/{key}.parquet") for key in BATCHES.keys(self.listing)]
-        if self.estimates.on:
-            counts, lengths = estimated_counts(self.estimates)
-        else:
-            counts = statistics.count_bins(manifests, taxonomy.size, settings.min_tokens)
-            lengths = statistics.lengths(manifests)
-        sampled = np.zeros(taxonomy.size, np.int64)
-        with connect({"plan": self.plan.table_files("sampling_plan")}) as db:
-            query = """SELECT bin_id, count(*) FROM plan WHERE "sample" = 'working_set' GROUP BY bin_id"""
-            for bin_id, count in db.execute(query).fetchall():
-                sampled[bin_id - 1] = count
+        with connect({"manifest": manifests, "plan": self.plan.table_files("sampling_plan")}) as db:
+            drawn = db.sql("""SELECT bin_id - 1 AS place FROM plan WHERE "sample" = 'working_set'""").fetchnumpy()
+            if self.estimates.on:
+                columns = self.estimates.table("bin_estimates", ["doc_count", "token_count", "eligible"]).columns
+                counts = BinCounts(*(column.to_numpy() for column in columns))
+                lengths = read_columns(self.estimates.output.file(_LENGTHS_FILE), None).to_pylist()
+            else:
+                counts, lengths = count_bins(manifests, taxonomy.size, settings.min_tokens), statistics.lengths(db)
+        sampled = np.bincount(drawn["place"], minlength=taxonomy.size)
         quota = settings.docs_per_bin
         if settings.tokens_per_bin or settings.proportional_docs:
             quota = math.ceil(sampled.sum() / np.count_nonzero(counts.eligible))
@@ -140,13 +130,10 @@ class CorpusStatistics(Stage):
             "empty_bins_stratified": int((stratified == 0).sum()),
             "empty_bins_proportional": int((proportional == 0).sum()),
         }
-        topics, formats = zip(*taxonomy.bins, strict=True)
-        bins: dict[str, Any] = {"topic": topics, "format": formats, "bin_id": range(1, taxonomy.size + 1)}
+        bins = _bin_columns(taxonomy) | {"sampled": sampled, "stratified": stratified, "proportional": proportional}
         bins |= {"doc_count": counts.documents, "token_count": counts.tokens, "eligible": counts.eligible}
-        bins |= {"sampled": sampled, "stratified": stratified, "proportional": proportional}
-        statistics.write_text_copies(manifests, copies := out / "text_copies.parquet")
         names = self.listing.table("source_shards")["source_file"].to_pylist()
-        scales = statistics.file_scales(names, folder_scales(self.listing))
+        scales, copies = statistics.file_scales(names, folder_scales(self.listing)), out / "text_copies.parquet"
         self.write_tables(
             out,
             corpus_supply=statistics.supply_rows(manifests, copies, scales, counts, lengths[0], settings.min_tokens),

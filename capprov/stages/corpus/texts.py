@@ -6,10 +6,9 @@ from typing import Any
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from capprov.corpus.extraction import extract_texts, join_texts, partition_of
-from capprov.corpus.sampling import digest_columns
+from capprov.corpus.extraction import join_texts, with_texts, write_texts
+from capprov.corpus.writing import key_of_file
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
-from capprov.messages import progress
 from capprov.schemas import corpus as schemas
 from capprov.stages.corpus.rendering import Rendering
 from capprov.stages.corpus.sampling import PARTS, SHARDS, WorkingSetManifest, content_digest, plan_digests, wave_of
@@ -42,14 +41,14 @@ class SampledTexts(Stage):
         plan = schemas.SAMPLING_PLAN.empty_table()
         if self._drawn["plan"]:
             plan = pq.ParquetFile(self.manifest.output.file(f"sampling_plan/{self.key}.parquet")).read()
-        with progress(f"Collecting the texts of {self.key}", len(plan), "documents") as advance:
-            batch, renderer = self.batch.open(tuple(self.urls)), self.rendering.renderer()
-            extract_texts(batch, plan, self.urls, renderer, out / self.name, advance)
+        batch = self.batch.open(self.urls)
+        chunks = batch.read_listed(f"Collecting the texts of {self.key}", plan.to_batches())
+        write_texts(with_texts(plan, chunks, self.urls, self.rendering.renderer()), out / self.name)
         return {"texts": len(plan), "files_read": len(batch.opened)}
 
 
 class _Documents(Stage):
-    """A partition of documents, as JSONL and a table."""
+    """The base of the stages that write one partition of a sample: its texts as JSONL, and its rows as a table."""
 
     manifest = Input(WorkingSetManifest)
     texts = Input(SampledTexts)
@@ -65,14 +64,12 @@ class _Documents(Stage):
         files: dict[str, list[tuple[Output, str]]] = {}
         for batch in plan_digests(self.manifest)["batches"]:
             for name in self.texts[batch].names:
-                files.setdefault(partition_of(name), []).append((self.texts[batch], name))
+                files.setdefault(key_of_file(name), []).append((self.texts[batch], name))
         return files
 
     def _write(self, out: Path, order: tuple[str, ...], **added: Any) -> Facts:
         pieces = [output.file(name) for output, name in self.texts.cached("files", self._files_by_partition)[self.key]]
         rows = join_texts(pieces, order, out / schemas.DOCUMENTS_FILE)
-        if digest_columns(rows, schemas.SAMPLING_PLAN.names) != self._drawn["rows"]:
-            raise RuntimeError(f"the sampled texts of {self.key} differ from the sampling plan")
         names = self.schema(self.name).names
         columns = {name: [added[name]] * len(rows) if name in added else rows[name] for name in names}
         self.write_tables(out, **{self.name: columns})

@@ -5,21 +5,19 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 from safetensors.numpy import load_file, save_file
 from scipy import sparse
 
 from capprov.corpus import census
-from capprov.corpus.census import target_terms, word_scores
-from capprov.corpus.enrichment import rows_by_file
+from capprov.corpus.census import PIECE_DOCUMENTS, target_terms, word_scores
 from capprov.corpus.statistics import count_bins
-from capprov.corpus.writing import TableWriter, streamed
+from capprov.corpus.writing import TableWriter, pieces_of
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
-from capprov.messages import CapprovError, progress, tracked
+from capprov.messages import CapprovError, tracked
 from capprov.mixing.forecast import WordModel, smoothed_frequencies
 from capprov.schemas import BENCHMARK, DOC_ID, real, table
 from capprov.schemas import corpus as schemas
-from capprov.stages.corpus.dedup import DedupManifest, kept_digest
+from capprov.stages.corpus.dedup import DedupManifest, first_copies_file, kept_digest
 from capprov.stages.corpus.enrichment import CorpusManifest
 from capprov.stages.corpus.rendering import Rendering
 from capprov.stages.corpus.scan import ScannedBatch
@@ -34,7 +32,7 @@ _MUCH_LACKING = 0.1
 
 
 class CensusShares(Stage):
-    """How much of each bin the census counts."""
+    """What share of each bin has its words counted."""
 
     name = "census_shares"
     interim = True
@@ -55,13 +53,11 @@ class CensusShares(Stage):
 class Census(Stage):
     """The words of each bin.
 
-    One row for each bin in a batch of source files: how many of its documents and words were counted. The words are
-    kept as hashes, and serve any benchmark.
+    The hashed words of a sample of each bin, for one batch of source files. They serve any benchmark.
     """
 
     name = "census"
     version = 2
-    tables = {name: schemas.CENSUS}
     partitions = BATCHES
 
     batch = Uses(ScannedBatch)
@@ -72,7 +68,7 @@ class Census(Stage):
 
     @stands_for(corpus, shares)
     def _chosen(self) -> Recipe:
-        """By content, so that files of other batches seldom change it. It stays within the texts that the scan kept."""
+        """Names the batch's labels and the shares by their content, so that other batches seldom cause a new count."""
         return {
             "labels": self.corpus.output.receipt["files"][self._manifest],
             "shares": self.shares.output.receipt["files"][_SHARES_FILE],
@@ -85,16 +81,15 @@ class Census(Stage):
 
     def build(self, out: Path) -> Facts:
         shares = np.minimum(json.loads(self.shares.output.file(_SHARES_FILE).read_text()), self._chosen["reserve"])
-        chosen, batch = (
-            census.chosen_documents(self.corpus.output.file(self._manifest), self.seed, shares),
-            self.batch.open(),
-        )
-        with progress(f"Counting the words of {self.key}", len(chosen), "documents") as advance:
-            words = census.write_words(batch, chosen, self.rendering.renderer(), out / _WORDS_FILE, advance)
-        by_bin = pa.table({"bin_id": chosen["bin_id"], "words": words}).group_by("bin_id", use_threads=False)
-        sums = by_bin.aggregate([("words", "count"), ("words", "sum")]).sort_by("bin_id")
-        self.write_tables(out, census=sums.rename_columns(schemas.CENSUS.names).to_pydict())
-        return {"documents": len(chosen), "words": int(words.sum()), "files_read": len(batch.opened)}
+        chosen = census.chosen_documents(self.corpus.output.file(self._manifest), self.seed, shares)
+        batch = self.batch.open()
+        chunks = batch.read_listed(f"Counting the words of {self.key}", chosen.to_batches())
+        words = census.write_words(chosen, chunks, self.rendering.renderer(), out / _WORDS_FILE)
+        return {"documents": len(chosen), "words": words, "files_read": len(batch.opened)}
+
+
+def _terms(items: SoughtItems, name: str) -> tuple[np.ndarray, np.ndarray]:
+    return target_terms([item.whole_text for item in items.benchmarks[name].items])
 
 
 class WordCounts(Stage):
@@ -120,9 +115,7 @@ class WordCounts(Stage):
 
     def build(self, out: Path) -> Facts:
         names = [name for name, _ in self._counted["sets"]]
-        targets = [
-            census.target_terms([item.whole_text for item in self.items.benchmarks[name].items]) for name in names
-        ]
+        targets = [_terms(self.items, name) for name in names]
         files = [output.file(_WORDS_FILE) for output in self.census.outputs]
         common = census.common_terms(files, sum(output.facts["words"] for output in self.census.outputs))
         terms = np.unique(np.concatenate([np.zeros(1, np.uint32), common, *(own for own, _ in targets)]))
@@ -130,18 +123,16 @@ class WordCounts(Stage):
         for row, (own, weights) in zip(occurrences, targets, strict=True):
             row[np.searchsorted(terms, own)] = weights
         counting = tracked("Counting", files, "batches")
-        found = census.tally(counting, terms, self.taxonomy.size, self.items.finder().find_among)
-        arrays = {part: getattr(found.counts, part) for part in ("data", "indices", "indptr")}
-        arrays |= {"words": found.words, "left_out_words": found.left_out_words}
+        arrays, left_out = census.tally(counting, terms, self.taxonomy.size, self.items.finder().find_among)
         save_file(arrays | {"occurrences": occurrences, "common": np.searchsorted(terms, common)}, out / _ARRAYS_FILE)
         sizes = occurrences.sum(1)
-        lacking = occurrences @ (found.counts.sum(0) == 0) / sizes.clip(1)
+        lacking = occurrences @ np.isin(np.arange(len(terms)), arrays["indices"], invert=True) / sizes.clip(1)
         self.write_tables(out, word_coverage={"benchmark": names, "words": sizes.astype(int), "lacking": lacking})
-        return {"words": int(found.words.sum()), "terms": len(terms), "hold_test_items": found.left_out}
+        return {"words": int(arrays["words"].sum()), "terms": len(terms), "hold_test_items": left_out}
 
 
 class StoredCounts:
-    """An output of `word_counts`, and the models that it gives for the regions' `tokens` [bins, regions]."""
+    """Reads an output of `word_counts`, and fits models of word frequencies to it. `tokens` is [bins, regions]."""
 
     def __init__(self, output: Output) -> None:
         arrays, self._output = load_file(output.file(_ARRAYS_FILE)), output
@@ -160,7 +151,7 @@ class StoredCounts:
         return WordModel.of_benchmark(frequencies, mean, self.occurrences[name][terms])
 
     def term_weights(self, name: str) -> np.ndarray:
-        """For the query set's own terms, in their order."""
+        """How much commoner each of a benchmark's words is in it than in the corpus, in the order of their hashes."""
         terms = np.flatnonzero(self.occurrences[name])
         return census.term_weights(self.occurrences[name][terms], self._counts[:, terms].sum(0), self.words.sum())
 
@@ -176,7 +167,6 @@ class StoredCounts:
 
 
 WORD_SCORES = table(DOC_ID, BENCHMARK, real("score", "How much of its text is in the benchmark's rare words."))
-_PIECE_DOCUMENTS = 64
 
 
 class WordScores(Stage):
@@ -204,26 +194,17 @@ class WordScores(Stage):
 
     def build(self, out: Path) -> Facts:
         counts, finder, renderer = StoredCounts(self.counts.output), self.items.finder(), self.rendering.renderer()
-        targets = {
-            name: (target_terms([item.whole_text for item in self.items.benchmarks[name].items])[0], weights)
-            for name in counts.names
-            if len(weights := counts.term_weights(name))
-        }
-        with streamed(self.firsts.output.file(f"dedup_manifest/{self.key}.parquet")) as manifest:
-            rows, total = rows_by_file(manifest.iter_batches(2**18)), manifest.metadata.num_rows
-        batch, holding = self.batch.open(), 0
-        with (
-            TableWriter(out / f"{self.name}.parquet", WORD_SCORES) as writer,
-            progress(f"Scoring the words of {self.key}", total, "documents") as advance,
-        ):
-            for found in batch.reread(batch.files, rows):
+        weights = {name: counts.term_weights(name) for name in counts.names}
+        targets = {name: (_terms(self.items, name)[0], own) for name, own in weights.items() if len(own)}
+        firsts, total, holding = pieces_of(first_copies_file(self.firsts, self.key)), 0, 0
+        with TableWriter(out / f"{self.name}.parquet", WORD_SCORES) as writer:
+            for found in self.batch.open().read_listed(f"Scoring the words of {self.key}", firsts):
                 texts = renderer.for_labels(found).texts.to_pylist()
                 clean = np.flatnonzero([not finder.find(text) for text in texts])
-                for start in range(0, len(clean), _PIECE_DOCUMENTS):
-                    own = clean[start : start + _PIECE_DOCUMENTS]
+                for start in range(0, len(clean), PIECE_DOCUMENTS):
+                    own = clean[start : start + PIECE_DOCUMENTS]
                     scored = word_scores([texts[at] for at in own], targets.values())
                     for name, scores in zip(targets, scored, strict=True):
                         writer.write({"doc_id": found.ids.take(own), "benchmark": [name] * len(own), "score": scores})
-                holding += len(found) - len(clean)
-                advance(len(found))
+                total, holding = total + len(found), holding + len(found) - len(clean)
         return {"documents": total, "hold_test_items": holding}
