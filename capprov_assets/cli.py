@@ -13,11 +13,11 @@ from capprov.messages import CapprovError, console, quiet_libraries
 from capprov.messages.advice import on_this_study
 from capprov_assets.commands.decide import ask, forecast, mix, score, select
 from capprov_assets.commands.options import is_study_file
-from capprov_assets.commands.pins import clean, pins
 from capprov_assets.commands.prepare import init, plan, query
 from capprov_assets.commands.reference import reference
 from capprov_assets.commands.results import compare, explain, export, sql
 from capprov_assets.commands.run import run, status, ui
+from capprov_assets.commands.upkeep import clean, pins
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

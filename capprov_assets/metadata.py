@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from capprov.graph.graph import Graph
 from capprov.graph.stage import Stage
+from capprov.messages.advice import on_this_study
 from capprov.messages.secrets import masked, masked_cell
 from capprov.operations.previews import preview
 from capprov.store import Output, table_files
@@ -41,7 +42,8 @@ def asset_metadata(graph: Graph, asset: Asset, partitions: Collection[str]) -> d
     output, previews = outputs[0], [preview(graph, name) for name in asset.stages]
     metadata |= {f"open {page}": dg.MetadataValue.url(page_url(output, page)) for page in stage.pages}
     if _VERDICTS in stage.tables:  # as text, since the UI folds long Markdown away
-        metadata |= {f"verdict on {row['benchmark']}": row["text"] for row in output.table(_VERDICTS).to_pylist()}
+        for row in output.table(_VERDICTS).to_pylist():
+            metadata[f"verdict on {row['benchmark']}"] = on_this_study(row["text"], graph.file, graph.store.files.url)
     for title, png in (picture for shown in previews for picture in shown.pictures.items()):
         address = f"data:image/png;base64,{base64.b64encode(png).decode()}"
         metadata[title] = dg.MetadataValue.md(f"![{_escaped(title)}]({address})")

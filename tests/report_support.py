@@ -29,27 +29,30 @@ def planted(seed, sizes=None, **design):
     return simulate(np.random.default_rng(seed), truth, **design)
 
 
-def report_of(scores, sample=None, **more):
+def report_of(scores, sample=None, labels=None, **more):
     study = Study.model_validate(
         {
             "name": "simulated",
             "corpus": {"paths": ["corpus.jsonl"]},
             "model": {"documents": "owner/model"},
+            "labels": labels or {},
             "sample": sample or {},
             "attribution": {"projections": next(iter(scores.values())).shape[1]},
             "benchmarks": {name: {"kind": "jsonl", "path": "items.jsonl"} for name in scores},
         }
     )
-    tables = defaultdict(list, {"corpus_bins": [{"sampled": 4, "eligible": 10**9}] * len(BINS), **more})
+    bins = Bins.of(study.taxonomy)
+    tables = defaultdict(list, {"corpus_bins": [{"sampled": 4, "eligible": 10**9}] * len(bins), **more})
+    tables["corpus_supply"] = tables["corpus_supply"] or [{"token_count": 28_400_000}]
     for name, own in scores.items():
-        tables["bin_matrices"] += BINS.rows({"doc_count": np.full(len(BINS), own.shape[2])}, benchmark=name, left_out=0)
-        for table, rows in stability_tables(name, evidence_of(own), BINS, 200).items():
+        tables["bin_matrices"] += bins.rows({"doc_count": np.full(len(bins), own.shape[2])}, benchmark=name, left_out=0)
+        for table, rows in stability_tables(name, evidence_of(own), bins, 200).items():
             tables[table] += rows
-    return ReportInputs(study, WEB_ORGANIZER, tables.__getitem__)
+    return ReportInputs(study, study.taxonomy, tables.__getitem__)
 
 
 @contextmanager
-def report_page(pipeline, device=DESKTOP):
+def report_page(pipeline, device=DESKTOP, file=None):
     """With no network. It fails if the page logs a problem or asks for any other address."""
     playwright = pytest.importorskip("playwright.sync_api")
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -62,10 +65,10 @@ def report_page(pipeline, device=DESKTOP):
         page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("request", lambda request: requests.append(request.url))
-        page.goto(address := pipeline.output("report").file("report.html").as_uri())
+        page.goto(address := (file or pipeline.output("report").file("report.html")).as_uri())
         page.wait_for_selector(".chart[data-state=drawn]")
         yield page
-    assert (problems, requests) == ([], [address]), (problems, requests)
+    assert (problems, set(requests)) == ([], {address}), (problems, requests)
 
 
 def open_everything(page):
@@ -83,6 +86,21 @@ def cell_centre(figure, topic, column, columns):
     )
     left, right = min(cell["x"] for cell in cells), max(cell["x"] + cell["width"] for cell in cells)
     return left + (right - left) * (column + 0.3) / columns, row["y"] + row["height"] / 2
+
+
+def colliding_texts(page):
+    """Pairs of upright labels that overlap in one of the page's charts."""
+    return page.evaluate("""() => [...document.querySelectorAll('.chart svg')].flatMap((svg) => {
+        const { figure } = svg.closest('.chart').dataset;
+        const shown = (text) => text.textContent && text.getAttribute('opacity') !== '0';
+        const upright = (text) => !/rotate/.test(text.getAttribute('transform'));
+        const texts = [...svg.querySelectorAll('text')].filter(shown).filter(upright);
+        const boxes = texts.map((text) => text.getBoundingClientRect());
+        const overlap = (a, b) => Math.min(a.right, b.right) > Math.max(a.left, b.left)
+            && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > a.height / 3;
+        return boxes.flatMap((box, at) => boxes.slice(0, at).flatMap((other, to) =>
+            overlap(box, other) ? [[figure, texts[at].textContent, texts[to].textContent]] : []));
+    })""")
 
 
 def in_view(locator):

@@ -25,7 +25,7 @@ from capprov.mixing.trainers import FORMATS, MERGED, SEQUENCE_LENGTH, Encoded, L
 from capprov.mixing.weights import Regions
 from capprov.models.loading import load_tokenizer
 from capprov.schemas.requests import WEIGHTS
-from capprov.stages.mixing.mixtures import Mixed, Mixer
+from capprov.stages.mixing import Mixed, Mixer
 from capprov.stages.models import ModelPins, pinned_model
 
 _LAG = filling.SPARE_RECORDS + 1

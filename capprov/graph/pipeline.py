@@ -14,6 +14,7 @@ from capprov.graph.graph import Built, Graph
 from capprov.graph.planner import Failure, Planner, Step
 from capprov.graph.stage import Reader, Stage
 from capprov.messages import CapprovError, console, suggest
+from capprov.messages.advice import on_this_study
 from capprov.store import Output
 from capprov.store.migration import ChangedDefaults
 
@@ -203,7 +204,7 @@ class Pipeline(Graph):
         if not _has_all(earlier, name):
             return self
         notice = "note: these are an earlier capprov's results, of the study as it was. `capprov run` renews them."
-        self.cached("release notice", partial(console.print, notice))
+        self.cached("release notice", partial(console.print, on_this_study(notice, self.file, self.store.files.url)))
         return earlier
 
 

@@ -8,6 +8,7 @@ from weakref import WeakSet
 
 from capprov.graph.graph import Graph
 from capprov.messages import CapprovError, NotBuilt, console, describe_error, first_few, raise_if_interrupted
+from capprov.messages.advice import on_this_study
 from capprov.operations.inputs import MOST_CHANGES, look, named_paths, observed, quiet_unless_slow, read_only
 from capprov.operations.status import why_missing
 from capprov.stages import study_on
@@ -22,7 +23,7 @@ def reading(graph: Graph, stages: Iterable[str] | None = None) -> Iterator[None]
         yield
         return
     for warning in _warnings(graph, list(graph.stages if stages is None else stages)):
-        console.print(f"warning: {warning}")
+        console.print(on_this_study(f"warning: {warning}", graph.file, graph.store.files.url))
     _being_read.add(graph)
     try:
         yield

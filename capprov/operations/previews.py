@@ -40,7 +40,7 @@ def preview(graph: Graph, name: str) -> Preview:
     shown, sentences = Preview(), []
     try:
         report = study_report_inputs(graph)
-        for block in draw(report):
+        for block in report.reworded(list(draw(report))):
             if isinstance(block, Figure):
                 shown.pictures[block.name] = render_png(figure_spec(block, report.notices, report.warnings), scale=1)
             else:

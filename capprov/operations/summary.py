@@ -1,7 +1,10 @@
-"""What a run says: a line for each stage it builds, and at the end its failures, verdicts and report."""
+"""What a run says: its main steps and first rankings, and at the end its failures, verdicts and report."""
 
+import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from html import escape
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,14 +13,18 @@ from scipy import sparse
 from capprov.graph.graph import Built, Graph
 from capprov.graph.pipeline import WalkResult
 from capprov.messages import console, first_few
+from capprov.messages.advice import on_this_study, study_arguments
+from capprov.report.regions import LISTED
 from capprov.report.wording import bin_name, text_table
 from capprov.schemas import grouped
+from capprov.stages import DEFAULT_ROOT
 from capprov.stages.analysis.matrices import BinMatrices
 from capprov.stages.corpus.words import StoredCounts, WordCounts
 from capprov.store import Output
 from capprov.store.ledger import report_folder
 
-_SHOWN_REGIONS = 3
+_MOST_FACTS = 6
+_SLOW_SECONDS = 5
 _Ranking = tuple[str, list[str]]
 """A benchmark's name, and those of its regions, the most helpful first."""
 
@@ -31,7 +38,7 @@ def ranking_after(stage: str, graph: Graph) -> str:
     rows = [
         [name, "; ".join(regions[:shown]), "; ".join(regions[::-1][:shown])]
         for name, regions in rankings
-        if (shown := min(len(regions) // 2, _SHOWN_REGIONS))
+        if (shown := min(len(regions) // 2, LISTED))
     ]
     return text_table(title, ["", "most", "least"], rows) if rows else ""
 
@@ -54,9 +61,6 @@ def _by_gradients(graph: Graph) -> Iterator[_Ranking]:
         own = [row for row in bins[name,] if row["doc_count"] > row["left_out"]]
         own.sort(key=lambda row: (row["pooled_score"] or 0, row["mean_score"]), reverse=True)
         yield name, [bin_name(graph.study.taxonomy, row) for row in own]
-
-
-_MOST_FACTS = 6
 
 
 def tally(result: WalkResult) -> str:
@@ -82,17 +86,20 @@ def bracketed(keys: list[str]) -> str:
 
 
 def print_stage(graph: Graph, name: str, outputs: list[Built], seconds: float) -> None:
-    if built := [one.output for one in outputs if not one.reused]:
+    """Prints a line for a stage that has an asset's name or that was slow. The others pass in silence."""
+    if not (built := [one.output for one in outputs if not one.reused]):
+        return
+    if graph.stage(name).asset == name or seconds >= _SLOW_SECONDS:
         count = f"{len(built):,} built" if built[0].key else "built"
         count += f" and {len(outputs) - len(built):,} reused" if len(built) < len(outputs) else ""
         facts = built[0].facts if len(built) == 1 else _rates(built)
         console.print(_line(f"{name}: {count} in {seconds:.1f} s", {**_rows(built), **facts}))
-        if name in (WordCounts.name, BinMatrices.name):
-            console.print(ranking_after(name, graph))
+    if name == BinMatrices.name or (name == WordCounts.name and graph.study.model):
+        console.print(ranking_after(name, graph))
 
 
 def _rows(outputs: list[Output]) -> dict[str, int]:
-    """Of the stage's first table."""
+    """Counts the rows of the stage's first table."""
     counts = [next(iter(output.receipt["rows"].values())) for output in outputs if output.receipt["rows"]]
     return {"rows": sum(counts)} if counts else {}
 
@@ -118,7 +125,16 @@ def closing_words(graph: Graph, complete: Collection[str]) -> list[str]:
     """What these finished stages announce, such as the verdicts, and the paths of their pages."""
     names = [name for name in graph.stages if name in complete]
     lines = [_announcement(graph.outputs(name)[-1]) for name in names if graph.stage(name).announces]
-    return lines + [f"Report: {url}" for name in names for url in copy_pages(graph, name)]
+    if WordCounts.name in names and not graph.study.model:
+        lines.append(ranking_after(WordCounts.name, graph))
+    pages = [f"Report: {url}" for name in names for url in copy_pages(graph, name)]
+    return [on_this_study(line, *study_place(graph)) for line in lines] + pages
+
+
+def study_place(graph: Graph) -> tuple[str, str]:
+    """The study's file and root as one types them in this folder. The example and the default root are empty."""
+    file, root = (str(path or "").removeprefix(f"{Path.cwd()}/") for path in (graph.file, graph.store.files.url))
+    return file, "" if root == DEFAULT_ROOT and not os.environ.get("CAPPROV_ROOT") else root
 
 
 def _announcement(output: Output) -> str:
@@ -133,6 +149,9 @@ def copy_pages(graph: Graph, name: str) -> list[str]:
     if not (pages := graph.stage(name).pages):
         return []
     folder = report_folder(graph.ledger, output := graph.output(name), pages[0])
+    ending = f'<template id="study-arguments">{escape(study_arguments(*study_place(graph)))}</template>'.encode()
     for page in pages:
-        graph.store.files.write(f"{folder}/{page}", output.file(page).read_bytes())
+        content = output.file(page).read_bytes()
+        names_study = b" STUDY " in content and graph.study.report.include_documents  # never in a page for publishing
+        graph.store.files.write(f"{folder}/{page}", content + ending * names_study)
     return [f"{graph.store.files.url}/{folder}/{page}" for page in pages]

@@ -24,7 +24,7 @@ from capprov.operations.status import why_missing
 from capprov.public.results import Comparison, Explanation, Mixture, Run, Scores, rows_of
 from capprov.schemas.requests import ASKED, NEW_SCORES
 from capprov.stages.analysis.comparison import compare_studies, contrast_benchmarks
-from capprov.stages.mixing.mixtures import MapMixer, WordMixer
+from capprov.stages.mixing import MapMixer, WordMixer
 from capprov.study.base import KeyMistake
 from capprov.study.loading import StudySource
 from capprov.study.mixing import MixtureSettings

@@ -17,7 +17,7 @@ from capprov.messages import CapprovError, suggest
 from capprov.operations.freshness import reading
 from capprov.schemas import Row
 from capprov.schemas.requests import EFFECTS, PASSAGE_PARTS, QUERY_SCORES, TOKEN_PARTS, WEIGHTS
-from capprov.stages.mixing.mixtures import Mixer
+from capprov.stages.mixing import Mixer
 from capprov.stages.report import Report
 from capprov.study.mixing import MixtureSettings
 from capprov.study.taxonomy import Taxonomy

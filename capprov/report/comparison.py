@@ -31,13 +31,10 @@ def movement_chart(taxonomy: Taxonomy, rows: Sequence[Row]) -> Any:
 
 
 def comparison_section(inputs: ReportInputs) -> Section:
-    def region(row: Row) -> str:
-        return " × ".join(inputs.label(axis, row[axis]) for axis in inputs.axes if row[axis])
-
     rows = inputs.rows("comparison")
     other = rows[0]["other"]
     columns: Columns = [
-        ("Region", region),
+        ("Region", inputs.region_name),
         ("There", "{first:+.2f}"),
         ("Here", "{second:+.2f}"),
         ("Change", interval_cell("difference")),
@@ -52,12 +49,13 @@ def comparison_section(inputs: ReportInputs) -> Section:
         moved = sorted((row for row in own if row["moved"]), key=lambda row: -abs(row["difference"]))
         amounts = [count(len(some), level) for (level,), some in grouped(moved, "level").items()]
         if name in inputs.study.benchmarks:
-            most = (
-                f", most of all {region(moved[0])}, {'up' if moved[0]['difference'] > 0 else 'down'}" if moved else ""
-            )
+            most = ""
+            if moved:
+                most = f", most of all {inputs.region_name(moved[0])}, {'up' if moved[0]['difference'] > 0 else 'down'}"
             findings.append(f"For {name}, {listing(amounts) if moved else 'nothing'} moved by more than noise{most}.")
-        chart, shown = movement_chart(inputs.taxonomy, own), any(row["level"] == "bin" for row in moved)
-        title = f"Change in the influence on {name}"
-        figure = Figure(f"comparison-{inputs.stem(name)}", title, caption, chart, [name], on_page=shown)
-        blocks.append(Folded(name, [figure, tabulate("The largest moves", columns, moved[:_TABLED])]))
+        own_blocks: list[Block] = [tabulate("The largest moves", columns, moved[:_TABLED])]
+        if any(row["level"] == "bin" for row in moved):
+            title, chart = f"Change in the influence on {name}", movement_chart(inputs.taxonomy, own)
+            own_blocks.insert(0, Figure(f"comparison-{inputs.stem(name)}", title, caption, chart, [name]))
+        blocks.append(Folded(name, own_blocks))
     return Section("comparison", f"What differs from the study {other}?", findings, blocks)

@@ -8,42 +8,14 @@ import numpy as np
 
 from capprov.report.plots import ZERO_LINE, panels
 from capprov.report.sections import Block, Columns, Figure, ReportInputs, Section, Table, interval_cell, tabulate
-from capprov.report.style import CATEGORIES, OPPOSE, SUPPORT
-from capprov.report.wording import count, listing, signed
+from capprov.report.style import CATEGORIES
+from capprov.report.wording import count, listing, signed, span
 from capprov.schemas import Row, known
-from capprov.schemas.analysis import BAR_WIDTH
 
 _CONFOUNDING_R = 0.3
 _FEWEST_IN_A_BAND = 5
-
-
-def _histogram_figure(inputs: ReportInputs, summaries: dict[str, Row]) -> list[Block]:
-    rows = [
-        {
-            "panel": name,
-            "start": row["score_in_sd"] - BAR_WIDTH / 2,
-            "end": row["score_in_sd"] + BAR_WIDTH / 2,
-            "documents": row["doc_count"],
-        }
-        for name in summaries
-        for row in inputs.rows("score_histograms", benchmark=name)
-    ]
-    if not rows:
-        return []
-    floor = 0.6  # below 1, so that a bar of one document shows on the log scale
-    powers = [10**power for power in range(len(str(max(row["documents"] for row in rows))))]
-    frame = alt.Chart(width=175, height=120)
-    chart = frame.mark_rect(x2Offset=0.5).encode(
-        x=alt.X("start:Q", title="score, in SD", axis=alt.Axis(tickCount=5)),
-        x2="end:Q",
-        y=alt.Y("documents:Q").scale(type="log", domainMin=floor, nice=False).axis(values=powers, format="~s"),
-        y2=alt.datum(floor),
-        color=alt.condition("datum.start >= 0", alt.value(SUPPORT), alt.value(OPPOSE)),
-    )
-    caption = "Documents by score, on a log scale that shows the tails. The bars at ±8 hold everything beyond."
-    return [
-        Figure("score-distribution", "Document scores", caption, panels(chart, rows), list(summaries), on_page=False)
-    ]
+_MUCH = 0.25
+_FEWEST_LABELS = 8
 
 
 def _length_figure(inputs: ReportInputs, summaries: dict[str, Row]) -> list[Block]:
@@ -70,8 +42,9 @@ def _length_figure(inputs: ReportInputs, summaries: dict[str, Row]) -> list[Bloc
         base.mark_line(point=alt.OverlayMarkDef(size=28), strokeWidth=1.2).encode(y=alt.Y("mean_score:Q", title=title)),
     ).properties(width=175, height=120)
     caption = (
-        f"Mean score in bands of document length that hold at least {_FEWEST_IN_A_BAND} documents, with a 95% interval "
-        f"over documents. The model read at most {inputs.study.attribution.max_tokens:,} tokens of each."
+        f"The documents' mean gradient score, in standard deviations, in bands of length that hold at least "
+        f"{_FEWEST_IN_A_BAND} documents, with a 95% interval. "
+        f"The model read at most {inputs.study.attribution.max_tokens:,} tokens of each."
     )
     return [Figure("score-by-length", "Score against length", caption, panels(chart, rows), list(summaries))]
 
@@ -85,7 +58,7 @@ def confounding_r(filled: int, marginals: Iterable[Sequence[float]]) -> float:
     return max(_CONFOUNDING_R, 2.5 / max(filled, 1) ** 0.5, *by_label)
 
 
-def score_blocks(inputs: ReportInputs) -> list[Block]:
+def _score_blocks(inputs: ReportInputs) -> list[Block]:
     summaries = {
         name: row for name in inputs.study.query_sets for row in inputs.rows("score_summaries", benchmark=name)
     }
@@ -103,11 +76,7 @@ def score_blocks(inputs: ReportInputs) -> list[Block]:
     ]
     note = "The last three correlate log length with the score, with its size, and over bins with the mean score."
     table = tabulate("Each benchmark's document scores", columns, summaries.values(), note, folded=True)
-    return [*_length_figure(inputs, summaries), *_histogram_figure(inputs, summaries), table]
-
-
-_MUCH = 0.25
-_FEWEST_LABELS = 8
+    return [*_length_figure(inputs, summaries), table]
 
 
 def _share(r: float | None) -> float | None:
@@ -226,10 +195,11 @@ def confounds_section(inputs: ReportInputs) -> Section:
             "These count for nothing in the verdicts, their maps and the mixtures. The paper's figures keep them: "
             "masses, contrasts, consensus, wording and unlearning. The table left_out_documents lists them."
         )
-    clear = (
-        "No benchmark's accuracy is in doubt, and no copy of an item was found. No map follows length by more than "
-        "chance could give with so many regions."
-    )
+    clear = "No benchmark's accuracy is in doubt, and no copy of an item was found."
+    if not named and (lengths := known(inputs.rows("score_summaries"), "bin_length_r")):
+        chance = f"Scores and lengths correlate over bins at r = {span(lengths, '+.2f')}"
+        findings.append(f"{chance}, which is too weak, or over too few bins, to show that length confounds a map.")
     templated, template_blocks = _template_check(inputs)
-    blocks = [_gate_table(inputs), *_subset_table(inputs), *template_blocks, *score_blocks(inputs)]
-    return Section("confounds", "Could something else explain the maps?", (findings or [clear]) + templated, blocks)
+    blocks = [_gate_table(inputs), *_subset_table(inputs), *template_blocks, *_score_blocks(inputs)]
+    findings += [clear] * (not (left_out or inputs.warnings)) + templated
+    return Section("confounds", "Could something else explain the maps?", findings, blocks)

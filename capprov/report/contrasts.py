@@ -19,8 +19,8 @@ from capprov.report.sections import (
     tabulate,
 )
 from capprov.report.trust import LEVELS, level_rows, short_verdict
-from capprov.report.wording import listing, number, probability, signed, with_interval
-from capprov.schemas import Row, grouped
+from capprov.report.wording import listing, number, probability, signed, span, with_interval
+from capprov.schemas import Row, distinct, grouped
 
 _PATTERNS = {
     "general_support": "High for every benchmark",
@@ -74,8 +74,7 @@ def _finding(inputs: ReportInputs, names: Sequence[str]) -> list[str]:
     r = [value for pair in combinations(names, 2) if (value := found[pair]["pearson"]) is not None]
     if not r:
         return []
-    span = signed(r[0]) if len(r) == 1 else f"{signed(min(r))} to {signed(max(r))}"
-    text = f"The benchmarks' maps correlate at r = {span}, where 1 is the same map."
+    text = f"The benchmarks' maps correlate at r = {span(r, '+.2f')}, where 1 is the same map."
     if noisy := [name for name in names if inputs.verdict(name) == "mostly_noise"]:
         which = "in each" if len(noisy) == len(names) else f"for {listing(noisy)}"
         return [f"{text} The order of the bins is mostly noise {which}, so r says little about the capabilities."]
@@ -96,7 +95,7 @@ def _delta_blocks(inputs: ReportInputs, names: Sequence[str]) -> list[Block]:
     if not rows:
         return ["Δ, which says whether one benchmark stands apart, needs three benchmarks and three filled bins."]
     points = [
-        interval_row(row["benchmark"], row, "delta", LEVELS[row["level"]].capitalize())
+        interval_row(row["benchmark"], row, "delta", inputs.say(LEVELS[row["level"]].capitalize()))
         | {"side": "above" if stands_apart(inputs, row) else "unclear"}
         for row in rows
     ]
@@ -113,18 +112,17 @@ def _delta_blocks(inputs: ReportInputs, names: Sequence[str]) -> list[Block]:
     )
     columns: Columns = [
         ("", "{benchmark}"),
-        ("Level", lambda row: LEVELS[row["level"]]),
+        ("Level", lambda row: inputs.say(LEVELS[row["level"]])),
         ("Δ", interval_cell("delta")),
         ("Corrected for noise", "{true_delta:+.2f}"),
         ("p", probability_cell("p_value")),
         ("q", probability_cell("q_value")),
     ]
+    table = tabulate("Δ and its test", columns, rows, note, folded=True)
+    if not any(inputs.has_order(names, row["level"]) for row in rows):
+        return [table]
     chart, notes = interval_panels(points, "Δ", 95), inputs.noise_notes(names)
-    shown = any(inputs.has_order(names, row["level"]) for row in rows)
-    return [
-        Figure("delta", "Does one benchmark stand apart?", caption, chart, names, notes=notes, on_page=shown),
-        tabulate("Δ and its test", columns, rows, note, folded=True),
-    ]
+    return [Figure("delta", "Does one benchmark stand apart?", caption, chart, names, notes=notes), table]
 
 
 def _any_clear(points: Sequence[Row]) -> bool:
@@ -133,28 +131,28 @@ def _any_clear(points: Sequence[Row]) -> bool:
 
 def _gap_figures(inputs: ReportInputs, names: Sequence[str]) -> Iterator[Figure]:
     for axis in inputs.axes:
-        if rows := inputs.rows("gaps", axis=axis):
-            points = [interval_row(inputs.label(axis, row["label"]), row, "gap", row["benchmark"]) for row in rows]
+        rows = inputs.rows("gaps", axis=axis)
+        points = [interval_row(inputs.label(axis, row["label"]), row, "gap", row["benchmark"]) for row in rows]
+        if _any_clear(points):
             caption = (
-                f"Over each {axis}'s bins, the mean of the benchmark's z minus the others' mean z. "
+                f"For each {axis}, the benchmark's mean z minus that of the other benchmarks. "
                 f"{_TWO_INTERVALS}, and passes a test at a false discovery rate of 5%. {_FLATTER}"
             )
             title, chart = f"Gap to the other benchmarks, by {axis}", interval_panels(points, "gap, in z")
-            yield Figure(f"gaps-{axis}", title, caption, chart, names, on_page=_any_clear(points))
+            yield Figure(f"gaps-{axis}", title, caption, chart, names)
 
 
 def _register_blocks(inputs: ReportInputs) -> list[Block]:
     rows = inputs.rows("register_loadings")
-    if not rows:
-        return []
-    names = [row["benchmark"] for row in rows]
     points = [interval_row(row["benchmark"], row, "loading") for row in rows]
+    if not _any_clear(points):
+        return []
     chart = interval_plot(points, "prescriptive minus interpersonal formats, in z", 280)
     caption = (
         "Mean z of documentation, knowledge articles, academic writing, legal notices, organisational news and "
         f"structured data, minus that of eight personal and conversational formats. {_TWO_INTERVALS}."
     )
-    return [Figure("register", "Register loading", caption, chart, names, on_page=_any_clear(points))]
+    return [Figure("register", "Register loading", caption, chart, distinct(rows, "benchmark"))]
 
 
 def _leverage_table(inputs: ReportInputs) -> Table:
@@ -175,24 +173,28 @@ def _leverage_table(inputs: ReportInputs) -> Table:
 
 
 def _design_blocks(inputs: ReportInputs) -> list[Block]:
+    """A difference that is mostly noise is drawn only for the bins that one of its maps names."""
     main, others = list[Block](), list[Block]()
     for position, contrast in enumerate(inputs.rows("design_contrasts"), 1):
-        kind, title = contrast["kind"], contrast["contrast"]
+        kind, title, names = contrast["kind"], contrast["contrast"], contrast["benchmarks"]
         rows = inputs.rows("design_differences", contrast=title)
-        cells = [row | {"marked": significant(row)} for row in rows]
-        noise = contrast["verdict"] == "mostly_noise"
-        note = f"This difference is {short_verdict(contrast)}{', so cells without a dot are faded' * noise}."
-        figure = Figure(
-            f"design-{position}-{kind}",
-            title if kind == "pair" else title[0].upper() + title[1:],
-            "The difference of the two sides' mean z. A dot marks one that is not 0 at a false discovery rate of 5%. "
-            + _FLATTER,
-            difference_heatmap(inputs.taxonomy, cells, "difference in z", noise),
-            contrast["benchmarks"],
-            notes=[note] * (contrast["verdict"] != "reliable"),
-            on_page=not noise,
-        )
-        (main if kind in ("domain", "capability") else others).append(figure)
+        marked = {row["bin_id"] for row in rows if significant(row)}
+        key = f"A dot marks one that is not 0 at a false discovery rate of 5%. {_FLATTER}"
+        if is_noise := contrast["verdict"] == "mostly_noise":
+            marked = {row["bin_id"] for one in names for row in inputs.rows("bin_intervals", benchmark=one, named=True)}
+            key = "A dot marks a bin that is clear of the noise in one of their maps. The others are faded."
+        if marked or not is_noise:
+            cells = [row | {"marked": row["bin_id"] in marked} for row in rows]
+            figure = Figure(
+                f"design-{position}-{kind}",
+                title if kind == "pair" else title[0].upper() + title[1:],
+                f"In each bin, the difference between the mean z of the two sides. {key}",
+                difference_heatmap(inputs.taxonomy, cells, "difference in z", is_noise),
+                names,
+                notes=[f"As a whole, this difference is {short_verdict(contrast)}."]
+                * (contrast["verdict"] != "reliable"),
+            )
+            (main if kind in ("domain", "capability") else others).append(figure)
     return [*main, Folded("The interaction and single pairs", others)]
 
 
@@ -225,7 +227,9 @@ def contrasts_section(inputs: ReportInputs) -> Section:
         correlation_figure(inputs, names, notes=inputs.noise_notes(names)),
         _correlation_table(inputs, names),
         Folded("Does one benchmark stand apart?", _delta_blocks(inputs, names)),
-        Folded("In which topics and formats do they differ?", list(_gap_figures(inputs, names))),
+        Folded(
+            f"In which {listing(f'{axis}s' for axis in inputs.axes)} do they differ?", list(_gap_figures(inputs, names))
+        ),
         register,
         Folded("Do they differ by domain, or by capability?", _design_blocks(inputs)),
         Folded("Which bins serve all benchmarks, and which only one?", patterns),

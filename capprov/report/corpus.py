@@ -1,9 +1,6 @@
 """The section on the corpus's skew, and on how the sample fills the bins."""
 
 from collections.abc import Iterator
-from itertools import accumulate
-from math import ceil, floor, log10
-from typing import Any
 
 import altair as alt
 
@@ -12,32 +9,35 @@ from capprov.report.sections import (
     Block,
     Columns,
     Figure,
-    Folded,
     ReportInputs,
     Section,
     Table,
     interval_cell,
     tabulate,
 )
-from capprov.report.style import FROM_ZERO, NEUTRAL, SEQUENTIAL, data
+from capprov.report.style import FROM_ZERO, SEQUENTIAL, data
 from capprov.report.wording import count, listing, number
-from capprov.schemas import Row
+from capprov.schemas import Row, known
 
-_MEASURES = {"documents": "doc_count", "tokens": "token_count"}
 _SHORT_BINS_SHOWN, _SHORT_BINS_NAMED, _MOST_ESTIMATES = 50, 5, 600
-_GREY = "Grey bins are empty."
 
 
-def _log_heatmap(inputs: ReportInputs, values: dict[int, float], legend: str) -> Any:
-    rows: list[Row] = [
-        {"bin_id": bin_id, "value": value, "detail": f"{value:,.0f}"} for bin_id, value in values.items() if value
-    ]
-    least, most = min(row["value"] for row in rows), max(row["value"] for row in rows)
-    scale = alt.Scale(type="log", scheme=SEQUENTIAL, domain=[least, max(most, 2 * least)])
-    steps = (1,) if most > 100 * least else (1, 2, 5) if most > 5 * least else (1, 1.5, 2, 3, 4, 5, 6, 8)
-    ticks = [step * 10**power for power in range(floor(log10(least)), ceil(log10(most)) + 1) for step in steps]
-    shown = [tick for tick in ticks if least <= tick <= max(most, 2 * least)]
-    return bin_heatmap(inputs.taxonomy, rows, "value", legend, scale=scale, ticks=shown)
+def _size_figures(inputs: ReportInputs, bins: list[Row]) -> Iterator[Figure]:
+    if len(inputs.axes) > 1:  # with one axis, the marginals show the same
+        rows = [row | {"detail": f"{row['doc_count']:,.0f}"} for row in bins if row["doc_count"]]
+        least, most = min(sizes := known(rows, "doc_count")), max(*sizes, 2 * min(sizes))
+        scale = alt.Scale(type="log", scheme=SEQUENTIAL, domain=[least, most])
+        chart = bin_heatmap(inputs.taxonomy, rows, "doc_count", "documents", scale=scale, ticks=[least, most])
+        caption = (
+            f"Unique documents in each bin{', estimated' * bool(_estimated(inputs))}, on a log scale. Grey is empty."
+        )
+        yield Figure("corpus-bins", "Documents in the corpus", caption, chart)
+    if len({row["sampled"] for row in bins}) > 1 and any(row["sampled"] < row["doc_count"] for row in bins):
+        rows = [row for row in bins if row["sampled"]]
+        chart = bin_heatmap(inputs.taxonomy, rows, "sampled", "documents", scale=FROM_ZERO)
+        yield Figure(
+            "sample-fill", "Documents in the working set", "How many were drawn from each bin to be scored.", chart
+        )
 
 
 def _marginals_figure(inputs: ReportInputs) -> list[Block]:
@@ -53,48 +53,15 @@ def _marginals_figure(inputs: ReportInputs) -> list[Block]:
         chart = alt.Chart(data(rows)).mark_bar()
         charts.append(
             chart.encode(
-                x=alt.X("share:Q", title=f"share, by {axis}", axis=alt.Axis(format="~%", tickCount=2)),
+                x=alt.X("share:Q", title=inputs.say(f"share, by {axis}"), axis=alt.Axis(format="~%", tickCount=2)),
                 y=alt.Y("label:N", title=None, scale=alt.Scale(domain=labels), axis=alt.Axis(ticks=False)),
                 yOffset="measure:N",
                 color=alt.Color("measure:N", title=None, legend=alt.Legend(orient="bottom")),
-            ).properties(width=105, height=16 * len(labels))
+            ).properties(width=260 // len(inputs.axes) - 25, height=16 * len(labels))
         )
     caption = "Each label's share of the labelled corpus's documents and tokens."
     title = f"The corpus by {listing(inputs.axes)}"
     return [Figure("corpus-marginals", title, caption, alt.hconcat(*charts, spacing=10))] if charts else []
-
-
-def _concentration_figure(bins: list[Row]) -> Figure:
-    rows = []
-    for measure, column in _MEASURES.items():
-        sizes = sorted((row[column] for row in bins), reverse=True)
-        whole = max(sum(sizes), 1)
-        rows += [
-            {"measure": measure, "bins": at, "share": part / whole} for at, part in enumerate(accumulate([0, *sizes]))
-        ]
-    even = alt.Chart(data([{"bins": 0, "share": 0}, {"bins": len(bins), "share": 1}]))
-    x = alt.X("bins:Q", title="largest bins", scale=alt.Scale(nice=False), axis=alt.Axis(tickMinStep=1, tickCount=6))
-    y = alt.Y("share:Q", title="share of the corpus", axis=alt.Axis(format="%", tickCount=5))
-    chart = alt.layer(
-        even.mark_line(color=NEUTRAL, strokeDash=[4, 3], strokeWidth=1).encode(x=x, y=y),
-        alt.Chart(data(rows))
-        .mark_line()
-        .encode(x=x, y=y, color=alt.Color("measure:N", title=None), strokeDash=alt.StrokeDash("measure:N", title=None)),
-    ).properties(width=380, height=220)
-    caption = "The share that the largest bins hold. The dashed line is a corpus with equal bins."
-    return Figure("corpus-concentration", "Concentration of the corpus", caption, chart, on_page=False)
-
-
-def _extremes_table(inputs: ReportInputs) -> Table:
-    heavy, light = (
-        inputs.rows("corpus_extreme_bins", measure="tokens", side=side) for side in ("heaviest", "lightest")
-    )
-    rows = [
-        [f"{a['place']}", inputs.bin_name(a), number(a["share"], ".2%"), inputs.bin_name(b), f"{b['count']:,}"]
-        for a, b in zip(heavy, light, strict=True)
-    ]
-    columns = ["", "Heaviest", "Share of tokens", "Lightest", "Tokens"]
-    return Table("The heaviest and lightest bins", columns, rows, folded=True)
 
 
 def _short_bins_table(inputs: ReportInputs) -> list[Block]:
@@ -144,9 +111,8 @@ def _scope_findings(inputs: ReportInputs) -> Iterator[str]:
             "labelled. So the sizes of bins, topics and formats are estimates, as are a mixture's natural weights."
         )
     if short := [row for row in inputs.rows("bin_estimates") if row["left_short"]]:
-        names = [inputs.bin_name(row) for row in sorted(short, key=lambda row: -row["labelled"])[:_SHORT_BINS_NAMED]]
-        more = [f"{len(short) - len(names):,} more"] * (len(short) > len(names))
-        yield f"The search stopped at labels.max_docs, which left these bins short: {listing([*names, *more])}."
+        names = listing(map(inputs.bin_name, sorted(short, key=lambda row: -row["labelled"])), _SHORT_BINS_NAMED)
+        yield f"The search stopped at labels.max_docs, which left these bins short: {names}."
 
 
 def _estimates_table(inputs: ReportInputs) -> list[Block]:
@@ -173,7 +139,7 @@ def corpus_section(inputs: ReportInputs) -> Section:
     documents, sampled = (sum(row[column] for row in bins) for column in ("doc_count", "sampled"))
     filled = [row for row in bins if row["sampled"]]
     starved = sum(row["proportional"] < row["stratified"] for row in bins)
-    about, sized = ("an estimated ", ", estimated") if _estimated(inputs) else ("", "")
+    about = "an estimated " * bool(_estimated(inputs))
     size = f"What was read has {about}{count(documents, 'unique document')} with a bin."
     opening = (
         f"Over the corpus's {count(len(bins), 'bin')}, the Gini "
@@ -183,32 +149,8 @@ def corpus_section(inputs: ReportInputs) -> Section:
         f"{count(sampled, 'document')} in {count(len(filled), 'bin')}. A proportional draw would leave "
         f"{count(starved, 'bin')} with fewer documents than an equal draw of the same size."
     )
-    sizes = _log_heatmap(inputs, {row["bin_id"]: row["doc_count"] for row in bins}, "documents")
-    mean_tokens = {row["bin_id"]: row["token_count"] / max(row["doc_count"], 1) for row in bins}
-    lengths = _log_heatmap(inputs, mean_tokens, "tokens")
-    sample = bin_heatmap(inputs.taxonomy, filled, "sampled", "documents", scale=FROM_ZERO)
-    average = "Tokens in a bin's average document, on a log scale."
-    uneven = len({row["sampled"] for row in bins}) > 1
-    more = [
-        Figure("corpus-lengths", "Mean document length", average, lengths, on_page=False),
-        Figure(
-            "sample-fill",
-            "Documents in the working set",
-            f"What was drawn from each bin. {_GREY}",
-            sample,
-            on_page=uneven,
-        ),
-    ]
-    blocks: list[Block] = [
-        opening,
-        Figure("corpus-bins", "Documents in the corpus", f"Unique documents{sized}, on a log scale. {_GREY}", sizes),
-        *_marginals_figure(inputs),
-        _concentration_figure(bins),
-        Folded("How well does the sample fill the bins?", more),
-        _extremes_table(inputs),
-        *_short_bins_table(inputs),
-        *_estimates_table(inputs),
-    ]
+    figures = [*_marginals_figure(inputs), *_size_figures(inputs, bins)]
+    blocks = [opening, *figures, *_short_bins_table(inputs), *_estimates_table(inputs)]
     return Section(
-        "corpus", "What does the corpus hold?", [size, *_scope_findings(inputs)], blocks, "Its bins, topics and formats"
+        "corpus", "What does the corpus hold?", [size, *_scope_findings(inputs)], blocks, "Its bins and sizes"
     )

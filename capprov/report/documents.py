@@ -1,4 +1,4 @@
-"""A benchmark's strongest documents and their passages, and the documents that a cell lists."""
+"""Single documents: those that a verdict names, the strongest with their passages, and those that a cell lists."""
 
 from collections import Counter
 from typing import Any
@@ -6,16 +6,16 @@ from typing import Any
 from scipy import stats
 
 from capprov.messages.secrets import masked, masked_url
-from capprov.report.effects import in_items, unlearnt
-from capprov.report.regions import LISTED
+from capprov.report.regions import LISTED, in_items, unlearnt
 from capprov.report.sections import Block, Columns, Folded, Marked, ReportInputs, Section, tabulate
-from capprov.report.wording import clustering, listing, number, unread_text
+from capprov.report.wording import clustering, listing, number, span, unread_text
 from capprov.schemas import Row, grouped
 
 MOST_ENTRIES, MOST_TEXT = 16_000, 4_000_000
 """Past these, cells list fewer documents and shorter excerpts, so that the page stays small enough to mail."""
 _LONGEST_URL = 200
 _STRONGEST = 10
+_LEAST_DEVIATIONS, _SHARE_OF_BEST, _LEAST_EFFECT, _CHANCE = 8, 0.25, 0.05, 0.001
 
 
 def _cut(text: str, length: int) -> str:
@@ -52,7 +52,7 @@ def _marked_documents(inputs: ReportInputs, name: str) -> list[Marked]:
 
 def documents_section(inputs: ReportInputs) -> Section:
     blocks: list[Block] = [
-        Folded(name, own, open=name == next(iter(inputs.study.benchmarks)))
+        Folded(name, own, name == next(iter(inputs.study.benchmarks)), f"documents-{inputs.stem(name)}")
         for name in inputs.study.benchmarks
         if (own := list[Block](_marked_documents(inputs, name)) + _strongest_documents(inputs, name))
     ]
@@ -98,9 +98,6 @@ def cell_documents(inputs: ReportInputs) -> dict[str, Any]:
     }
 
 
-_LEAST_DEVIATIONS, _SHARE_OF_BEST, _LEAST_EFFECT, _CHANCE = 8, 0.25, 0.05, 0.001
-
-
 def named_documents(inputs: ReportInputs, name: str) -> list[Row]:
     """Those of the top by exact score that are far above the median, near the best, and not negligible.
 
@@ -136,14 +133,12 @@ def documents_text(inputs: ReportInputs, top: list[Row]) -> str:
     where = clustering(list(map(inputs.bin_name, top)))
     if not inputs.study.report.include_documents:
         return f"A few documents stand out. {where}"
-    more = [f"{len(top) - LISTED:,} more"] * (len(top) > LISTED)
-    return f"Documents: {listing([*(masked(row['doc_id']) for row in top[:LISTED]), *more])}. {where}"
+    return f"Documents: {listing((masked(row['doc_id']) for row in top), LISTED)}. {where}"
 
 
 def documents_effect(inputs: ReportInputs, name: str, top: list[Row]) -> str:
     first, last = (in_items(inputs, name, row["score"]) for row in (top[0], top[-1]))
     if first is None:
         return "Its size is unknown, since that takes several examples that score for each other."
-    if len(top) == 1:
-        return f"It scores {number(first, '.0%')} of what the examples do for each other."
-    return f"They score {number(last, '.0%')} to {number(first, '.0%')} of what the examples do for each other."
+    subject = "It scores" if len(top) == 1 else "They score"
+    return f"{subject} {span([first, last or first], '.0%')} of what the examples do for each other."

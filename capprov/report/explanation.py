@@ -17,7 +17,8 @@ def headline(explanation: Row) -> str:
     ranked = (
         "" if explanation["percentile"] is None else f", at percentile {explanation['percentile']:.1f} of the study"
     )
-    return "{doc_id} ({topic}, {format}) scores {score:.4g} on {benchmark}".format(**explanation) + f"{ranked}."
+    labels = ", ".join(str(explanation[axis]) for axis in ("topic", "format") if explanation[axis] != "all")
+    return "{doc_id} ({}) scores {score:.4g} on {benchmark}{}.".format(labels, ranked, **explanation)
 
 
 def strongest_passages(explanation: Row, sign: int) -> list[Row]:

@@ -1,13 +1,18 @@
 """Unlearning's verdict on each benchmark, in words and as a figure."""
 
+import math
 from dataclasses import dataclass
 
-from capprov.report.effects import taught_regions
+import yaml
+
 from capprov.report.plots import loss_dots
+from capprov.report.regions import Region, ranked_bins, taught_regions
 from capprov.report.sections import Block, Columns, Figure, ReportInputs, probability_cell, tabulate
 from capprov.report.wording import count, grade, listing, number, with_interval
 from capprov.schemas import Row, distinct, grouped
+from capprov.study.unlearning import TrainerSettings
 
+_SMALL_RUN = {"learning_rate": 1e-4, "max_steps": 100, "max_tokens": 128}
 _REASONS = {
     "no_region": ("There is no topic to test.", ""),
     "not_forgotten": ("No named region was forgotten.", "Test it: add {topic} to unlearning.topics."),
@@ -27,6 +32,8 @@ class Ruling:
     """`confirmed`, `not_confirmed`, `cannot_tell` or `not_run`."""
     evidence: str
     next_step: str
+    edit: str = ""
+    """The line of YAML that `next_step` asks the user to add to the study."""
 
 
 def target_name(inputs: ReportInputs, target: str) -> str:
@@ -49,17 +56,26 @@ def ruling(inputs: ReportInputs, name: str) -> Ruling:
             return Ruling("not_run", "There is no region to test.", "")
         if inputs.rows("benchmark_gate", benchmark=name, direct_answer=False):
             return Ruling("not_run", "It has no accuracy for unlearning to take away.", "")
-        how = (
-            f"set unlearning.topics to {topic} and three others" if topic else "unlearn its top documents (global_top)"
-        )
-        return Ruling(
-            "not_run",
-            "The map alone shows association, not cause.",
-            f"Test it: {how}. capprov plan then gives the cost.",
-        )
+        unable = inputs.rows("benchmark_gate", benchmark=name, above_chance=False)
+        advice = ("", "") if inputs.study.unlearning or unable else _first_test(inputs, name, regions)
+        return Ruling("not_run", "The map alone shows association, not cause.", *advice)
     (row,) = rows
     reason, step = _REASONS[row["reason"]] if row["reason"] else ("", "")
     return Ruling(row["verdict"], f"{_effect(inputs, row)} {reason}".strip(), step.format(topic=topic))
+
+
+def _first_test(inputs: ReportInputs, name: str, regions: list[Region]) -> tuple[str, str]:
+    """The advice, and a small `unlearning` section that can confirm the first region."""
+    named = [region.topic for region in regions if region.topic]
+    others = [topic for topic in distinct(ranked_bins(inputs, name), "topic") if topic not in named]
+    middle = others[max(len(others) // 2 - 2, 0) :][:3]
+    section: Row = {"topics": [named[0], *middle]} if named and len(middle) > 1 else {}
+    runs = len(section["topics"]) + 1 if section else 12  # a null control, and for each of three seeds three arms
+    section = (section or {"experiments": "global_top", "guides": name, "seeds": [0, 1, 2]}) | {"trainer": _SMALL_RUN}
+    tokens = runs * 2 * TrainerSettings().batch_size * _SMALL_RUN["max_steps"] * _SMALL_RUN["max_tokens"]
+    cost = f"That trains on about {tokens / 1e6:.0f} million tokens, and `capprov plan STUDY` gives the time."
+    edit = yaml.safe_dump(section, default_flow_style=True, sort_keys=False, allow_unicode=True, width=math.inf)
+    return f"Test it by adding this line. {cost}", f"unlearning: {edit.strip()}"
 
 
 def _effect(inputs: ReportInputs, row: Row) -> str:
@@ -74,7 +90,7 @@ def _effect(inputs: ReportInputs, row: Row) -> str:
 
 
 def verdict_summary(inputs: ReportInputs) -> tuple[list[str], list[Block]]:
-    """Findings and blocks."""
+    """The findings and blocks that open the section on unlearning."""
     groups = grouped(inputs.rows("unlearning_verdicts"), "verdict").items()
     parts = [f"{grade(verdict)} for {listing(distinct(rows, 'benchmark'))}." for (verdict,), rows in groups]
     return [" ".join(parts)], _verdict_blocks(inputs)
@@ -110,8 +126,8 @@ def _verdict_blocks(inputs: ReportInputs) -> list[Block]:
         for points in own
     ]
     caption = (
-        "Under each benchmark is what was forgotten. A topic's controls are the other topics that the map does not "
-        "name, and its null control of each seed. Those of top documents are random ones of the same lengths."
+        "Under each benchmark is what unlearning forgot. A topic's controls are the other topics that the map does "
+        "not name, and its null control of each seed. Those of top documents are random ones of the same lengths."
     )
     chart, names = loss_dots(dots, ["what the map points to", "each control"]), [row["benchmark"] for row in tested]
     return [Figure("unlearning_verdicts", "Accuracy lost, beside the controls", caption, chart, names), table]

@@ -1,7 +1,5 @@
 """The section with each query set's map: its bins, topics and formats."""
 
-from collections.abc import Iterator
-
 import altair as alt
 import numpy as np
 
@@ -21,17 +19,12 @@ from capprov.report.sections import (
     probability_cell,
     tabulate,
 )
-from capprov.report.style import FROM_ZERO
 from capprov.report.trust import VERDICTS, blind_spots, short_verdict
 from capprov.report.verdicts import verdict_of
 from capprov.report.wording import count, listing, number, probability, signed, with_interval
 from capprov.schemas import Row
 
 _TABLED, _OPPOSING, _IN_WORDS = 10, 5, 24
-
-
-def _z_text(row: Row) -> str:
-    return with_interval(row["zscore"], row["z_low"], row["z_high"], "+.1f")
 
 
 def _map_figure(inputs: ReportInputs, name: str) -> Figure:
@@ -41,17 +34,19 @@ def _map_figure(inputs: ReportInputs, name: str) -> Figure:
         clear = "clear of the noise" if row["named"] else "not clear of the noise"
         return f"z = {number(row['zscore'], '+.1f')}, {clear}, {count(sizes[row['bin_id']], 'document')}"
 
-    rows = [row | {"marked": row["named"], "detail": detail(row)} for row in ranked_bins(inputs, name)]
+    rows = [
+        row | {"marked": row["named"], "detail": detail(row), "interval": (row["z_low"], row["z_high"])}
+        for row in ranked_bins(inputs, name)
+    ]
     (trust,) = inputs.rows("map_reliability", benchmark=name, level="grid")
     bins = [region for region in named_regions(inputs, name) if region.level == "bin"]
+    key = "Grey is empty" if len(inputs.axes) > 1 else "A line is a 95% interval over all measured noise"
     caption = (
-        "Each bin's mean score, as z: red is more supportive than the average bin, blue less, and grey is empty. A dot "
+        f"Each bin's mean score, as z: red is more supportive than the average bin, and blue less. {key}. A dot "
         f"marks a bin that is clear of the noise. {regions_text(inputs, bins)}"
     )
-    faded, marked = (
-        trust["rest"] == "mostly_noise" and trust["verdict"] != "reliable",
-        any(row["named"] for row in rows),
-    )
+    marked = any(row["named"] for row in rows)
+    faded = trust["rest"] == "mostly_noise" and trust["verdict"] != "reliable"
     rest = f"{'Bins without a dot' if marked else 'Single bins'} are {VERDICTS[trust['rest']]}{', and faded' * faded}."
     notes = [rest] * (trust["verdict"] != "reliable") + blind_spots(inputs, trust) * marked
     chart = bin_heatmap(inputs.taxonomy, rows, faded=faded)
@@ -64,33 +59,30 @@ def _pooled_figure(inputs: ReportInputs, name: str) -> list[Figure]:
         for row in inputs.rows("bin_matrices", benchmark=name)
         if row["pooled_zscore"] is not None
     ]
+    if not rows or all(row["verdict"] == "mostly_noise" for row in inputs.rows("map_reliability", benchmark=name)):
+        return []
+    centre = "what its topic and format predict" if len(inputs.axes) > 1 else "the average"
     caption = (
-        "Each bin is shrunk towards what its topic and format predict, as far as its noise warrants. This is the best "
-        "guess at the map that a far larger study would give, on the same scale. It is no test."
+        f"Each bin is shrunk towards {centre}, as far as its noise warrants. This is the best guess at the map that a "
+        "far larger study would give, on the same scale. It is no test."
     )
-    noise = all(row["verdict"] == "mostly_noise" for row in inputs.rows("map_reliability", benchmark=name))
-    notes = ["The bins, topics and formats behind this figure are all mostly noise, so it is faded."] * noise
-    chart = bin_heatmap(inputs.taxonomy, rows, "pooled_zscore", "pooled z", faded=noise)
-    title = f"Pooled influence on {name}"
-    figure = Figure(f"pooled-{inputs.stem(name)}", title, caption, chart, [name], notes=notes, on_page=not noise)
-    return [figure] if rows else []
+    chart = bin_heatmap(inputs.taxonomy, rows, "pooled_zscore", "pooled z")
+    return [Figure(f"pooled-{inputs.stem(name)}", f"Pooled influence on {name}", caption, chart, [name])]
 
 
 def _marginals_figure(inputs: ReportInputs, name: str) -> list[Figure]:
     rows = inputs.rows("marginals", benchmark=name)
-    if not rows:
+    readable = any(row["named"] for row in rows) or any(inputs.has_order([name], axis) for axis in inputs.axes)
+    if not (rows and readable and len(inputs.axes) > 1):
         return []
     ends = [row[key] for row in rows for key in ("mean_z", "low", "high") if row[key] is not None]
     margin = 0.04 * (max(ends) - min(ends))
-    charts, notes = [], []
+    domain, charts, notes = [min(ends) - margin, max(ends) + margin], [], []
     for trust in inputs.rows("map_reliability", benchmark=name):
         axis = trust["level"]
         if own := sorted((row for row in rows if row["axis"] == axis), key=lambda row: -row["mean_z"]):
             points = [interval_row(inputs.label(axis, row["label"]), row, "mean_z") | _side(row) for row in own]
-            width = 105 if len(inputs.axes) > 1 else 280
-            charts.append(
-                interval_plot(points, f"mean z of the {axis}", width, [min(ends) - margin, max(ends) + margin])
-            )
+            charts.append(interval_plot(points, inputs.say(f"mean z of the {axis}"), 105, domain))
             if trust["verdict"] != "reliable":
                 notes.append(f"The order of the {axis}s is {short_verdict(trust)}.")
     caption = (
@@ -98,8 +90,7 @@ def _marginals_figure(inputs: ReportInputs, name: str) -> list[Figure]:
         "dots are clear of the noise. An interval alone does not show that, since among many some miss zero by luck."
     )
     title, chart = f"Influence on {name}, by {listing(inputs.axes)}", alt.hconcat(*charts, spacing=10)
-    shown = any(row["named"] for row in rows) or any(inputs.has_order([name], axis) for axis in inputs.axes)
-    return [Figure(f"marginals-{inputs.stem(name)}", title, caption, chart, [name], notes=notes, on_page=shown)]
+    return [Figure(f"marginals-{inputs.stem(name)}", title, caption, chart, [name], notes=notes)]
 
 
 def _side(row: Row) -> Row:
@@ -113,7 +104,7 @@ def _strongest_table(inputs: ReportInputs, name: str) -> Table:
         ("Rank", "{rank}"),
         ("Bin", inputs.bin_name),
         ("Clear of the noise", lambda row: "yes" if row["named"] else "no"),
-        ("z", _z_text),
+        ("z", lambda row: with_interval(row["zscore"], row["z_low"], row["z_high"], "+.1f")),
         ("q against the average", probability_cell("z_q_value")),
         ("Mean score", interval_cell("mean_score", "+.2g")),
         ("q against zero", probability_cell("q_value")),
@@ -123,25 +114,19 @@ def _strongest_table(inputs: ReportInputs, name: str) -> Table:
     return tabulate("Which bins are highest and lowest?", columns, shown, note, folded=True)
 
 
-def _mass_figures(inputs: ReportInputs, name: str) -> Iterator[Figure]:
+def _mass_figure(inputs: ReportInputs, name: str) -> list[Figure]:
     rows = inputs.rows("bin_matrices", benchmark=name)
-    notes, stem = inputs.noise_notes([name]), inputs.stem(name)
-    if total := sum(abs(row["natural_mass"] or 0) for row in rows):
-        shares = [row | {"share": 100 * row["natural_mass"] / total} for row in rows if row["doc_count"]]
-        sizes = [abs(row["share"]) for row in shares if row["share"]]
-        limit = float(np.quantile(sizes, 0.99, method="higher"))
-        chart = bin_heatmap(inputs.taxonomy, shares, "share", "% of mass", limit)
-        caption = (
-            "Each bin's mean score times its share of the corpus's documents, as a share of the summed absolute "
-            "values. The map above asks which kind of text helps; this asks where the corpus's help comes from."
-        )
-        title = f"Influence on {name}, weighted to the corpus"
-        yield Figure(f"natural-mass-{stem}", title, caption, chart, [name], notes=notes, on_page=not notes)
-    if total := sum(row["absolute_mass"] or 0 for row in rows):
-        shares = [row | {"share": 100 * row["absolute_mass"] / total} for row in rows if row["doc_count"]]
-        chart = bin_heatmap(inputs.taxonomy, shares, "share", "% of mass", scale=FROM_ZERO)
-        caption = "Each bin's share of the summed absolute scores. A bin with fewer scored documents holds less."
-        yield Figure(f"absolute-mass-{stem}", f"Absolute influence on {name}", caption, chart, [name], on_page=False)
+    if not ((total := sum(abs(row["natural_mass"] or 0) for row in rows)) and inputs.has_order([name])):
+        return []
+    shares = [row | {"share": 100 * row["natural_mass"] / total} for row in rows if row["doc_count"]]
+    limit = float(np.quantile([abs(row["share"]) for row in shares if row["share"]], 0.99, method="higher"))
+    caption = (
+        "Where the corpus's help comes from: each bin's mean score times its share of the corpus's documents, as a "
+        "share of the summed absolute values."
+    )
+    title = f"Influence on {name}, weighted to the corpus"
+    chart = bin_heatmap(inputs.taxonomy, shares, "share", "% of mass", limit)
+    return [Figure(f"natural-mass-{inputs.stem(name)}", title, caption, chart, [name])]
 
 
 def _correctness(inputs: ReportInputs, name: str) -> list[Block]:
@@ -157,14 +142,12 @@ def _correctness(inputs: ReportInputs, name: str) -> list[Block]:
         f"The maps of {sides} correlate at r = {signed(test['pearson'])}, and differ by "
         f"{'more' if differ else 'no more'} than their noise (p = {probability(test['p_value'])})."
     )
-    chart = difference_heatmap(inputs.taxonomy, rows, "right − wrong, in z", faded=not differ)
-    notes = inputs.noise_notes([name])
     if not differ:
-        notes.append("Noise alone can give such a difference, so the cells are faded.")
+        return [outcome]
+    chart = difference_heatmap(inputs.taxonomy, rows, "right − wrong, in z", faded=False)
     caption = f"z from the correctly answered queries minus z from the others, each standardised alone. {outcome}"
-    title = f"Right against wrong answers on {name}"
-    figure = Figure(f"correctness-{inputs.stem(name)}", title, caption, chart, [name], notes=notes, on_page=differ)
-    return [figure] if differ else [outcome, figure]
+    title, notes = f"Right against wrong answers on {name}", inputs.noise_notes([name])
+    return [Figure(f"correctness-{inputs.stem(name)}", title, caption, chart, [name], notes=notes)]
 
 
 def _map_blocks(inputs: ReportInputs, name: str) -> list[Block]:
@@ -172,27 +155,26 @@ def _map_blocks(inputs: ReportInputs, name: str) -> list[Block]:
     above, below = (named_regions(inputs, name, sign) for sign in (1, -1))
     figures = [_map_figure(inputs, name), *_marginals_figure(inputs, name)]
     return [
-        *(
-            [f"These are clearly above the average. {regions_text(inputs, above, _IN_WORDS)}"]
-            if len(above) > LISTED
-            else []
-        ),
-        *([f"Some regions are clearly below the average. {regions_text(inputs, below, _IN_WORDS)}"] if below else []),
+        *[f"These are clearly above the average. {regions_text(inputs, above, _IN_WORDS)}"] * (len(above) > LISTED),
+        *[f"These are clearly below the average. {regions_text(inputs, below, _IN_WORDS)}"] * bool(below),
         *(figures[::-1] if above and above[0].level != "bin" else figures),
         _strongest_table(inputs, name),
         Folded("What would a far larger study show?", _pooled_figure(inputs, name)),
-        Folded("Where does the corpus's support come from, given each bin's size?", list(_mass_figures(inputs, name))),
+        Folded("Where does the corpus's support come from, given each bin's size?", _mass_figure(inputs, name)),
         Folded("Do right and wrong answers draw on different bins?", _correctness(inputs, name)),
     ]
 
 
 def maps_section(inputs: ReportInputs) -> Section:
     benchmarks = list(inputs.study.benchmarks)
-    blocks: list[Block] = [Folded(name, _map_blocks(inputs, name), name == benchmarks[0], name) for name in benchmarks]
+    blocks: list[Block] = [
+        Folded(name, _map_blocks(inputs, name), name == benchmarks[0], f"map-{inputs.stem(name)}")
+        for name in benchmarks
+    ]
     if probes := [name for name in inputs.study.query_sets if name not in benchmarks]:
         blocks += [Heading("Probes"), "A probe is a further set of queries, scored against the bins only."]
         for name in probes:
             verdict = verdict_of(inputs, name)
-            title = f"{name}. {verdict.support}"
-            blocks.append(Folded(title, [verdict.effect, verdict.answers["Trust"], *_map_blocks(inputs, name)]))
+            own = [verdict.effect, verdict.answers["Trust"], *_map_blocks(inputs, name)]
+            blocks.append(Folded(f"{name}. {verdict.support}", own, anchor=f"map-{inputs.stem(name)}"))
     return Section("maps", "Where in the corpus is the support?", [], blocks, folded_as=None)

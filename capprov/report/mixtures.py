@@ -26,11 +26,8 @@ def mixture_chart(taxonomy: Taxonomy, weights: Sequence[Row]) -> Any:
 
 
 def mixtures_section(inputs: ReportInputs) -> Section:
-    def region(row: Row) -> str:
-        return " × ".join(inputs.label(axis, row[axis]) for axis in inputs.axes if row[axis]) or "No bin"
-
     weight_columns: Columns = [
-        ("", region),
+        ("", inputs.region_name),
         ("Natural", "{natural_weight:.2%}"),
         ("Mixture", "{weight:.2%}"),
         ("Tokens", "{tokens:,}"),
@@ -52,11 +49,11 @@ def mixtures_section(inputs: ReportInputs) -> Section:
         moved = sum(row["weight"] - row["natural_weight"] for row in raised)
         lead = f"moves {moved:.1%} of the tokens" if raised else "is the natural one"
         if raised and cut:
-            gaining, losing = (listing(map(region, own[:LISTED])) for own in (raised, cut))
+            gaining, losing = (listing(map(inputs.region_name, own[:LISTED])) for own in (raised, cut))
             lead += f", most of all to {gaining}, and from {losing}"
         aims = (target if weight > 0 else f"less of {target}" for target, weight in settings.targets.items())
         findings.append(f"The mixture {name}, for {listing(aims)}, {lead}.")
-        caption = "Weight over the corpus's own. 1 is twice as much, and −1 half as much."
+        caption = "Each bin's share of the mixture over its share of the corpus, in doublings: −1 is half."
         caption += " Regions that are not clear of the noise all change alike." * (settings.training == "continued")
         chart, unit = mixture_chart(inputs.taxonomy, weights), f"An effect is {EFFECT_UNITS[settings.training]}."
         blocks += [

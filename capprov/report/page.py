@@ -21,7 +21,7 @@ from capprov.report.mixtures import mixtures_section
 from capprov.report.probes import probes_section
 from capprov.report.recipe import public_location, recipe_section
 from capprov.report.regions import LISTED
-from capprov.report.sections import Figure, ReportInputs, Section, flattened, is_shown
+from capprov.report.sections import Figure, Folded, ReportInputs, Section, flattened, is_shown
 from capprov.report.style import Spec, figure_spec
 from capprov.report.trust import trust_section
 from capprov.report.unlearning import unlearning_section
@@ -31,7 +31,7 @@ from capprov.report.wording import count, grade, number
 
 def build_sections(inputs: ReportInputs, addresses: Sequence[Sequence[str]] = ()) -> list[Section]:
     study = inputs.study
-    return [
+    sections = [
         maps_section(inputs),
         documents_section(inputs),
         trust_section(inputs),
@@ -45,6 +45,7 @@ def build_sections(inputs: ReportInputs, addresses: Sequence[Sequence[str]] = ()
         corpus_section(inputs),
         recipe_section(inputs, addresses),
     ]
+    return inputs.reworded(sections)
 
 
 def figures_of(sections: Iterable[Section]) -> list[Figure]:
@@ -64,7 +65,7 @@ def _byline(inputs: ReportInputs) -> str:
     sizes = [row["doc_count"] for row in inputs.rows("bin_matrices", benchmark=next(iter(study.benchmarks)))]
     parts = [
         f"Model {public_location(study.model_names['documents'])}" if not study.example else "A small generated model",
-        f"{count(sum(sizes), 'document')} in {sum(size > 0 for size in sizes):,} of {count(len(sizes), 'bin')}",
+        inputs.say(f"{count(sum(sizes), 'document')} in {count(sum(size > 0 for size in sizes), 'bin')}"),
         count(len(study.benchmarks), "benchmark"),
         *([count(len(study.probes), "probe")] if study.probes else []),
     ]
@@ -98,10 +99,12 @@ def render_page(
         verdicts=verdicts,
         listed=LISTED,
         scope=scope_text(inputs),
+        say=inputs.say,
         axes=inputs.axes,
         stem=inputs.stem,
-        specs={figure.name: specs[figure.name] for figure in figures_of(sections) if figure.on_page},
+        specs=specs,
         drill_down=drill_down,
+        anchors={block.anchor for section in sections for block in section.blocks if isinstance(block, Folded)},
         clickable={cell[0] for cell in drill_down["cells"]},
         include_documents=inputs.study.report.include_documents,
         style=Markup((assets / "report.css").read_text(encoding="utf-8")),

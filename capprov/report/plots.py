@@ -39,7 +39,7 @@ def interval_plot(rows: Sequence[Row], title: str, width: int = 220, domain: Seq
     lines = [
         rule.mark_rule(**style).encode(x=alt.X(f"{prefix}low:Q", **x), x2=f"{prefix}high:Q")
         for prefix, style in styles.items()
-        if known(rows, f"{prefix}low")
+        if any(row.get(f"{prefix}low") is not None for row in rows)
     ]
     dots = rule.mark_point(size=42, opacity=1, strokeWidth=1.4).encode(
         x=alt.X("value:Q", **x), color=colour, fill=fill, tooltip=["label:N", "value:Q", "low:Q", "high:Q"]
@@ -62,7 +62,8 @@ def panels(chart: Any, rows: Sequence[Row], columns: int = 2) -> Any:
     ordered = data(row | {"order": (at := order.index(row["panel"])), "panel": titles[at]} for row in rows)
     header = alt.Header(title=None, labelExpr=_LINES)
     facet = alt.Facet("panel:N", sort=alt.EncodingSortField("order", op="min"), header=header)
-    return chart.properties(data=ordered).facet(facet=facet, columns=columns, spacing=16)
+    # A shared axis would also stand under the gap that an odd panel leaves.
+    return chart.properties(data=ordered).facet(facet=facet, columns=columns, spacing=16).resolve_axis(x="independent")
 
 
 def interval_row(label: str, row: Mapping[str, Any], value: str, panel: str = "") -> Row:
@@ -105,14 +106,6 @@ def loss_dots(rows: Sequence[Row], kinds: Sequence[str]) -> Any:
         )
     )
     return alt.layer(ZERO_LINE.encode(x=alt.datum(0)), dots, data=data(rows), width=280, height=alt.Step(36))
-
-
-def scatter_panels(rows: Sequence[Row], x_title: str, y_title: str) -> Any:
-    """Rows have panel, name, x and y."""
-    chart = _PANEL.mark_circle(size=45, opacity=0.8).encode(
-        x=alt.X("x:Q", title=x_title), y=alt.Y("y:Q", title=y_title), tooltip="name:N"
-    )
-    return panels(chart, rows)
 
 
 def passage_bars(rows: Sequence[Row]) -> Any:

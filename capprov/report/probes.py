@@ -9,7 +9,7 @@ from capprov.report.regions import named_regions
 from capprov.report.sections import Block, Columns, Figure, Heading, ReportInputs, Section, Table, tabulate
 from capprov.report.trust import VERDICTS
 from capprov.report.verdicts import verdict_of
-from capprov.report.wording import count, listing, signed, with_interval
+from capprov.report.wording import count, listing, signed, span, with_interval
 from capprov.schemas import known
 
 _SHOWN = 15
@@ -23,6 +23,8 @@ def _consensus_blocks(inputs: ReportInputs, order: list[str], voters: list[str])
             f"Consensus needs two voters, and this study has {len(voters)}. Benchmarks and probes of the main tier "
             "vote, unless analysis.consensus names others."
         ]
+    if not inputs.has_order(voters):
+        return []
     z = {(row["benchmark"], row["bin_id"]): row["zscore"] for row in inputs.rows("bin_matrices")}
     columns = {name: name if name in voters else f"({name})" for name in order}
     values = {(inputs.bin_name(row), label): z[name, row["bin_id"]] for row in top for name, label in columns.items()}
@@ -30,34 +32,20 @@ def _consensus_blocks(inputs: ReportInputs, order: list[str], voters: list[str])
         "Bins in order of the voters with positive z, then those with z ≥ 1, then mean z. Columns in brackets do not "
         "vote. Support for a bin is no evidence that one of its documents causes all these capabilities."
     )
-    votes: Columns = [
-        ("", "{place}"),
-        ("Bin", inputs.bin_name),
-        ("Positive", "{positive}"),
-        ("z ≥ 1", "{strong}"),
-        ("Mean z", "{mean_z:+.2f}"),
-        ("SD", "{sd_z:.2f}"),
-    ]
     chart, notes = matrix_heatmap(values, "z", Z_LIMIT, ".1f"), inputs.noise_notes(voters)
-    shown = inputs.has_order(voters)
-    return [
-        Figure("consensus", "Bins with the broadest support", caption, chart, order, notes=notes, on_page=shown),
-        *[tabulate(f"Votes of {listing(voters)}", votes, top, folded=True)] * shown,
-    ]
+    return [Figure("consensus", "Bins with the broadest support", caption, chart, order, notes=notes)]
 
 
 def _profile_figures(inputs: ReportInputs, order: list[str]) -> Iterator[Figure]:
     for axis in inputs.axes:
-        if rows := inputs.rows("marginals", axis=axis):
+        if (rows := inputs.rows("marginals", axis=axis)) and inputs.has_order(order, axis):
             means = {(inputs.label(axis, row["label"]), row["benchmark"]): row["mean_z"] for row in rows}
             values = {(label, name): means.get((label, name)) for label, _ in means for name in order}
             chart = matrix_heatmap(values, "mean z", max(abs(value) for value in means.values()))
             noisy = [name for name in order if inputs.verdict(name, axis) == "mostly_noise"]
             notes = [f"The order of the {axis}s is mostly noise for {listing(noisy)}."] if noisy else []
-            caption = f"Each map's mean z by {axis}, in the order of the clustering."
-            yield Figure(
-                f"profiles-{axis}", f"Profiles by {axis}", caption, chart, order, notes=notes, on_page=noisy != order
-            )
+            caption = f"Each map's mean z by {axis}. Maps that are alike stand together."
+            yield Figure(f"profiles-{axis}", f"Profiles by {axis}", caption, chart, order, notes=notes)
 
 
 def _recurrent_blocks(inputs: ReportInputs) -> list[Block]:
@@ -105,8 +93,9 @@ def _variants(inputs: ReportInputs) -> tuple[list[str], list[Block]]:
     note = "Each pair has the same items, documents and projections, so only the way of asking differs."
     table = Table("The same benchmark, asked another way", columns, rows, note)
     r = known((found[original, name] for name, original in variants.items()), "pearson")
-    span = " to ".join(dict.fromkeys(map(signed, [min(r), max(r)]))) if r else None
-    findings = [f"Asked in another variant, a benchmark's map correlates with its own at r = {span}."] if r else []
+    findings = (
+        [f"Asked in another variant, a benchmark's map correlates with its own at r = {span(r, '+.2f')}."] if r else []
+    )
     return findings, [Heading("Query variants"), table]
 
 

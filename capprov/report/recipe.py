@@ -64,8 +64,7 @@ def recipe_section(inputs: ReportInputs, addresses: Sequence[Sequence[str]]) -> 
         "The method follows Matlin et al., “Capability Provenance in Language Models” (arXiv 2606.19625). A score is "
         "the similarity of a document's and a benchmark's projected loss gradients. It shows association, and only "
         "unlearning tests cause.",
-        "Figures that would show only noise are left out of this page. “capprov export --what figures” writes all of "
-        "them as files.",
+        "Figures that would show only noise are left out. The tables behind them are all in the store.",
         Table("Models", ["Role", "Name", "Revision"], models),
         *chosen,
         Folded("Every setting", [Code(settings_text(inputs.study))]),

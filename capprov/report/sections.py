@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from string import Formatter
 from typing import Any
 
-from capprov.report.wording import bin_name, listing, number, probability, with_interval
+from capprov.report.wording import bin_name, listing, number, own_words, probability, with_interval
 from capprov.schemas import Row, grouped
 from capprov.store import fingerprint
 from capprov.study import Study
@@ -28,8 +28,6 @@ class Figure:
     """The query set whose documents a click on a cell shows."""
     notes: Sequence[str] = ()
     """Further cautions to print under the title."""
-    on_page: bool = True
-    """False for a figure of the paper's that answers nothing here. It is still exported."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +57,8 @@ class Folded:
     title: str
     blocks: Sequence["Block"]
     open: bool = False
-    benchmark: str | None = None
-    """The query set whose verdict links here."""
+    anchor: str | None = None
+    """Its id on the page, if a verdict links to it."""
 
 
 @dataclass(frozen=True)
@@ -94,11 +92,17 @@ def flattened(parts: Iterable[Section | Block]) -> Iterator[Block]:
 
 
 def is_shown(part: Section | Block) -> bool:
-    return any(not isinstance(block, Figure) or block.on_page for block in flattened([part]))
+    return any(flattened([part]))
+
+
+_PROSE = {"title", "caption", "note", "notes", "columns", "findings", "blocks", "folded_as"}
+"""The fields of sections and blocks that hold our own sentences, and none of a document's."""
 
 
 @dataclass(frozen=True)
 class ReportInputs:
+    """A study's tables, and the look-ups that several sections share."""
+
     study: Study
     taxonomy: Taxonomy
     read: Callable[[str], list[Row]]
@@ -128,6 +132,26 @@ class ReportInputs:
         sizes = {"topic": len(self.taxonomy.topics), "format": len(self.taxonomy.formats)}
         return [axis for axis, size in sizes.items() if size > 1]
 
+    @cached_property
+    def say(self) -> Callable[[str], str]:
+        """Puts the user's own word, such as `source`, wherever a sentence of ours has `topic`, `format` or `bin`."""
+        words = {}
+        for axis, settings in self.study.labels.axes().items():
+            if self.study.labels.custom_labels(axis) and settings.source in ("fields", "folder"):
+                words[str(axis)] = (settings.field or "folder").rpartition(".")[2]
+        if len(self.axes) == 1:
+            words["bin"] = words.get(self.axes[0], self.axes[0])
+        labels = (label.name for axis in (self.taxonomy.topics, self.taxonomy.formats) for label in axis.labels)
+        return own_words(words, [*labels, *self.study.query_sets, *self.study.mixtures])
+
+    def reworded(self, part: Any) -> Any:
+        """Applies `say` to every sentence of a section, a block or a list of them."""
+        if isinstance(part, list | tuple):
+            return list(map(self.reworded, part))
+        if isinstance(part, Section | Folded | Figure | Table):
+            return replace(part, **{name: self.reworded(own) for name, own in vars(part).items() if name in _PROSE})
+        return self.say(part) if isinstance(part, str) else part
+
     def stem(self, name: str) -> str:
         """A query set's name as part of a figure's."""
         if re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name):
@@ -142,8 +166,12 @@ class ReportInputs:
     def bin_name(self, row: Mapping[str, Any]) -> str:
         return bin_name(self.taxonomy, row)
 
+    def region_name(self, row: Mapping[str, Any]) -> str:
+        """The display name of a row that has a topic, a format or both."""
+        return " × ".join(self.label(axis, row[axis]) for axis in self.axes if row[axis]) or "Unlabelled"
+
     def verdict(self, name: str, level: str = "grid") -> str:
-        """On the order of the regions. A peak or two in a flat map can be certain, and still give it no order."""
+        """How reliable the order of the regions is. A peak or two in a flat map give it no order."""
         for row in self.rows("map_reliability", benchmark=name, level=level):
             flat = (
                 row.get("rest") == "mostly_noise" and len(self.rows("bin_intervals", benchmark=name, named=True)) <= 2

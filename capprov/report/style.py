@@ -8,7 +8,7 @@ from typing import Any, Final
 import altair as alt
 import vl_convert
 
-from capprov.report.sections import Figure
+from capprov.report.sections import Figure, ReportInputs
 from capprov.report.wording import listing
 
 Spec = dict[str, Any]
@@ -21,6 +21,11 @@ FROM_ZERO = alt.Scale(scheme=SEQUENTIAL, zero=True)
 SUPPORT, OPPOSE, NEUTRAL, EMPTY = "#b2182b", "#2166ac", "#8c8c8c", "#c4c4c4"
 FONT, COLUMN = 12, 475
 """Layouts are at most COLUMN wide, so that in a paper's column of 84 mm their smallest text has 6 points."""
+_TERMS = {
+    r"\bbins?\b": "A bin is the documents of one topic in one format.",
+    r"\b(z|maps?)\b": "A map gives each bin's z: its mean gradient score, in standard deviations from the average bin.",
+    "γ": "γ is the change in accuracy after unlearning, as a share of the baseline. Net γ subtracts the control's.",
+}
 _TITLE_WIDTH, _SUBTITLE_WIDTH = 56, 76
 
 # A label limit of 0 is none: no label is ever cut.
@@ -37,6 +42,7 @@ _CONFIG = {
     "title": {"anchor": "start", "fontSize": 14, "subtitleFontSize": FONT, "subtitleColor": "#7a3e00", "offset": 10},
     "axis": _TEXT | {"gridColor": "#ececec", "domainColor": "#999999", "tickColor": "#999999"},
     "axisY": {"maxExtent": 2000},
+    "axisQuantitative": {"labelOverlap": "greedy", "labelSeparation": 5, "labelFlush": False},
     "legend": _TEXT
     | {"orient": "bottom", "titleOrient": "left", "offset": 10, "symbolLimit": 0, "gradientThickness": 10},
     "header": {"labelFontSize": FONT, "labelFontWeight": "bold", "labelLimit": 0, "title": None},
@@ -69,6 +75,13 @@ def figure_spec(figure: Figure, notices: Sequence[str] = (), warnings: Mapping[s
     spec: Spec = figure.chart.to_dict(validate=False)
     title = {"text": textwrap.wrap(figure.title, _TITLE_WIDTH)} | ({"subtitle": subtitle} if subtitle else {})
     return spec | {"title": title, "config": _CONFIG}
+
+
+def standalone_caption(inputs: ReportInputs, figure: Figure, spec: Spec) -> str:
+    """The caption of an exported figure: its title, its cautions, and the meaning of the terms that it uses."""
+    title = figure.title if figure.title.endswith("?") else f"{figure.title}."
+    text = " ".join([title, figure.caption, *spec["title"].get("subtitle", [])])
+    return " ".join([text, *(inputs.say(meaning) for term, meaning in _TERMS.items() if re.search(term, text))])
 
 
 def _drawable(part: Any) -> Any:

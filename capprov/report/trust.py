@@ -4,11 +4,11 @@ from math import ceil
 
 import altair as alt
 
-from capprov.report.effects import support_text
 from capprov.report.plots import panels
-from capprov.report.sections import Block, Columns, Figure, ReportInputs, Section, Table, tabulate
+from capprov.report.regions import support_text
+from capprov.report.sections import Block, Columns, Figure, ReportInputs, Section, tabulate
 from capprov.report.style import CATEGORIES
-from capprov.report.wording import listing, number
+from capprov.report.wording import listing, number, span
 from capprov.schemas import Row, grouped, known
 from capprov.schemas.analysis import wave_verdict
 
@@ -45,7 +45,7 @@ def blind_spots(inputs: ReportInputs, row: Row) -> list[str]:
 
 
 def rest_text(inputs: ReportInputs, grid: Row) -> str:
-    """On the bins that are not named."""
+    """Says how far the bins that are not named can be read."""
     if grid["verdict"] == "reliable" and grid["rest"] != "mostly_noise":
         return "The map as a whole is reliable."
     some = inputs.rows("bin_intervals", benchmark=grid["benchmark"], named=True)
@@ -96,7 +96,7 @@ def remedy(inputs: ReportInputs, row: Row) -> str:
 
 
 def trust_sentence(inputs: ReportInputs, row: Row) -> str:
-    """Of a whole map."""
+    """Sums up a whole map, for the UI."""
     name, more = row["benchmark"], remedy(inputs, row)
     sentences = [f"For {name}: {support_text(inputs, name)}", rest_text(inputs, row)]
     return " ".join(filter(None, [*sentences, unmeasured_text(row), more and f"Use {more}."]))
@@ -109,8 +109,9 @@ def level_rows(inputs: ReportInputs, table: str, **equal: str) -> list[Row]:
 
 def reliability_figure(inputs: ReportInputs) -> Figure:
     names, kinds = list(inputs.study.query_sets), [*_SOURCES, "all together"]
+    titles = {level: inputs.say(plural.capitalize()) for level, plural in LEVELS.items()}
     rows = [
-        {"panel": LEVELS[row["level"]].capitalize(), "name": row["benchmark"], "source": kind, "value": row[column]}
+        {"panel": titles[row["level"]], "name": row["benchmark"], "source": kind, "value": row[column]}
         for row in level_rows(inputs, "map_reliability")
         for kind, column in zip(kinds, [*_SOURCES, "reliability"], strict=True)
     ]
@@ -131,26 +132,9 @@ def reliability_figure(inputs: ReportInputs) -> Figure:
         "with a repeat of the study that draws that source afresh. Below 0.5 a map is mostly noise; from 0.8 it is "
         "reliable. A source with no mark could not be estimated."
     )
-    return Figure("reliability", "Reliability by source of noise", caption, panels(chart, rows, columns=3), names)
-
-
-def _agreement_table(inputs: ReportInputs) -> Table:
-    columns = [
-        ("", "{benchmark}"),
-        ("Source", "{source}"),
-        ("Split r", "{split_r:+.2f}"),
-        ("Bootstrap r", "{bootstrap_r:+.2f}"),
-        ("Top bins", "{top_bins}"),
-        ("Shared across the split", "{split_overlap:.0%}"),
-        ("Kept in a draw", "{bootstrap_overlap:.0%}"),
-    ]
-    note = (
-        "A split compares two halves of the documents or of the queries, or single projections with each other, so it "
-        "understates the whole map. A bootstrap draw shares its data with the map, so it flatters it: pure noise "
-        "reaches r = 0.7."
+    return Figure(
+        "reliability", "Reliability against each kind of noise", caption, panels(chart, rows, columns=3), names
     )
-    rows = inputs.rows("map_agreement")
-    return tabulate("Agreement, and consistency of the top bins", columns, rows, note, folded=True)
 
 
 def _waves(inputs: ReportInputs) -> tuple[list[str], list[Block]]:
@@ -170,7 +154,7 @@ def _waves(inputs: ReportInputs) -> tuple[list[str], list[Block]]:
 def _reliability_finding(inputs: ReportInputs) -> list[str]:
     rows = [row for row in level_rows(inputs, "map_reliability") if row["benchmark"] in inputs.study.benchmarks]
     spans = [
-        f"{' to '.join(dict.fromkeys(map(number, [min(values), max(values)])))} for {LEVELS[level]}"
+        f"{span(values)} for {LEVELS[level]}"
         for (level,), own in grouped(rows, "level").items()
         if (values := known(own, "reliability"))
     ]
@@ -181,7 +165,7 @@ def _reliability_finding(inputs: ReportInputs) -> list[str]:
 def trust_section(inputs: ReportInputs) -> Section:
     columns: Columns = [
         ("", "{benchmark}"),
-        ("", lambda row: LEVELS[row["level"]]),
+        ("", lambda row: inputs.say(LEVELS[row["level"]])),
         ("Verdict", lambda row: VERDICTS[row["verdict"]].removeprefix("of ")),
         ("Together", "{reliability:.2f}"),
         *((source.capitalize(), f"{{{source}:.2f}}") for source in _SOURCES),
@@ -192,17 +176,15 @@ def trust_section(inputs: ReportInputs) -> Section:
         "Three things were drawn at random: the documents of each bin, the queries, and the projections that "
         "compress the gradients. Each adds noise, which can be measured wherever at least two were drawn. A region "
         "is named if it differs from the average bin at a false discovery rate of 1% against all three. A bin is also "
-        "named if, without its strongest document, it leads by more than noise makes any bin lead. A topic or format "
-        "must hold without its strongest named bin.",
+        "named if, without its strongest document, it leads by more than noise makes any bin lead."
+        + " A topic or format must hold without its strongest named bin."
+        * (len(inputs.axes) > 1),
         "That is a question about one region. Reliability is about a whole map, so one strong bin can be "
         "certain while the order of the rest is noise. A verdict is firm unless there is a stated doubt: the model is "
         "not shown to have the capability, a source of noise is not well measured, or the template, length or copies "
         "of the benchmark could explain the map.",
         reliability_figure(inputs),
-        tabulate(
-            "Reliability of the order of bins, topics and formats", columns, level_rows(inputs, "map_reliability")
-        ),
-        _agreement_table(inputs),
+        tabulate("Reliability of the order of the regions", columns, level_rows(inputs, "map_reliability")),
         *wave_blocks,
     ]
     return Section("trust", "How much of each map is noise?", [*_reliability_finding(inputs), *stopped], blocks)

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from statistics import fmean
 
+import altair as alt
+
 from capprov.report.forgetting import target_name
 from capprov.report.heatmaps import matrix_heatmap
-from capprov.report.plots import interval_panels, line_panels, loss_dots, scatter_panels
+from capprov.report.plots import interval_panels, interval_plot, line_panels, loss_dots
 from capprov.report.sections import (
     Block,
     Columns,
@@ -60,7 +62,7 @@ def _runs(inputs: ReportInputs) -> list[Row]:
 
 
 def _run_name(inputs: ReportInputs, row: Row) -> str:
-    """Of a run's target, with its guide."""
+    """The display name of a run's target, with its guide."""
     if row["experiment"] == "null_control":
         return "Null control" + row["target"].removeprefix("all").replace(":", " ")
     if row["experiment"] == "single_topic":
@@ -154,7 +156,7 @@ def _curves(inputs: ReportInputs) -> Iterator[Block]:
     harm = {key: min(row["gamma"] or 0 for row in runs[key]) for key in panels}
     ranked = sorted(panels, key=lambda key: (runs[key][0]["experiment"] != "null_control", harm[key]))
     shown = list(dict.fromkeys(panels[key] for key in ranked))[:_MOST_PANELS]
-    note = "One line for each seed."
+    note = "A panel is one set of documents to forget, with a line for each seed."
     if len(shown) < len(set(panels.values())):
         note += " Only the null controls and the most damaging runs are shown; the tables hold all."
 
@@ -166,15 +168,15 @@ def _curves(inputs: ReportInputs) -> Iterator[Block]:
         for table in ("unlearning_curves", "unlearning_perplexities")
     )
     chart = line_panels([point(row, row["benchmark"], row["accuracy"]) for row in curves], "step", "accuracy")
-    yield Figure("unlearning_curves", "Accuracy during unlearning", note, chart, _benchmarks(inputs))
+    yield Figure("unlearning_curves", "Accuracy of each benchmark during unlearning", note, chart, _benchmarks(inputs))
     perplexities = [point(row, role, row[f"{role}_perplexity"]) for row in checks for role in ("forget", "retain")]
-    caption = f"A run works as meant when the first rises and the second stays. {note}"
+    caption = f"Unlearning works as meant when that of the forget set rises and that of the retain set stays. {note}"
     chart = line_panels(perplexities, "step", "perplexity", logarithmic=True)
     yield Figure("unlearning_perplexities", "Perplexity of the forget and retain sets", caption, chart)
 
 
 def _selectivity(inputs: ReportInputs) -> Iterator[Block]:
-    """Of each run's guide, or else of the benchmark that it harmed most."""
+    """Each run is shown with its guide, or else with the benchmark that it harmed most."""
     rows = [row for row in inputs.rows("unlearning_selectivity") if row["selectivity"] is not None]
     best: dict[tuple[str, ...], Row] = {}
     for row in sorted(rows, key=lambda row: -row["selectivity"]):
@@ -210,7 +212,7 @@ def _scaling(inputs: ReportInputs) -> Iterator[Block]:
             }
             for row in rows
         ]
-        caption = "Each group holds the smaller ones. The null control has the size of one topic."
+        caption = "Net γ for nested groups of the leading topics. The null control has the size of one topic."
         chart = line_panels(points, "topics in the group", "net γ")
         title = "Change in accuracy as more topics are forgotten together"
         yield Figure("unlearning_scaling", title, caption, chart, _benchmarks(inputs))
@@ -231,7 +233,8 @@ def _guided(inputs: ReportInputs) -> Iterator[Block]:
     ]
     if arms:
         caption = (
-            "One mark for each seed. The arms are equal in size, and the random one is matched to the top on length."
+            "Accuracy lost by forgetting equally many documents of the highest, random and the lowest scores, with a "
+            "mark for each seed. The random ones are matched to the top on length."
         )
         title = "Forgetting the top, random and bottom documents"
         yield Figure(
@@ -266,7 +269,7 @@ def _pooled(inputs: ReportInputs) -> Iterator[Block]:
         return
     marks = [row | {"panel": row["benchmark"], "value": row["gamma_net"]} for row in rows]
     caption = (
-        "The line is a 95% interval over seeds and subtasks, and needs two seeds. The pale bar is the paper's. It "
+        "Net γ of each forgotten topic. The line is a 95% interval over seeds and subtasks. The pale bar "
         "takes the subtasks of one adapter as independent, and is too narrow."
     )
     chart = interval_panels(marks, "net γ")
@@ -292,24 +295,25 @@ def _agreement(inputs: ReportInputs) -> Iterator[Block]:
     tests = [test for test in inputs.rows("unlearning_agreement") if test["topics"]]
     if not tests:
         return
-    points = []
+    charts = []
     for test in tests:
         filled = [row for row in inputs.rows("bin_matrices", benchmark=test["benchmark"]) if row["zscore"] is not None]
         topics = {topic: fmean(known(bins, "zscore")) for (topic,), bins in grouped(filled, "topic").items()}
-        points += [
+        rows = [row for row in inputs.rows("unlearning_matrix", benchmark=test["benchmark"]) if row["target"] in topics]
+        points = [
             {
-                "panel": f"{row['benchmark']}\nρ = {signed(test['spearman'])}",
-                "name": target_name(inputs, row["target"]),
-                "x": topics[row["target"]],
-                "y": -row["gamma"],
+                "label": f"{target_name(inputs, row['target'])}, z = {signed(topics[row['target']])}",
+                "value": row["gamma"],
             }
-            for row in inputs.rows("unlearning_matrix", benchmark=test["benchmark"])
-            if row["target"] in topics and row["gamma"] is not None
+            for row in sorted(rows, key=lambda row: -topics[row["target"]])
         ]
-    caption = "One point for each topic that was forgotten singly."
-    chart = scatter_panels(points, "marginal z", "damage (−γ)")
+        charts.append(interval_plot(points, f"γ of {test['benchmark']} (ρ = {signed(test['spearman'])})", 200))
+    caption = (
+        "Each topic that was forgotten singly, from the highest mean z down. Where attribution and damage agree, the "
+        "first have the lowest γ, and the rank correlation ρ is positive."
+    )
     title = "Each topic's attribution against the damage of forgetting it"
-    yield Figure("unlearning_agreement", title, caption, chart, [test["benchmark"] for test in tests])
+    yield Figure("unlearning_agreement", title, caption, alt.vconcat(*charts), distinct(tests, "benchmark"))
     yield Table(
         "Rank correlation of attribution and damage",
         ["Benchmark", "Topics", "Spearman ρ", "p"],

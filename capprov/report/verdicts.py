@@ -4,21 +4,24 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from capprov.messages.advice import fitting_budget
 from capprov.report.confounds import length_confound, template_share
 from capprov.report.documents import documents_effect, documents_text, named_documents, partly_read
-from capprov.report.effects import (
+from capprov.report.forgetting import Ruling, ruling
+from capprov.report.regions import (
+    Region,
+    by_level,
     effect_of,
     effect_text,
     explained_by,
+    ranking_table,
     support_text,
     taught_regions,
     why_nothing_teaches,
 )
-from capprov.report.forgetting import Ruling, ruling
-from capprov.report.regions import Region, by_level
 from capprov.report.sections import ReportInputs, markdown_text
 from capprov.report.trust import LEVELS, blind_spots, level_rows, remedy, rest_text, unmeasured_text
-from capprov.report.wording import grade, listing, printable
+from capprov.report.wording import grade, listing, printable, text_table
 from capprov.schemas import Row
 
 
@@ -40,6 +43,7 @@ class Verdict:
     next_study: str
     next_data: str
     command: str
+    """It has the word `STUDY` where the study's file and root belong, since no stored output holds a path."""
 
     @property
     def answers(self) -> dict[str, str]:
@@ -48,14 +52,15 @@ class Verdict:
             "Effect": self.effect,
             "Trust": f"{grade(self.trust)}. {self.why}",
             "Unlearning": f"{grade(self.unlearning.verdict)}. {self.unlearning.evidence}".strip(),
-            "Next, the study": self.next_study,
-            "Next, the data": f"{self.next_data} {self.command}".strip(),
+            "Next, the study": f"{self.next_study}\n{self.unlearning.edit}".strip(),
+            "Next, the data": f"{self.next_data}\n{self.command}".strip(),
         }
 
     @property
     def paragraph(self) -> str:
-        support, *others = self.answers.items()
-        return " ".join([f"For {self.benchmark}: {support[1]}", *(f"{title}: {text}" for title, text in others)])
+        (_, support), *others = self.answers.items()
+        parts = [f"For {self.benchmark}: {support}", *(f"{title}: {text}" for title, text in others)]
+        return " ".join(parts).replace("\n", " ")
 
     @property
     def row(self) -> Row:
@@ -72,7 +77,15 @@ class Verdict:
 
 
 def verdict_of(inputs: ReportInputs, name: str) -> Verdict:
-    verdict, top = _of_regions(inputs, name), named_documents(inputs, name)
+    verdict = _with_documents(inputs, _of_regions(inputs, name))
+    tested = replace(verdict.unlearning, evidence=inputs.say(verdict.unlearning.evidence))
+    sentences = {part: inputs.say(getattr(verdict, part)) for part in ("support", "effect", "why", "next_study")}
+    return replace(verdict, unlearning=tested, **sentences)  # type: ignore[arg-type]
+
+
+def _with_documents(inputs: ReportInputs, verdict: Verdict) -> Verdict:
+    """Adds the documents that stand out. For a behaviour, they also decide the trust and the advice."""
+    top = named_documents(inputs, name := verdict.benchmark)
     verdict = replace(verdict, documents=documents_text(inputs, top)) if top else verdict
     if not (name in inputs.study.benchmarks and inputs.study.benchmarks[name].behaviour):  # a probe has only regions
         return verdict
@@ -84,13 +97,17 @@ def verdict_of(inputs: ReportInputs, name: str) -> Verdict:
         why = "They stand far above the rest, but a document that only shares their wording can be among them."
         support, effect = verdict.support * bool(verdict.regions), documents_effect(inputs, name, top)
         verdict = replace(verdict, support=support, effect=effect, trust="tentative", why=why)
-    command = _command(inputs, "select", "--target", name, "--drop", "N", "--out", "DIR")
-    study = unread or "Read the top documents, in the report or with capprov ask."
-    return replace(verdict, next_study=study, next_data="Train again without the top:", command=command)
+    (scores,) = inputs.rows("score_summaries", benchmark=name)
+    drop = min(2 * (len(top) or inputs.study.attribution.top_k), scores["doc_count"] // 2)
+    command = _command("select", name, "--drop", f"{drop}", "--out", f"without-{inputs.stem(name)}")
+    study, data = unread or "Read the top documents in the report.", "Train again without the top:"
+    return replace(
+        verdict, next_study=study, next_data=data, command=command, unlearning=replace(verdict.unlearning, edit="")
+    )
 
 
-def _command(inputs: ReportInputs, name: str, *options: str) -> str:
-    return shlex.join(["capprov", name, *["STUDY"] * (not inputs.study.example), *options])
+def _command(name: str, target: str, *options: str) -> str:
+    return shlex.join(["capprov", name, "STUDY", "--target", target, *options])
 
 
 def _of_regions(inputs: ReportInputs, name: str) -> Verdict:
@@ -154,11 +171,10 @@ def _next_study(inputs: ReportInputs, grid: Row, regions: Sequence[Region], test
         within_reach = [row for row in level_rows(inputs, "map_reliability", benchmark=name) if row["growth"]]
         if nearest := min(within_reach, key=lambda row: row["growth"], default=None):
             return f"To rank {LEVELS[nearest['level']]}, use {remedy(inputs, nearest)}."
-        return f"Use {more}." if more else "Give the study more topics or formats that have documents."
-    first = "Use a model that can do it." if unable else tested.next_step
-    steps = [first] if first else []
+        return f"Use {more}." if more else "Give the study more regions that have documents."
+    steps = ["Use a model that can do it."] if unable else [tested.next_step] * bool(tested.next_step)
     if more and (regions[0].level != "bin" or not steps):
-        steps.append(f"To {'name bins' if regions[0].level != 'bin' else 'see weaker regions'}, use {more}.")
+        steps.insert(0, f"To {'name bins' if regions[0].level != 'bin' else 'see weaker regions'}, use {more}.")
     return " ".join(steps) or "Nothing more is needed."
 
 
@@ -169,21 +185,23 @@ def _next_data(
         return "Favour no region yet.", ""
     if tested.verdict == "not_confirmed":
         return "Do not reweight on this map alone.", ""
-    own = [mixture for mixture, settings in inputs.study.mixtures.items() if settings.role(name) == "target"]
     by = ["--by", regions[0].level] * (regions[0].level != "bin")
-    options = ["--mixture", own[0]] if own else ["--target", name, *by, "--tokens", "N"]
-    command = _command(inputs, "mix", *options)
+    budget = fitting_budget(sum(row["token_count"] for row in inputs.rows("corpus_supply")))
+    command = _command("mix", name, *by, "--tokens", budget)
     if trust == "firm" and tested.verdict == "confirmed":
         return "Keep this source, and give it more weight:", command
     return "Try more of it in a small run:", command
 
 
-def verdicts_text(verdicts: Sequence[Verdict], notices: Sequence[str]) -> str:
-    """For a terminal."""
-    lines = [*map(printable, notices)]
+def verdicts_text(inputs: ReportInputs, verdicts: Sequence[Verdict]) -> str:
+    """For a terminal. Each verdict follows its ranked table, and a command has a line of its own."""
+    lines = [*map(printable, inputs.notices)]
     for verdict in verdicts:
-        lines += ["", printable(verdict.benchmark)]
-        lines += [f"  {title:17}{printable(text).replace('−', '-')}" for title, text in verdict.answers.items()]
+        table = ranking_table(inputs, verdict.benchmark)
+        lines += ["", text_table(printable(table.title), table.columns, table.rows), ""]
+        for title, text in verdict.answers.items():
+            first, *more = (printable(line).replace("−", "-") for line in text.split("\n"))
+            lines += [f"  {title:17}{first}", *(f"  {'':17}{line}" for line in more)]
     return "\n".join(lines).strip() + "\n"
 
 

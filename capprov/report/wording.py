@@ -1,7 +1,9 @@
 """Numbers and lists as they read in a sentence or a table."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from capprov.study.taxonomy import Taxonomy
@@ -35,13 +37,31 @@ def probability(value: float | None) -> str:
     return number(value, ".2g" if value is None or value >= 1e-3 else ".0e")
 
 
-def listing(items: Iterable[str]) -> str:
-    *first, last = list(items) or ["none"]
+def listing(items: Iterable[str], most: int | None = None) -> str:
+    """Such as `a, b and c`. Those past the first `most` are only counted."""
+    names = list(items) or ["none"]
+    *first, last = [*names[:most], f"{len(names) - most:,} more"] if most and len(names) > most else names
     return f"{', '.join(first)} and {last}" if first else last
 
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun if amount == 1 else noun + 's'}"
+
+
+def own_words(words: Mapping[str, str], names: Iterable[str]) -> Callable[[str], str]:
+    """Makes a function that swaps our nouns for the user's. It leaves the `names`, study keys and ids as they are."""
+    ours = r"(?<![\w./-])(?P<article>[Aa] )?(?P<noun>(?i:topic|format|bin))(?P<plural>s?)(?![\w/-]|\.\w)"
+    kept = sorted((name for name in names if re.search(ours, name)), key=len, reverse=True)
+
+    def swap(found: re.Match[str]) -> str:
+        if not (word := printable(words.get((found["noun"] or "").lower(), "").replace("_", " "))):
+            return found[0]
+        if found["plural"]:
+            word = re.sub(r"(?<=[^aeiou])y$", "ie", re.sub(r"(ss|x|ch|sh)$", r"\1e", word)).removesuffix("s") + "s"
+        article = (found["article"] or "").replace(" ", "n " if word[0].lower() in "aeio" else " ")
+        return article + (word[0].upper() + word[1:] if found["noun"].istitle() else word)
+
+    return partial(re.compile("|".join([*map(re.escape, kept), ours])).sub, swap)
 
 
 def bin_name(taxonomy: Taxonomy, row: Mapping[str, Any]) -> str:
@@ -80,6 +100,11 @@ def grade(slug: str) -> str:
 def printable(text: str) -> str:
     """On one line, and with no character that a terminal would obey."""
     return "".join(char if char.isprintable() else "?" for char in " ".join(text.split()))
+
+
+def span(values: Sequence[float], form: str = ".2f") -> str:
+    """Such as `0.20 to 0.45`, or one number if they all read alike."""
+    return " to ".join(dict.fromkeys(number(end, form) for end in (min(values), max(values))))
 
 
 def text_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

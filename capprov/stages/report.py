@@ -1,4 +1,4 @@
-"""The report stage."""
+"""The stage that gives each benchmark its verdict, and writes the page that backs it."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -9,9 +9,8 @@ import pyarrow as pa
 
 from capprov.graph import STUDY, Facts, Input, Inputs, Reader, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import WiringError, suggest
-from capprov.report.effects import taught_regions
 from capprov.report.recipe import settings_text
-from capprov.report.regions import weak_topics
+from capprov.report.regions import taught_regions, weak_topics
 from capprov.report.sections import ReportInputs
 from capprov.schemas import BENCHMARK, Row, column, distinct, real, table, text
 from capprov.schemas.unlearning import VERDICTS as UNLEARNING_VERDICTS
@@ -31,7 +30,7 @@ from capprov.stages.corpus.sources import SourceShards
 from capprov.stages.corpus.statistics import BinEstimates, CorpusStatistics
 from capprov.stages.evaluation.contamination import Contamination
 from capprov.stages.evaluation.results import BenchmarkGate
-from capprov.stages.mixing.mixtures import Mixtures
+from capprov.stages.mixing import Mixtures
 from capprov.stages.models import ModelPins, ModelShapes
 from capprov.stages.precision import PrecisionTrial
 from capprov.stages.unlearning.baseline import UnlearningBaseline
@@ -56,7 +55,7 @@ VERDICTS = table(
 
 
 def report_inputs(study: Study, captions: Captions, readers: Iterable[Reader]) -> ReportInputs:
-    """What figures and sentences are made from. The tables of a stage that is off have no rows."""
+    """Gathers the tables from which figures and sentences are made. Those of a stage that is off have no rows."""
     owners = {name: reader for reader in readers for name in reader.stage.tables}
 
     @cache
@@ -86,6 +85,8 @@ def _unlearning_verdicts(inputs: ReportInputs) -> Iterator[Row]:
 
 
 class _Sources(Inputs):
+    """Every stage whose tables the report reads."""
+
     captions = Uses(Captions)
     pins = Input(ModelPins)
     files = Input(SourceShards)
@@ -126,7 +127,7 @@ class Report(Stage):
     """
 
     name = asset = "report"
-    version = 9
+    version = 10
     tables = {"verdicts": VERDICTS, "unlearning_verdicts": UNLEARNING_VERDICTS, "findings": FINDINGS}
     pages = (REPORT_FILE,)
     announces = True
@@ -136,7 +137,7 @@ class Report(Stage):
 
     @stands_for(study, sources)
     def _everything(self) -> Recipe:
-        """Observing stages are left out: what they saw is in the recipes after them, without its location."""
+        """Lists every earlier output and setting. Stages that look outside are left out, since they hold paths."""
         assets = [
             [stage.name, str(stage.version), str(len(own)), fingerprint(own) if stage.partitions else own[0]]
             for stage, own in self.upstream_addresses()
@@ -146,6 +147,7 @@ class Report(Stage):
 
     def build(self, out: Path) -> Facts:
         from capprov.report.page import build_sections, figure_specs, figures_of, render_page
+        from capprov.report.style import standalone_caption
         from capprov.report.verdicts import verdict_of, verdicts_markdown, verdicts_text
 
         report = report_inputs(self.study, self.sources.captions, self.sources.readers())
@@ -153,12 +155,15 @@ class Report(Stage):
         verdicts = [verdict_of(report, name) for name in self.study.benchmarks]
         specs = figure_specs(report, sections)
         (out / REPORT_FILE).write_text(render_page(report, verdicts, sections, specs), encoding="utf-8")
-        figures = [{"name": one.name, "caption": one.caption, "spec": specs[one.name]} for one in figures_of(sections)]
+        figures = [
+            {"name": one.name, "caption": standalone_caption(report, one, specs[one.name]), "spec": specs[one.name]}
+            for one in figures_of(sections)
+        ]
         (out / FIGURES_FILE).write_text(json.dumps(figures))
         findings = [{"section": "maps", "finding": verdict.paragraph} for verdict in verdicts]
         findings += [{"section": section.name, "finding": one} for section in sections for one in section.findings]
         tested = report.rows("unlearning_verdicts")
         self.write_tables(out, verdicts=[one.row for one in verdicts], unlearning_verdicts=tested, findings=findings)
         (out / "summary.md").write_text(verdicts_markdown(verdicts, report.notices), encoding="utf-8")
-        (out / "summary.txt").write_text(verdicts_text(verdicts, report.notices), encoding="utf-8")
+        (out / "summary.txt").write_text(verdicts_text(report, verdicts), encoding="utf-8")
         return {"figures": len(specs), "megabytes": round((out / REPORT_FILE).stat().st_size / 1e6, 1)}

@@ -35,6 +35,7 @@ from capprov.corpus.survey import (
 from capprov.files.records import field, file_kind
 from capprov.files.tokenized import Tokenized
 from capprov.messages import CapprovError, console, first_few, suggest
+from capprov.messages.advice import fitting_budget
 from capprov.models.loading import load_tokenizer
 from capprov.models.pins import pin_model
 from capprov.stages.findings import is_likely_behaviour
@@ -137,11 +138,10 @@ def _readable(content: Content, renderer: Renderer) -> str:
 
 
 def _fitting_budget(documents: list[Content], renderer: Renderer) -> str:
-    """About the tokens of the distinct documents that were read, which leaves a mixture room to move its weights."""
+    """A budget for the distinct documents that were read."""
     distinct = list(dict.fromkeys(documents))
     measured = [_readable(one, renderer) for one in distinct[:: -(-len(distinct) // _MEASURED_DOCUMENTS)]]
-    digits = str(max(sum(estimate_tokens_in_any_script(measured)) * len(distinct) // len(measured), 1))
-    return digits[0].ljust(len(digits), "0")
+    return fitting_budget(sum(estimate_tokens_in_any_script(measured)) * len(distinct) // len(measured))
 
 
 def _show_document(content: Content, fields: TextFields, renderer: Renderer) -> dict[str, bool]:

@@ -148,7 +148,9 @@ def report_folder(ledger: Ledger, output: Output, page: str) -> str:
                     f"note: {first[0] or 'the built-in example'} is also named {ledger.name!r}, and keeps "
                     f"reports/{usual}/. The report of this file goes to reports/{folder}/."
                 )
-            elif first and store.files.read(f"reports/{usual}/{page}") != output.file(page).read_bytes():
+            elif first and not (store.files.read(f"reports/{usual}/{page}") or b"").startswith(
+                output.file(page).read_bytes()
+            ):
                 owners[aside := folder_of(first[0])] = first
                 store.files.remove(f"reports/{aside}")
                 store.files.move(f"reports/{usual}", f"reports/{aside}")

@@ -6,7 +6,7 @@ import pytest
 from support import corpus_rows, write_jsonl, write_study
 
 from capprov import CapprovError, open_study
-from capprov_assets.commands.pins import pins
+from capprov_assets.commands.upkeep import pins
 
 
 @pytest.mark.parametrize("method", ["trackstar", "kronecker"])

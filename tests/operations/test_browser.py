@@ -168,7 +168,7 @@ def test_the_reports_asset_shows_the_verdicts_and_opens_the_report(site, page):
     link = page.get_by_role("link", name=re.compile("report.html")).first
     expect(link).to_be_visible()
     for verdict in open_study(site.study, site.root).table("verdicts")["text"].to_pylist():
-        expect(page.get_by_text(verdict).first).to_be_visible()
+        expect(page.get_by_text(verdict.partition(" STUDY")[0]).first).to_be_visible()
     table = page.locator("table", has=link).last
     assert table.evaluate("table => table.offsetWidth <= table.parentNode.offsetWidth")  # or they are cut off
     photograph(site, page, "report-asset")

@@ -37,10 +37,12 @@ def test_words_rank_before_any_gradient_and_the_maps_before_the_exact_scores(tmp
         tmp_path / "alpha.jsonl", [row | {"question": f"{n} zebra, quartz?"} for n, row in enumerate(question_rows())]
     )
     pipeline = open_study(write_study(tmp_path, tiny_model, {}), tmp_path / "store")
-    Walk(pipeline, listener=print_stage).build()
+    result = Walk(pipeline, listener=print_stage).build()
     said = capsys.readouterr().err
-    order = ["By word counts", "preflight: built", "By gradients", "controls: built", "exact_scores: 2 built"]
-    assert sorted(order, key=said.index) == order
+    order = ["By word counts", "preflight: built", "shard_scores: 3 built", "By gradients", "report: built"]
+    assert sorted(order, key=said.index) == order and "id_buckets" not in said
+    assert list(result.outputs).index("bin_matrices") < list(result.outputs).index("controls")
+    assert list(result.outputs).index("bin_matrices") < list(result.outputs).index("exact_scores")
     by_words, by_gradients = (line.split(maxsplit=1)[1] for line in said.splitlines() if line.startswith("  alpha "))
     taxonomy, maps = pipeline.study.taxonomy, pipeline.table("bin_matrices").to_pandas().query("benchmark == 'alpha'")
     assert by_words.startswith(taxonomy.topics.labels[2].name)

@@ -10,11 +10,22 @@ import numpy as np
 import pytest
 import vl_convert
 from decisions_support import FORMATS, command, planted_study
-from report_support import BLOG, PHONE, cell_centre, in_view, open_everything, planted, report_of, report_page
+from report_support import (
+    BLOG,
+    PHONE,
+    cell_centre,
+    colliding_texts,
+    in_view,
+    open_everything,
+    planted,
+    report_of,
+    report_page,
+)
 from support import corpus_rows, save_tiny_model, write_jsonl, write_study
 
 from capprov import CapprovError, open_study
 from capprov.report.maps import _map_figure, _marginals_figure
+from capprov.report.plots import interval_panels
 from capprov.report.style import CATEGORIES, OPPOSE, SUPPORT, figure_spec, render_png
 
 
@@ -54,6 +65,7 @@ def test_the_first_screen_and_the_command_give_the_same_right_answer(study):
             assert card.locator(".support a").all_inner_texts() == row["regions"]
             for answer in card.locator("dd:has(.grade)").all():
                 grade, reason = answer.locator(".grade").inner_text(), answer.inner_text()
+                reason = re.sub(" (Noise · Other causes|The runs)$", "", reason)
                 assert f"{grade}.{reason.removeprefix(grade)}".replace("−", "-") in printed
         assert page.locator("figure:visible").count() <= 2
 
@@ -61,7 +73,7 @@ def test_the_first_screen_and_the_command_give_the_same_right_answer(study):
 def test_the_keyboard_reaches_a_cells_documents(study):
     with report_page(study) as page:
         link = page.locator(".verdict").nth(1).locator(".support a").first
-        for _ in range(10):
+        for _ in range(20):
             page.keyboard.press("Tab")
             if link.evaluate("(link) => link === document.activeElement"):
                 break
@@ -91,6 +103,7 @@ def test_a_phone_shows_all_of_it_and_a_tap_brings_the_documents_into_view(study)
         figure.locator(".chosen-cell", has_text="markets × long").wait_for()
         assert in_view(figure.locator("article").first)
         open_everything(page)
+        assert colliding_texts(page) == []
         assert page.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"]
         assert (
             page.evaluate("[...document.querySelectorAll('.chart')].filter((c) => c.scrollWidth > c.clientWidth + 1)")
@@ -163,6 +176,20 @@ def test_exported_figures_are_legible_in_a_column_and_cut_no_label(study):
         texts, points = drawn(spec)
         assert points >= 6 and not any("…" in text for text in texts), title
     assert name in "".join(drawn(next(iter(specs.values())))[0])
+
+
+def test_captions_stand_alone(study):
+    figures = json.loads(study.output("report").file("figures.json").read_text())
+    captions = {one["name"]: one["caption"] for one in figures}
+    assert captions["map-alpha"].startswith("Influence on alpha. ") and "gives each bin's z" in captions["map-alpha"]
+    assert "γ is the change in accuracy" in captions["unlearning_matrix"]
+    assert not any(re.search(r"\b(map|figure) (above|below)", caption) for caption in captions.values())
+
+
+def test_panels_have_no_axis_under_a_gap():
+    rows = [{"label": "a", "value": 1.0, "panel": name} for name in "xyz"]
+    texts, _ = drawn(interval_panels(rows, "the axis").to_dict())
+    assert texts.count("the axis") == 3
 
 
 def test_a_control_character_in_a_name_is_drawn_as_a_question_mark():

@@ -111,10 +111,8 @@ def test_every_bin_has_a_row_and_bin_sums_agree_with_document_scores(pipeline):
 def test_a_browser_with_no_network_shows_a_cells_documents_as_text(pipeline):
     with report_page(pipeline) as page:
         open_everything(page)
-        assert page.locator(".chart > svg").count() == page.locator("figure").count() > 5
-        assert {figure.get_attribute("data-figure") for figure in page.locator(".chart").all()} < {
-            *figures_of(pipeline)
-        }
+        assert page.locator(".chart svg").count() == page.locator("figure").count() > 5
+        assert {one.get_attribute("data-figure") for one in page.locator(".chart").all()} == {*figures_of(pipeline)}
         figure = page.locator("#maps figure.explored").first
 
         def click(topic, format):
@@ -138,7 +136,7 @@ def test_a_browser_with_no_network_shows_a_cells_documents_as_text(pipeline):
 
 def test_a_flagged_benchmark_is_flagged_on_its_figures_and_in_the_findings(pipeline):
     warning = Captions(pipeline).warnings["beta"]
-    for name in ("map-beta", "marginals-beta", "natural-mass-beta"):
+    for name in ("map-beta", "correlations"):
         assert warning in " ".join(figures_of(pipeline)[name]["title"]["subtitle"])
     assert any(warning in finding for finding in pipeline.table("findings")["finding"].to_pylist())
     assert pipeline.output("bin_matrices").recipe["inputs"]["warnings"]["beta"] == warning
@@ -224,7 +222,9 @@ def test_the_barest_study_says_what_it_could_not_estimate(study):
         analysis={"draws": 100},
     )
     page = page_of(pipeline)
-    assert "Noise from documents and projections cannot be estimated with one document a bin and one projection" in page
+    assert (
+        "Noise from documents and projections cannot be estimated with one document a topic and one projection" in page
+    )
     assert "the queries were not evaluated" in page
     assert "need more than one benchmark" in page
     assert not re.search(r"\b(None|nan)\b", " ".join(pipeline.table("findings")["finding"].to_pylist()))

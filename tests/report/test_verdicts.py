@@ -1,10 +1,12 @@
 """The report's verdicts, from the statistics of simulated scores with a known truth."""
 
 import shlex
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import yaml
 from analysis_support import evidence_of, simulate
 from report_support import BINS, BLOG, TUTORIAL, planted, report_of
 
@@ -15,11 +17,14 @@ from capprov.analysis.contrasts import delta_noise, deltas
 from capprov.analysis.maps import standardize
 from capprov.analysis.noise import noisy_map
 from capprov.analysis.support import find_support
-from capprov.report.contrasts import _delta_blocks, stands_apart
+from capprov.report.confounds import confounds_section
+from capprov.report.contrasts import _delta_blocks, _design_blocks, stands_apart
 from capprov.report.maps import _map_figure
 from capprov.report.regions import named_regions
+from capprov.report.sections import flattened
 from capprov.report.trust import remedy
 from capprov.report.verdicts import verdict_of
+from capprov.report.wording import own_words
 from capprov.study.taxonomy import WEB_ORGANIZER
 
 AT_CHANCE = {"above_chance": False, "accuracy": 0.3, "chance": 0.25, "direct_answer": True}
@@ -31,10 +36,10 @@ def test_a_strong_bin_is_named_alone_and_the_rest_is_called_noise():
     assert verdict.row["regions"] == ["Social Life × Personal Blog"]  # and not the topic and format that it lifts
     assert verdict.answers["Trust"] == "Firm. Too strong to be noise. The other bins are mostly noise."
     assert report.rows("map_reliability", level="grid")[0]["reliability"] > 0.5  # which that one bin makes
-    assert verdict.command == "capprov mix STUDY --target social --tokens N"
-    assert verdict.next_study == (
-        "Test it: set unlearning.topics to social_life and three others. capprov plan then gives the cost."
-    )
+    assert verdict.command == "capprov mix STUDY --target social --tokens 20M"
+    assert "about 2 million tokens" in verdict.next_study  # five runs of 100 steps, each of 32 texts of 128 tokens
+    first, *controls = yaml.safe_load(verdict.unlearning.edit)["unlearning"]["topics"]
+    assert first == "social_life" and len(set(controls) - {first}) == 3
 
 
 def test_a_format_is_not_named_for_its_only_filled_bin():
@@ -122,7 +127,7 @@ def test_a_higher_limit_is_advised_only_where_it_left_items_out(limit, advice):
 def test_unlearning_is_not_advised_for_a_benchmark_without_an_accuracy():
     gate = [{"benchmark": "a", "above_chance": None, "warning": None, "direct_answer": False}]
     verdict = verdict_of(report_of({"a": planted(1, {BLOG: 25})}, benchmark_gate=gate), "a")
-    assert verdict.regions and "unlearn" not in verdict.next_study and "no accuracy" in verdict.unlearning.evidence
+    assert verdict.regions and not verdict.unlearning.edit and "no accuracy" in verdict.unlearning.evidence
 
 
 def test_a_map_that_differs_only_by_being_noise_does_not_stand_apart():
@@ -138,7 +143,7 @@ def test_a_map_that_differs_only_by_being_noise_does_not_stand_apart():
         row |= delta_noise(noisy, BINS).get(("odd", "grid"), dict.fromkeys(("true_delta", "p_value", "q_value")))
         report = report_of({"odd": scores["odd"]}, deltas=[row])
         assert stands_apart(report, row) == expected
-        _, table = _delta_blocks(report, ["odd"])
+        *_, table = _delta_blocks(report, ["odd"])
         assert (table.rows[0][-1] != "n/a") == expected
 
 
@@ -147,7 +152,7 @@ def test_a_format_is_told_apart_from_its_noisy_bins_and_can_be_tested():
     verdict = verdict_of(report_of({"a": planted(1, blogs, doc=2)}), "a")
     assert verdict.support.startswith("Format: Personal Blog (mean z = +")
     assert verdict.why == "Too steady across bins to be noise. Single bins are mostly noise."
-    assert verdict.next_study.startswith("Test it: unlearn its top documents")
+    assert "Test it" in verdict.next_study and "experiments: global_top" in verdict.unlearning.edit
 
 
 def test_no_more_documents_are_asked_for_while_the_model_is_at_chance():
@@ -155,3 +160,34 @@ def test_no_more_documents_are_asked_for_while_the_model_is_at_chance():
     verdict = verdict_of(report_of({"a": planted(0)}, benchmark_gate=gate), "a")
     assert verdict.next_study.startswith("First show that the model can do it")
     assert verdict.unlearning.evidence == "There is no region to test."
+
+
+def test_a_difference_that_is_noise_marks_the_planted_bin_and_no_other():
+    contrast = {"contrast": "a − b", "kind": "pair", "benchmarks": ["a", "b"], "verdict": "mostly_noise"}
+    lucky = np.where(np.arange(len(BINS)) == TUTORIAL, 0.01, 0.9)
+    differences = BINS.rows({"q_value": lucky}, contrast="a − b", difference=1.0, low=0.0, high=2.0)
+    tables = {"design_contrasts": [contrast | {"reliability": 0.1}], "design_differences": differences}
+    (figure,) = flattened(_design_blocks(report_of({"a": planted(1, {BLOG: 25}), "b": planted(0)}, **tables)))
+    assert {cell["bin"] - 1 for cell in figure.chart.to_dict()["datasets"].popitem()[1] if cell["marked"]} == {BLOG}
+    assert not list(flattened(_design_blocks(report_of({"a": planted(0), "b": planted(0)}, **tables))))
+
+
+def test_a_correlation_with_length_is_stated_even_where_few_regions_could_give_it():
+    labels = {"topic": "source", "format": None, "taxonomy": {"topics": list("abcdef")}}
+    summary = defaultdict(int, benchmark="a", bin_length_r=0.68)
+    report = report_of({"a": planted(0)[..., :6]}, labels=labels, score_summaries=[summary])
+    assert "r = +0.68, which is too weak, or over too few bins" in confounds_section(report).findings[0]
+
+
+@pytest.mark.parametrize(
+    ("word", "ours", "theirs"),
+    [
+        ("source", "Topics: a bin, and other bins.", "Sources: a source, and other sources."),
+        ("origin", "A bin", "An origin"),
+        ("category", "two bins", "two categories"),
+        ("pile_set", "the highest bin", "the highest pile set"),
+        ("source", "sample.docs_per_bin, unlearning.topics, topic-3, /bin, a dust bin", None),
+    ],
+)
+def test_the_users_word_takes_the_place_of_ours_but_not_in_names_or_keys(word, ours, theirs):
+    assert own_words({"topic": word, "bin": word}, ["dust bin"])(ours) == (theirs or ours)

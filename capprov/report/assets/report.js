@@ -19,7 +19,7 @@ function add(parent, tag, text, className) {
 function listDocuments(panel, cell) {
   const list = panel.querySelector(".list");
   list.replaceChildren();
-  panel.querySelector(".chosen-cell").textContent = `${cell.row} × ${cell.column}: ${cell.detail}`;
+  panel.querySelector(".chosen-cell").textContent = `${[cell.row, cell.column].filter(Boolean).join(" × ")}: ${cell.detail}`;
   const own = cells.filter(([benchmark, bin]) => benchmark === panel.dataset.benchmark && bin === cell.bin);
   for (const [wanted, title] of [["top", "Most supporting"], ["bottom", "Most opposing"]]) {
     add(list, "h4", title);
@@ -36,46 +36,44 @@ function listDocuments(panel, cell) {
   list.scrollTop = 0;
 }
 
-// The two lists hold the choice. A click, a tap and the arrow keys all go through them.
+// The two lists hold the choice. A click, a tap, the arrow keys and a link all go through them.
 function explore(chart, view, panel) {
   // A cell may be painted in several layers; the last one is on top.
   const marks = new Map([...chart.querySelectorAll(".mark-rect path")].map((mark) => [mark.__data__.datum.bin, mark]));
-  const cellOf = (bin) => marks.get(bin).__data__.datum;
-  const [rows, columns] = panel.querySelectorAll("select");
-  for (const [select, scale] of [[rows, "y"], [columns, "x"]]) {
-    for (const name of view.scale(scale).domain()) add(select, "option", name);
+  const all = [...marks.values()].map((mark) => mark.__data__.datum).sort((first, second) => first.bin - second.bin);
+  const names = [view.scale("y").domain(), [...new Set(all.map((cell) => cell.column))]];
+  const lists = [...panel.querySelectorAll("select")];
+  lists.forEach((select, axis) => {
+    for (const name of names[axis]) add(select, "option", name);
     select.hidden = select.length === 1;
-  }
-  const show = () => {
-    const bin = rows.selectedIndex * columns.length + columns.selectedIndex + 1;
+  });
+  const choose = (bin) => {
+    const cell = all.find((one) => one.bin === bin);
+    if (!cell) return;
+    [cell.row, cell.column].forEach((name, axis) => (lists[axis].selectedIndex = names[axis].indexOf(name)));
     chart.querySelector(".chosen")?.classList.remove("chosen");
     marks.get(bin).classList.add("chosen");
-    listDocuments(panel, cellOf(bin));
+    listDocuments(panel, cell);
   };
-  const choose = (bin) => {
-    rows.selectedIndex = Math.floor((bin - 1) / columns.length);
-    columns.selectedIndex = (bin - 1) % columns.length;
-    show();
+  // A click is a step that the browser can go back from. Arrow keys only keep the address true.
+  const visit = (bin, record) => {
+    history[record](null, "", `#${chart.dataset.figure}/${bin}`);
+    choose(bin);
+    panel.scrollIntoView({ block: "nearest" });
   };
-  const reveal = () => panel.scrollIntoView({ block: "nearest" });
-  panel.addEventListener("change", show);
-  view.addEventListener("click", (event, item) => {
-    if (!item?.datum?.bin) return;
-    choose(item.datum.bin);
-    reveal();
-  });
+  const listed = (steps = [0, 0]) => {
+    const [row, column] = lists.map((list, axis) => names[axis][list.selectedIndex + steps[axis]] ?? names[axis][list.selectedIndex]);
+    return all.find((cell) => cell.row === row && cell.column === column).bin;
+  };
+  panel.addEventListener("change", () => visit(listed(), "replaceState"));
+  view.addEventListener("click", (event, item) => item?.datum?.bin && visit(item.datum.bin, "pushState"));
   chart.addEventListener("keydown", (event) => {
     if (!(event.key in STEPS || event.key === "Enter") || event.altKey || event.metaKey || event.ctrlKey) return;
     event.preventDefault();
-    [rows, columns].forEach((select, axis) => {
-      const next = select.selectedIndex + (STEPS[event.key]?.[axis] ?? 0);
-      select.selectedIndex = Math.min(Math.max(next, 0), select.length - 1);
-    });
-    show();
-    reveal();
+    visit(listed(STEPS[event.key]), "replaceState");
   });
   const rank = (cell) => (cell.value === null ? -Infinity : cell.value + 1000 * (cell.marked && cell.value > 0));
-  choose([...marks.keys()].map(cellOf).reduce((best, cell) => (rank(cell) > rank(best) ? cell : best)).bin);
+  choose(all.reduce((best, cell) => (rank(cell) > rank(best) ? cell : best)).bin);
   return choose;
 }
 
@@ -91,7 +89,8 @@ function widening(font) {
 
 async function render(chart) {
   const spec = specs[chart.dataset.figure];
-  const { view } = await vegaEmbed(chart, spec, { actions: false, renderer: "svg" });
+  // Vega takes the role and name off the element that it draws in, so it gets an inner one.
+  const { view } = await vegaEmbed(chart.firstElementChild, spec, { actions: false, renderer: "svg" });
   // It scales to the page as far as it stays legible, and scrolls beyond that. Wider letters may shrink further.
   const svg = chart.querySelector("svg");
   const width = Number(svg.getAttribute("width"));
@@ -116,20 +115,37 @@ async function drawVisible() {
   }
 }
 
-// A verdict's link opens its benchmark's map. A region's goes on to its strongest cell.
-document.getElementById("answer").addEventListener("click", async (event) => {
-  const link = event.target.closest("a");
-  if (!link) return;
-  const fold = document.getElementById(link.hash.slice(1));
-  fold.open = true;
-  const chart = fold.querySelector(".explored .chart");
-  if (!chart || !link.dataset.bin) return;
-  event.preventDefault();
+// An address such as #trust or #map-NAME/17 opens that part of the page, and chooses that cell.
+async function follow() {
+  const [id, bin] = location.hash.slice(1).split("/");
+  const part = document.getElementById(id);
+  if (!part) return;
+  const fold = part.closest("details") ?? part.querySelector(":scope > details");
+  for (let outer = fold; outer; outer = outer.parentElement.closest("details")) outer.open = true;
   await drawVisible();
-  (await draw(chart))(Number(link.dataset.bin));
+  const chart = bin && part.querySelector(".explored .chart");
+  if (!chart) return part.scrollIntoView();
+  (await draw(chart))(Number(bin));
   chart.focus({ preventScroll: true });
   chart.parentElement.scrollIntoView({ block: "end" });
+}
+
+document.addEventListener("click", ({ target }) => {
+  if (target.closest("a")?.hash === location.hash) follow();
+  if (target.matches(".copyable button")) {
+    getSelection().selectAllChildren(target.previousElementSibling);
+    target.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+  }
 });
 
+// The copy of the page beside a store ends with the arguments that name its study.
+document.addEventListener("DOMContentLoaded", () => {
+  const study = document.getElementById("study-arguments")?.content.textContent ?? " STUDY";
+  for (const element of document.querySelectorAll(".copyable code, .advice")) {
+    element.textContent = element.textContent.replace(/(capprov \w+) STUDY/, (whole, command) => command + study);
+  }
+});
+
+addEventListener("hashchange", follow);
 document.addEventListener("toggle", drawVisible, true);
-drawVisible();
+drawVisible().then(follow);
