@@ -16,8 +16,8 @@ from test_families import check_evaluation, check_kronecker_factors, check_unlea
 
 import capprov
 from capprov import CapprovError
-from capprov.attribution.batch_trial import batching_fault
 from capprov.attribution.engine import Engine
+from capprov.attribution.preflight import batching_fault
 from capprov.evaluation.generation import Sampling, generate
 from capprov.models.loading import load_fresh_model, load_tokenizer, release_model
 from capprov.models.pins import pin_model

@@ -13,27 +13,22 @@ from support import paper_settings
 from transformers import AutoTokenizer
 
 from capprov import CapprovError
-from capprov.attribution.batch_trial import batching_fault
-from capprov.attribution.hooked import factors
-from capprov.attribution.modules import HEAD, modules_for
-from capprov.attribution.preflight import inspect_model
+from capprov.attribution.hooked import whole_factors
+from capprov.attribution.modules import HEAD, modules_to_score
+from capprov.attribution.preflight import batching_fault, inspect_model
 from capprov.evaluation.generation import Sampling, generate
 from capprov.evaluation.likelihood import Scorer
 from capprov.models.loading import load_fresh_model
 from capprov.models.pins import pin_model
 from capprov.models.tokens import Example
+from capprov.study.attribution import choices_of
 from capprov.study.unlearning import TrainerSettings
 from capprov.unlearning.adapter import AdaptedModel
 
 SETTINGS = paper_settings(max_tokens=64, projections=1, preconditioner=None)
 QUICK = ["qwen2_moe", "gemma3", "mamba"]
-
-
-def documented():
-    """The lists of docs/models.md, by their headings."""
-    text = (Path(__file__).parent.parent / "docs/models.md").read_text().partition("## Families")[2]
-    lists = dict(re.findall(r"### (.*)\n((?:(?!#).*\n)*)", text))
-    return {title: set(re.findall(r"`([\w-]+)`", names)) for title, names in lists.items()}
+FAMILIES_SECTION = (Path(__file__).parent.parent / "docs/models.md").read_text().partition("## Families")[2]
+REFUSED = re.findall(r"`([\w-]+)`", FAMILIES_SECTION.partition("### Refused")[2])
 
 
 def examples():
@@ -64,7 +59,9 @@ def logits(model, ids):
 
 
 def check_scores(model):
-    expected = naive_gradients(model, examples(), names=[one.name for one in modules_for(model, "trackstar")])[:, 0]
+    expected = naive_gradients(
+        model, examples(), names=[one.name for one in modules_to_score(model, choices_of("trackstar"))]
+    )[:, 0]
     for batch_tokens in (1, 4096):
         ours = engine_gradients(model, examples(), batch_tokens=batch_tokens)[:, 0]
         assert relative_error(naive_scores(ours[:6], ours[6:]), naive_scores(expected[:6], expected[6:])) < 5e-3
@@ -72,12 +69,13 @@ def check_scores(model):
 
 
 def check_kronecker_factors(model):
-    modules, batch = [one for one in modules_for(model, "kronecker") if one.name != HEAD], examples()[2:4]
+    scored, batch = modules_to_score(model, choices_of("kronecker")), examples()[2:4]
+    modules = [one for one in scored if one.name != HEAD]
     weights = [module.layer(model).weight.requires_grad_() for module in modules]
     loss = F.cross_entropy(logits(model, batch[1].ids)[:-1], torch.tensor(batch[1].ids[1:]))
     expected = torch.autograd.grad(loss, weights, materialize_grads=True)
     model.requires_grad_(False)
-    found = [left[1].T @ right[1] for left, right in factors(model, modules_for(model, "kronecker"), batch)[:-1]]
+    found = [left[1].T @ right[1] for left, right in whole_factors(model, scored)(batch)[:-1]]
     turned = [
         one.T if type(m.layer(model)).__name__ == "Conv1D" else one for m, one in zip(modules, found, strict=True)
     ]
@@ -116,8 +114,8 @@ def check_unlearning(model):
     "kind", [one if one in QUICK else pytest.param(one, marks=pytest.mark.slow) for one in FAMILIES]
 )
 def test_a_family_is_right_or_refused_as_the_docs_say(kind, tmp_path, tokenizer):
-    model, lists = after_preflight(kind, tmp_path, tokenizer), documented()
-    assert kind in lists["Refused" if isinstance(model, str) else "Right"], model
+    model = after_preflight(kind, tmp_path, tokenizer)
+    assert (kind in REFUSED) == isinstance(model, str), model
     if not isinstance(model, str):
         check_scores(model)
         check_kronecker_factors(model)
@@ -125,5 +123,6 @@ def test_a_family_is_right_or_refused_as_the_docs_say(kind, tmp_path, tokenizer)
         check_unlearning(model)
 
 
-def test_the_docs_list_each_family_once():
-    assert sorted(kind for kinds in documented().values() for kind in kinds) == FAMILIES
+def test_the_docs_count_the_families():
+    assert set(REFUSED) < set(FAMILIES)
+    assert f"Of these {len(FAMILIES)}, {len(FAMILIES) - len(REFUSED)} are right" in FAMILIES_SECTION

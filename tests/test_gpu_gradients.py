@@ -14,7 +14,6 @@ from support import paper_settings
 
 from benchmarks.gpu import stages
 from benchmarks.random_models import OLMO3_7B, RandomTexts
-from capprov.attribution.decoder import DecoderLoop
 from capprov.attribution.engine import Engine
 from capprov.attribution.passes import GradientPass, example_windows
 from capprov.messages import CapprovError
@@ -80,7 +79,7 @@ def test_a_pass_waits_for_the_gpu_once_a_batch_whatever_the_lengths():
             "scoring", "documents", len(examples), {}, lambda rows, found: total.__setitem__(rows, found)
         )
         run.run(engine, example_windows([""] * len(examples), examples))
-    assert isinstance(engine.loop, DecoderLoop) and gpu.passes == len(gpu.syncs) == 2
+    assert engine.loop.forward == "fast" and gpu.passes == len(gpu.syncs) == 2
 
 
 def test_unlearning_recomputes_only_when_a_document_does_not_fit():

@@ -2,7 +2,7 @@
 
 import platform
 import shutil
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
@@ -80,12 +80,18 @@ def plain_attention(q, k, v, scale, window, cap):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), v)
 
 
+def with_backward(q, k, v, *settings):
+    sides = [side.clone().requires_grad_() for side in (q, k, v)]
+    out = attend(*sides, *settings)
+    return out.detach(), partial(torch.autograd.grad, out, sides)
+
+
 def test_short_documents_on_avx2_take_torchs_attention(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     layout = Layout(random_examples([64] * 3), torch.device("cpu"))
     sides = [torch.randn(3 * 63, count, 64) for count in (9, 3, 3)]
     with torch.profiler.profile() as profile:
-        out, backward = attend(*sides, layout, 0.2)
+        out, backward = with_backward(*sides, layout, 0.2)
     assert any("flash_attention_for_cpu" in event.name for event in profile.events())
     d_out, exact = torch.randn_like(out), [side.double().requires_grad_() for side in sides]
     documents = zip(*(side.split(63) for side in exact), strict=True)
@@ -103,7 +109,7 @@ def test_attention_keeps_documents_apart(device, dtype, heads, key_heads, dim, w
     lengths = [201, 64, 64, 1, 97, 2]
     layout = Layout(random_examples([length + 1 for length in lengths]), device)
     sides = [torch.randn(sum(lengths), count, dim, device=device).to(dtype) for count in (heads, key_heads, key_heads)]
-    out, backward = attend(*sides, layout, 1.5 * dim**-0.5, window, cap)
+    out, backward = with_backward(*sides, layout, 1.5 * dim**-0.5, window, cap)
     d_out, exact = torch.randn_like(out), [side.double().requires_grad_() for side in sides]
     documents = zip(*(side.split(lengths) for side in exact), strict=True)
     expected = torch.cat([plain_attention(*document, 1.5 * dim**-0.5, window, cap) for document in documents])
@@ -118,9 +124,9 @@ def test_attention_bears_huge_scores_and_passes_on_what_is_not_finite(device):
     layout = Layout(random_examples([81, 41]), device)
     q, k, v = torch.randn(3, 120, 2, 16, device=device)
     expected = plain_attention(*(side[:80].double() for side in (q * 100, k, v)), 1.0, None, None)
-    assert relative_error(attend(q * 100, k, v, layout, 1.0)[0][:80], expected) < 1e-3
+    assert relative_error(attend(q * 100, k, v, layout, 1.0)[:80], expected) < 1e-3
     k[100] = torch.nan
-    out = attend(q, k, v, layout, 1.0)[0]
+    out = attend(q, k, v, layout, 1.0)
     assert out[:80].isfinite().all() and not out[100:].isfinite().any()
 
 

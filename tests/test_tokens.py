@@ -90,8 +90,8 @@ def trained_tokenizer(family):
 def test_a_long_text_has_the_same_tokens_window_by_window(monkeypatch, family):
     for name, value in {
         "tokens.LONG_TEXT_CHARS": 0,
-        "long_texts._WINDOW_CHARS": 400,
-        "long_texts._SEAM_CHARS": 32,
+        "tokens._WINDOW_CHARS": 400,
+        "tokens._SEAM_CHARS": 32,
     }.items():
         monkeypatch.setattr(f"capprov.models.{name}", value)
     tokenizer, rng = trained_tokenizer(family), random.Random(1)
@@ -105,8 +105,8 @@ def test_a_long_text_has_the_same_tokens_window_by_window(monkeypatch, family):
 def test_counting_gives_the_tokenizer_a_bounded_piece_at_a_time(monkeypatch, piece):
     for name, value in {
         "tokens.LONG_TEXT_CHARS": 99,
-        "long_texts._WINDOW_CHARS": 999,
-        "long_texts._SEAM_CHARS": 32,
+        "tokens._WINDOW_CHARS": 999,
+        "tokens._SEAM_CHARS": 32,
     }.items():
         monkeypatch.setattr(f"capprov.models.{name}", value)
     texts = ["the stone", piece * (20_000 // len(piece)), "", "a friend"]

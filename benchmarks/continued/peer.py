@@ -10,13 +10,11 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from benchmarks.continued.truth import MODEL, RUNS_FILE, Experiment, prompt_and_answers
+from benchmarks.continued.truth import FITTED_WINDOWS, MODEL, REGION_WINDOWS, RUNS_FILE, Experiment, prompt_and_answers
 from benchmarks.retraining.rivals import MODULES, bergson_on
 from capprov.models.products import product
 from capprov.models.tokens import Example
 
-FITTED_WINDOWS, REGION_WINDOWS = 200, 48
-"""As many as our map reads."""
 DAMPINGS = (0.001, 0.01, 0.1, 1, 10, 100, 1000)
 LAYERS = MODULES | {"outputs": ("o_proj", "down_proj")}
 

@@ -5,14 +5,22 @@ from functools import cached_property, partial
 import numpy as np
 from transformers import AutoTokenizer
 
-from benchmarks.continued.peer import DAMPINGS, LAYERS, REGION_WINDOWS, ekfac
-from benchmarks.continued.truth import MEASURED_ITEMS, MODEL, TASKS, prompt_and_answers, region_texts, task_items
+from benchmarks.continued.peer import DAMPINGS, LAYERS, ekfac
+from benchmarks.continued.truth import (
+    ASKED_ITEMS,
+    MEASURED_ITEMS,
+    MODEL,
+    REGION_WINDOWS,
+    TASKS,
+    prompt_and_answers,
+    region_texts,
+    task_items,
+)
 from benchmarks.pages import open_variant, write_lines
 from capprov.corpus.zero_shot import Embedder
 from capprov.evaluation.prompts import CONCLUSION
 from capprov.models.pins import pin_model
 
-ASKED_ITEMS = 48
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -128,7 +136,6 @@ kronecker_map = partial(gradient_map, attribution={"method": "kronecker"})
 PARTS = ("answers", "items")
 PREDICTORS = {
     "map": {"defaults": gradient_map},
-    "longer_windows": {"": partial(gradient_map, attribution={"max_tokens": 128})},
     "kronecker": {"": kronecker_map},
     "text": {"": partial(kronecker_map, objective="text")},
     "margin": {"": partial(kronecker_map, objective="margin")},

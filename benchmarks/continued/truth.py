@@ -48,6 +48,8 @@ TASKS = {
 }  # fmt: skip
 """They were split before anything was trained or scored."""
 MEASURED_ITEMS = 40
+REGION_WINDOWS, FITTED_WINDOWS, ASKED_ITEMS = 48, 200, 48
+"""What every predictor may read: of each region, for its fit, and of each task."""
 STEPS, WINDOWS, TOKENS, RATE = 8, 16, 128, 2e-4
 WARMING_STEPS = 8
 MEASURED_REGIONS, REPEATED_REGIONS = 20, 8

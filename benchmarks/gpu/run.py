@@ -117,7 +117,7 @@ def try_stage(stage, model, precision, texts, limit):
     """The result for a few short texts, and the figures if the stage runs in this precision."""
     work = ((precision == "fp32" and stage.reference) or stage.prepare)(model)
     result = work(texts[f"few {stage.texts}"]).double().cpu()
-    figures = {"loop": type(work.loop).__name__} if hasattr(work, "loop") else {}
+    figures = {"loop": work.loop} if hasattr(work, "loop") else {}
     if precision == stage.precision:
         examples = texts[stage.texts][: stage.count]
         work(examples[: max(len(examples) // 8, 2)])  # so that the allocator has grown

@@ -8,12 +8,13 @@ from random import Random
 from types import SimpleNamespace
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from capprov.attribution.engine import Engine
 from capprov.attribution.exact import DocumentDots, QuerySum
-from capprov.attribution.hooked import HookedLoop
+from capprov.attribution.hooked import SketchLoop
 from capprov.attribution.kronecker import MomentLoop, Whitening, whitened_sides
-from capprov.attribution.modules import modules_for
+from capprov.attribution.modules import modules_to_score
 from capprov.attribution.projections import Projections
 from capprov.attribution.scoring import Metric, ShardScorer, add_second_moments
 from capprov.corpus.encoders import Encoder
@@ -30,14 +31,19 @@ NEW_TOKENS = 32
 
 def _engine(model, projections=None, loop=None):
     precision = "bf16" if model.dtype == torch.bfloat16 else "fp32"
-    count = projections and projections.count
-    settings = SimpleNamespace(precision=precision, projections=count, batch_tokens=None, checkpoint_seconds=300)
+    settings = SimpleNamespace(precision=precision, batch_tokens=None, checkpoint_seconds=300)
     return Engine(model, settings, projections, loop)
+
+
+def _modules(model, method):
+    """The study's own table of methods needs pydantic."""
+    choices = SimpleNamespace(whitens=method != "trackstar", scores_values_and_head=method != "step", temperature=1)
+    return modules_to_score(model, choices)
 
 
 def _projections(model, method):
     """Random signs, as Bergson's are."""
-    modules, (count, side), generator = modules_for(model, method), SKETCHES[method], torch.Generator().manual_seed(0)
+    modules, (count, side), generator = _modules(model, method), SKETCHES[method], torch.Generator().manual_seed(0)
 
     def signs(width):
         drawn = torch.randint(2, (width, count * side), generator=generator) * 2 - 1
@@ -51,13 +57,13 @@ def _run(engine, examples, update=lambda rows, values: None):
     for rows, values in engine.gradients(examples, ["a text"] * len(examples)):
         update(upload(rows, engine.device), values)
         found.update(zip(rows, values.flatten(1), strict=True))
-    return torch.stack([found[row] for row in range(len(examples))])
+    return pad_sequence([found[row] for row in range(len(examples))], batch_first=True)
 
 
-def scoring(model, method="trackstar", loop=None):
-    """Against four benchmarks. Query gradients are the same pass. Without `loop`, the engine chooses."""
+def scoring(model, method="trackstar", forward=None):
+    """Against four benchmarks. Query gradients are the same pass. Without `forward`, the engine chooses."""
     projections = _projections(model, method)
-    engine = _engine(model, projections, loop and loop(model, projections))
+    engine = _engine(model, projections, forward and SketchLoop(model, projections, forward))
     modules, size = len(projections.modules), projections.dim**2
     ones = partial(torch.ones, device=model.device)
     benchmarks = ones(4, projections.count, modules * size)
@@ -67,15 +73,15 @@ def scoring(model, method="trackstar", loop=None):
         metric = Metric("per_module", scales=ones(modules, 1))
 
     def score(examples):
-        scorer = ShardScorer(metric, benchmarks, [1] * len(examples), range(len(examples)), False)
+        scorer = ShardScorer(metric, benchmarks, [(1, rank) for rank in range(len(examples))])
         return _run(engine, examples, scorer.update)
 
-    score.loop = engine.loop
+    score.loop = engine.loop.forward
     return score
 
 
-general_scoring = partial(scoring, loop=partial(HookedLoop, pads=False))
-plain_scoring = partial(scoring, loop=HookedLoop)
+general_scoring = partial(scoring, forward="packed")
+plain_scoring = partial(scoring, forward="padded")
 """By the model's own attention, norms and head."""
 
 
@@ -87,7 +93,7 @@ def curvature(model):
 
 def whitening_moments(model, method):
     """It has one result, whose rows are the first block of each factor."""
-    loop = MomentLoop(model, modules_for(model, method))
+    loop = MomentLoop(model, _modules(model, method))
     engine = _engine(model, loop=loop)
 
     def add_up(examples):
@@ -99,7 +105,7 @@ def whitening_moments(model, method):
 
 def exact_scores(model, method):
     """The first example's first tokens are the query. A row has an example's score by token."""
-    modules, ones = modules_for(model, method), partial(torch.ones, device=model.device)
+    modules, ones = _modules(model, method), partial(torch.ones, device=model.device)
     roots = {
         f"{side}.{at}": ones(shape[0]).diag_embed() if len(shape) == 2 else ones(shape)
         for side, shapes in whitened_sides(modules)
@@ -110,8 +116,7 @@ def exact_scores(model, method):
 
     def score(examples):
         _run(_engine(model, loop=QuerySum(*parts)), [Example(examples[0].ids[:48], 24)])
-        reading = DocumentDots(*parts, longest=max(len(one.ids) for one in examples))
-        return _run(_engine(model, loop=reading), examples)
+        return _run(_engine(model, loop=DocumentDots(*parts)), examples)
 
     return score
 

@@ -49,9 +49,11 @@ def autograd_scores(pipeline, name, doc_ids):
 def scores_in_fp32(pipeline, name, doc_ids):
     """What `exact_scores` gives these documents at the default precision, whichever the study has."""
     stage = ExactScores(pipeline, name)
-    stage.sketch.precision = "fp32"
+    stage.sketch.written_precision = "auto"
     texts = {row["doc_id"]: row["text"] for row in stage.texts.read("Texts", lambda row: row["doc_id"] in doc_ids)}
-    return stage._score(name, {doc_id: texts[doc_id] for doc_id in doc_ids})[0]
+    reader = stage.reading.reader(pinned_model(stage.pins, "documents"), stage.max_tokens)
+    examples = reader.examples(doc_ids, [texts[doc_id] for doc_id in doc_ids])
+    return stage._scores(name, dict(zip(doc_ids, examples, strict=True)))[0]
 
 
 def agreement_with_autograd(pipeline, root):

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 
 from capprov.attribution.engine import Engine
-from capprov.attribution.kronecker import MomentLoop, document_metric, query_metric
-from capprov.attribution.modules import modules_for
-from capprov.attribution.passes import GradientPass, example_windows, read_parts
+from capprov.attribution.kronecker import document_metric, query_metric
+from capprov.attribution.modules import modules_to_score
+from capprov.attribution.passes import GradientPass, example_windows, fit_projections, read_parts
 from capprov.attribution.projections import Projections
 from capprov.attribution.scoring import Metric, ShardScorer, add_second_moments, mix, query_groups
-from capprov.study.attribution import AttributionSettings, sketch_side
+from capprov.study.attribution import AttributionSettings
 
 
 def _run(engine, examples, totals, update, parts=None):
@@ -53,7 +53,7 @@ class Ours:
         metric = Metric(metric.normalization, *tensors)
 
         def score(documents):
-            scorer = ShardScorer(metric, means, [1] * len(documents), range(len(documents)), keep=False)
+            scorer = ShardScorer(metric, means, [(1, rank) for rank in range(len(documents))])
             _run(self.engine, documents, scorer.totals, scorer.update)
             return scorer.totals["scores"].mean(-1).cpu()
 
@@ -65,13 +65,11 @@ class Kronecker(Ours):
 
     def __init__(self, model, folder, value, precision, method="kronecker"):
         settings = AttributionSettings(method=method, precision=precision)
-        modules, count = modules_for(model, method), settings.projections
-        moments, side = MomentLoop(model, modules), sketch_side(settings.projection_dim, len(modules))
-        _run(Engine(model, settings, loop=moments), value, moments.totals, lambda rows, sizes: None)
-        random = Projections.make(modules, count, side, torch.float32, model.device)
-        folded = moments.whitening(settings.preconditioner.damping).folded(random)
+        modules, count = modules_to_score(model, settings.choices), settings.projections
+        windows = example_windows([""] * len(value), value)
+        _, folded, _ = fit_projections(model, modules, settings, settings.preconditioner.damping, windows, len(value))
         self.engine, self.folder = Engine(model, settings, Projections.of_sides(folded, modules, count, model)), folder
-        self.query_metric = query_metric(method, modules, "cpu")
+        self.query_metric = query_metric(settings.choices, modules, "cpu")
 
     def metric(self, value, query_sets):
         return document_metric(self.engine.modules, "cpu")

@@ -216,12 +216,9 @@ def bf16_maps(inputs, models, folder, chosen):
     return figures
 
 
-def auto_choice(inputs, models, folder):
-    def engine_in(precision):
-        return Ours(models[precision], folder, precision=precision).engine
-
+def auto_choice(inputs, models):
     model = models["fp32"]
-    return choose_precision(model.device, model_size(model), lambda: bf16_agreement(engine_in, inputs.trial))
+    return choose_precision(model.device, model_size(model), lambda: bf16_agreement(models.get, inputs.trial))
 
 
 def measure(options, folder):
@@ -237,7 +234,7 @@ def measure(options, folder):
 
     inputs = load("HuggingFaceTB/SmolLM2-135M")
     device, models = inputs.model.device, {"fp32": inputs.model, "bf16": in_bf16(inputs.model)}
-    choice = auto_choice(inputs, models, folder)
+    choice = auto_choice(inputs, models)
     figures = {
         "model": inputs.model.name_or_path or "random OLMo 3",
         "device": device_name(device) if device.type == "cuda" else "cpu",

@@ -15,8 +15,11 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.continued.truth import (
+    ASKED_ITEMS,
+    FITTED_WINDOWS,
     MEASURED_ITEMS,
     MEASURED_REGIONS,
+    REGION_WINDOWS,
     REGIONS,
     RUNS_FILE,
     TASKS,
@@ -27,7 +30,7 @@ from benchmarks.continued.truth import (
 from benchmarks.scoring.ours import Kronecker
 from benchmarks.scoring.peer import Bergson, Ekfac
 from benchmarks.scoring.race import best_batching
-from capprov.attribution.modules import modules_for
+from capprov.attribution.modules import modules_to_score
 from capprov.messages import console
 from capprov.models.tokens import encode_query
 from capprov.models.windows import WindowReader
@@ -39,10 +42,9 @@ DRAWS = 200
 
 @dataclass(frozen=True)
 class Sizes:
-    windows: int = 48
-    """Of each region."""
-    fitted: int = 200
-    items: int = 48
+    windows: int = REGION_WINDOWS
+    fitted: int = FITTED_WINDOWS
+    items: int = ASKED_ITEMS
     dampings: tuple = (0.1, 10, 1000)
 
 
@@ -137,7 +139,8 @@ def time_to_agreement(data, model, folder, precision, sizes, seed):
     plain.build(course.documents[:2], BATCHINGS[0])  # the first call makes its projections
     *_, batching = best_batching(partial(plain.build, course.fitted[:32]), BATCHINGS, model.device)
     # On the layers that the default method scores, EK-FAC has a third of the weights to fit and multiply.
-    unprojected = Ekfac(model, folder, [module.name for module in modules_for(model, AttributionSettings().method)])
+    scored = modules_to_score(model, AttributionSettings().choices)
+    unprojected = Ekfac(model, folder, [module.name for module in scored])
     ours = default_method(course, model, folder, precision)
     peers = {
         "EK-FAC": ekfac(course, unprojected, batching, sizes.dampings),

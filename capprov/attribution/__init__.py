@@ -1,1 +1,1 @@
-"""TrackStar gradients and scores."""
+"""Gradients of documents and queries, and the scores that compare them."""

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capprov.attribution.engine import whole_factors
+from capprov.attribution.hooked import whole_factors
 from capprov.attribution.kronecker import Whitening, module_weight, whitening_bytes
 from capprov.attribution.modules import Module
 from capprov.messages import CapprovError
@@ -81,16 +81,12 @@ class QuerySum(_WhitenedGradients):
 
 
 class DocumentDots(_WhitenedGradients):
-    def __init__(self, *arguments: Any, longest: int) -> None:
-        super().__init__(*arguments)
-        self.longest = longest
-
     def __call__(self, batch: Sequence[Example]) -> Tensor:
-        """[examples, longest]: each token's part of the score, times the number of queries. See `tokenwise`."""
-        parts = torch.zeros(len(batch), self.longest, device=self.model.device)
+        """[examples, tokens]: each token's part of the score, times the number of queries. See `passages.py`."""
         places = max(len(example.ids) for example in batch) - 1
+        parts = torch.zeros(len(batch), places + 1, device=self.model.device)
         for module, total, (left, right) in zip(self.modules, self.total, self._factors(batch), strict=True):
             terms = module_weight(module) * (product(left.flatten(0, 1), total).view_as(right) * right).sum(2)
             # A layer that is used several times has a run of places for each use.
-            parts[:, 1 : places + 1] += F.pad(terms, (0, -terms.shape[1] % places)).unflatten(1, (-1, places)).sum(1)
+            parts[:, 1:] += F.pad(terms, (0, -terms.shape[1] % places)).unflatten(1, (-1, places)).sum(1)
         return parts

@@ -1,12 +1,18 @@
-"""A batch's projected inputs and output gradients, and their sums over each example's tokens."""
+"""The two factors of a linear layer's gradient: its outputs' gradients on the left, and its inputs on the right.
 
+The gradient is the sum of their outer products over an example's tokens. A module's slot is its place in the list of
+scored modules.
+"""
+
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from capprov.attribution.modules import HEAD, temperature_of
+from capprov.attribution.modules import HEAD, Module, temperature_of
 from capprov.attribution.projections import Projections
 from capprov.messages import CapprovError
 from capprov.models.fusion import Fuse
@@ -20,66 +26,93 @@ _CACHED_ENTRIES = 2**21
 
 
 class Factors:
+    """Collects one batch's factors whole. A layer may be used never, or several times."""
+
+    def __init__(self, modules: list[Module], layout: Layout) -> None:
+        self.modules, self.layout = modules, layout
+        self._uses: list[list[tuple[Tensor, Tensor]]] = [[] for _ in modules]
+
+    def right(self, slot: int, inputs: Tensor) -> Tensor:
+        """What to keep of a layer's inputs until the backward pass reaches it."""
+        return inputs
+
+    def add(self, slot: int, d_outputs: Tensor, right: Tensor, places: Tensor | None) -> None:
+        """Without `places` there is a row for each token. A place of -1 is somewhere in the batch's only example."""
+        assert places is None or len(self.layout.lengths) == 1, "fused experts have no Kronecker factors"
+        self._uses[slot].append((d_outputs, right))
+
+    def through_head(self, model: Any, hidden: Tensor, fuse: Fuse) -> Tensor:
+        """The loss's gradient at the labelled tokens' `hidden`."""
+        return self._head_gradients(model, hidden, fuse)[0]
+
+    def _head_gradients(self, model: Any, hidden: Tensor, fuse: Fuse, *projections: Tensor) -> list[Tensor]:
+        matrices = [model.get_output_embeddings().weight, *projections]
+        found = head_loss(model, hidden, self.layout.targets, matrices, fuse, temperature_of(self.modules))[1]
+        return [one.mul_(self.layout.weights[:, None]) for one in found]
+
+    def by_example(self) -> list[tuple[Tensor, Tensor]]:
+        """Takes out each module's two factors, as [examples, tokens, width], with a run of tokens for each use."""
+        layout, found = self.layout, []
+        zeros = partial(layout.weights.new_zeros, layout.offsets[-1])
+
+        def stacked(uses: Sequence[Tensor]) -> Tensor:
+            if len(layout.runs) == 1:
+                runs = [use.unflatten(0, (len(layout.lengths), -1)) for use in uses]
+            else:
+                runs = [pad_sequence(list(use.tensor_split(layout.offsets[1:-1])), batch_first=True) for use in uses]
+            return torch.cat(runs, 1) if len(runs) > 1 else runs[0]
+
+        for own, module in zip(self._uses, self.modules, strict=True):
+            left, right = map(stacked, zip(*own or [(zeros(module.outputs), zeros(module.inputs))], strict=True))
+            found.append((left, right))
+            own.clear()
+        return found
+
+
+class ProjectedFactors(Factors):
+    """Projects each factor as it comes, so that little is held."""
+
     def __init__(self, projections: Projections, layout: Layout) -> None:
-        self.projections, self.layout = projections, layout
-        self._uses: list[list[tuple[Tensor, Tensor]]] = [[] for _ in projections.modules]
+        super().__init__(projections.modules, layout)
+        self.projections = projections
         self._routed: list[tuple[int, Tensor, Tensor, Tensor]] = []
 
     def right(self, slot: int, inputs: Tensor) -> Tensor:
         return product(inputs, self.projections.right[slot])
 
-    def add(self, slot: int, d_outputs: Tensor, right: Tensor, places: Tensor | None = None) -> None:
-        """Without `places` there is a row for each token. A place of -1 is somewhere in the first example."""
-        left = product(d_outputs, self.projections.left[slot]) if self.projections.count else d_outputs
+    def add(self, slot: int, d_outputs: Tensor, right: Tensor, places: Tensor | None) -> None:
+        left = product(d_outputs, self.projections.left[slot])
         if places is None:
             self._uses[slot].append((left, right))
         else:
             self._routed.append((slot, left, right, places))
 
     def through_head(self, model: Any, hidden: Tensor, fuse: Fuse) -> Tensor:
-        """The loss's gradient at the labelled tokens' `hidden`. Adds the head's own factors, if it is scored."""
-        layout, slots = self.layout, [slot for slot, one in enumerate(self.projections.modules) if one.name == HEAD]
-        matrices = [model.get_output_embeddings().weight, *(self.projections.left[slot] for slot in slots)]
-        found = head_loss(model, hidden, layout.targets, matrices, fuse, temperature_of(self.projections.modules))[1]
-        d_hidden, *lefts = (one.mul_(layout.weights[:, None]) for one in found)
+        """Also adds the head's own factors, if it is scored."""
+        slots, spread = [slot for slot, one in enumerate(self.modules) if one.name == HEAD], self.layout.spread
+        d_hidden, *lefts = self._head_gradients(model, hidden, fuse, *(self.projections.left[slot] for slot in slots))
         for slot, left in zip(slots, lefts, strict=True):
-            self._uses[slot].append((layout.spread(left.to(hidden.dtype)), layout.spread(self.right(slot, hidden))))
+            self._uses[slot].append((spread(left.to(hidden.dtype)), spread(self.right(slot, hidden))))
         return d_hidden
-
-    def by_example(self) -> list[tuple[Tensor, Tensor]]:
-        """Takes out each module's two factors, as [examples, tokens, width], with a run of tokens for each use."""
-        lengths, found = [length - 1 for length in self.layout.lengths], []
-        for own in self._uses:
-            left, right = (
-                torch.cat([pad_sequence(list(use.split(lengths)), batch_first=True) for use in side], 1)
-                for side in zip(*own, strict=True)
-            )
-            found.append((left, right))
-            own.clear()
-        return found
 
     def by_token(self, weights: Tensor) -> Tensor:
         """Each position's term of the sketch, dotted with `weights` [projections, modules, dim * dim]."""
         total, matrices = weights.new_zeros(self.layout.offsets[-1]), weights.unflatten(-1, (self.projections.dim, -1))
-
-        def terms(slot: int, left: Tensor, right: Tensor) -> Tensor:
-            return (torch.einsum("tpi,pij->tpj", self._split(left), matrices[:, slot]) * self._split(right)).sum((1, 2))
-
-        for slot, own in enumerate(self._uses):
-            for pair in own:
-                total += terms(slot, *pair)
-        for slot, left, right, places in self._routed:
-            if (places < 0).any():
-                name = self.projections.modules[slot].name
+        every = torch.arange(len(total), device=total.device)
+        unrouted = [(slot, *pair, every) for slot, own in enumerate(self._uses) for pair in own]
+        for slot, left, right, places in unrouted + self._routed:
+            if places is not every and (places < 0).any():
+                name = self.modules[slot].name
                 raise CapprovError(f"the layer {name} does not see one row per token, so a score has no parts by token")
-            total.index_add_(0, places, terms(slot, left, right))
+            terms = torch.einsum("tpi,pij->tpj", self._split(left), matrices[:, slot]) * self._split(right)
+            total.index_add_(0, places, terms.sum((1, 2)))
         return total
 
     def _split(self, side: Tensor) -> Tensor:
-        return side.float().unflatten(1, (self.projections.count, -1))
+        return side.float().unflatten(-1, (self.projections.count, -1))
 
     def sketches(self) -> Tensor:
-        """[examples, projections, modules, dim * dim]. A layer may have been used never, or several times."""
+        """[examples, projections, modules, dim * dim], in fp32."""
         shape = (len(self.layout.lengths), self.projections.count, len(self._uses), self.projections.dim**2)
         total = torch.zeros(shape, device=self.layout.ids.device)
         entries = self.layout.offsets[-1] * self.projections.count * self.projections.dim

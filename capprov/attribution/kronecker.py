@@ -5,15 +5,17 @@ and a. The sketch of the whitened gradient is (L S^(-1/2)) G (R A^(-1/2))^T, so 
 what it did. TrackStar whitens after the sketch, when the directions that tell documents apart are already lost.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from capprov.attribution.engine import whole_factors
+from capprov.attribution.hooked import whole_factors
 from capprov.attribution.modules import HEAD, Module
 from capprov.attribution.projections import Projections
 from capprov.attribution.scoring import Metric
@@ -22,8 +24,11 @@ from capprov.models.memory import upload
 from capprov.models.products import add_second_moment, product
 from capprov.models.tokens import Example
 
+if TYPE_CHECKING:
+    from capprov.study.attribution import MethodChoices
+
 VALUE_WEIGHT = 0.25
-"""Of a value projection's cosine, against 1 for the others'. Its gradients span few directions, so that is larger."""
+"""The weight of a value projection's cosine, which is larger than the others' since it spans few directions."""
 _WIDEST_BLOCK = 1024
 """A factor is kept as diagonal blocks. Whole ones would take 24 GB at 7B."""
 
@@ -37,9 +42,8 @@ def document_metric(modules: Sequence[Module], device: str | torch.device) -> Me
     return Metric("per_module", scales=weights.sqrt()[:, None])
 
 
-def query_metric(method: str, modules: Sequence[Module], device: str | torch.device) -> Metric:
-    """`step` predicts the queries' mean loss. How far an update moves that depends on the size of their gradients."""
-    return Metric(normalization=None) if method == "step" else document_metric(modules, device)
+def query_metric(choices: MethodChoices, modules: Sequence[Module], device: str | torch.device) -> Metric:
+    return document_metric(modules, device) if choices.normalizes_queries else Metric(normalization=None)
 
 
 def whitened_sides(modules: Sequence[Module]) -> Iterator[tuple[str, list[tuple[int, ...]]]]:

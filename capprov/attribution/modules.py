@@ -1,11 +1,13 @@
-"""Which weights of a model get a gradient."""
+"""Which weights of a model get a gradient, and how to reach those of experts that share one tensor."""
+
+from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -13,87 +15,26 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from capprov.models.batching import ModelSize
+from capprov.models.own_forward import replaced_forwards
 from capprov.models.parts import text_linears, text_modules
 
-Watch = Callable[[str, Tensor, Tensor, Tensor], Tensor]
-"""Sees a layer's name, its inputs, its outputs and their places among the tokens. Gives the outputs to go on with."""
-
-
-def fused_experts(model: Any) -> dict[str, Any]:
-    """By name, the modules that follow transformers' interface for experts."""
-    return {
-        name: layer
-        for name, layer in text_modules(model)
-        if hasattr(layer, "is_transposed") and getattr(getattr(layer, "down_proj", None), "ndim", 0) == 3
-    }
-
-
-def expert_weights(experts: Any) -> tuple[str, str]:
-    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
-
-
-def expert_matrices(experts: Any, values: Tensor) -> Tensor:
-    """One of its weights, or that one's gradient, as [experts, outputs, inputs]."""
-    return values.mT if experts.is_transposed else values
-
-
-def expert_name(layer: str, expert: int, weight: str) -> str:
-    """As Bergson names it."""
-    return f"{layer}.expert_{expert}.{weight}"
-
-
-@contextmanager
-def watched_experts(model: Any, watch: Watch) -> Iterator[None]:
-    layers = fused_experts(model)
-    before = {name: vars(experts).get("forward") for name, experts in layers.items()}  # Bergson's engine leaves one
-    try:
-        for name, experts in layers.items():
-            experts.forward = partial(_one_by_one, name, experts, watch)
-        yield
-    finally:
-        for name, experts in layers.items():
-            del experts.forward
-            if before[name]:
-                experts.forward = before[name]
-
-
-def _one_by_one(
-    name: str, experts: Any, watch: Watch, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    """[tokens, width], and the experts that each token goes to with their weights, as [tokens, k]."""
-
-    def linear(expert: int, weight: str, inputs: Tensor, places: Tensor) -> Tensor:
-        bias = getattr(experts, f"{weight}_bias")[expert] if experts.has_bias else None
-        outputs = F.linear(inputs, expert_matrices(experts, getattr(experts, weight))[expert], bias)
-        return watch(expert_name(name, expert, weight), inputs, outputs, places)
-
-    chosen, order = top_k_index.flatten().sort(stable=True)
-    places, counts = order // top_k_index.shape[-1], chosen.bincount().tolist()
-    (up, down), outputs = expert_weights(experts), []
-    activate = experts._apply_gate if experts.has_gate else experts.act_fn
-    for expert, (inputs, own) in enumerate(zip(hidden_states[places].split(counts), places.split(counts), strict=True)):
-        if len(own):
-            outputs.append(linear(expert, down, activate(linear(expert, up, inputs, own)), own))
-    rows = torch.cat(outputs)
-    if experts.has_post_expert_norm:
-        rows = experts._apply_post_expert_norm(rows, chosen)
-    weighted = rows[order.argsort()].unflatten(0, top_k_index.shape) * top_k_weights[..., None]
-    return weighted.sum(1).to(hidden_states.dtype)
-
+if TYPE_CHECKING:
+    from capprov.study.attribution import MethodChoices
 
 HEAD = "(head)"
 """The name of the layer that gives the logits, which lies outside the body."""
-SOFTENING = 10
-"""A trained model is sure of a habit's tokens, so their gradients vanish. At this temperature it is unsure again."""
 _VALUES = re.compile(r"(.*\.)?(v_proj|value|wv|qkv_proj|query_key_value|c_attn|Wqkv|W_pack|kv_b_proj)")
 _QUERIES_KEYS_AND_MLP_INPUTS = re.compile(
     r"(.*\.)?((q|q_a|q_b|k|gate|up|gate_up)_proj|query|key|wq|wk|c_fc|fc1|fc_in|dense_h_to_4h)"
 )
-_EXPERT, _FUSED = re.compile(r"experts\.\d+\.|\.expert_\d+\."), re.compile(r"\.expert_\d+\.(gate_up|up|down)_proj$")
+_EXPERT = re.compile(r"experts\.\d+\.|\.expert_\d+\.")
+_FUSED = re.compile(r"(.*)\.expert_(\d+)\.((?:gate_up|up|down)_proj)")
 
 
 @dataclass(frozen=True)
 class Module:
+    """A weight matrix that gets a gradient."""
+
     name: str
     """Relative to the model's body, as Bergson names it. The name seeds the module's projections."""
     outputs: int
@@ -114,10 +55,21 @@ class Module:
     @property
     def is_fused(self) -> bool:
         """A slice of a tensor that holds all experts, so it has no layer."""
-        return bool(_FUSED.search(self.name))
+        return bool(_FUSED.fullmatch(self.name))
 
     def layer(self, model: Any) -> Any:
         return model.get_output_embeddings() if self.name == HEAD else model.base_model.get_submodule(self.name)
+
+    def weight(self, model: Any) -> Tensor:
+        """The parameter that holds it."""
+        fused = _FUSED.fullmatch(self.name)
+        return getattr(model.base_model.get_submodule(fused[1]), fused[3]) if fused else self.layer(model).weight
+
+    def matrix(self, model: Any, values: Tensor) -> Tensor:
+        """Its part of that parameter, or of that one's gradient, as [outputs, inputs]."""
+        if fused := _FUSED.fullmatch(self.name):
+            return expert_matrices(model.base_model.get_submodule(fused[1]), values)[int(fused[2])]
+        return values.T if isinstance(self.layer(model), Conv1D) else values  # GPT-2's is turned
 
 
 def linear_modules(model: Any) -> list[Module]:
@@ -152,35 +104,36 @@ def model_size(model: Any) -> ModelSize:
     )
 
 
-def modules_for(model: Any, method: str) -> list[Module]:
-    """Those that a method scores. The dense ones that it leaves out only add noise, against retraining and in repeats.
+def _output_modules(model: Any, with_values: bool = False) -> list[Module]:
+    """The layers that write to the residual stream. The other dense ones mostly add noise to a whitened score.
 
-    Routed experts are not whitened, since their factors would not fit beside the model.
+    Routed experts are left out, since their Kronecker factors would not fit beside the model.
     """
-    if method not in ("step", "kronecker", "behaviour"):
+    return [
+        module
+        for module in linear_modules(model)
+        if not (module.is_expert or _QUERIES_KEYS_AND_MLP_INPUTS.fullmatch(module.name))
+        and (with_values or not module.makes_values)
+    ]
+
+
+def modules_to_score(model: Any, choices: MethodChoices) -> list[Module]:
+    if not choices.whitens:
         return linear_modules(model)
-    dense = [module for module in linear_modules(model) if not module.is_expert]
-    body = [module for module in dense if not _QUERIES_KEYS_AND_MLP_INPUTS.fullmatch(module.name)]
-    if method == "step":
-        return [module for module in body if not module.makes_values]
+    if not choices.scores_values_and_head:
+        return _output_modules(model)
     outputs, inputs = model.get_output_embeddings().weight.shape
-    return [*body, Module(HEAD, outputs, inputs, SOFTENING if method == "behaviour" else 1)]
+    return [*_output_modules(model, with_values=True), Module(HEAD, outputs, inputs, choices.temperature)]
+
+
+def modules_for(model: Any, method: str) -> list[Module]:
+    from capprov.study.attribution import choices_of
+
+    return modules_to_score(model, choices_of(method))
 
 
 def temperature_of(modules: list[Module]) -> float:
     return max(module.temperature for module in modules)
-
-
-def weight_rows(model: Any, modules: list[Module]) -> list[dict[str, Any]]:
-    """Each of the model's parameters: its name, its size and whether it is scored."""
-    scored = {id(module.layer(model).weight) for module in modules if not module.is_fused}
-    if any(module.is_fused for module in modules):
-        scored |= {id(getattr(one, name)) for one in fused_experts(model).values() for name in expert_weights(one)}
-    in_body = {id(values): name for name, values in model.base_model.named_parameters()}
-    return [
-        {"name": in_body.get(id(values), name), "weights": values.numel(), "scored": id(values) in scored}
-        for name, values in model.named_parameters()
-    ]
 
 
 def uncovered_weights(model: Any) -> list[str]:
@@ -193,3 +146,60 @@ def uncovered_weights(model: Any) -> list[str]:
         for weight, values in layer.named_parameters(recurse=False)
         if sum(size > 1 for size in values.shape) >= 2
     ]
+
+
+Watch = Callable[[str, Tensor, Tensor, Tensor], Tensor]
+"""Sees a layer's name, its inputs, its outputs and their places among the tokens. Gives the outputs to go on with."""
+
+
+def fused_experts(model: Any) -> dict[str, Any]:
+    """By name, the modules that follow transformers' interface for experts."""
+    return {
+        name: layer
+        for name, layer in text_modules(model)
+        if hasattr(layer, "is_transposed") and getattr(getattr(layer, "down_proj", None), "ndim", 0) == 3
+    }
+
+
+def expert_weights(experts: Any) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def expert_matrices(experts: Any, values: Tensor) -> Tensor:
+    """One of its weights, or that one's gradient, as [experts, outputs, inputs]."""
+    return values.mT if experts.is_transposed else values
+
+
+def expert_name(layer: str, expert: int, weight: str) -> str:
+    """As Bergson names it."""
+    return f"{layer}.expert_{expert}.{weight}"
+
+
+def watched_experts(model: Any, watch: Watch) -> AbstractContextManager[None]:
+    """Inside the block the experts run one by one, and `watch` sees each of their products."""
+    layers = fused_experts(model).items()
+    return replaced_forwards({experts: partial(_one_by_one, name, experts, watch) for name, experts in layers})
+
+
+def _one_by_one(
+    name: str, experts: Any, watch: Watch, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """[tokens, width], and the experts that each token goes to with their weights, as [tokens, k]."""
+
+    def linear(expert: int, weight: str, inputs: Tensor, places: Tensor) -> Tensor:
+        bias = getattr(experts, f"{weight}_bias")[expert] if experts.has_bias else None
+        outputs = F.linear(inputs, expert_matrices(experts, getattr(experts, weight))[expert], bias)
+        return watch(expert_name(name, expert, weight), inputs, outputs, places)
+
+    chosen, order = top_k_index.flatten().sort(stable=True)
+    places, counts = order // top_k_index.shape[-1], chosen.bincount().tolist()
+    (up, down), outputs = expert_weights(experts), []
+    activate = experts._apply_gate if experts.has_gate else experts.act_fn
+    for expert, (inputs, own) in enumerate(zip(hidden_states[places].split(counts), places.split(counts), strict=True)):
+        if len(own):
+            outputs.append(linear(expert, down, activate(linear(expert, up, inputs, own)), own))
+    rows = torch.cat(outputs)
+    if experts.has_post_expert_norm:
+        rows = experts._apply_post_expert_norm(rows, chosen)
+    weighted = rows[order.argsort()].unflatten(0, top_k_index.shape) * top_k_weights[..., None]
+    return weighted.sum(1).to(hidden_states.dtype)

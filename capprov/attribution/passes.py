@@ -1,4 +1,4 @@
-"""One resumable pass of a model over documents or queries."""
+"""Passes of a model over documents or queries, which go on from a checkpoint if they were stopped."""
 
 import json
 import shutil
@@ -16,20 +16,24 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from capprov.attribution.engine import Engine
+from capprov.attribution.kronecker import MomentLoop, Whitening
+from capprov.attribution.modules import Module
+from capprov.attribution.projections import Projections
 from capprov.attribution.repeats import DIGESTS, passage_digests
-from capprov.attribution.scoring import Metric
-from capprov.messages import progress
+from capprov.attribution.scoring import Metric, ShardScorer
+from capprov.messages import CapprovError, progress
 from capprov.models.batching import read_ahead
 from capprov.models.memory import upload
 from capprov.models.tokens import Example
 from capprov.models.windows import WindowReader
 from capprov.schemas.corpus import stored_documents
 from capprov.store import Checkpoints
+from capprov.study.attribution import AttributionSettings, sketch_side
 
 WINDOW = 256
 """Examples that are read, tokenised and sorted together."""
+NOTHING_TO_FIT = "the preconditioner sample has no document of two tokens or more that carries loss, as a reply does"
 _PART_BYTES = 2**24
-
 
 Window = tuple[list[str], Sequence[Example]]
 """Examples, after the names that an error gives them."""
@@ -62,13 +66,14 @@ def read_parts(folder: Path) -> Iterator[tuple[Tensor, Tensor]]:
 class GradientPass:
     """Feeds each batch's rows and gradients to `update`, which adds them to `totals`."""
 
-    def __init__(self, title: str, unit: str, count: int, totals: dict[str, Tensor], update: Update) -> None:
+    def __init__(
+        self, title: str, unit: str, count: int, totals: dict[str, Tensor], update: Update = lambda *_: None
+    ) -> None:
         self.title, self.unit, self.count, self.totals, self.update = title, unit, count, totals, update
-        # Both are 0 until an example has been through the model, and stay 0 for one too short to have a loss.
         self.tokens = np.zeros(count, np.int32)
-        self.labelled = np.zeros(count, np.int32)
+        """0 until an example has been through the model, and for good if it has no loss."""
         self.digests = np.zeros((count, DIGESTS), np.int64)
-        """Of what the model reads of each example, so that repeats can be counted once."""
+        """Hashes of what the model reads of each example, so that repeats can be counted once."""
         self._unwritten: list[tuple[Tensor, Tensor]] = []
         self._saved_parts: dict[str, str] = {}
 
@@ -117,7 +122,6 @@ class GradientPass:
     def _add(self, rows: list[int], examples: list[Example], gradients: Tensor) -> None:
         kept = self.update(upload(rows, gradients.device), gradients)
         self.tokens[rows] = [len(example.ids) for example in examples]
-        self.labelled[rows] = [example.labelled for example in examples]
         if kept is not None:
             self._unwritten.append((torch.tensor(rows), kept.cpu()))
             if sum(values.nbytes for _, values in self._unwritten) >= _PART_BYTES:
@@ -137,9 +141,9 @@ class GradientPass:
                 self._saved_parts[part.name] = f"{uuid.uuid4().hex}.safetensors"
                 with checkpoints.saving(self._saved_parts[part.name]) as path:
                     shutil.copyfile(part, path)
-        counts = {"tokens": torch.from_numpy(self.tokens), "labelled": torch.from_numpy(self.labelled)}
+        state = self.totals | {"tokens": torch.from_numpy(self.tokens)}
         with checkpoints.saving(self._state) as path:
-            save_file(self.totals | counts, path, {"parts": json.dumps(self._saved_parts)})
+            save_file(state, path, {"parts": json.dumps(self._saved_parts)})
 
     def _restore(self) -> None:
         """Takes the checkpoint if all of it is there. Otherwise the pass starts over."""
@@ -148,7 +152,7 @@ class GradientPass:
         try:
             with safe_open(path, "pt") as file:
                 saved_parts = json.loads(file.metadata()["parts"])
-                state = {name: file.get_tensor(name) for name in [*self.totals, "tokens", "labelled"]}
+                state = {name: file.get_tensor(name) for name in [*self.totals, "tokens"]}
         except (OSError, SafetensorError):
             return
         sources = {name: source for name, saved in saved_parts.items() if (source := self.checkpoints.load(saved))}
@@ -159,11 +163,39 @@ class GradientPass:
             shutil.copyfile(source, self.parts / name)
         for name, total in self.totals.items():
             total.copy_(state[name])
-        self.tokens[:], self.labelled[:] = state["tokens"].numpy(), state["labelled"].numpy()
-        self._saved_parts = saved_parts
+        self.tokens[:], self._saved_parts = state["tokens"].numpy(), saved_parts
+
+
+def fit_projections(
+    model: Any,
+    modules: list[Module],
+    settings: AttributionSettings,
+    damping: float,
+    windows: Iterable[Window],
+    count: int,
+    checkpoints: Checkpoints | None = None,
+) -> tuple[Whitening, dict[str, Tensor], dict[str, Any]]:
+    """Fits the whitening on `count` documents. Also gives the projections with it folded in, and the pass's facts."""
+    loop, side = MomentLoop(model, modules), sketch_side(settings.projection_dim, len(modules))
+    work = GradientPass("Kronecker factors", "documents", count, loop.totals)
+    facts = work.run(Engine(model, settings, loop=loop), windows, checkpoints=checkpoints)
+    if not facts["documents"]:
+        raise CapprovError(NOTHING_TO_FIT)
+    whitening = loop.whitening(damping)
+    random = Projections.make(modules, settings.projections, side, torch.float32, model.device)
+    return whitening, whitening.folded(random), facts
+
+
+def score_examples(
+    engine: Engine, scorer: ShardScorer, names: list[str], examples: list[Example], saved: Checkpoints | None = None
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """Fills the scorer's totals. Gives how many tokens were read of each document, and the pass's facts."""
+    work = GradientPass("Scoring", "documents", len(examples), scorer.totals, scorer.update)
+    return work.tokens, work.run(engine, example_windows(names, examples), checkpoints=saved)
 
 
 Queries = Mapping[str, Sequence[Example]]
+"""By its id, each query's gold answer and then any distractors."""
 
 
 def _windows(name: str, queries: Queries) -> Iterator[Window]:

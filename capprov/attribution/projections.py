@@ -10,11 +10,6 @@ from torch import Tensor
 from capprov.attribution.modules import Module
 
 
-def projection_seed(index: int) -> int | None:
-    """Projection 0 is Bergson's default, which has no seed."""
-    return index or None
-
-
 @dataclass(frozen=True)
 class Projections:
     """A module's gradient G becomes L G R^T. As G = sum over tokens of g a^T, that is the sum of (L g)(R a)^T."""
@@ -29,7 +24,7 @@ class Projections:
     def make(
         cls, modules: list[Module], count: int, dim: int, dtype: torch.dtype, device: torch.device
     ) -> "Projections":
-        from capprov.attribution.library import create_module_projection_matrix
+        from capprov.attribution.library import create_module_projection_matrix, projection_seed
 
         def stack(name: str, side: str, size: int) -> Tensor:
             matrices = [
@@ -43,11 +38,6 @@ class Projections:
         left = [stack(module.name, "left", module.outputs) for module in modules]
         right = [stack(module.name, "right", module.inputs) for module in modules]
         return cls(modules, count, dim, left, right)
-
-    @classmethod
-    def none(cls, modules: list[Module]) -> "Projections":
-        """They leave each module's inputs and output gradients whole."""
-        return cls(modules, 0, 0, [], [])
 
     @classmethod
     def of_sides(cls, sides: Mapping[str, Tensor], modules: list[Module], count: int, model: Any) -> "Projections":

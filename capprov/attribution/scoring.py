@@ -102,11 +102,12 @@ def query_groups(parts: Parts, metric: Metric, count: int) -> tuple[Tensor, Tens
 class ShardScorer:
     """Scores documents against every benchmark at once, and sums their vectors by bin and half."""
 
-    def __init__(self, metric: Metric, benchmarks: Tensor, bins: Sequence[int], ranks: Sequence[int], keep: bool):
-        """`benchmarks` is [benchmarks, P, D]; `bins` and `ranks` have an entry for each document."""
+    def __init__(self, metric: Metric, benchmarks: Tensor, places: Sequence[tuple[int, int]], keep: bool = False):
+        """`benchmarks` is [benchmarks, P, D]. `places` has each document's bin and rank. `keep` is for the index."""
         self.metric, self.benchmarks, self.keep = metric, benchmarks, keep
-        self.bin_ids, slots = torch.tensor(bins, dtype=torch.int64).unique(return_inverse=True)
-        self.cells = (2 * slots + torch.tensor(ranks, dtype=torch.int64) % 2).to(benchmarks.device)
+        bins, ranks = torch.tensor(places, dtype=torch.int64).view(-1, 2).T
+        self.bin_ids, slots = bins.unique(return_inverse=True)
+        self.cells = (2 * slots + ranks % 2).to(benchmarks.device)
         self.totals = {
             "scores": benchmarks.new_zeros(len(bins), *benchmarks.shape[:2]),
             "sums": benchmarks.new_zeros(len(self.bin_ids), 2, *benchmarks.shape[1:]),

@@ -16,9 +16,8 @@ from capprov.models.tokens import Example, encode_documents
 if TYPE_CHECKING:
     import torch
 
-    from capprov.attribution.engine import Engine
     from capprov.models.batching import ModelSize
-    from capprov.study.attribution import AttributionSettings, Precision
+    from capprov.study.attribution import Precision
 
 LEAST_AGREEMENT = 0.999
 """Maps must correlate at 0.99, and whitening makes them fall up to ten times as far short of 1 as this does."""
@@ -64,22 +63,22 @@ def trial_examples(tokenizer: Any) -> list[Example]:
     return encode_documents(tokenizer, _TEXTS, _TOKENS)
 
 
-def trial_settings(precision: Precision, engine: Literal["capprov", "bergson"] = "capprov") -> AttributionSettings:
-    from capprov.study.attribution import AttributionSettings
-
-    return AttributionSettings(method="trackstar", projections=1, precision=precision, engine=engine)
-
-
-def bf16_agreement(engine_in: Callable[[Precision], Engine], examples: Sequence[Example]) -> float:
+def bf16_agreement(
+    load: Callable[[Precision], Any], examples: Sequence[Example], taken_by: Literal["capprov", "bergson"] = "capprov"
+) -> float:
     """The cosine of a module's projected gradient in bf16 and in fp32, averaged over modules and examples.
 
-    Each module counts the same, as it does once it is whitened. `engine_in` is asked for fp32 and then for bf16, and
-    the first engine is dropped in between, so it may free or convert its model.
+    Each module counts the same, as it does once it is whitened. `load` is asked for the model in fp32 and then in bf16,
+    and the first is dropped in between.
     """
     import torch
 
+    from capprov.attribution.engine import Engine
+    from capprov.study.attribution import AttributionSettings
+
     def gradients(precision: Precision) -> torch.Tensor:
-        engine = engine_in(precision)
+        settings = AttributionSettings(preconditioner=None, projections=1, precision=precision, engine=taken_by)
+        engine = Engine(load(precision), settings)
         cut = [Example(example.ids[: engine.context], example.first_label) for example in examples]
         found = torch.zeros(len(cut), *engine.shape)
         for rows, batch in engine.gradients(cut, [f"text {at + 1} of the precision trial" for at in range(len(cut))]):

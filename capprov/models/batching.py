@@ -1,4 +1,4 @@
-"""Groups sequences of similar length into batches within a budget of tokens, and prepares them ahead."""
+"""Groups sequences of similar length into batches, prepares them ahead, and counts what they cost."""
 
 import math
 from collections.abc import Generator, Iterable, Iterator, Mapping
@@ -6,18 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
-Key = TypeVar("Key")
+_Key = TypeVar("_Key")
 _Item = TypeVar("_Item")
 
 
 def batches_by_length(
-    lengths: Mapping[Key, int],
+    lengths: Mapping[_Key, int],
     budget: int,
     *,
     padded: bool = True,
     most_stretch: float = math.inf,
     longest_first: bool = True,
-) -> Iterator[list[Key]]:
+) -> Iterator[list[_Key]]:
     """Batches of keys. A sequence over the budget is a batch of its own, and equal lengths keep their order.
 
     In a `padded` batch each sequence costs as much as the longest, and none is padded to more than `most_stretch`
@@ -26,7 +26,7 @@ def batches_by_length(
     """
     waiting = {key: lengths[key] for key in sorted(lengths, key=lengths.__getitem__, reverse=longest_first)}
     while waiting:
-        batch, tokens = list[Key](), 0
+        batch, tokens = list[_Key](), 0
         first = next(iter(waiting.values()))
         for key, length in waiting.items():
             width = max(first, length) if padded else length

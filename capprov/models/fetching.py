@@ -15,7 +15,7 @@ _ABANDONED_SECONDS = 3600
 
 
 def fetch_weights(pin: ModelPin) -> list[Path]:
-    """Of the model and any base. The Hub's library locks each file, so two pods do not both download it."""
+    """Downloads the model and any base. The Hub's library locks each file, so two pods do not both fetch it."""
     files = fetch_weights(pin.base) if pin.base else []
     if pin.is_local:
         return files

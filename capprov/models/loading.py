@@ -7,12 +7,13 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import cache, reduce
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from capprov.messages import CapprovError
-from capprov.models.adapters import fit_vocabulary, merged
+from capprov.models.adapters import fit_vocabulary, merged, merged_in_place
 from capprov.models.checkpoints import require_all_placed, require_one_set_of_weights
 from capprov.models.memory import refuse_old_driver
 from capprov.models.pins import ModelPin
@@ -172,6 +173,33 @@ def load_fresh_model(pin: ModelPin, precision: Precision = "fp32") -> Any:
     if missing := sorted(report["missing_keys"]):
         raise CapprovError(f"{pin.name} is not a whole causal language model: it has no weights for {missing[0]}")
     return model.eval().requires_grad_(False)
+
+
+def frozen_copy(model: Any, precision: Precision) -> Any:
+    """A caller's model as a study would load it. Weights that need no change share the original's memory."""
+    import torch
+
+    if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
+        raise CapprovError(f"model: give a loaded causal language model, and not a {type(model).__name__}")
+    if getattr(model.config, "quantization_config", None):
+        raise CapprovError("the model is quantised. Gradients need its full weights.")
+    if len(devices := {str(weight.device) for weight in model.parameters()}) > 1 or devices == {"meta"}:
+        raise CapprovError(f"the model's weights must be on one device, and are on {', '.join(sorted(devices))}")
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    has_adapter = bool(getattr(model, "peft_config", None))
+    weights = {
+        id(weight): torch.nn.Parameter(weight.detach().to(dtype, copy=has_adapter), requires_grad=False)
+        for weight in model.parameters()
+    }
+    copy = deepcopy(getattr(model, "_orig_mod", model), weights).eval()  # `torch.compile` wraps the model
+    for module in copy.get_input_embeddings().modules():  # a trainer leaves a hook there for gradient checkpointing
+        module._forward_hooks.clear()
+    for module in copy.modules():  # it also wraps `forward` for mixed precision
+        if vars(module).pop("_original_forward", None):
+            vars(module).pop("forward", None)
+    copy = merged_in_place(copy) if has_adapter else copy
+    reset_running_keys(copy.config)
+    return copy
 
 
 _resident: dict[tuple[str, bool], Any] = {}

@@ -16,17 +16,13 @@ if TYPE_CHECKING:
 
 _USABLE_SHARE = 0.8
 """The rest is for the allocator's fragments and the libraries' workspaces."""
-
-
-def free_bytes(device: torch.device) -> int:
-    """What the driver has free, and what torch holds for reuse."""
-    import torch
-
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+_NVML = "libnvidia-ml.so.1"
+LEAST_DRIVER = 580
+"""For CUDA 13, which the pinned torch brings."""
 
 
 def bytes_per_token(model: Any, holds: float, logits: bool) -> float:
-    """Of a gradient pass that keeps `holds` times the body's inputs and outputs, and perhaps copies of the logits."""
+    """For a gradient pass that keeps `holds` times the linear layers' inputs and outputs, and perhaps logits."""
     tables = {id(layer.weight) for layer in (model.get_input_embeddings(), model.get_output_embeddings())}
     widths = sum(sum(one.shape[-2:]) for one in model.parameters() if one.ndim > 1 and id(one) not in tables)
     return holds * widths * model.dtype.itemsize + logits * 12 * len(model.get_output_embeddings().weight)
@@ -37,10 +33,12 @@ def tokens_that_fit(device: torch.device, bytes_per_token: float, most: int) -> 
 
     A CPU gets `most`: its best batch is set by its caches.
     """
+    import torch
+
     if device.type == "cpu":
         return most
-    room = _USABLE_SHARE * free_bytes(device)
-    while most > 1 and most * bytes_per_token > room:
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    while most > 1 and most * bytes_per_token > _USABLE_SHARE * free:
         most //= 2
     return most
 
@@ -76,11 +74,6 @@ def upload(values: Any, device: torch.device) -> torch.Tensor:
 
     tensor = torch.as_tensor(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
-
-
-_NVML = "libnvidia-ml.so.1"
-LEAST_DRIVER = 580
-"""For CUDA 13, which the pinned torch brings."""
 
 
 @cache

@@ -5,9 +5,9 @@ import hashlib
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ _FLAGS = "-std=gnu++17 -O3 -fno-strict-aliasing -ffp-contract=fast -fopenmp -sha
 _TARGET = "-march=native"
 
 
-class _Attention(ctypes.Structure):
+class _Job(ctypes.Structure):
     _fields_ = [("tensors", ctypes.c_void_p * 11), ("sizes", ctypes.c_int64 * 6), ("scale", ctypes.c_double)]
 
 
@@ -67,27 +67,30 @@ def product(left: Tensor, right: Tensor, out: Tensor, add: bool) -> Tensor:
     return out
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, scale: float, window: int
-) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]]:
-    """See `attention.attend`."""
-    kernels, q, k, v = library(), q.contiguous(), k.contiguous(), v.contiguous()
-    (tokens, heads, dim), key_heads = q.shape, k.shape[1]
-    assert k.shape == v.shape == (starts[-1], key_heads, dim) and len(k) == tokens and q.dtype == k.dtype == v.dtype
-    out, peaks_and_shares = torch.empty_like(q), torch.empty(2, heads, tokens)
+class Attention(torch.autograd.Function):
+    """The kernel behind `attention.attend`."""
 
-    def run(*gradients: Tensor | None) -> None:
-        assert kernels
-        places = [None if one is None else one.data_ptr() for one in (q, k, v, out, *peaks_and_shares, *gradients)]
-        sizes = (len(starts) - 1, longest, heads, key_heads, dim, window)
-        job = _Attention((*places, starts.data_ptr()), sizes, scale)
-        kernels.attend(ctypes.byref(job), q.dtype == torch.bfloat16, torch.get_num_threads())
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, *settings: Any) -> Tensor:
+        (tokens, heads, dim), key_heads, (scale, window) = q.shape, k.shape[1], settings
+        assert k.shape == v.shape == (starts[-1], key_heads, dim) and len(k) == tokens and q.dtype == k.dtype == v.dtype
+        ctx.job = starts, (len(starts) - 1, longest, heads, key_heads, dim, window), scale
+        out, peaks_and_shares = q.new_empty(q.shape), torch.empty(2, heads, tokens)
+        ctx.save_for_backward(*(kept := (q.contiguous(), k.contiguous(), v.contiguous(), out, *peaks_and_shares)))
+        _attend([*kept, None, None, None, None], *ctx.job)
+        return out
 
-    def backward(d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        d_q, by_head = torch.empty_like(q), torch.empty(2, tokens, key_heads, heads // key_heads, dim)
-        run(d_out.to(q.dtype).contiguous(), d_q, *by_head)
-        d_k, d_v = (by_head.sum(3) if heads > key_heads else by_head.squeeze(3)).to(q.dtype)
-        return d_q, d_k, d_v
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, *rest = ctx.saved_tensors
+        d_q, by_head = torch.empty_like(q), torch.empty(2, *q.shape)
+        _attend([q, k, *rest, d_outputs[0].contiguous(), d_q, *by_head], *ctx.job)
+        d_k, d_v = (by_head if q.shape == k.shape else by_head.unflatten(2, (k.shape[1], -1)).sum(3)).to(q.dtype)
+        return d_q, d_k, d_v, None, None, None, None
 
-    run(None, None, None, None)
-    return out, backward
+
+def _attend(tensors: list[Any], starts: Tensor, sizes: tuple[int, ...], scale: float) -> None:
+    kernels, places = library(), (None if one is None else one.data_ptr() for one in (*tensors, starts))
+    assert kernels
+    job = _Job(tuple(places), sizes, scale)
+    kernels.attend(ctypes.byref(job), tensors[0].dtype == torch.bfloat16, torch.get_num_threads())

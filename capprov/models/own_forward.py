@@ -1,7 +1,7 @@
 """A frozen model's own forward pass, with our products, fused norms and, for the families that allow it, no padding."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -71,19 +71,21 @@ def quickened(model: Any, layout: Layout, fuse: Fuse, recompute: bool = False) -
             forwards[module] = partial(_by_rows, fuse(kind.forward), module)
     if on_cpu:
         keep_freed_memory()
-    attention = model.config._attn_implementation
-    try:
-        for module, forward in forwards.items():
-            module.forward = forward
+    with ExitStack() as undo, replaced_forwards(forwards), own_rotations(model, layout.lengths):
         if layout.packed:
+            undo.callback(setattr, model.config, "_attn_implementation", model.config._attn_implementation)
             model.config._attn_implementation = _ATTENTION
-        with own_rotations(model, layout.lengths):
-            yield
-    finally:
-        if layout.packed:
-            model.config._attn_implementation = attention
-        for module in forwards:
-            del module.forward
+        yield
+
+
+@contextmanager
+def replaced_forwards(forwards: dict[nn.Module, Any]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for module, forward in forwards.items():
+            own = vars(module).get("forward")  # Bergson's engine leaves one on experts
+            undo.callback(setattr, module, "forward", own) if own else undo.callback(delattr, module, "forward")
+            module.forward = forward
+        yield
 
 
 def _recomputed(forward: Any, /, *inputs: Any, **options: Any) -> Any:
@@ -116,22 +118,11 @@ def _times(inputs: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor
     return torch.ops.aten._unsafe_view(out, (*inputs.shape[:-1], out.shape[1]))  # a model may change it in place
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
-        out, ctx.attend_back = attend(q.detach(), k.detach(), v.detach(), *settings)
-        return out.detach()  # the closure holds `out`, which must not point back to this node
-
-    @staticmethod
-    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        back, ctx.attend_back = ctx.attend_back, None
-        return *back(d_outputs[0]), None, None, None, None
-
-
 def _packed_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **options: Any) -> tuple[Tensor, None]:
     """transformers gives [1, heads, tokens, dim], and takes [1, tokens, heads, dim]."""
     settings = (options["layout"], options["scaling"], options.get("sliding_window"), options.get("softcap"))
-    return _Attention.apply(*(side.squeeze(0).transpose(0, 1) for side in (q, k, v)), *settings)[None], None
+    q, k, v = (side.squeeze(0).transpose(0, 1) for side in (q, k, v))
+    return attend(q, k, v, *settings)[None], None
 
 
 AttentionInterface.register(_ATTENTION, _packed_attention)

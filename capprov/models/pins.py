@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from capprov.files.hub import HubPath, is_commit
+from capprov.files.hub import HubPath, is_commit, use_patient_client
 from capprov.files.storage import Unreachable, explaining_full_disk
 from capprov.messages import CapprovError, progress, quiet_libraries
 from capprov.models.rotary import short_length
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from capprov.store import Store
     from capprov.store.revisions import Revisions
 
+_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 _MODEL_FILES = (
     "*config.json", "*Pooling/config.json", "modules.json", "*.py",
@@ -38,7 +39,7 @@ _ONLY_FOR_OWN_CODE = re.compile(r".*\.py|(?!(generation|tokenizer|adapter|senten
 
 
 def decides_the_model(name: str) -> bool:
-    """Of a file's path within the model's folder."""
+    """Whether loading may read the file at this path within the model's folder."""
     patterns = (pattern for pattern in _MODEL_FILES if pattern.count("/") == name.count("/"))
     return any(fnmatchcase(name, pattern) for pattern in patterns) and not _NOTES.fullmatch(name)
 
@@ -61,7 +62,7 @@ def remembering_digests(store: Store) -> Iterator[None]:
 
 
 def folder_digests(folder: Path, runs_own_code: bool) -> tuple[str, str]:
-    """Of all files that look like a model's, and of those less the notes, scripts and trainers' settings."""
+    """The digest of all files that look like a model's, and that without notes, scripts and trainers' settings."""
     from capprov.store import fingerprint
 
     sizes = {path: path.stat().st_size for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()}
@@ -73,9 +74,6 @@ def folder_digests(folder: Path, runs_own_code: bool) -> tuple[str, str]:
     unread = [_NOTES] if runs_own_code else [_NOTES, _ONLY_FOR_OWN_CODE]
     read = {name: digest for name, digest in digests.items() if not any(kind.fullmatch(name) for kind in unread)}
     return fingerprint(digests), fingerprint(read)
-
-
-_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
 
 class PinnedCommitGone(CapprovError):
@@ -150,7 +148,7 @@ class ModelPin:
         """Calls `from_pretrained` of a transformers class at this revision. An adapter gives its base's, unmerged."""
         quiet_libraries()
         if not self.is_local:
-            _use_patient_client()
+            use_patient_client()
             options["revision"] = self.revision
         elif {self.revision, self.without_notes}.isdisjoint(folder_digests(Path(self.name), self.trust_remote_code)):
             raise CapprovError(f"the files of the model {self.name} changed after it was pinned. Run the study again.")
@@ -241,12 +239,6 @@ def _pin_folder(folder: Path, trust_remote_code: bool) -> ModelPin:
     return ModelPin(str(folder), whole, trust_remote_code, without_notes if without_notes != whole else "")
 
 
-def _use_patient_client() -> None:
-    from capprov.files.hub import use_patient_client
-
-    use_patient_client()
-
-
 def _pinned_commit(name: str, revisions: Revisions | None) -> str:
     repository, _, revision = name.partition("@")
     if revisions is None:
@@ -261,7 +253,7 @@ def _pinned_commit(name: str, revisions: Revisions | None) -> str:
 
 
 def _hub_commit(name: str) -> str:
-    _use_patient_client()
+    use_patient_client()
     from huggingface_hub import hf_hub_download
 
     repository, _, revision = name.partition("@")
@@ -279,7 +271,7 @@ def _hub_commit(name: str) -> str:
 
 
 def _hub_file(repository: str, commit: str, name: str) -> Path | None:
-    _use_patient_client()
+    use_patient_client()
     import httpx2
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import HfHubHTTPError

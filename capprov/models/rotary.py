@@ -12,7 +12,7 @@ from typing import Any
 
 
 def short_length(config: Mapping[str, Any]) -> int:
-    """Of a config.json: the longest text that has the short positions. 0 if there is one kind within the context."""
+    """The longest text that has the short positions, by a config.json. 0 if all texts have the same kind."""
     config = config.get("text_config") or config
     rope = str(config.get("rope_parameters") or config.get("rope_scaling") or "")
     if not re.search(r"'(long_factor|long_mscale)'", rope):

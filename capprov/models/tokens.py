@@ -8,12 +8,65 @@ import numpy as np
 
 from capprov.files.tokenized import NO_LOSS, Tokenized
 
+LONG_TEXT_CHARS = 2**20
+"""A tokenizer takes over 100 bytes for each character that it is given at once."""
+_CHARS_PER_TOKEN = 6
+_MARGIN_TOKENS = 32
+"""A cut in the text can change the tokens just before it, so read this far past the last one used."""
 # A cut changes the tokens near it. So windows overlap, and are joined only where both give the same tokens.
 _WINDOW_CHARS = 2**18
 _SEAM_CHARS = 2**10
 """Two windows must agree this far on each side of their seam, and each reads as far again."""
 _STARTS_TRIED = 128
 """In a long run of one sign or of digits, the tokens fall as they should only from some starting places."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """Token ids, of which `ids[first_label:]` carry loss, but for the places in `unlabelled`."""
+
+    ids: list[int]
+    first_label: int = 1
+    unlabelled: frozenset[int] = field(default=frozenset(), kw_only=True)
+    start: int = field(default=0, kw_only=True)
+    """How many of its document's tokens come before it."""
+    weight: float = field(default=1, kw_only=True)
+    """Its mean loss is multiplied by this."""
+
+    @property
+    def labelled(self) -> int:
+        return max(len(self.ids) - self.first_label - len(self.unlabelled), 0)
+
+    @property
+    def label_places(self) -> list[int]:
+        return [place for place in range(self.first_label, len(self.ids)) if place not in self.unlabelled]
+
+    @property
+    def labels(self) -> list[int]:
+        """The ids, with `NO_LOSS` in the places that carry none, as trainers take them."""
+        return [
+            NO_LOSS if place < self.first_label or place in self.unlabelled else token
+            for place, token in enumerate(self.ids)
+        ]
+
+
+class Templated(str):
+    """A prompt that a chat template wrote. As in training, the tokenizer adds no special token to it."""
+
+    __slots__ = ()
+
+
+def encode_documents(tokenizer: Any, texts: Sequence[str], max_tokens: int) -> list[Example]:
+    """The first `max_tokens` tokens of each plain text, default special tokens included, without reading the rest."""
+    encoded, wanted = dict[int, list[int]](), max_tokens + _MARGIN_TOKENS
+    pending, chars = list(range(len(texts))), wanted * _CHARS_PER_TOKEN
+    while pending:
+        heads = [texts[i][:chars] for i in pending]
+        for i, ids in zip(pending, tokenizer(heads, verbose=False)["input_ids"], strict=True):
+            if len(ids) >= wanted or len(texts[i]) <= chars:
+                encoded[i] = ids[:max_tokens]
+        pending, chars = [i for i in pending if i not in encoded], chars * 2
+    return [Example(encoded[i]) for i in range(len(texts))]
 
 
 @dataclass(frozen=True)
@@ -27,7 +80,7 @@ class _Window:
         return self.tokens[(start <= self.tokens[:, 1]) & (self.tokens[:, 1] < end)]
 
 
-def tokens_by_window(tokenizer: Any, text: str) -> Iterator[np.ndarray]:
+def _tokens_by_window(tokenizer: Any, text: str) -> Iterator[np.ndarray]:
     """Without special tokens. A window grows while it has no place for a seam, as inside one endless word."""
 
     def read(start: int, end: int) -> _Window:
@@ -56,61 +109,6 @@ def tokens_by_window(tokenizer: Any, text: str) -> Iterator[np.ndarray]:
     yield window.between(done, len(text) + 1)[:, 0].astype(np.uint32)
 
 
-LONG_TEXT_CHARS = 2**20
-"""A tokenizer takes over 100 bytes for each character that it is given at once."""
-_CHARS_PER_TOKEN = 6
-_MARGIN_TOKENS = 32
-"""A cut in the text can change the tokens just before it, so read this far past the last one used."""
-
-
-@dataclass(frozen=True)
-class Example:
-    """Token ids, of which `ids[first_label:]` carry loss, but for the places in `unlabelled`."""
-
-    ids: list[int]
-    first_label: int = 1
-    unlabelled: frozenset[int] = field(default=frozenset(), kw_only=True)
-    start: int = field(default=0, kw_only=True)
-    """How many of its document's tokens come before it."""
-    weight: float = field(default=1, kw_only=True)
-    """Of its mean loss."""
-
-    @property
-    def labelled(self) -> int:
-        return max(len(self.ids) - self.first_label - len(self.unlabelled), 0)
-
-    @property
-    def label_places(self) -> list[int]:
-        return [place for place in range(self.first_label, len(self.ids)) if place not in self.unlabelled]
-
-    @property
-    def labels(self) -> list[int]:
-        """As trainers take them."""
-        return [
-            NO_LOSS if place < self.first_label or place in self.unlabelled else token
-            for place, token in enumerate(self.ids)
-        ]
-
-
-class Templated(str):
-    """A prompt that a chat template wrote. As in training, the tokenizer adds no special token to it."""
-
-    __slots__ = ()
-
-
-def encode_documents(tokenizer: Any, texts: Sequence[str], max_tokens: int) -> list[Example]:
-    """The first `max_tokens` tokens of each plain text, default special tokens included, without reading the rest."""
-    encoded, wanted = dict[int, list[int]](), max_tokens + _MARGIN_TOKENS
-    pending, chars = list(range(len(texts))), wanted * _CHARS_PER_TOKEN
-    while pending:
-        heads = [texts[i][:chars] for i in pending]
-        for i, ids in zip(pending, tokenizer(heads, verbose=False)["input_ids"], strict=True):
-            if len(ids) >= wanted or len(texts[i]) <= chars:
-                encoded[i] = ids[:max_tokens]
-        pending, chars = [i for i in pending if i not in encoded], chars * 2
-    return [Example(encoded[i]) for i in range(len(texts))]
-
-
 def all_token_ids(tokenizer: Any, text: str, add_special_tokens: bool = True) -> np.ndarray:
     """What the tokenizer gives for the whole text, in little more memory than the text takes."""
     if len(text) <= LONG_TEXT_CHARS:
@@ -118,7 +116,7 @@ def all_token_ids(tokenizer: Any, text: str, add_special_tokens: bool = True) ->
     probe = tokenizer("a", add_special_tokens=add_special_tokens, return_special_tokens_mask=True)
     ids, written = np.array(probe["input_ids"], np.uint32), np.flatnonzero(np.logical_not(probe["special_tokens_mask"]))
     start, end = (written[0], written[-1] + 1) if len(written) else (0, 0)
-    return np.concatenate([ids[:start], *tokens_by_window(tokenizer, text), ids[end:]])
+    return np.concatenate([ids[:start], *_tokens_by_window(tokenizer, text), ids[end:]])
 
 
 def whole_documents(tokenizer: Any, texts: Sequence[str]) -> Iterator[Sequence[int] | np.ndarray]:

@@ -8,10 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from capprov.attribution.index import index_vectors
-from capprov.attribution.passages import passage_rows, token_rows
+from capprov.attribution.passages import passage_rows, token_parts, token_rows
 from capprov.attribution.passes import Queries, mean_vector, read_parts
 from capprov.attribution.scoring import Extremes, dots
-from capprov.attribution.tokenwise import token_parts
 from capprov.evaluation.readers import sources
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, console, tracked
@@ -51,7 +50,7 @@ def search(shards: Sequence[Output], query: Tensor, count: int) -> list[tuple[in
 
 
 class Question:
-    """Both of its lists have rows of `ASKED`."""
+    """One search of the index for some examples. `estimated` and `exact` both give rows of `ASKED`."""
 
     def __init__(self, pipeline: Pipeline, examples: Sequence[sources.Row], top: int) -> None:
         self._scored, self._scoring, self._top = ScoredShards(pipeline), TextScoring(pipeline), top
@@ -66,10 +65,8 @@ class Question:
         style = style.model_copy(update={"objective": "text"}) if asking.objective == "text" else style
         limit = pipeline.study.attribution.query_token_limit
         self._queries: Queries = given_queries(_NAME, examples, True, style, load_tokenizer(self._pin), limit)
-        metric = self._scoring.method.query_metric()
-        self._vector = mean_vector(self._scoring.sketch.load_engine(self._pin), _NAME, self._queries, metric).to(
-            device()
-        )
+        sketch, metric = self._scoring.sketch, self._scoring.method.query_metric()
+        self._vector = mean_vector(sketch.load_engine(self._pin), _NAME, self._queries, metric).to(device())
         found = sorted(self._read(search(shards, self._vector, CANDIDATES * top + _SPARE)), key=_by_score)
         distinct = {row["text"]: row for row in reversed(found)}.values()
         self._candidates = sorted(distinct, key=_by_score)[: CANDIDATES * top]
@@ -105,7 +102,7 @@ class Question:
         return self._leading(rows)
 
     def _parts(self, examples: dict[str, Example]) -> list[list[float]]:
-        """Of each one's score, by token. The paper's method has no score without its sketch."""
+        """Each token's part of its document's score. The paper's method has no score without its sketch."""
         sketch, method = self._scoring.sketch, self._scoring.method
         if isinstance(sketch, WhitenedSketch):
             pins = self._pin, self._scoring.pin

@@ -1,21 +1,20 @@
 """Scores documents in memory with a loaded model, as a study of them would."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
 
-from capprov.attribution.batch_trial import batching_fault
 from capprov.attribution.engine import Engine
-from capprov.attribution.kronecker import MomentLoop, document_metric, query_metric
-from capprov.attribution.modules import model_size, modules_for
-from capprov.attribution.passes import GradientPass, Queries, example_windows, mean_vector
+from capprov.attribution.kronecker import document_metric, query_metric
+from capprov.attribution.modules import model_size, modules_to_score
+from capprov.attribution.passes import example_windows, fit_projections, mean_vector, score_examples
+from capprov.attribution.preflight import batching_fault
 from capprov.attribution.projections import Projections
-from capprov.attribution.scoring import dots
-from capprov.attribution.trial import bf16_agreement, choose_precision, trial_examples, trial_settings
+from capprov.attribution.scoring import ShardScorer
+from capprov.attribution.trial import bf16_agreement, choose_precision, trial_examples
 from capprov.corpus.contents import TextFields
 from capprov.corpus.documents import Documents, RecordLayout, documents_in
 from capprov.corpus.rendering import Renderer
@@ -25,16 +24,13 @@ from capprov.evaluation.readers.catalog import shows_a_behaviour
 from capprov.files.records import BadRow, ReadPolicy
 from capprov.files.records.in_memory import records_in
 from capprov.messages import CapprovError, console
-from capprov.models.batching import ModelSize
-from capprov.models.copies import frozen_copy
-from capprov.models.loading import device
+from capprov.models.loading import device, frozen_copy
 from capprov.models.parts import context_length
 from capprov.models.tokens import Example
 from capprov.models.windows import WindowReader
 from capprov.operations.given_queries import OWN_ROWS, given_queries, rows_in
 from capprov.schemas.requests import ATTRIBUTED
-from capprov.stages.attribution.method import NOTHING_TO_FIT
-from capprov.study.attribution import AttributionSettings, Precision, for_behaviours, sketch_side
+from capprov.study.attribution import AttributionSettings, Precision, for_behaviours
 from capprov.study.benchmarks import QueryStyle
 from capprov.study.corpus import SampleSettings
 from capprov.study.draws import priorities
@@ -55,7 +51,7 @@ def attribute(
     Both are lists, DataFrames or Datasets, whose records are as in a study's files. Other keywords are those of a
     study's section `attribution`. The model may have an adapter, and is left as it was.
     """
-    if section_of(AttributionSettings, attribution).method == "trackstar":
+    if not section_of(AttributionSettings, attribution).choices.whitens:
         raise CapprovError("these settings choose `method: trackstar`, which needs a study")
     if not hasattr(tokenizer, "apply_chat_template"):
         raise CapprovError(f"tokenizer: give the model's loaded tokenizer, and not a {type(tokenizer).__name__}")
@@ -71,13 +67,13 @@ def attribute(
     examples = reader.examples(found.ids.to_pylist(), Renderer(lambda: tokenizer).texts(found))
     names = [f"documents:{row}" for row in found.rows]
     _, by_priority = np.unique(priorities(found.ids, uniform_sample_key(seed)), return_index=True)
-    assert settings.preconditioner
-    sample = by_priority[: settings.preconditioner.docs]
     with torch.inference_mode(False), torch.autocast(device().type, enabled=False):
-        engine = _fitted_engine(
-            model, tokenizer, settings, [names[at] for at in sample], [examples[at] for at in sample]
-        )
-        scores, tokens = _scores(engine, settings.method, asked, names, examples)
+        engine = _fitted_engine(model, tokenizer, settings, {names[at]: examples[at] for at in by_priority})
+        mean = mean_vector(engine, "queries", asked, query_metric(settings.choices, engine.modules, "cpu"))
+        metric = document_metric(engine.modules, engine.device)
+        scorer = ShardScorer(metric, mean[None].to(engine.device), [(0, 0)] * len(examples))
+        tokens, _ = score_examples(engine, scorer, names, examples)
+    scores = scorer.totals["scores"].mean((1, 2)).cpu().numpy()
     return pa.table([found.ids, pa.array(scores, mask=tokens == 0), found.rows - 1, tokens], schema=ATTRIBUTED)
 
 
@@ -98,51 +94,23 @@ def _documents(records: list[dict[str, Any]], text_field: str | None, id_field: 
     return Documents.join(list(pieces)), holds_chats(contents)
 
 
-def _in_precision(model: Any, precision: Precision) -> Any:
-    return frozen_copy(model, torch.bfloat16 if precision == "bf16" else torch.float32)
-
-
-def _checked(model: Any, tokenizer: Any, settings: AttributionSettings) -> tuple[torch.device, ModelSize]:
-    """Refuses a model that a study's `preflight` would."""
-    own, trial = _in_precision(model, "fp32"), settings.model_copy(update={"precision": "fp32", "projection_dim": 16})
-    if fault := batching_fault(own, tokenizer, trial):
+def _precision(model: Any, tokenizer: Any, settings: AttributionSettings) -> Precision:
+    """Refuses a model that a study's `preflight` would, and resolves `auto` as its `precision_trial` would."""
+    own = frozen_copy(model, "fp32")
+    if fault := batching_fault(own, tokenizer, settings.model_copy(update={"precision": "fp32"})):
         raise CapprovError(f"the model cannot be scored: {fault}")
-    return own.device, model_size(own)
+    where, size = own.device, model_size(own)
+    del own  # a GPU may have room for only one copy
+    agreement = partial(bf16_agreement, partial(frozen_copy, model), trial_examples(tokenizer))
+    return choose_precision(where, size, agreement).precision if settings.precision == "auto" else settings.precision
 
 
-def _fitted_engine(
-    model: Any, tokenizer: Any, settings: AttributionSettings, names: list[str], sample: list[Example]
-) -> Engine:
-    def agreement() -> float:
-        examples = trial_examples(tokenizer)
-        return bf16_agreement(lambda tried: Engine(_in_precision(model, tried), trial_settings(tried)), examples)
-
-    where, size = _checked(model, tokenizer, settings)
-    precision = settings.precision
-    if precision == "auto":
-        precision = choose_precision(where, size, agreement).precision
-    own, settings = _in_precision(model, precision), settings.model_copy(update={"precision": precision})
-    loop = MomentLoop(own, modules := modules_for(own, settings.method))
-    work = GradientPass("Kronecker factors", "documents", len(sample), loop.totals, lambda rows, sizes: None)
-    if not work.run(Engine(own, settings, loop=loop), example_windows(names, sample))["documents"]:
-        raise CapprovError(NOTHING_TO_FIT)
-    assert settings.preconditioner
-    side = sketch_side(settings.projection_dim, len(modules))
-    random = Projections.make(modules, settings.projections, side, torch.float32, where)
-    folded = loop.whitening(settings.preconditioner.damping).folded(random)
+def _fitted_engine(model: Any, tokenizer: Any, settings: AttributionSettings, ranked: dict[str, Example]) -> Engine:
+    """Fits the whitening on the first of the `ranked` documents."""
+    precision, fit = _precision(model, tokenizer, settings), settings.preconditioner
+    own, settings = frozen_copy(model, precision), settings.model_copy(update={"precision": precision})
+    assert fit
+    modules, names = modules_to_score(own, settings.choices), list(ranked)[: fit.docs]
+    windows = example_windows(names, [ranked[name] for name in names])
+    _, folded, _ = fit_projections(own, modules, settings, fit.damping, windows, len(names))
     return Engine(own, settings, Projections.of_sides(folded, modules, settings.projections, own))
-
-
-def _scores(
-    engine: Engine, method: str, queries: Queries, names: list[str], documents: Sequence[Example]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each document's score, and how many of its tokens were read."""
-    asked = mean_vector(engine, "queries", queries, query_metric(method, engine.modules, "cpu")).to(engine.device)
-    reading, scores = document_metric(engine.modules, engine.device), asked.new_zeros(len(documents))
-
-    def score(rows: Tensor, gradients: Tensor) -> None:
-        scores[rows] = dots(reading.vectors(gradients), asked[None]).mean((1, 2))
-
-    work = GradientPass("Scoring", "documents", len(documents), {}, score)
-    work.run(engine, example_windows(names, documents))
-    return scores.cpu().numpy(), work.tokens

@@ -4,7 +4,6 @@ from operator import itemgetter
 
 import numpy as np
 
-from capprov.attribution.passages import passage_rows, token_rows
 from capprov.files.database import connect
 from capprov.graph import Reader
 from capprov.graph.pipeline import Pipeline
@@ -22,35 +21,24 @@ from capprov.stages.evaluation.results import BenchmarkResults
 def explain_document(pipeline: Pipeline, doc_id: str, benchmark: str | None) -> Row:
     """A sampled document, with rows of `TOKEN_PARTS`, `PASSAGE_PARTS` and `QUERY_SCORES`."""
     name, (labels, text) = _query_set(pipeline, benchmark), _sampled_document(pipeline, doc_id)
-    import torch
-
     from capprov.analysis.candidates import Percentiles
+    from capprov.attribution.passages import passage_rows
     from capprov.attribution.scoring import dots
-    from capprov.attribution.tokenwise import token_parts
 
     scoring, key = TextScoring(pipeline), query_set_key(name)
-    query, reader = torch.from_numpy(scoring.query_vectors(name)[0]), scoring.reader()
-    [example] = reader.examples([doc_id], [text])
+    [example] = scoring.reader().examples([doc_id], [text])
     if not example.labelled:
         raise CapprovError(f"the document {doc_id!r} has fewer than two tokens, or none with loss, so it has no score")
     ranked = Percentiles(pipeline.table_files("document_scores"), name) if name in pipeline.study.benchmarks else None
-    engine = scoring.engine()
-    metric, asking = scoring.method.metric(engine.device.type), scoring.method.query_metric(engine.device.type)
-    parts, vector = token_parts(engine, metric, query.to(engine.device), example)
-    tokens = list(token_rows(text, reader.token_bounds(text, example), parts.tolist()))
-
-    gradients = Reader(pipeline, QueryGradients)[key]
-    ids = gradients.table("gradient_queries")["query_id"].to_pylist()
-    asked = {
-        row["query_id"]: row for row in Reader(pipeline, BenchmarkResults)[key].table("benchmark_queries").to_pylist()
-    }
-    queries = [
-        {"query_id": ids[row], "score": score} | {key: masked(asked[ids[row]][key]) for key in ("prompt", "completion")}
-        for rows, stored in stored_gradients(gradients)
-        for row, score in zip(
-            rows.tolist(), dots(asking.vectors(stored.to(engine.device)), vector).mean((1, 2)).tolist(), strict=True
-        )
-    ]
+    tokens, vector = scoring.split_score(name, text, example)
+    asking, gradients = scoring.method.query_metric(vector.device.type), Reader(pipeline, QueryGradients)[key]
+    ids, queries = gradients.table("gradient_queries")["query_id"].to_pylist(), []
+    asked = {row["query_id"]: row for row in Reader(pipeline, BenchmarkResults, key).rows("benchmark_queries")}
+    for rows, stored in stored_gradients(gradients):
+        scores = dots(asking.vectors(stored.to(vector.device)), vector).mean((1, 2))
+        for row, score in zip(rows.tolist(), scores.tolist(), strict=True):
+            texts = {part: masked(asked[ids[row]][part]) for part in ("prompt", "completion")}
+            queries.append({"query_id": ids[row], "score": score, **texts})
     score, captions = sum(token["part"] for token in tokens), Captions(pipeline)
     notes = [*captions.notices, *filter(None, [captions.warnings.get(name)])]
     before, after = tokens[0]["start"], len(text[tokens[-1]["end"] :].strip())

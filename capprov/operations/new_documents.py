@@ -37,14 +37,6 @@ _MOST_CHARS_PER_TOKEN = 256
 """Only so much of a text is held, so that a chunk of books fits in memory."""
 
 
-@dataclass(frozen=True)
-class _Document:
-    id: str
-    text: str
-    file: str
-    line: int
-
-
 class Pattern(str):
     """A file, folder, glob or URL, which is never taken for a text."""
 
@@ -105,16 +97,14 @@ def score_data_sets(
         documents = _documents(pipeline, files, layout)
         with progress(f"Scoring {pattern}", None, "documents") as advance:
             while chunk := list(islice(documents, CHUNK)):
-                places = [f"{one.file}:{one.line}" for one in chunk]
-                found = scoring.score(names, places, [one.text for one in chunk])
+                ids, texts, paths, lines = map(list, zip(*chunk, strict=True))
+                found = scoring.score(names, [f"{path}:{line}" for *_, path, line in chunk], texts)
                 for at, name in enumerate(names):
                     scores, short = found[str(at)], found["tokens"] == 0
                     ranks = percentiles[name](means := scores[:, 0].mean(1))
                     sums[name].add(scores[~short], ranks[~short])
-                    columns = [[one.id for one in chunk], [name] * len(chunk), pa.array(means, mask=short)]
-                    columns += [pa.array(ranks, mask=short), found["tokens"]]
-                    columns += [[one.file for one in chunk], [one.line for one in chunk]]
-                    write(pa.table(columns, schema=NEW_SCORES))
+                    columns = [ids, [name] * len(chunk), pa.array(means, mask=short), pa.array(ranks, mask=short)]
+                    write(pa.table([*columns, found["tokens"], paths, lines], schema=NEW_SCORES))
                 read += len(chunk)
                 advance(len(chunk))
         if not read:
@@ -153,7 +143,8 @@ def _text_fields(pipeline: Pipeline, pattern: str, files: Sequence[_Source], nam
     return replace(found, chat_template=own.chat_template, as_trained=own.as_trained)
 
 
-def _documents(pipeline: Pipeline, files: Sequence[_Source], layout: RecordLayout) -> Iterator[_Document]:
+def _documents(pipeline: Pipeline, files: Sequence[_Source], layout: RecordLayout) -> Iterator[tuple[Any, ...]]:
+    """Yields each one's id, its text cut to its window, its file and its line."""
     corpus, reader, renderer = pipeline.study.corpus, TextScoring(pipeline).reader(), Rendering(pipeline).renderer()
 
     def on_bad_row(problem: BadRow) -> None:
@@ -175,7 +166,7 @@ def _documents(pipeline: Pipeline, files: Sequence[_Source], layout: RecordLayou
             else:
                 texts = [with_ids("", one.ids, one.labels) for one in reader.examples(doc_ids, texts)]
             for doc_id, text, line in zip(doc_ids, texts, found.rows, strict=True):
-                yield _Document(doc_id, text, file.path, int(line))
+                yield doc_id, text, file.path, int(line)
 
 
 def _summed_up(pattern: str, name: str, read: int, own: SetScores, first: SetScores | None) -> Row:

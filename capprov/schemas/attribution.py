@@ -28,15 +28,15 @@ LONGEST_EXCERPT = 1000
 EXACT_SCORES = table(
     BENCHMARK,
     DOC_ID,
-    column("score", pa.float32(), "Without the sketch. Positive supports the benchmark."),
+    column("score", pa.float32(), "The score without random projections. Positive supports the benchmark."),
     column("sketched_score", pa.float32(), "Its estimate in `document_scores`."),
     *BIN,
     *_EXCERPT,
 )
 CONTROLS = table(
     BENCHMARK,
-    real("loss", "The model's, in nats for each token that carries loss in some of the queries."),
-    real("blind_loss", "That of a guess among all of its tokens."),
+    real("loss", "The model's mean loss on some of the queries, in nats a token."),
+    real("blind_loss", "The loss of a guess among all of the model's tokens."),
 )
 GRADIENT_QUERIES = table(
     BENCHMARK,
@@ -48,7 +48,7 @@ PROJECTION = column("projection", pa.int32(), "The projection's index. 0 is Berg
 CURVATURE_MODULES = table(
     text("part", "The part of the preconditioner sample."),
     text("module", "The linear layer."),
-    real("mean_squared_norm", "Of its projected gradient, over documents and projections."),
+    real("mean_squared_norm", "Its projected gradient's squared length, as a mean over documents and projections."),
 )
 PRECONDITIONER = table(
     PROJECTION,
@@ -61,7 +61,7 @@ QUERY_VECTORS = table(
     BENCHMARK,
     PROJECTION,
     count("queries", "Queries in the mean."),
-    real("length", "Of the mean vector. It is longer the more the queries agree."),
+    real("length", "The mean vector's length, which is greater the more the queries agree."),
 )
 SHARD_DOCUMENTS = table(
     DOC_ID,

@@ -18,13 +18,13 @@ from capprov.graph import STUDY, Facts, Input, Reader, Recipe, Setting, Stage, s
 from capprov.messages import CapprovError, console
 from capprov.models.batching import ModelSize
 from capprov.models.fetching import fetch_weights
-from capprov.models.loading import device, load_model, load_tokenizer, release_model, weightless_model
+from capprov.models.loading import device, load_model, load_tokenizer, release_model
 from capprov.models.pins import ModelPin, pin_model, remembering_digests
 from capprov.schemas import column, count, table, text
 from capprov.stages.example import ExampleInputs
 from capprov.store.revisions import Revisions
 from capprov.study import Study
-from capprov.study.attribution import AttributionSettings, Precision, Role
+from capprov.study.attribution import AttributionSettings, Precision, Role, choices_of
 from capprov.study.unlearning import TrainerSettings
 
 if TYPE_CHECKING:
@@ -75,15 +75,14 @@ class ModelPins(Stage):
         with remembering_digests(self.store):
             documents = pin("documents", self.model.documents)
             queries = pin("queries", self.model.queries) if self.model.queries else documents
-        pins = {"documents": documents.as_json(), "queries": queries.as_json()}
-        (out / "pins.json").write_text(json.dumps(pins))
         roles = {"documents": documents, "queries": queries}
-        bases = {f"base of {role}": one.root.as_json() for role, one in roles.items() if one.has_adapter}
-        self.write_tables(out, model_pins=[{"role": role, **pin} for role, pin in (pins | bases).items()])
+        (out / "pins.json").write_text(json.dumps({role: one.as_json() for role, one in roles.items()}))
+        roles |= {f"base of {role}": one.root for role, one in roles.items() if one.has_adapter}
+        self.write_tables(out, model_pins=[{"role": role, **one.as_json()} for role, one in roles.items()])
         return {"documents": documents.fingerprint, "queries": queries.fingerprint}
 
     def _as_first_seen(self, pin: ModelPin) -> ModelPin:
-        """A folder keeps its first revision when notes or scripts come and go."""
+        """Gives a folder the revision that this store first saw, so that adding notes or scripts redoes nothing."""
         pin = replace(pin, base=pin.base and self._as_first_seen(pin.base))
         if not pin.is_local:
             return pin
@@ -97,7 +96,7 @@ class ModelPins(Stage):
 
 
 def model_revisions(stage: Stage) -> Revisions:
-    """For a stage whose table, of its own name, gives each model's `name` and `revision`."""
+    """The Hub commits that the store remembers. The stage's table of its own name lists those that it last used."""
     last: set[tuple[str, str]] = set()
     with suppress(CapprovError):  # it has never looked
         last = {(row["name"], row["revision"]) for row in stage.own.table(stage.name).to_pylist()}
@@ -106,7 +105,7 @@ def model_revisions(stage: Stage) -> Revisions:
 
 
 def needs_the_hub(name: str) -> bool:
-    """A local adapter's base may be there."""
+    """Whether the model is on the Hub, or is a local adapter, whose base may be."""
     return not os.path.isabs(name) or os.path.isfile(os.path.join(name, "adapter_config.json"))
 
 
@@ -120,6 +119,7 @@ def _notes_ref(pin: ModelPin) -> str:
 
 
 def pinned_model(pins: Reader, role: Role) -> ModelPin:
+    """The document model or the query model, at the revision that `model_pins` recorded."""
     if not pins.on:
         raise CapprovError("this needs a tokenizer or a model, and the study has no `model`")
 
@@ -164,8 +164,8 @@ class ModelShapes(_ModelCheck):
 
     @stands_for(max_query_tokens)
     def _query_length(self) -> Recipe:
-        """A short limit that repeats `max_tokens` is checked with it."""
-        is_repeated = self.method == "kronecker" and self.max_query_tokens == self.max_tokens < 256
+        """A limit that only holds queries to `max_tokens` stays out of the recipe, as it was once the default."""
+        is_repeated = self.max_query_tokens == self.max_tokens < choices_of(self.method).least_query_tokens
         return {"max_query_tokens": None if is_repeated else self.max_query_tokens}
 
     @stands_for(preconditioner)
@@ -173,21 +173,22 @@ class ModelShapes(_ModelCheck):
         return {"preconditioner": self.preconditioner and self.preconditioner.model_copy(update={"keep": None})}
 
     def build(self, out: Path) -> Facts:
-        from capprov.attribution.preflight import inspect_model, require_same_modules
+        from capprov.attribution.modules import modules_to_score
+        from capprov.attribution.preflight import describe_model, inspect_model, require_same_modules
 
         documents, queries = pinned_model(self.pins, "documents"), pinned_model(self.pins, "queries")
         settings = self.declared_part(STUDY.attribution)
-        model = inspect_model(documents, settings)
+        modules = modules_to_score(model := inspect_model(documents, settings), settings.choices)
         if queries != documents:
-            require_same_modules(model, inspect_model(queries, settings))
+            require_same_modules(modules, modules_to_score(inspect_model(queries, settings), settings.choices))
         if self.trainer:
             from capprov.unlearning.adapter import require_adaptable
 
-            require_adaptable(weightless_model(documents), self.trainer)
-        self.write_tables(out, model_weights=model.weights)
-        (out / _MODULES_FILE).write_text(json.dumps([astuple(module) for module in model.modules]))
-        facts = {"loop": model.loop, **asdict(model.size), "uncovered": model.uncovered}
-        return facts | {"scored_share": model.scored_share, "scored": model.describe()}
+            require_adaptable(model, self.trainer)
+        rows, facts = describe_model(model, modules, self.engine)
+        self.write_tables(out, model_weights=rows)
+        (out / _MODULES_FILE).write_text(json.dumps([astuple(module) for module in modules]))
+        return facts
 
 
 class ModelFiles(Stage):
@@ -228,7 +229,7 @@ class Preflight(_ModelCheck):
 
     @stands_for(shapes, _ModelCheck.max_tokens)
     def _not_the_sizes(self) -> Recipe:
-        """The layers follow from the models and the method. The fast loop's families treat all lengths alike."""
+        """`max_tokens` is in the recipe only for a model whose gradients may depend on a batch's length."""
         return {} if self.shapes.output.facts["loop"] == "fast" else {"max_tokens": self.max_tokens}
 
     def build(self, out: Path) -> Facts:
@@ -242,26 +243,24 @@ class Preflight(_ModelCheck):
                 works = self.engine == "bergson" and not self._fault(pin, "fp32", "capprov")
                 advice = " It passes with attribution.engine: capprov." if works else ""
                 raise CapprovError(f"{pin.name} cannot be scored: {fault}.{advice}")
-        facts = self.shapes.output.facts
+        facts, modules = self.shapes.output.facts, scored_modules(self.shapes)
         console.print(facts["scored"])
-        self.write_tables(
-            out, model_modules=[{"module": one.name, **asdict(one)} for one in scored_modules(self.shapes)]
-        )
+        self.write_tables(out, model_modules=[{"module": one.name, **asdict(one)} for one in modules])
         return facts
 
     def _require_room_for_exact_scores(self) -> None:
-        """They come after all scoring, which is too late to find out."""
+        """Refuses a GPU that is too small for `exact_scores`, which would otherwise fail only after all scoring."""
         import torch
 
         from capprov.attribution.exact import require_room
 
-        if self.method != "trackstar" and device().type == "cuda":
+        if choices_of(self.method).whitens and device().type == "cuda":
             weights = sum(self.shapes.table("model_weights")["weights"].to_pylist())
             memory = torch.cuda.get_device_properties(device()).total_memory
             require_room(weights, scored_modules(self.shapes), self.precision == "bf16", memory)
 
     def _fault(self, pin: ModelPin, precision: Precision, engine: str | None = None) -> str | None:
-        from capprov.attribution.batch_trial import batching_fault
+        from capprov.attribution.preflight import batching_fault
 
         own = {"method": self.method, "precision": precision, "engine": engine or self.engine}
         settings = AttributionSettings(max_tokens=self.max_tokens, projection_dim=16).model_copy(update=own)

@@ -1,31 +1,17 @@
 """The stage that decides what `precision: auto` means, and how later stages follow it."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from capprov.attribution.trial import (
-    bf16_agreement,
-    choose_precision,
-    device_name,
-    too_small_for_bf16,
-    trial_examples,
-    trial_settings,
-)
+from capprov.attribution.trial import bf16_agreement, choose_precision, device_name, too_small_for_bf16, trial_examples
 from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, stands_for
 from capprov.messages import console
 from capprov.models.loading import device, has_bf16, load_model, load_tokenizer
-from capprov.models.pins import ModelPin
 from capprov.schemas import real, table, text
 from capprov.stages.models import ModelPins, ModelShapes, Preflight, model_size, pinned_model
 from capprov.study import Study
 from capprov.study.attribution import Precision, PrecisionSetting
-
-if TYPE_CHECKING:
-    from capprov.attribution.engine import Engine
 
 PRECISION_TRIAL = table(
     text("precision", "What `auto` stands for: `bf16` or `fp32`."),
@@ -53,7 +39,7 @@ class PrecisionTrial(Stage):
 
     @stands_for(pins, shapes)
     def _models(self) -> Recipe:
-        """Not the method or the sizes: to change those must not give another machine a second choice."""
+        """The recipe names only the models, so that a new method or size does not lead to a second choice."""
         return {"documents": pinned_model(self.pins, "documents"), "queries": pinned_model(self.pins, "queries")}
 
     @classmethod
@@ -64,7 +50,7 @@ class PrecisionTrial(Stage):
     def build(self, out: Path) -> Facts:
         def agreement() -> float:
             return min(
-                bf16_agreement(partial(self._engine_in, pin), trial_examples(load_tokenizer(pin)))
+                bf16_agreement(partial(load_model, pin), trial_examples(load_tokenizer(pin)), self.engine)
                 for pin in dict.fromkeys(self._models.values())
             )
 
@@ -75,40 +61,35 @@ class PrecisionTrial(Stage):
         console.print(sentence)
         return row
 
-    def _engine_in(self, pin: ModelPin, precision: Precision) -> Engine:
-        from capprov.attribution.engine import Engine
-
-        return Engine(load_model(pin, precision), trial_settings(precision, self.engine))
-
 
 def describe_choice(row: Facts) -> str:
     return f"`precision: auto` is {row['precision']}, as chosen on {row['device']}, since {row['reason']}."
 
 
 class AutoPrecision(Inputs):
-    """Turns a precision as written into the one that is used."""
+    """Turns a precision as the study writes it, which may be `auto`, into the one that is used."""
 
     trial = Input(PrecisionTrial, optional=True)
     shapes = Input(ModelShapes)
 
     @stands_for(trial, shapes)
     def _nothing(self) -> Recipe:
-        """A reader's recipe holds what `resolve` gives, so `auto` shares its outputs with that precision."""
+        """The trial is in no recipe. A stage puts what `resolve` gives there, so `auto` shares that one's outputs."""
         return {}
 
     def resolve(self, written: PrecisionSetting) -> Precision:
-        """Raises NotBuilt while it depends on a trial that has not run."""
+        """Gives the precision to compute in. It raises NotBuilt if that depends on a trial that has not run."""
         if written != "auto":
             return written
         return "fp32" if self._small else self.trial.output.facts["precision"]
 
     @property
     def _small(self) -> bool:
-        """Then no machine would choose bf16, and stored results can be read without a trial."""
+        """Whether the model is so small that no machine would choose bf16. Its results can be read without a trial."""
         return too_small_for_bf16(model_size(self.shapes))
 
     def warn_if_slow(self, precision: Precision) -> None:
-        """For a stage that is about to compute in it. The trial may have run on another kind of machine."""
+        """Warns once if this machine suits another precision than the one that the trial chose on another."""
 
         def warn() -> None:
             here, able = device_name(device()), has_bf16(device())

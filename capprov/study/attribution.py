@@ -1,6 +1,7 @@
 """The `model` and `attribution` sections."""
 
 import re
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -56,34 +57,67 @@ class PreconditionerSettings(Settings):
     docs: PositiveInt = 200
     """Size of the uniform corpus sample. Default under `trackstar`: 10,000. The paper uses 100,000."""
     docs_per_partition: PositiveInt = 5_000
-    """How many of them one job takes."""
+    """Under `trackstar`, how many documents of that sample one job takes."""
     downweight_components: PositiveInt = 1_000
-    """The mix is chosen so that this many of the queries' strongest directions are damped."""
+    """Under `trackstar`, the mix is chosen so that this many of the queries' strongest directions are damped."""
     damping: PositiveFloat = 3.0
-    """Added to each module's eigenvalues, as a multiple of their mean. Each method has its own default."""
+    """Added to each module's eigenvalues, as a multiple of their mean. Default under `kronecker`: 0.01, and under
+    `behaviour` and `trackstar`: 0.1."""
     keep: Annotated[str, AfterValidator(_a_digest)] | None = None
     """Keeps the one fitted on this sample when the corpus changes. `capprov pins` prints the value."""
 
 
+@dataclass(frozen=True)
+class MethodChoices:
+    """What sets one value of `attribution.method` apart, for the code that lies below the stages."""
+
+    whitens: bool = False
+    """Whether it whitens some layers' gradients before their sketch. If not, it sketches every linear layer."""
+    scores_values_and_head: bool = True
+    """Whether one that whitens scores these too, besides the layers that write to the residual stream."""
+    temperature: float = 1
+    """The logits are divided by it. A model that is sure of a habit's tokens has no gradient for them at 1."""
+    normalizes_queries: bool = True
+    """If not, a query's gradient keeps its length, which says how far an update can move its loss."""
+    least_query_tokens: int = 256
+    """The default of `max_query_tokens`, where `max_tokens` is lower."""
+    defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By section, the keys for which it has defaults of its own."""
+
+
 BEHAVIOUR_TOKENS = 2048
 """A habit can be anywhere in a chat. This default gives way to a model's shorter context."""
-_LONGER_WINDOWS = {"kronecker": 128, "trackstar": 128, "behaviour": BEHAVIOUR_TOKENS}
+_METHODS = {
+    "step": MethodChoices(whitens=True, scores_values_and_head=False, normalizes_queries=False),
+    "kronecker": MethodChoices(
+        whitens=True, defaults={"attribution": {"max_tokens": 128}, "preconditioner": {"damping": 0.01}}
+    ),
+    "behaviour": MethodChoices(
+        whitens=True,
+        temperature=10,
+        defaults={"attribution": {"max_tokens": BEHAVIOUR_TOKENS}, "preconditioner": {"damping": 0.1}},
+    ),
+    "trackstar": MethodChoices(
+        least_query_tokens=0,
+        defaults={
+            "attribution": {"max_tokens": 128, "projection_dim": 16, "normalization": "global"},
+            "preconditioner": {"docs": 10_000, "damping": 0.1},
+            "queries": {"worked": False},
+            "report": {"passages": 0},
+        },
+    ),
+}
 _NEED_TRACKSTAR = {"preconditioner": None, "normalization": "global", "engine": "bergson"}
 """Values that only the paper's method has, so that writing one chooses it."""
-_PRECONDITIONER_DEFAULTS = {
-    "kronecker": {"damping": 0.01},
-    "behaviour": {"damping": 0.1},
-    "trackstar": {"docs": 10_000, "damping": 0.1},
-}
 
 
-def _with_defaults(section: dict[str, Any], **defaults: Any) -> dict[str, Any]:
-    return section | {key: value for key, value in defaults.items() if key not in section}
+def choices_of(method: str) -> MethodChoices:
+    return _METHODS.get(method, MethodChoices())
 
 
 def for_behaviours(section: dict[str, Any]) -> dict[str, Any]:
     """The section of a study whose benchmarks are all behaviours."""
-    return section if _needs_trackstar(section) else _with_defaults(section, method="behaviour")
+    return section if _needs_trackstar(section) else {"method": "behaviour"} | section
 
 
 def _needs_trackstar(section: dict[str, Any]) -> bool:
@@ -92,9 +126,10 @@ def _needs_trackstar(section: dict[str, Any]) -> bool:
 
 class AttributionSettings(Settings):
     method: Literal["step", "kronecker", "behaviour", "trackstar"] = "step"
-    """For a step of more training, for training to its end, for a learnt behaviour (its default), or the paper's."""
+    """`step` predicts a little more training, and `kronecker` training to its end. `trackstar` is the paper's.
+    `behaviour` finds what taught a habit, and is the default if all benchmarks are behaviours."""
     max_tokens: int = Field(default=64, ge=2)
-    """How many tokens of a document are scored. Default under `behaviour`: 2,048, and under the other two: 128."""
+    """How many tokens of a document are scored. Under `kronecker` and `trackstar`: 128. Under `behaviour`: 2,048."""
     window: Literal["random", "start"] = "random"
     """Which stretch of a longer document is scored: one drawn by `sample.seed` and its id, or the paper's `start`."""
     max_query_tokens: int | None = Field(default=None, ge=2)
@@ -104,19 +139,19 @@ class AttributionSettings(Settings):
     projection_dim: ProjectionDim = "auto"
     """Each module's gradient becomes a square of this side. `auto` suits it to the model. Under `trackstar`: 16."""
     preconditioner: PreconditionerSettings | None = PreconditionerSettings()
-    """`null` turns it off."""
+    """Discounts what most documents' gradients share. `null` turns it off, which chooses `trackstar`."""
     normalization: Literal["global", "per_module"] = "per_module"
     """Unit length per module, or over the whole vector, which is the default under `trackstar`."""
     precision: PrecisionSetting = "auto"
-    """Of the model's matrix products; sums are always fp32. `auto` is bf16 where that is faster and passes a trial."""
+    """The number format of matrix products; sums are always fp32. `auto` is bf16 if faster and it passes a trial."""
     engine: Literal["capprov", "bergson"] = "capprov"
-    """`bergson` takes the gradients with stock Bergson."""
+    """`bergson` takes TrackStar's gradients with stock Bergson, one pass for each projection."""
     keep_index: bool | None = None
     """The index that `ask` searches. Default: kept if small. `true` also gives probes document scores (Mode A)."""
     top_k: PositiveInt = 10
     """Length of each benchmark's list of most supporting and most opposing documents."""
     query_top_k: PositiveInt = 10
-    """The same for each query, with `keep_index: true`."""
+    """Length of each query's own list of documents, with `keep_index: true`."""
     allow_partial: bool = False
     """Aggregates the complete waves when some shards are missing, and labels every map as partial."""
     batch_tokens: PositiveInt | None = None
@@ -129,21 +164,16 @@ class AttributionSettings(Settings):
     def _defaults_that_follow(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        if _needs_trackstar(data):
-            data = _with_defaults(data, method="trackstar")
-        if data.get("method") == "trackstar":
-            data = _with_defaults(data, projection_dim=16, normalization="global")
-        if window := _LONGER_WINDOWS.get(str(data.get("method"))):
-            data = _with_defaults(data, max_tokens=window)
-        defaults = _PRECONDITIONER_DEFAULTS.get(str(data.get("method")))
+        data = {"method": "trackstar"} | data if _needs_trackstar(data) else data
+        defaults = choices_of(str(data.get("method"))).defaults
         if defaults and isinstance(fit := data.get("preconditioner", {}), dict):
-            data = data | {"preconditioner": _with_defaults(fit, **defaults)}
-        return data
+            data = data | {"preconditioner": defaults["preconditioner"] | fit}
+        return defaults.get("attribution", {}) | data
 
     @model_validator(mode="after")
     def _suit_the_method(self) -> Self:
         for key, value in _NEED_TRACKSTAR.items():
-            if self.method != "trackstar" and getattr(self, key) == value:
+            if self.choices.whitens and getattr(self, key) == value:
                 raise KeyMistake(f"{value or 'null'} needs `method: trackstar`", key)
         return self
 
@@ -155,5 +185,9 @@ class AttributionSettings(Settings):
         return self
 
     @property
+    def choices(self) -> MethodChoices:
+        return choices_of(self.method)
+
+    @property
     def query_token_limit(self) -> int:
-        return self.max_query_tokens or max(self.max_tokens, 0 if self.method == "trackstar" else 256)
+        return self.max_query_tokens or max(self.max_tokens, self.choices.least_query_tokens)

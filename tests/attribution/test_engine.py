@@ -13,9 +13,8 @@ from attribution_support import (
 )
 from support import paper_settings
 
-from capprov.attribution.decoder import DecoderLoop
 from capprov.attribution.engine import Engine
-from capprov.attribution.hooked import HookedLoop
+from capprov.attribution.hooked import SketchLoop
 from capprov.attribution.modules import linear_modules
 from capprov.attribution.projections import Projections
 from capprov.attribution.scoring import Metric, add_second_moments, mix
@@ -29,8 +28,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA d
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_gradients_equal_autograd(kind):
     model, examples = make_model(kind), mixed_examples()
-    loop = Engine(model, paper_settings()).loop
-    assert ("fast" if isinstance(loop, DecoderLoop) else "padded" if loop.pads else "packed") == ARCHITECTURES[kind][0]
+    assert Engine(model, paper_settings()).loop.forward == ARCHITECTURES[kind][0]
     ours, expected = engine_gradients(model, examples, projections=2), naive_gradients(model, examples, (None, 1))
     assert max(relative_error(a, b) for a, b in zip(ours, expected, strict=True)) < 1e-4
 
@@ -39,17 +37,20 @@ def test_gradients_equal_autograd(kind):
 def test_the_general_loop_equals_autograd_and_leaves_the_model_as_it_was(kind):
     model, examples = make_model(kind), mixed_examples()
     projections = Projections.make(linear_modules(model), 1, 16, model.dtype, model.device)
-    found = [HookedLoop(model, projections, pads)(examples) for pads in (False, True)]
+    found = [SketchLoop(model, projections, forward)(examples) for forward in ("packed", "padded")]
     assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
     expected = naive_gradients(model, examples)
     assert max(relative_error(a, b) for ours in found for a, b in zip(ours, expected, strict=True)) < 1e-4
 
 
-@pytest.mark.parametrize("kind", ["olmo3", "gpt_neox", "gpt2", "opt"])
-def test_recomputing_gives_the_same_gradients(monkeypatch, kind):
+@pytest.mark.parametrize(
+    ("kind", "forward"),
+    [("olmo3", "fast"), ("olmo3", "packed"), ("gpt_neox", "packed"), ("gpt2", "packed"), ("opt", "padded")],
+)
+def test_recomputing_gives_the_same_gradients(monkeypatch, kind, forward):
     model, examples, calls = make_model(kind), mixed_examples(), []
     modules = linear_modules(model)
-    loop = HookedLoop(model, Projections.make(modules, 1, 16, model.dtype, model.device), pads=kind == "opt")
+    loop = SketchLoop(model, Projections.make(modules, 1, 16, model.dtype, model.device), forward)
     expected = loop(examples)
     modules[0].layer(model).register_forward_pre_hook(lambda *_: calls.append(1))
     monkeypatch.setattr("capprov.attribution.hooked.tokens_that_fit", lambda *_: 1)
@@ -63,7 +64,7 @@ def test_without_our_kernels_either_of_torchs_equals_autograd(monkeypatch, kind,
     monkeypatch.setattr("capprov.models.products.outruns_torch", lambda: onednn)
     monkeypatch.setattr("capprov.models.native.library", lambda: None)
     model, examples = make_model(kind), mixed_examples()
-    assert isinstance(Engine(model, paper_settings()).loop, DecoderLoop)
+    assert Engine(model, paper_settings()).loop.forward == "fast"
     ours, expected = engine_gradients(model, examples, projections=2), naive_gradients(model, examples, (None, 1))
     assert relative_error(ours, expected) < 1e-4
 
@@ -73,7 +74,7 @@ def test_a_model_that_the_fast_loop_misreads_gets_the_general_one(dtype):
     model = make_model("llama").to(dtype)
     for layer in model.model.layers:
         layer.mlp.act_fn = torch.nn.Tanh()
-    assert isinstance(Engine(model, paper_settings()).loop, HookedLoop)
+    assert Engine(model, paper_settings()).loop.forward == "packed"
 
 
 def test_the_bergson_engine_agrees_and_leaves_the_model_frozen():

@@ -29,13 +29,13 @@ def test_fused_steps_equal_autograd_and_are_compiled_once(monkeypatch, kind):
 def test_with_no_compiler_the_fast_loop_runs_and_says_so(tmp_path):
     code = """
 from attribution_support import *
-from capprov.attribution.engine import DecoderLoop, Engine
+from capprov.attribution.engine import Engine
 from capprov.models import fusion
 from capprov.study.attribution import AttributionSettings
 
 fusion.FEWEST_FUSED_WEIGHTS = 0
 model, examples = make_model(), mixed_examples()
-assert isinstance(Engine(model, AttributionSettings(method="trackstar", precision="fp32")).loop, DecoderLoop)
+assert Engine(model, AttributionSettings(method="trackstar", precision="fp32")).loop.forward == "fast"
 print(relative_error(engine_gradients(model, examples), naive_gradients(model, examples)))
 """
     bare = {"CXX": "no-such-compiler", "PATH": "", "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -11,14 +11,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, Olmo3Config
 
 from capprov import CapprovError, open_study
 from capprov.attribution import kronecker
-from capprov.attribution.engine import whole_factors
 from capprov.attribution.exact import require_room
+from capprov.attribution.hooked import whole_factors
 from capprov.attribution.library import create_module_projection_matrix
-from capprov.attribution.modules import Module, modules_for
+from capprov.attribution.modules import Module, modules_to_score
 from capprov.models.loading import load_fresh_model, load_tokenizer, release_model
 from capprov.models.pins import pin_model
 from capprov.models.tokens import Example, encode_query
 from capprov.planning.costs import plan_study
+from capprov.study.attribution import choices_of
 
 SETTINGS = {"method": "kronecker", "max_tokens": 32, "projections": 2, "top_k": 3, "preconditioner": {"docs": 99}}
 SCORED = {"olmo3": ("v_proj", "o_proj", "down_proj"), "gpt2": ("c_attn", "c_proj")}
@@ -220,7 +221,10 @@ def test_neither_benchmarks_nor_the_split_into_jobs_fit_it_again(tmp_path, tiny_
 def test_the_fast_loop_gives_whole_gradients_also_of_a_layer_that_is_used_twice(tiny_model, capsys):
     model = load_fresh_model(pin_model(str(tiny_model)))
     model.model.layers[1].mlp = model.model.layers[0].mlp
-    modules, batch = modules_for(model, "step"), [Example(list(range(5, 25))), Example(list(range(40, 47)), 3)]
+    modules, batch = (
+        modules_to_score(model, choices_of("step")),
+        [Example(list(range(5, 25))), Example(list(range(40, 47)), 3)],
+    )
     found = whole_factors(model, modules)(batch)
     assert "does not reproduce" not in capsys.readouterr().err
     for row, example in enumerate(batch):
@@ -247,8 +251,8 @@ def test_exact_scores_go_on_from_a_checkpoint(tmp_path, tiny_model, batches):
     pipeline.run("document_scores")
 
     def count(module, inputs, output):
-        """A pass makes its rotations once. The trial of the fast loop has 2 padded rows, or 25 packed tokens."""
-        if "Rotary" in type(module).__name__ and inputs[0].shape[0] not in (2, 25):
+        """A pass makes its rotations once. The fast loop has had its trial, which is not repeated."""
+        if "Rotary" in type(module).__name__:
             passes.append(1)
             if len(passes) == batches + 1:
                 raise KeyboardInterrupt
@@ -286,11 +290,11 @@ def test_a_sketch_of_no_size_is_refused_once(tmp_path, tiny_model):
 def test_each_family_keeps_its_values_and_the_two_layers_that_write_to_the_stream(family):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, num_hidden_layers=1))
-    *modules, head = modules_for(model, "kronecker")
+    *modules, head = modules_to_score(model, choices_of("kronecker"))
     assert head.outputs == model.config.vocab_size
     assert sorted(module.makes_values for module in modules) == [False, False, True]
     assert {module.outputs for module in modules if not module.makes_values} == {model.config.hidden_size}
-    assert modules_for(model, "step") == [module for module in modules if not module.makes_values]
+    assert modules_to_score(model, choices_of("step")) == [module for module in modules if not module.makes_values]
 
 
 def test_the_plan_gives_what_it_stores_and_holds(tmp_path, tiny_model):

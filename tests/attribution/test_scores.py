@@ -24,7 +24,6 @@ from support import (
 )
 
 from capprov import CapprovError, open_study
-from capprov.attribution.decoder import DecoderLoop
 from capprov.attribution.engine import Engine
 from capprov.exports import export
 from capprov.models.loading import load_fresh_model, load_tokenizer
@@ -122,7 +121,7 @@ def test_scores_on_smollm2_equal_both_oracles(tmp_path):
 
 def test_smollm2_keeps_the_fast_loop_in_bf16():
     model = load_fresh_model(pin_model(SMOL), "bf16")
-    assert isinstance(Engine(model, paper_settings(precision="bf16")).loop, DecoderLoop)
+    assert Engine(model, paper_settings(precision="bf16")).loop.forward == "fast"
 
 
 def test_scores_do_not_depend_on_engine_batch_size_shard_size_or_order(tmp_path, tiny_model):

@@ -20,9 +20,8 @@ from capprov import CapprovError
 from capprov.analysis.candidates import SetScores, mean_with_interval
 from capprov.attribution.engine import Engine
 from capprov.attribution.library import create_module_projection_matrix
-from capprov.attribution.passages import token_rows
+from capprov.attribution.passages import token_parts, token_rows
 from capprov.attribution.scoring import Metric
-from capprov.attribution.tokenwise import token_parts
 from capprov.operations import new_documents
 from capprov.report.explanation import explanation_html, explanation_text
 

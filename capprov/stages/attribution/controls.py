@@ -1,4 +1,4 @@
-"""The stage that asks the model what a map alone cannot show: whether it has learnt anything, and what form does."""
+"""The stage that measures whether the model has learnt anything, and what a prompt's template alone would score."""
 
 import math
 from dataclasses import replace
@@ -45,7 +45,7 @@ class Controls(Stage):
 
     @stands_for(results, benchmarks, names, pins)
     def _asked(self) -> Recipe:
-        """How a benchmark is evaluated plays no part."""
+        """The recipe names each benchmark's queries and model, and not how it is evaluated."""
         return {
             "benchmarks": [
                 [name, self.results[query_set_key(name)].facts["queries_digest"], self._model(name)]
@@ -81,7 +81,7 @@ class Controls(Stage):
         return {"benchmarks": len(rows), "templates": len(templates)}
 
     def _fillers(self, name: str, tokenizer: Any) -> list[Example]:
-        """Plain texts have no template, and a margin cancels it."""
+        """The benchmark's prompts without their content. Plain texts have none, and a margin cancels them."""
         benchmark, style = self.benchmarks[name], following_documents(self.benchmarks.sets[name].queries, self.pins)
         if benchmark.items[0].is_text or style.objective == "margin":
             return []

@@ -58,6 +58,7 @@ class ShardScores(Stage):
 
     @stands_for(working_set, manifest, pins, vectors)
     def _content(self) -> Recipe:
+        """The recipe names the shard's own documents, so a larger sample or a moved file scores nothing again."""
         return {
             "documents": content_digest(self.manifest, self.key),
             "model": pinned_model(self.pins, "documents").reading(self.max_tokens),
@@ -66,11 +67,11 @@ class ShardScores(Stage):
 
     @stands_for(keep_index)
     def _index(self) -> Recipe:
-        """A stated index is kept up to date. The default one is not worth scoring a shard again."""
+        """Only `keep_index: true` changes the recipe. The default index is not worth scoring a shard again."""
         return {"keep_index": bool(self.keep_index)}
 
     def usable(self, missing: list[str]) -> list[str]:
-        """With `allow_partial`, the shards of the complete waves."""
+        """With `allow_partial`, later stages go on with the shards of the complete waves."""
         broken = set(map(wave_of, missing))
         complete = [shard for shard in SHARDS.keys(self.manifest) if wave_of(shard) not in broken]
         if complete and self.allow_partial:
@@ -94,10 +95,9 @@ class ShardScores(Stage):
         vectors = [self.vectors[query_set_key(name)] for name in self.queries.names]
         means = torch.from_numpy(np.stack([load_file(v.file("vectors.safetensors"))["mean"] for v in vectors]))
         engine = self.sketch.load_engine(pin)
-        bins, ranks = documents["bin_id"].to_pylist(), documents["rank"].to_pylist()
-        metric = self.method.metric(engine.device.type)
+        places = list(zip(documents["bin_id"].to_pylist(), documents["rank"].to_pylist(), strict=True))
         keep = is_kept(self.keep_index, self.manifest.output.facts["documents"], means[0].numel())
-        scorer = ShardScorer(metric, means.to(engine.device), bins, ranks, keep)
+        scorer = ShardScorer(self.method.metric(engine.device.type), means.to(engine.device), places, keep)
         work = GradientPass(f"Scoring {self.key}", "documents", len(documents), scorer.totals, scorer.update)
         reader = self.reading.reader(pin, self.max_tokens)
         windows = document_windows(self.working_set.output.file(DOCUMENTS_FILE), reader)
@@ -111,7 +111,7 @@ class ShardScores(Stage):
 
 
 class ScoredShards(Inputs):
-    """The shards that are aggregated, and their documents."""
+    """The scored shards that later stages may use, and the documents in them."""
 
     shards = Input(ShardScores)
     working_set = Input(WorkingSet, through=shards)
@@ -128,7 +128,7 @@ class ScoredShards(Inputs):
         return documents.append_column("scored_tokens", scored["scored_tokens"])
 
     def repeats(self, keys: list[str], left_out: pa.ChunkedArray | None = None) -> list[dict[str, Any]]:
-        """For the bins of these shards that repeat a text: how often a document's text was read, on average."""
+        """Gives a row for each bin that repeats a text, with how often its documents' texts were read on average."""
         parts = []
         for key in keys:
             with safe_open(self.shards[key].file("scores.safetensors"), "np") as file:
@@ -142,6 +142,8 @@ class ScoredShards(Inputs):
 
 
 class ScoredTexts(Inputs):
+    """The texts of the scored documents, for a stage whose result does not depend on their scores."""
+
     scored = Uses(ScoredShards)
 
     @stands_for(scored)
@@ -149,7 +151,7 @@ class ScoredTexts(Inputs):
         return {"texts": self.scored.texts}
 
     def read(self, title: str, wanted: Callable[[dict[str, Any]], bool]) -> Iterator[dict[str, Any]]:
-        """The wanted rows of the working set, with their `text` and `url`."""
+        """Yields the rows of the working set that `wanted` accepts, each with its `text` and `url`."""
         for shard in tracked(title, self.scored.texts, "shards"):
             listing = shard.table("working_set", ["doc_id", "bin_id", "rank", "source_file"]).to_pylist()
             if rows := {line: row for line, row in enumerate(listing) if wanted(row)}:

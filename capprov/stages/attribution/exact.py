@@ -1,9 +1,7 @@
-"""The stage that scores each benchmark's strongest documents again, without the sketch."""
+"""The stage that scores each benchmark's strongest documents again, from their whole gradients."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -27,11 +25,11 @@ from capprov.study import Study
 from capprov.study.attribution import Precision, PrecisionSetting
 
 CANDIDATES = 3
-"""For each place in a list, since the sketch puts many of the strongest documents somewhat lower."""
+"""How many documents are scored again for each place in a list, since projections rank many strong ones too low."""
 
 
 def exact_precision(written: PrecisionSetting) -> Precision:
-    """Never bf16 under `auto`: the strongest documents differ by so little that its rounding would order them."""
+    """`auto` is fp32 here, since the strongest documents differ by so little that bf16's rounding would order them."""
     return "fp32" if written == "auto" else written
 
 
@@ -44,48 +42,48 @@ def exact_parts(
     documents: Mapping[str, Example],
     checkpoints: Checkpoints | None = None,
 ) -> tuple[np.ndarray, int]:
-    """The scores' parts [documents, tokens], and how many tokens were read. The first pin is the queries' model."""
+    """Scores documents without projections. `pins` has the queries' model, and then the documents'.
+
+    Gives each token's part of its document's score, as [documents, tokens], and how many tokens were read.
+    """
     import torch
     from safetensors.torch import load_file
 
+    from capprov.attribution.engine import Engine
     from capprov.attribution.exact import DocumentDots, Query, QuerySum
     from capprov.attribution.kronecker import Whitening
     from capprov.attribution.passes import GradientPass, example_windows
 
     modules, where, precision = scored_modules(sketch.shapes), device(), exact_precision(sketch.written_precision)
-    whitening = Whitening(load_file(sketch.fitted.output.file(WHITENING_FILE), where.type))
     total = [torch.zeros(module.outputs, module.inputs, device=where) for module in modules]
-    asked = [Query(gold.ids, gold.first_label, distractors) for gold, *distractors in queries.values()]
-    longest = max((len(example.ids) for example in documents.values()), default=1)
-    parts, tokens = torch.zeros(len(documents), longest, device=where), 0
+    shared = modules, Whitening(load_file(sketch.fitted.output.file(WHITENING_FILE), where.type)), total
+    parts = torch.zeros(len(documents), max((len(one.ids) for one in documents.values()), default=1), device=where)
 
     def keep(rows: torch.Tensor, dots: torch.Tensor) -> None:
-        parts[rows] = dots / len(asked)
+        parts[rows, : dots.shape[1]] = dots / len(queries)
 
-    asking = partial(QuerySum, normalize=bool(method.query_metric().normalization))
-    reading = partial(DocumentDots, longest=longest)
-    sums = {f"total.{slot}": one for slot, one in enumerate(total)}
-    passes: tuple[Any, ...] = (
-        (asking, "queries", [f"query {id!r} of {name}" for id in queries], asked, sums, lambda *_: None),
-        (reading, "documents", [f"document {id!r}" for id in documents], [*documents.values()], {"parts": parts}, keep),
-    )
-    for pin, (loop, unit, names, examples, totals, update) in zip(pins, passes, strict=True):
-        model = load_model(pin, precision)
-        engine = sketch.engine_for(model, loop(model, modules, whitening, total), precision)
-        if examples is asked:  # each brings its distractors into the batch
-            engine.batch_tokens = max(engine.batch_tokens // max(map(len, queries.values())), 1)
-        work = GradientPass(f"Exact gradients for {name}", unit, len(examples), totals, update)
-        windows = example_windows(names, examples)
-        tokens += work.run(engine, windows, checkpoints=checkpoints, state=fingerprint(names))["tokens"]
-        del model, engine  # before the other model loads
+    def run(work: GradientPass, loop: QuerySum | DocumentDots, named: Mapping[str, Example], answers: int = 1) -> int:
+        engine = Engine(loop.model, sketch.settings(precision), loop=loop)
+        engine.batch_tokens = max(engine.batch_tokens // answers, 1)  # a query brings its distractors into the batch
+        windows = example_windows(list(named), list(named.values()))
+        return work.run(engine, windows, checkpoints=checkpoints, state=fingerprint(list(named)))["tokens"]
+
+    title, normalize = f"Exact gradients for {name}", bool(method.query_metric().normalization)
+    asked = {f"query {id!r} of {name}": Query(one.ids, one.first_label, rest) for id, (one, *rest) in queries.items()}
+    work = GradientPass(title, "queries", len(asked), {f"total.{slot}": one for slot, one in enumerate(total)})
+    answers = max(map(len, queries.values()))
+    tokens = run(work, QuerySum(load_model(pins[0], precision), *shared, normalize), asked, answers)
+    read = {f"document {id!r}": example for id, example in documents.items()}
+    work = GradientPass(title, "documents", len(read), {"parts": parts}, keep)
+    tokens += run(work, DocumentDots(load_model(pins[1], precision), *shared), read)
     return parts.cpu().numpy(), tokens
 
 
 class ExactScores(Stage):
     """Exact scores for the strongest documents.
 
-    One row for each of a benchmark's strongest documents by the sketch, with its score without the sketch.
-    `top_documents` is ranked by that.
+    One row for each of the highest and lowest documents in a benchmark's `document_scores`, scored again without
+    random projections. `top_documents` is then ranked by these scores.
     """
 
     name = "exact_scores"
@@ -109,6 +107,7 @@ class ExactScores(Stage):
 
     @stands_for(scores)
     def _of_benchmark(self) -> Recipe:
+        """The recipe is that of `document_scores`, with this benchmark's name and any precision of its own."""
         own = {} if self.precision == self.sketch.precision else {"precision": self.precision}
         scores = dict(self.scores.recipe())
         scores["benchmarks"] = sorted(scores["benchmarks"])  # those with equal queries are in the study file's order
@@ -142,7 +141,7 @@ class ExactScores(Stage):
         return {"documents": len(rows), "tokens": tokens}
 
     def _scores(self, name: str, documents: dict[str, Example]) -> tuple[list[float], int]:
-        """Also how many tokens were read. The store remembers each score, which no other benchmark can change."""
+        """Gives the exact scores and how many tokens were read. The store remembers each, so none is computed twice."""
         queries = self.gradients.recipe(self.key, without=[QueryGradients.label])
         ref = f"exact/{fingerprint([self.version, queries, self.precision])}"
         known, tokens = self.store.read_ref(ref) or {}, 0

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 class QueryGradients(Stage):
     """The gradient of each benchmark question.
 
-    One row for each query whose projected gradient is stored. Its `objective` says what the loss covers.
+    One row for each query whose projected gradient is stored. `queries.objective` says which tokens carry the loss.
     """
 
     name = asset = "query_gradients"
@@ -48,6 +48,7 @@ class QueryGradients(Stage):
 
     @stands_for(results, pins)
     def _queries(self) -> Recipe:
+        """The recipe names the queries' texts, so a change in how they are evaluated takes no gradient again."""
         model = self._model.reading(self.max_tokens)
         return {"queries": self.results.output.facts["queries_digest"], "model": model, "code": self.version}
 
@@ -73,7 +74,7 @@ class QueryGradients(Stage):
 
 
 def encoded_queries(queries: list[dict[str, Any]], tokenizer: Any, max_tokens: int) -> dict[str, list[Example]]:
-    """By id, each query that has a loss: its gold answer, and then any distractors."""
+    """Tokenises each query's gold answer and then any distractors, by its id. A query without loss is left out."""
     encoded = {}
     for query in queries:
         wrong = query.get("distractors", ())
@@ -88,7 +89,7 @@ def encoded_queries(queries: list[dict[str, Any]], tokenizer: Any, max_tokens: i
 
 
 def _weighted(preferred: Example, unwanted: Example) -> Example:
-    """A preferred reply is there to cancel what the two share. One in other words would only add its own."""
+    """Weighs a preferred reply by its likeness to the unwanted one, since it is there to cancel what they share."""
     first, second = (one.ids[one.first_label :] for one in (preferred, unwanted))
     return replace(preferred, weight=SequenceMatcher(None, first, second, autojunk=False).ratio() ** 2)
 
@@ -100,7 +101,7 @@ def stored_gradients(output: Output) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 class BenchmarkGradients(Inputs):
-    """The benchmarks' gradients less their names, so that renaming a benchmark does not rescore the corpus."""
+    """The benchmarks' gradients, without their names in the recipe, so that renaming one rescores nothing."""
 
     gradients = Input(QueryGradients)
     benchmarks = Setting(STUDY.benchmarks)
@@ -111,7 +112,7 @@ class BenchmarkGradients(Inputs):
 
     @property
     def names(self) -> list[str]:
-        """In an order that ignores them."""
+        """The benchmarks' names in the order of the stored scores, which renaming one does not change."""
         return sorted(self._marks(), key=self._marks().__getitem__)
 
     def _marks(self) -> dict[str, str]:
@@ -124,7 +125,7 @@ class BenchmarkGradients(Inputs):
 class QueryVectors(Stage):
     """Each benchmark's gradients as one vector.
 
-    The mean of a query set's vectors, which scoring loads. One row for each projection.
+    The mean of a benchmark's or probe's query vectors, which documents are scored against. One row for each projection.
     """
 
     name = "query_vectors"

@@ -1,22 +1,24 @@
-"""The methods that whiten gradients before they sketch them. The queries play no part in fitting them."""
+"""The methods that whiten gradients before they project them, and the stage that fits that whitening.
+
+Whitening shrinks the directions in which most documents' gradients point, so that what sets one apart counts for more.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for, when_on
-from capprov.messages import CapprovError
 from capprov.models.loading import load_model
 from capprov.schemas.corpus import DOCUMENTS_FILE
-from capprov.stages.attribution.method import NOTHING_TO_FIT, Fit, Method, Sketch, nothing_to_keep
+from capprov.stages.attribution.method import Fit, Method, Sketch, nothing_to_keep
 from capprov.stages.corpus.rendering import Reading
 from capprov.stages.corpus.sampling import WorkingSetManifest, uniform_sample_digest
 from capprov.stages.corpus.texts import PreconditionerSample
 from capprov.stages.models import ModelPins, ModelShapes, Preflight, pinned_model, scored_modules
 from capprov.study import Study
+from capprov.study.attribution import choices_of
 
 if TYPE_CHECKING:
     from capprov.attribution.modules import Module
@@ -27,14 +29,14 @@ WHITENING_FILE, _PROJECTIONS_FILE = "whitening.safetensors", "projections.safete
 
 
 class _RandomSketch(Sketch):
-    """Whichever the study's method is."""
+    """The sketch's settings without the fitted projections, for the stage that fits those."""
 
 
 class WhitenedProjections(Stage):
-    """Projections that discount the commonplace.
+    """Random projections that discount what most documents share.
 
-    Each scored module's random projections, times the inverse roots of its Kronecker factors over the uniform corpus
-    sample.
+    Each scored layer's projections, times the inverse roots of its Kronecker factors. Those are the second moments of
+    its inputs and of its outputs' gradients, over a uniform sample of the corpus. The benchmarks play no part.
     """
 
     name = "whitened_projections"
@@ -55,6 +57,7 @@ class WhitenedProjections(Stage):
 
     @stands_for(sample, manifest, pins, shapes, keep)
     def _content(self) -> Recipe:
+        """The recipe names the sample by its documents, or by the digest that `preconditioner.keep` gives."""
         documents = self.keep or uniform_sample_digest(self.manifest)
         return {"documents": documents, "model": pinned_model(self.pins, "documents")}
 
@@ -65,32 +68,26 @@ class WhitenedProjections(Stage):
     def build(self, out: Path) -> Facts:
         if self.keep and self.keep != uniform_sample_digest(self.manifest):
             raise nothing_to_keep(self.keep)
-        import torch
         from safetensors.torch import save_file
 
-        from capprov.attribution.kronecker import MomentLoop
-        from capprov.attribution.passes import GradientPass, document_windows
-        from capprov.attribution.projections import Projections
+        from capprov.attribution.passes import document_windows, fit_projections
 
-        pin, parts, sketch = pinned_model(self.pins, "documents"), self.sample.outputs, self.sketch
-        sketch.auto.warn_if_slow(sketch.precision)
-        model, modules = load_model(pin, sketch.precision), scored_modules(self.shapes)
-        loop = MomentLoop(model, modules)
-        reader = self.reading.reader(pin, self.max_tokens)
-        windows = (document_windows(part.file(DOCUMENTS_FILE), reader) for part in parts)
-        count = sum(part.facts["documents"] for part in parts)
-        work = GradientPass("Kronecker factors", "documents", count, loop.totals, lambda rows, sizes: None)
-        facts = work.run(sketch.engine_for(model, loop), chain.from_iterable(windows), checkpoints=self.own.checkpoints)
-        if not facts["documents"]:
-            raise CapprovError(NOTHING_TO_FIT)
-        whitening = loop.whitening(self.damping)
-        random = Projections.make(modules, sketch.projections, sketch.side(modules), torch.float32, model.device)
+        pin, parts, settings = pinned_model(self.pins, "documents"), self.sample.outputs, self.sketch.settings()
+        self.sketch.auto.warn_if_slow(self.sketch.precision)
+        model, modules = load_model(pin, self.sketch.precision), scored_modules(self.shapes)
+        reader, count = self.reading.reader(pin, self.max_tokens), sum(part.facts["documents"] for part in parts)
+        windows = (window for part in parts for window in document_windows(part.file(DOCUMENTS_FILE), reader))
+        whitening, folded, facts = fit_projections(
+            model, modules, settings, self.damping, windows, count, self.own.checkpoints
+        )
         save_file(whitening.blocks, out / WHITENING_FILE)
-        save_file(whitening.folded(random), out / _PROJECTIONS_FILE)
+        save_file(folded, out / _PROJECTIONS_FILE)
         return facts | {"modules": len(modules)}
 
 
 class WhitenedSketch(Sketch):
+    """Takes gradients through the projections that `whitened_projections` has fitted."""
+
     fitted = Input(WhitenedProjections)
     shapes = Input(ModelShapes, through=fitted)
 
@@ -104,6 +101,8 @@ class WhitenedSketch(Sketch):
 
 
 class Kronecker(Method):
+    """A score is the sum of the whitened layers' cosines. `MethodChoices` has what sets its subclasses apart."""
+
     name = "kronecker"
     sketch = WhitenedSketch
 
@@ -112,7 +111,7 @@ class Kronecker(Method):
 
     @stands_for(shapes)
     def _weights(self) -> Recipe:
-        """They follow from the model, which every reader names."""
+        """The layers stay out of the recipe: they follow from the model, which every scoring stage names."""
         return {}
 
     def metric(self, device: str = "cpu") -> Metric:
@@ -123,7 +122,7 @@ class Kronecker(Method):
     def query_metric(self, device: str = "cpu") -> Metric:
         from capprov.attribution.kronecker import query_metric
 
-        return query_metric(self.name, scored_modules(self.shapes), device)
+        return query_metric(choices_of(self.name), scored_modules(self.shapes), device)
 
     def fits(self, corpus_rows: float, sketch: Sketch, modules: list[Module]) -> Iterator[Fit]:
         from capprov.attribution.kronecker import whitening_bytes
@@ -134,12 +133,8 @@ class Kronecker(Method):
 
 
 class Step(Kronecker):
-    """The same fit on fewer layers, for what a little more training does to the queries' loss."""
-
     name = "step"
 
 
 class Behaviour(Kronecker):
-    """The same fit for a softened model, which still has gradients for what it has learnt by heart."""
-
     name = "behaviour"

@@ -21,8 +21,8 @@ from capprov.study import Study
 class LeftOut(Stage):
     """Scored documents that count for nothing.
 
-    One row for each that holds a test item, or whose text another document stands for. Pooled maps, verdicts and
-    mixtures leave them out. The paper's tables keep them.
+    One row for each document that holds a test item, or that is a copy of another. Pooled maps, verdicts and mixtures
+    leave them out. The paper's tables keep them.
     """
 
     name = "left_out_documents"
@@ -65,7 +65,7 @@ def _one_if_any(left_out: Reader) -> list[str]:
 class LeftOutSums(Stage):
     """What the left-out documents added to their bins' gradient sums.
 
-    A probe has only those sums, so these documents are read once more to take them out.
+    A probe is scored from those sums alone, so these documents are read once more, and their gradients subtracted.
     """
 
     name = "left_out_sums"
@@ -83,28 +83,26 @@ class LeftOutSums(Stage):
 
     @stands_for(left_out, texts)
     def _documents(self) -> Recipe:
-        """A new probe changes it only if other documents are then left out."""
+        """The recipe names the left-out documents, so a new probe changes it only if others are then left out."""
         return {"documents": self.left_out.output.facts["digest"], "shards": self.texts.scored.shards.outputs}
 
     def build(self, out: Path) -> Facts:
         import torch
         from safetensors.torch import save_file
 
-        from capprov.attribution.passes import GradientPass, example_windows
+        from capprov.attribution.passes import score_examples
         from capprov.attribution.scoring import ShardScorer
 
         wanted = set(self.left_out.table(LeftOut.name)["doc_id"].to_pylist())
-        reader, names, bins, ranks, examples = self.scoring.reader(), [], [], [], []
+        reader, names, places, examples = self.scoring.reader(), [], [], []
         for row in self.texts.read("Reading the left-out documents", lambda row: row["doc_id"] in wanted):
             names.append(f"document {row['doc_id']!r}")
-            bins.append(row["bin_id"])
-            ranks.append(row["rank"])
+            places.append((row["bin_id"], row["rank"]))
             examples += reader.examples([row["doc_id"]], [row["text"]])
         engine = self.scoring.engine()
         any_vector = torch.from_numpy(self.scoring.query_vectors(next(iter(self.benchmarks)))[:1]).to(engine.device)
-        scorer = ShardScorer(self.scoring.method.metric(engine.device.type), any_vector, bins, ranks, keep=False)
-        work = GradientPass("Scoring the left-out documents", "documents", len(names), scorer.totals, scorer.update)
-        facts = work.run(engine, example_windows(names, examples), checkpoints=self.own.checkpoints)
+        scorer = ShardScorer(self.scoring.method.metric(engine.device.type), any_vector, places)
+        _, facts = score_examples(engine, scorer, names, examples, self.own.checkpoints)
         sums = scorer.bin_sums()
         # Negated, they are one more shard, which cancels the documents in the others.
         save_file(sums | {"sums": -sums["sums"], "counts": -sums["counts"]}, out / "bin_sums.safetensors")

@@ -1,7 +1,8 @@
-"""How a score is made. Every stage that takes or compares gradients goes through these two groups.
+"""The two groups of declarations through which every stage takes gradients and compares them.
 
-A score is the dot product of a document's vector and a query's. A `Sketch` gives each text's raw gradient, and a
-`Method` turns that into the vector. Bin sums need each vector to depend on its own text alone.
+A `Sketch` gives each text's gradient, shrunk by random projections. A `Method` turns that into a vector, and a score
+is the dot product of a document's vector and a query's. Each vector must depend on its own text alone, or the sum of
+a bin's vectors would not give the bin's mean score.
 """
 
 from __future__ import annotations
@@ -19,20 +20,19 @@ from capprov.models.pins import ModelPin
 from capprov.stages.precision import AutoPrecision
 from capprov.store import fingerprint
 from capprov.study import Study
-from capprov.study.attribution import Precision, sketch_side
+from capprov.study.attribution import AttributionSettings, Precision, sketch_side
 
 if TYPE_CHECKING:
-    from capprov.attribution.engine import Engine, Loop
+    from capprov.attribution.engine import Engine
     from capprov.attribution.modules import Module
     from capprov.attribution.projections import Projections
     from capprov.attribution.scoring import Metric
 
-NOTHING_TO_FIT = "the preconditioner sample has no document of two tokens or more that carries loss, as a reply does"
 _METHODS: dict[str, Any] = {}
 
 
 class Sketch(Inputs):
-    """What decides a raw projected gradient, besides its model, its text and where that is cut."""
+    """The settings that decide a text's projected gradient, besides the model and the tokens that it reads."""
 
     projections = Setting(STUDY.attribution.projections)
     projection_dim = Setting(STUDY.attribution.projection_dim)
@@ -44,6 +44,7 @@ class Sketch(Inputs):
 
     @stands_for(written_precision)
     def _resolved(self) -> Recipe:
+        """The recipe holds the precision that is used, and never `auto`."""
         return {"precision": self.precision}
 
     @cached_property
@@ -54,21 +55,21 @@ class Sketch(Inputs):
     def chosen_by(cls, study: Study) -> Any:
         return Method.chosen_by(study).sketch if cls is Sketch else cls
 
+    def settings(self, precision: Precision | None = None) -> AttributionSettings:
+        """The keys that an `Engine` needs, in this precision or else the study's."""
+        return self.declared_part(STUDY.attribution).model_copy(update={"precision": precision or self.precision})
+
     def load_engine(self, pin: ModelPin) -> Engine:
+        """Loads the model, and gives what takes its projected gradients. Later calls in this process reuse both."""
+        from capprov.attribution.engine import Engine
+
         self.auto.warn_if_slow(self.precision)
         model = load_model(pin, self.precision)
         key = fingerprint([self.recipe(), self.batch_tokens, self.checkpoint_seconds])
-        return beside_model(key, lambda: self.engine_for(model))
-
-    def engine_for(self, model: Any, loop: Loop | None = None, precision: Precision | None = None) -> Engine:
-        """With `loop`, it only makes that loop's batches."""
-        from capprov.attribution.engine import Engine
-
-        settings = self.declared_part(STUDY.attribution).model_copy(update={"precision": precision or self.precision})
-        return Engine(model, settings, None if loop else self.fitted_projections(model), loop)
+        return beside_model(key, lambda: Engine(model, self.settings(), self.fitted_projections(model)))
 
     def fitted_projections(self, model: Any) -> Projections | None:
-        """None for Bergson's random ones, on every linear layer."""
+        """The projections that a stage has fitted. With None, every linear layer gets Bergson's random ones."""
         return None
 
     def side(self, modules: list[Module]) -> int:
@@ -86,7 +87,7 @@ class Fit:
     partitions: int
     disk_bytes: int
     memory_bytes: int
-    """On the device, beside the model and its activations."""
+    """What it holds on the device, beside the model and its activations."""
     documents: int = 0
     """How many corpus documents it takes gradients of."""
 
@@ -108,14 +109,14 @@ class Method(Inputs, ABC):
 
     @abstractmethod
     def metric(self, device: str = "cpu") -> Metric:
-        """What turns documents' raw gradients into vectors."""
+        """Gives the `Metric` that turns documents' projected gradients into vectors."""
 
     def query_metric(self, device: str = "cpu") -> Metric:
         return self.metric(device)
 
     @abstractmethod
     def fits(self, corpus_rows: float, sketch: Sketch, modules: list[Module]) -> Iterator[Fit]:
-        """The cost of the stages that fit it."""
+        """Says what each of the stages that fit this method will cost."""
 
 
 def nothing_to_keep(digest: str) -> CapprovError:

@@ -1,4 +1,4 @@
-"""The stages that score any query set with no pass over the corpus."""
+"""The stages that score any benchmark or probe from stored vectors, with no pass over the corpus."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _query_vectors(gradients: Output, method: Method, device: str = "cpu") -> It
 def bin_arrays(
     shards: Iterable[Output], vectors: Output, gradients: Output, method: Method, bins: int
 ) -> dict[str, np.ndarray]:
-    """`QUERY_BIN_ARRAYS` over these shards, from one query set's outputs."""
+    """Scores one query set against these shards' bin sums. `QUERY_BIN_ARRAYS` describes the arrays."""
     from safetensors.torch import load_file
 
     from capprov.attribution.scoring import bin_scores
@@ -81,7 +81,7 @@ class QueryBinScores(_AgainstStoredVectors):
 
     @stands_for(left_out, benchmarks)
     def _taken_out(self) -> Recipe:
-        """A benchmark has a score for each document, so it needs no sums to leave some out."""
+        """Only a probe's recipe names the left-out documents' sums. A benchmark has a score for each document."""
         is_probe = query_set_name(self.sets, self.key) not in self.benchmarks
         return {"left_out": self.left_out.outputs} if is_probe and self.left_out.keys else {}
 
@@ -116,7 +116,7 @@ class QueryBinScores(_AgainstStoredVectors):
 class IndexScores(_AgainstStoredVectors):
     """The strongest documents for each question.
 
-    From the stored index (Mode A): one row for each query and each of its most supporting and most opposing documents.
+    One row for each query and each of its most supporting and most opposing documents, found in the stored index.
     For a probe, the table `probe_scores` also has every document's score.
     """
 

@@ -12,7 +12,7 @@ from capprov.models.loading import device
 from capprov.schemas.attribution import CURVATURE_MODULES, PRECONDITIONER
 from capprov.schemas.corpus import DOCUMENTS_FILE
 from capprov.stages.attribution.gradients import BenchmarkGradients, stored_gradients
-from capprov.stages.attribution.method import NOTHING_TO_FIT, Fit, Method, Sketch, nothing_to_keep
+from capprov.stages.attribution.method import Fit, Method, Sketch, nothing_to_keep
 from capprov.stages.corpus.rendering import Reading
 from capprov.stages.corpus.sampling import PARTS, WorkingSetManifest, content_digest, uniform_sample_digest
 from capprov.stages.corpus.texts import PreconditionerSample
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 class ValueCurvature(Stage):
     """How gradients vary across the corpus.
 
-    Second moments of the gradients of one part of the uniform corpus sample. One row for each module.
+    The second moments of the projected gradients, over one part of a uniform sample of the corpus. One row for each
+    layer.
     """
 
     name = "value_curvature"
@@ -100,6 +101,7 @@ class Preconditioner(Stage):
 
     @stands_for(curvature, manifest, keep)
     def _whole_sample(self) -> Recipe:
+        """The recipe names the whole sample, so that another split of it into parts changes nothing."""
         value = self.curvature.recipe(without=[ValueCurvature.part])
         return {"documents": self.keep or uniform_sample_digest(self.manifest), "value": value}
 
@@ -113,6 +115,7 @@ class Preconditioner(Stage):
         import torch
         from safetensors.torch import load_file, save_file
 
+        from capprov.attribution.passes import NOTHING_TO_FIT
         from capprov.attribution.scoring import add_second_moments, mix
 
         parts = self.curvature.outputs
