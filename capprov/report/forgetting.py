@@ -54,11 +54,14 @@ def ruling(inputs: ReportInputs, name: str) -> Ruling:
     if not (rows := inputs.rows("unlearning_verdicts", benchmark=name)):
         if not regions:
             return Ruling("not_run", "There is no region to test.", "")
-        if inputs.rows("benchmark_gate", benchmark=name, direct_answer=False):
+        gate = next(iter(inputs.rows("benchmark_gate", benchmark=name)), {})
+        if gate.get("direct_answer") is False:
             return Ruling("not_run", "It has no accuracy for unlearning to take away.", "")
-        unable = inputs.rows("benchmark_gate", benchmark=name, above_chance=False)
-        advice = ("", "") if inputs.study.unlearning or unable else _first_test(inputs, name, regions)
-        return Ruling("not_run", "The map alone shows association, not cause.", *advice)
+        untested = "The map alone shows association, not cause."
+        if gate and gate["accuracy"] is None:
+            return Ruling("not_run", untested, "See if the model can do it: give it `evaluation: {enabled: true}`.")
+        can_test = gate.get("above_chance") is not False and not inputs.study.unlearning
+        return Ruling("not_run", untested, *(_first_test(inputs, name, regions) if can_test else ("", "")))
     (row,) = rows
     reason, step = _REASONS[row["reason"]] if row["reason"] else ("", "")
     return Ruling(row["verdict"], f"{_effect(inputs, row)} {reason}".strip(), step.format(topic=topic))

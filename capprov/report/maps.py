@@ -46,9 +46,9 @@ def _map_figure(inputs: ReportInputs, name: str) -> Figure:
         f"marks a bin that is clear of the noise. {regions_text(inputs, bins)}"
     )
     marked = any(row["named"] for row in rows)
-    faded = trust["rest"] == "mostly_noise" and trust["verdict"] != "reliable"
+    faded = trust["rest"] == "mostly_noise"
     rest = f"{'Bins without a dot' if marked else 'Single bins'} are {VERDICTS[trust['rest']]}{', and faded' * faded}."
-    notes = [rest] * (trust["verdict"] != "reliable") + blind_spots(inputs, trust) * marked
+    notes = [rest] * (faded or trust["verdict"] != "reliable") + blind_spots(inputs, trust) * marked
     chart = bin_heatmap(inputs.taxonomy, rows, faded=faded)
     return Figure(f"map-{inputs.stem(name)}", f"Influence on {name}", caption.strip(), chart, [name], name, notes)
 

@@ -4,6 +4,7 @@ import csv
 import re
 import shlex
 from contextlib import chdir
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,9 @@ from typer.testing import CliRunner
 
 from capprov import open_study
 from capprov.messages.advice import on_this_study
+from capprov.operations.previews import study_report_inputs
 from capprov.operations.summary import study_place
+from capprov.report.verdicts import verdict_of, verdicts_text
 from capprov.stages.example import STUDY_FILE
 from capprov_assets.cli import app
 
@@ -70,6 +73,10 @@ def test_each_printed_mixture_gives_more_weight_to_what_the_verdict_names(printe
 
 
 def test_the_advised_unlearning_is_a_valid_study_that_costs_what_was_said(study, printed, folder):
+    assert "unlearning:" not in printed and "give it `evaluation: {enabled: true}`" in printed
+    inputs = study_report_inputs(study)
+    able = replace(inputs, read=lambda table: [] if table == "benchmark_gate" else inputs.read(table))
+    printed = on_this_study(verdicts_text(able, [verdict_of(able, "alpha")]), *study_place(study))
     before = study.file.read_text()
     try:
         study.file.write_text(before + re.findall(r"^ +(unlearning: .*)", printed, re.MULTILINE)[0])
