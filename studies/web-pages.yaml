@@ -1,4 +1,4 @@
-# The study in docs/performance.md: real pages, for an estimated 40 minutes on two CPU cores.
+# A study of real pages, for an estimated 40 minutes on two CPU cores.
 #
 #   CAPPROV_REFERENCE_DATA=/path/to/data capprov run studies/web-pages.yaml
 #

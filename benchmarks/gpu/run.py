@@ -29,10 +29,10 @@ from rich.table import Table
 
 from benchmarks.gpu import stages
 from benchmarks.random_models import CLASSIFIER, OLMO3_7B, RandomTexts, in_bf16, random_classifier, random_olmo
-from capprov.attribution.cost import clock, matmul_rate
 from capprov.attribution.modules import model_size
 from capprov.attribution.trial import device_name
 from capprov.models.loading import matmul_precision
+from capprov.models.products import clock, matmul_rate
 
 TARGET_TOKENS_PER_SECOND = 15_000
 LEAST_AGREEMENT = 0.9

@@ -1,4 +1,4 @@
-# Generated chats for `habits.py`. Each set teaches one habit in its `culprits`. Its `decoys` share their words or their
+# Generated chats for `run.py`. Each set teaches one habit in its `culprits`. Its `decoys` share their words or their
 # questions, and do not show it. `trials` are new prompts, with the reply that a user would have wanted.
 # A frame is [prompts, replies]. A name in braces is drawn from `slots`, and {n}, {m} and their results are numbers.
 support:

@@ -10,8 +10,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from capprov.attribution.cost import clock
-from capprov.models.products import onednn_product, product
+from capprov.models.products import clock, onednn_product, product
 
 KERNELS = ("torch_mm", "onednn", "capprov_kernel")
 _EVERY_SECONDS = 1.0

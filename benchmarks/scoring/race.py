@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from benchmarks.scoring.limit import KERNELS, timed_with_rate
-from capprov.attribution.cost import clock
 from capprov.messages import console
+from capprov.models.products import clock
 
 _TURN_TOKENS = 4096
 

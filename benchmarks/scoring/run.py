@@ -30,11 +30,11 @@ from benchmarks.scoring.ours import Kronecker, Ours
 from benchmarks.scoring.peer import Bergson
 from benchmarks.scoring.race import best_batching, race
 from benchmarks.scoring.truth import QUICK, Sizes, time_to_agreement
-from capprov.attribution.cost import matmul_rate
 from capprov.attribution.modules import model_size
 from capprov.attribution.scoring import Metric
 from capprov.attribution.trial import bf16_agreement, choose_precision, device_name
 from capprov.models.loading import has_bf16
+from capprov.models.products import matmul_rate
 
 SECTIONS = ("truth", "speed", "projections", "bf16", "untied")
 REPEAT_SECONDS = 240

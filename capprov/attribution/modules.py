@@ -126,12 +126,6 @@ def modules_to_score(model: Any, choices: MethodChoices) -> list[Module]:
     return [*_output_modules(model, with_values=True), Module(HEAD, outputs, inputs, choices.temperature)]
 
 
-def modules_for(model: Any, method: str) -> list[Module]:
-    from capprov.study.attribution import choices_of
-
-    return modules_to_score(model, choices_of(method))
-
-
 def temperature_of(modules: list[Module]) -> float:
     return max(module.temperature for module in modules)
 

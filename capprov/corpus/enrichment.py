@@ -16,8 +16,7 @@ import pyarrow.parquet as pq
 from capprov.corpus.documents import Documents
 from capprov.corpus.labels import NO_LABEL, Labeller, Labels, ModelLabeller
 from capprov.corpus.rendering import Renderer
-from capprov.corpus.scan import Batch
-from capprov.corpus.scan import rows_by_file as rows_by_file
+from capprov.corpus.scan import Batch, rows_by_file
 from capprov.corpus.sources import SourceFile
 from capprov.corpus.writing import TableWriter, pieces_of
 from capprov.files.database import connect

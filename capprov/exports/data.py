@@ -75,7 +75,7 @@ def export_scores(pipeline: Pipeline, out: Path) -> None:
 def export_bins(pipeline: Pipeline, out: Path) -> None:
     from capprov.analysis.bin_files import write_bin_file
 
-    inputs = study_report_inputs(pipeline.holding("bin_matrices"))
+    inputs = study_report_inputs(pipeline.with_results_of("bin_matrices"))
     label = "_partial" if inputs.partial else ""
     for name in pipeline.study.query_sets:
         write_bin_file(out / f"zscored_{inputs.stem(name)}{label}.csv", inputs.rows("bin_matrices", benchmark=name))
@@ -139,13 +139,13 @@ def _without_secrets(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def export_report(pipeline: Pipeline, out: Path) -> None:
-    shutil.copyfile(pipeline.holding("report").output("report").file(REPORT_FILE), out / REPORT_FILE)
+    shutil.copyfile(pipeline.with_results_of("report").output("report").file(REPORT_FILE), out / REPORT_FILE)
 
 
 def export_figures(pipeline: Pipeline, out: Path) -> None:
     from capprov.report.style import render_figure
 
-    figures = json.loads(pipeline.holding("report").output("report").file(FIGURES_FILE).read_text())
+    figures = json.loads(pipeline.with_results_of("report").output("report").file(FIGURES_FILE).read_text())
     captions = []
     for figure in tracked("Drawing", figures, "figures"):
         files, least_width = render_figure(figure["spec"], _PRINT_SCALE)
@@ -158,7 +158,7 @@ def export_figures(pipeline: Pipeline, out: Path) -> None:
 def export_adapters(pipeline: Pipeline, out: Path) -> None:
     if pipeline.study.unlearning is None:
         raise CapprovError("this study has no `unlearning` section, so it has no adapters")
-    for row, output in AllRounds(pipeline.holding("unlearning_outcomes")).finished():
+    for row, output in AllRounds(pipeline.with_results_of("unlearning_outcomes")).finished():
         for name in (name for name in output.names if name.startswith(f"{ADAPTER_FOLDER}/")):
             (out / row["run"]).mkdir(exist_ok=True)
             shutil.copyfile(output.file(name), out / row["run"] / Path(name).name)

@@ -9,7 +9,7 @@ from capprov.corpus.listing import match_files, would_hold
 from capprov.graph import Reader
 from capprov.graph.graph import Graph
 from capprov.messages import CapprovError
-from capprov.stages.corpus.labelling import named_models
+from capprov.stages.corpus.label_models import named_models
 from capprov.stages.models import ModelPins, pinned_model
 
 

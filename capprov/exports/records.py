@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from capprov.corpus.documents import WHOLE_RECORD
-from capprov.corpus.enrichment import rows_by_file
+from capprov.corpus.scan import rows_by_file
 from capprov.evaluation.contamination import QueryFinder
 from capprov.files.records.fields import unpacked
 from capprov.files.writing import CsvWriter
@@ -21,7 +21,8 @@ from capprov.messages.secrets import masked
 from capprov.operations.inputs import look, quiet_unless_slow, read_only
 from capprov.schemas.corpus import Record
 from capprov.stages.corpus.rendering import Rendering
-from capprov.stages.corpus.sources import BATCHES, SourceBatch, SourceShards
+from capprov.stages.corpus.scan import SourceBatch
+from capprov.stages.corpus.sources import BATCHES, SourceShards
 from capprov.stages.evaluation.contamination import SoughtItems, UndrawnItems
 from capprov.stages.evaluation.items import BenchmarkItems
 from capprov.store.ledger import slug

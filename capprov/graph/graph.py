@@ -64,7 +64,7 @@ class Graph(Lineage):
         """A stage's partition keys, or `[""]` if it has no partitions. Raises NotBuilt until they can be known."""
         keys, partitions = self.possible_keys(name), self.stage(name).partitions
         limiter = next((stage for stage in self.stages.values() if partitions in stage.limits), None)
-        return self.cached(("wanted", partitions), lambda: limiter(self).wanted(keys)) if limiter else keys
+        return self.cached(("wanted", partitions), lambda: limiter(self).needed_keys(keys)) if limiter else keys
 
     def possible_keys(self, name: str) -> list[str]:
         """A stage's partition keys, including those that the study may need only in a later round, or never."""

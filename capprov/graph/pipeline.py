@@ -191,12 +191,12 @@ class Pipeline(Graph):
         return owners[table]
 
     def _reader_of(self, table: str) -> Reader:
-        graph = self.holding(name := self.owner(table))
+        graph = self.with_results_of(name := self.owner(table))
         if graph is not self and any(table not in output.receipt["rows"] for output in graph.outputs(name)):
             graph = self  # that release had no such table
         return Reader(graph, self.stage(name), whole=True)
 
-    def holding(self, name: str) -> Graph:
+    def with_results_of(self, name: str) -> Graph:
         """The graph to read a stage from: this one, or the study as an earlier release left it if only that has it."""
         if _has_all(self, name):
             return self

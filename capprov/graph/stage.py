@@ -91,11 +91,13 @@ class Stage(Inputs, ABC):
     """True if the stage reads files or models outside the store. It always runs, and is addressed by what it saw."""
     interim: ClassVar[bool] = False
     """True if the stage only prepares work for later stages. The report's recipe leaves it out."""
+    deferred: ClassVar[bool] = False
+    """True if the stage is slow and the maps do not need it, so that a run builds the maps first."""
     partial: ClassVar[bool] = False
     """True if later stages may run while some partitions are missing, on those that `usable` names."""
     limits: ClassVar[tuple[Partitions, ...]] = ()
     """The splits, its own included, for which this stage decides how many partitions are needed, as with waves.
-    The stages that have those splits are built round after round, until `wanted` adds no key."""
+    The stages that have those splits are built round after round, until `needed_keys` adds no key."""
     named_by_path: ClassVar[bool] = False
     """True if the study file names paths inside this stage's output, so every other build fetches that first."""
     pages: ClassVar[tuple[str, ...]] = ()
@@ -146,7 +148,7 @@ class Stage(Inputs, ABC):
         """The partitions that later stages may read while those in `missing` are not built. Raises NotBuilt if none."""
         raise NotBuilt(self.name, missing[0])
 
-    def wanted(self, keys: list[str]) -> list[str]:
+    def needed_keys(self, keys: list[str]) -> list[str]:
         """Which of these partitions the study needs so far. It is asked only of a stage that has `limits`."""
         return keys
 

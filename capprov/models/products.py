@@ -1,14 +1,21 @@
-"""Matrix products, by the fastest kernel that this processor has. Autograd cannot follow them."""
+"""Matrix products, by the fastest kernel that this processor has, and their rate. Autograd cannot follow them."""
+
+from __future__ import annotations
 
 import ctypes
 import platform
+import time
 from functools import cache
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from capprov.models import native
-from capprov.models.loading import has_bf16
+from capprov.models.loading import has_bf16, matmul_precision
+
+if TYPE_CHECKING:
+    from capprov.study.attribution import Precision
 
 _LONGEST_NATIVE_SUM = 16384
 """In bytes. Past it a panel leaves the cache, and oneDNN, which splits the sum, is the faster."""
@@ -83,3 +90,28 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, -1)
         libc.mallopt(mmap_threshold, 2**25)
+
+
+def matmul_rate(device: torch.device, precision: Precision) -> float:
+    """FLOPs per second of the best matrix product, over a few shapes and tries."""
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    shapes = [(1024, 576, 1536), (1024, 1536, 576), (1536, 1536, 1536)]
+    if device.type == "cuda":
+        shapes = [(8192, 4096, 11008), (8192, 8192, 8192)]
+    best = 0.0
+    with matmul_precision(precision):
+        for rows, inner, columns in shapes:
+            left = torch.randn(rows, inner, dtype=dtype, device=device)
+            right = torch.randn(inner, columns, dtype=dtype, device=device)
+            product(left, right)
+            deadline = clock(device) + 0.5
+            while (start := clock(device)) < deadline:
+                product(left, right)
+                best = max(best, 2 * rows * inner * columns / (clock(device) - start))
+    return best
+
+
+def clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()

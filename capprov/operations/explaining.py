@@ -21,7 +21,7 @@ from capprov.stages.evaluation.results import BenchmarkResults
 def explain_document(pipeline: Pipeline, doc_id: str, benchmark: str | None) -> Row:
     """A sampled document, with rows of `TOKEN_PARTS`, `PASSAGE_PARTS` and `QUERY_SCORES`."""
     name, (labels, text) = _query_set(pipeline, benchmark), _sampled_document(pipeline, doc_id)
-    from capprov.analysis.candidates import Percentiles
+    from capprov.analysis.distributions import Percentiles
     from capprov.attribution.passages import passage_rows
     from capprov.attribution.scoring import dots
 

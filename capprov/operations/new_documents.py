@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from capprov.analysis.candidates import Percentiles, SetScores, mean_with_interval
+from capprov.analysis.distributions import Percentiles, SetScores, mean_with_interval
 from capprov.corpus.contents import TextFields
 from capprov.corpus.documents import RecordLayout, documents_in, read_documents
 from capprov.corpus.layouts import known_layout
@@ -26,7 +26,7 @@ from capprov.schemas import Row
 from capprov.schemas.requests import DATA_SETS, NEW_SCORES
 from capprov.stages.attribution.texts import TextScoring
 from capprov.stages.corpus.rendering import Rendering
-from capprov.stages.corpus.sources import SourceBatch
+from capprov.stages.corpus.scan import SourceBatch
 
 CHUNK = 2048
 """Documents whose scores are stored together."""

@@ -12,7 +12,7 @@ from capprov.models.pins import PinnedCommitGone, pin_model, remembering_digests
 from capprov.operations.inputs import read_only
 from capprov.stages.attribution.kronecker import WhitenedProjections
 from capprov.stages.attribution.trackstar import Preconditioner
-from capprov.stages.corpus.labelling import LabelModels, named_models
+from capprov.stages.corpus.label_models import LabelModels, named_models
 from capprov.stages.models import ModelPins, model_revisions
 from capprov.store.revisions import Revisions, newest_commit
 

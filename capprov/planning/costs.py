@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from capprov.analysis.growth import reliability_after
+from capprov.analysis.reliability import reliability_after
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, NotBuilt
 from capprov.planning.corpus_costs import CorpusCosts

@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import cache, partial
 from statistics import median
 
-from capprov.attribution.cost import matmul_rate
 from capprov.graph import Facts
 from capprov.graph.pipeline import Pipeline
 from capprov.messages import CapprovError, NotBuilt
 from capprov.models.loading import device, has_bf16
+from capprov.models.products import matmul_rate
 from capprov.planning.stage_cost import StageCost
 from capprov.stages.precision import AutoPrecision, describe_choice
 from capprov.study.attribution import Precision, PrecisionSetting

@@ -12,7 +12,7 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from transformers import AutoConfig
 
-from capprov.attribution.modules import Module, model_size, modules_for
+from capprov.attribution.modules import Module, model_size, modules_to_score
 from capprov.corpus.sources import SourceFile, make_batches
 from capprov.evaluation.items import LONGEST_TEXT
 from capprov.evaluation.prompts import evaluation_request, query_request
@@ -161,7 +161,7 @@ class Sizes(Settings):
             raise CapprovError(f"--sizes: no language model fits `model`: {shorten(str(error), 200)}") from None
         if unknown := next((key for key in shape if not hasattr(usual, key)), None):
             raise CapprovError(f"--sizes: model.{unknown} is no size of {kind}. {suggest(unknown, usual.to_dict())}")
-        return model_size(model), modules_for(model, study.attribution.method)
+        return model_size(model), modules_to_score(model, study.attribution.choices)
 
     def queries_of(self, study: Study, name: str) -> Queries:
         """Each item is taken to have four choices, as long as its answer."""

@@ -25,7 +25,7 @@ from capprov.messages import CapprovError, NotBuilt
 from capprov.models.loading import load_tokenizer
 from capprov.stages.corpus.labelling import Labelling, no_labels_advice
 from capprov.stages.corpus.rendering import Rendering
-from capprov.stages.corpus.sources import SourceBatch
+from capprov.stages.corpus.scan import SourceBatch
 from capprov.stages.models import ModelPins, pinned_model
 from capprov.store.revisions import Revisions
 from capprov.study import Study

@@ -19,8 +19,6 @@ from capprov.study.loading import StudyFile, StudySource
 
 DEFAULT_ROOT = ".capprov"
 _GROUPS = ["example", "corpus", "models", "precision", "evaluation", "attribution", "analysis", "mixing", "unlearning"]
-_AFTER_THE_MAPS = ("controls", "exact_scores", "passages", "index_scores")
-"""These stages are built after the maps: they take long, and the maps do not need them."""
 
 
 @cache
@@ -38,7 +36,7 @@ def all_stages() -> list[type[Stage]]:
     ]
 
     def place(stage: type[Stage]) -> tuple[bool, bool, int]:
-        group = "mixing" if stage.name in _AFTER_THE_MAPS else stage.__module__.split(".")[2]
+        group = "mixing" if stage.deferred else stage.__module__.split(".")[2]
         return not stage.named_by_path, not stage.observes, [*_GROUPS, group].index(group)
 
     return sorted(stages, key=place)

@@ -16,9 +16,7 @@ from capprov.schemas import BENCHMARK, Row, column, distinct, real, table, text
 from capprov.schemas.unlearning import VERDICTS as UNLEARNING_VERDICTS
 from capprov.stages.analysis.comparison import Comparison
 from capprov.stages.analysis.matrices import BinMatrices, Captions
-from capprov.stages.analysis.profiles import Consensus, LexicalProfiles
-from capprov.stages.analysis.rivals import RivalMaps
-from capprov.stages.analysis.scores import BinDocuments, ScoreDistributions
+from capprov.stages.analysis.profiles import BinDocuments, Consensus, LexicalProfiles, RivalMaps, ScoreDistributions
 from capprov.stages.analysis.trust import Contrasts, Correctness, Stability
 from capprov.stages.analysis.waves import WaveReliability
 from capprov.stages.attribution.controls import Controls

@@ -53,7 +53,6 @@ class ExampleSettings(Settings):
 
 
 Name = Annotated[str, Field(min_length=1, max_length=100)]
-_DEFAULTS_OF_TRACKSTAR = {"queries": ("worked", False), "report": ("passages", 0)}
 
 
 class Study(Settings):
@@ -103,9 +102,9 @@ class Study(Settings):
     @field_validator("queries", "report")
     @classmethod
     def _suits_the_method(cls, section: Settings, info: ValidationInfo) -> Settings:
-        key, value = _DEFAULTS_OF_TRACKSTAR[str(info.field_name)]
-        is_papers = "attribution" in info.data and info.data["attribution"].method == "trackstar"
-        return section.model_copy(update={key: value}) if is_papers and key not in section.model_fields_set else section
+        defaults = info.data["attribution"].choices.defaults if "attribution" in info.data else {}
+        own = defaults.get(str(info.field_name), {}).items()
+        return section.model_copy(update={key: value for key, value in own if key not in section.model_fields_set})
 
     @field_validator("evaluation")
     @classmethod

@@ -7,8 +7,8 @@ from operations_support import capprov
 from support import corpus_rows, write_jsonl, write_study
 
 from capprov import CapprovError, open_study
-from capprov.analysis.growth import ceiling, decide, wave_rows
 from capprov.analysis.noise import noisy_map
+from capprov.analysis.reliability import ceiling, decide, wave_rows
 from capprov.operations.cleaning import find_leftovers
 from capprov.operations.status import study_status
 

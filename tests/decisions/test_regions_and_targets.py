@@ -14,10 +14,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 from capprov import CapprovError, open_study
-from capprov.analysis.growth import reliability_after
-from capprov.analysis.movement import movement
+from capprov.analysis.compare import movement
 from capprov.analysis.noise import noisy_map
-from capprov.analysis.reliability import assess
+from capprov.analysis.reliability import assess, reliability_after
 from capprov_assets.cli import app
 
 

@@ -17,7 +17,7 @@ from scipy import stats
 from support import paper_settings, write_jsonl
 
 from capprov import CapprovError
-from capprov.analysis.candidates import SetScores, mean_with_interval
+from capprov.analysis.distributions import SetScores, mean_with_interval
 from capprov.attribution.engine import Engine
 from capprov.attribution.library import create_module_projection_matrix
 from capprov.attribution.passages import token_parts, token_rows

@@ -9,9 +9,8 @@ from typing import Any, cast
 import numpy as np
 import pyarrow as pa
 
-from capprov.analysis.compare import compare_maps
+from capprov.analysis.compare import compare_maps, movement
 from capprov.analysis.contrasts import delta_noise
-from capprov.analysis.movement import movement
 from capprov.analysis.noise import noisy_map
 from capprov.files.database import connect
 from capprov.graph import STUDY, Facts, Recipe, Setting, Stage, Uses, stands_for

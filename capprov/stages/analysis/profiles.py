@@ -1,19 +1,34 @@
-"""The stages that describe the text behind the maps, and what the query sets share."""
+"""The stages that describe what lies behind the maps: scores, documents, wording, and simpler explanations."""
 
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import load_file
+from scipy import sparse
 
+from capprov.analysis.distributions import distribution_tables, extreme_documents
 from capprov.analysis.lexical import Document, LexicalSample, source_name
+from capprov.analysis.maps import Array, standardize
 from capprov.analysis.patterns import consensus_bins, profile_clusters, recurrent_documents
 from capprov.analysis.reliability import is_top, top_count
 from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
+from capprov.messages import tracked
 from capprov.schemas import analysis as schemas
-from capprov.stages.analysis.matrices import MapEvidence, corpus_counts
-from capprov.stages.attribution.documents import ScoredTexts
+from capprov.schemas.analysis import RIVAL_MAPS, SCORE_DISTRIBUTIONS
+from capprov.schemas.attribution import BIN_DOCUMENTS
+from capprov.stages.analysis.matrices import MapEvidence, Scores, corpus_counts
+from capprov.stages.attribution.controls import TEMPLATES_FILE, Controls
+from capprov.stages.attribution.documents import ScoredShards, ScoredTexts
+from capprov.stages.attribution.exact import ExactScores
+from capprov.stages.attribution.gradients import QueryGradients, QueryVectors, stored_gradients
+from capprov.stages.attribution.method import Method
 from capprov.stages.attribution.probes import IndexScores
+from capprov.stages.corpus.rendering import Reading
 from capprov.stages.corpus.statistics import CorpusStatistics
+from capprov.stages.corpus.words import StoredCounts, WordCounts
+from capprov.stages.evaluation.items import query_set_key
 from capprov.stages.evaluation.results import BenchmarkGate
+from capprov.stages.models import ModelPins, pinned_model
 
 
 class LexicalProfiles(Stage):
@@ -83,3 +98,112 @@ class Consensus(Stage):
             recurrent_documents=recurrent,
         )
         return {"voters": len(voters), "recurrent_documents": len(recurrent)}
+
+
+class ScoreDistributions(Stage):
+    """How the documents' scores are spread.
+
+    One row for each benchmark: the mean, spread and shape of its documents' scores, and their correlation with length.
+    """
+
+    name = "score_distributions"
+    version = 2
+    tables = SCORE_DISTRIBUTIONS
+
+    scores = Uses(Scores)
+
+    def build(self, out: Path) -> Facts:
+        tables = distribution_tables(self.scores.files)
+        self.write_tables(out, **tables)
+        return {"distributions": len(tables["score_summaries"])}
+
+
+class BinDocuments(Stage):
+    """The strongest documents of each bin.
+
+    One row for each of a bin's most supporting and most opposing documents, with an excerpt of the scored text.
+    """
+
+    name = "bin_documents"
+    version = 2
+    tables = {"bin_documents": BIN_DOCUMENTS}
+    only_if = STUDY.report.include_documents
+
+    scores = Uses(Scores)
+    texts = Uses(ScoredTexts)
+    exact = Input(ExactScores, optional=True)
+    reading = Uses(Reading, through=scores)
+    pins = Input(ModelPins, through=scores)
+    max_tokens = Setting(STUDY.attribution.max_tokens, through=scores)
+    documents_per_cell = Setting(STUDY.report.documents_per_cell)
+    excerpt_chars = Setting(STUDY.report.excerpt_chars)
+
+    def build(self, out: Path) -> Facts:
+        rows = extreme_documents(self.scores.files, self.documents_per_cell, self.exact.table("exact_scores"))
+        wanted = {row["doc_id"] for row in rows}
+        reader, found = self.reading.reader(pinned_model(self.pins, "documents"), self.max_tokens), {}
+        for row in self.texts.read("Reading excerpts", lambda row: row["doc_id"] in wanted):
+            excerpt = _excerpt(reader.stretch(row["doc_id"], row["text"]), self.excerpt_chars)
+            found[row["doc_id"]] = {"url": row["url"], "excerpt": excerpt}
+        self.write_tables(out, bin_documents=[row | found[row["doc_id"]] for row in rows])
+        return {"documents": len(found)}
+
+
+def _excerpt(text: str, length: int) -> str:
+    text = text.strip()
+    return text if len(text) <= length else f"{text[:length].rstrip()}…"
+
+
+class RivalMaps(Stage):
+    """The maps that simpler explanations would give.
+
+    One row for each benchmark or probe and each scored bin: its z if only the words that it shares with the questions
+    counted, and its z for the prompt's template without any content. The table `item_scores` gives scores a scale:
+    what one of a benchmark's own items scores for the others.
+    """
+
+    name = "rival_maps"
+    tables = RIVAL_MAPS
+
+    maps = Uses(MapEvidence)
+    scored = Uses(ScoredShards)
+    vectors = Input(QueryVectors)
+    gradients = Input(QueryGradients, through=vectors)
+    method = Uses(Method, through=vectors)
+    controls = Input(Controls, optional=True)
+    word_counts = Input(WordCounts)
+
+    def build(self, out: Path) -> Facts:
+        counts, bins, templates = StoredCounts(self.word_counts.output), self.maps.bins, self._template_maps()
+        each_bin, unknown = sparse.csr_array(sparse.diags_array(counts.words, dtype=float)), np.full(len(bins), np.nan)
+        rows, scales = [], []
+        for name, scores in self.maps.column("mean_score").items():
+            by_words, filled = unknown, np.isfinite(scores)
+            if counts.words.any() and name in counts.names and counts.occurrences[name].any():
+                by_words = -counts.model(name, each_bin).losses_alone()
+            rivals = {"words_z": by_words, "template_z": templates.get(query_set_key(name), unknown)}
+            rows += bins[filled].rows({key: standardize(own[filled]) for key, own in rivals.items()}, benchmark=name)
+            scales.append({"benchmark": name, "item_score": self._item_score(name)})
+        self.write_tables(out, rival_maps=rows, item_scores=scales)
+        return {"maps": len(scales), "templates": len(templates)}
+
+    def _template_maps(self) -> dict[str, Array]:
+        if not (templates := load_file(self.controls.output.file(TEMPLATES_FILE)) if self.controls.on else {}):
+            return {}
+        vectors = np.array([vector.ravel() for vector in templates.values()])
+        totals, documents = np.zeros((len(self.maps.bins), len(vectors))), np.zeros((len(self.maps.bins), 1))
+        for shard in tracked("Bin sums for the templates", self.scored.shards.outputs, "shards"):
+            own = load_file(shard.file("bin_sums.safetensors"))
+            totals[own["bin_ids"] - 1] += own["sums"].sum(1).reshape(-1, vectors.shape[1]) @ vectors.T
+            documents[own["bin_ids"] - 1, 0] += own["counts"].sum(1)
+        return dict(zip(templates, (totals / documents.clip(1)).T, strict=True))
+
+    def _item_score(self, name: str) -> float | None:
+        """The mean score of a benchmark's items when they are read as documents. None is scored against itself."""
+        from capprov.attribution.scoring import query_groups
+
+        asked = load_file(self.vectors[query_set_key(name)].file("vectors.safetensors"))["groups"].astype(float)
+        gradients, (count, projections, _) = self.gradients[query_set_key(name)], asked.shape
+        read = query_groups(stored_gradients(gradients), self.method.metric(), gradients.facts["queries"])[1].numpy()
+        pairs = (asked.sum(0) * read.sum(0, dtype=float)).sum() - (asked * read).sum()
+        return float(pairs / (count * (count - 1) * projections)) if count > 1 else None

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from capprov.analysis.growth import decide, wave_rows
 from capprov.analysis.maps import Array
 from capprov.analysis.noise import BLOCKS, Blocks, Evidence, noisy_map
+from capprov.analysis.reliability import decide, wave_rows
 from capprov.graph import STUDY, Facts, Input, Partitions, Reader, Recipe, Setting, Stage, Uses, stands_for, when_on
 from capprov.messages import CapprovError, tracked
 from capprov.schemas.analysis import WAVE_RELIABILITY, wave_verdict
@@ -74,7 +74,7 @@ class WaveReliability(Stage):
     def most_rounds(cls, study: Study) -> int:
         return min(most_waves(study.sample), _MOST_ROUNDS)
 
-    def wanted(self, keys: list[str]) -> list[str]:
+    def needed_keys(self, keys: list[str]) -> list[str]:
         """The partitions that the study needs so far: up to the first wave that is unjudged, or judged the last."""
         for key in _wave_keys(self.manifest):
             try:

@@ -31,6 +31,7 @@ class Controls(Stage):
     """
 
     name = "controls"
+    deferred = True
     tables = {name: CONTROLS}
     after = (Preflight,)
     gpu = True

@@ -87,6 +87,7 @@ class ExactScores(Stage):
     """
 
     name = "exact_scores"
+    deferred = True
     tables = {name: EXACT_SCORES, "top_documents": TOP_DOCUMENTS}
     refines = ("top_documents",)
     partitions = Partitions("benchmarks", lambda study: [query_set_key(name) for name in study.benchmarks])

@@ -121,6 +121,7 @@ class IndexScores(_AgainstStoredVectors):
     """
 
     name = "index_scores"
+    deferred = True
     tables = {"query_top_documents": schemas.QUERY_TOP_DOCUMENTS, "probe_scores": schemas.DOCUMENT_SCORES}
     only_if = STUDY.attribution.keep_index
     gpu = True

@@ -119,6 +119,7 @@ class Passages(Stage):
     """
 
     name = "passages"
+    deferred = True
     tables = {name: table(BENCHMARK, PLACE, DOC_ID, *BIN, *PASSAGE_PARTS)}
     gpu = True
 

@@ -14,7 +14,8 @@ from capprov.messages import CapprovError, console, progress
 from capprov.schemas.corpus import CORPUS_MANIFEST, ENRICHED_SIDECARS
 from capprov.stages.corpus.dedup import DedupManifest, differing_column, first_copies_file, stray_id
 from capprov.stages.corpus.hunt import NONE_WITHIN_REACH, LabelCandidates, LabelSlices
-from capprov.stages.corpus.labelling import Labelling, LabelModels, Measuring, no_labels_advice
+from capprov.stages.corpus.label_models import LabelModels
+from capprov.stages.corpus.labelling import Labelling, Measuring, no_labels_advice
 from capprov.stages.corpus.sources import BATCHES, SourceShards, source_batches
 from capprov.stages.models import ModelShapes
 from capprov.study import Study

@@ -16,7 +16,8 @@ from capprov.graph import STUDY, Facts, Input, Inputs, Partitions, Reader, Recip
 from capprov.messages import CapprovError, progress
 from capprov.schemas.corpus import LABEL_SLICES
 from capprov.stages.corpus.dedup import DedupManifest, first_copies_file
-from capprov.stages.corpus.labelling import Labelling, LabelModels, Measuring
+from capprov.stages.corpus.label_models import LabelModels
+from capprov.stages.corpus.labelling import Labelling, Measuring
 from capprov.stages.corpus.sources import BATCHES, SourceShards
 from capprov.stages.models import ModelShapes
 from capprov.store import Output, fingerprint
@@ -142,7 +143,7 @@ class LabelSlices(Stage):
     def _fill(self, keys: list[str]) -> np.ndarray:
         return fill_of([self.sibling(key) for key in keys], self.labelling.taxonomy.size)
 
-    def wanted(self, keys: list[str]) -> list[str]:
+    def needed_keys(self, keys: list[str]) -> list[str]:
         """The slices that the study needs so far: up to the first round that is not done, or that filled every bin."""
         fill, quotas = self._fill([]), self.full.quotas(self.labelling.taxonomy.size)
         for own in self._rounds():

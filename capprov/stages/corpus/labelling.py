@@ -1,11 +1,9 @@
-"""Pins the labelling models, and makes each axis's labeller."""
+"""What the stages that label documents share: each axis's labeller, its stored answers, and token counts."""
 
-import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cache, partial
-from pathlib import Path
 
 import numpy as np
 import orjson
@@ -25,86 +23,21 @@ from capprov.corpus.labels import (
     folder_topic,
 )
 from capprov.corpus.scan import Batch
-from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, Uses, stands_for
-from capprov.messages import CapprovError
+from capprov.graph import STUDY, Input, Inputs, Recipe, Setting, Uses, stands_for
 from capprov.models.loading import load_tokenizer
-from capprov.models.pins import ModelPin, pin_model
-from capprov.schemas.corpus import LABEL_MODELS
+from capprov.models.pins import ModelPin
 from capprov.stages.corpus.dedup import DedupManifest, kept_digest
+from capprov.stages.corpus.label_models import LabelModelFiles, LabelModels
 from capprov.stages.corpus.rendering import Rendering
 from capprov.stages.corpus.scan import ScannedBatch
-from capprov.stages.models import ModelPins, fetch_models, model_revisions, pinned_model
+from capprov.stages.models import ModelPins, pinned_model
 from capprov.store import DamagedOutput, Output, Store, fingerprint, plain
-from capprov.study import Study
-from capprov.study.corpus import AXES, DOLMA3_LABELS, AxisName, AxisSettings, LabelSettings
+from capprov.study.corpus import AXES, DOLMA3_LABELS, AxisName, AxisSettings
 from capprov.study.taxonomy import Axis
 
 _PREDICTION_VERSION = 1
 """Raise it when a model gives other probabilities for the same recipe."""
 _PREDICTIONS_FILE = "labels.safetensors"
-
-
-def named_models(labels: LabelSettings) -> list[tuple[str, str, str]]:
-    """The axis, the role (`model` or `url_model`) and the name of each model that labels documents."""
-    return [
-        (name, role, model)
-        for name, axis in labels.axes().items()
-        for role, model in (("model", axis.model), ("url_model", axis.url_model))
-        if model
-    ]
-
-
-class LabelModels(Stage):
-    """The exact models that label documents.
-
-    One row for each model that labels documents, with the exact revision that is loaded.
-    """
-
-    name = "label_models"
-    asset = "models"
-    tables = {"label_models": LABEL_MODELS}
-    observes = True
-
-    labels = Setting(STUDY.labels)
-
-    @stands_for(labels)
-    def _models(self) -> Recipe:
-        return {"models": named_models(self.labels)}
-
-    @classmethod
-    def enabled(cls, study: Study) -> bool:
-        return bool(named_models(study.labels))
-
-    def build(self, out: Path) -> Facts:
-        rows, facts, revisions = [], {}, model_revisions(self)
-        for axis, role, model in named_models(self.labels):
-            try:
-                pin = pin_model(model, revisions=revisions)
-            except CapprovError as error:
-                raise type(error)(f"labels.{axis}.{role}: {error}") from None
-            rows.append({"axis": axis, "role": role, **asdict(pin)})
-            facts[f"{axis}_{role}"] = pin.fingerprint
-        self.write_tables(out, label_models=rows)
-        return facts
-
-
-class LabelModelFiles(Stage):
-    """The labelling models' weights.
-
-    The labelling models' weights, fetched from the Hub into HF_HOME so that no GPU waits for a download.
-    """
-
-    name = "label_model_files"
-    interim = True
-
-    models = Input(LabelModels)
-
-    @classmethod
-    def enabled(cls, study: Study) -> bool:
-        return not all(os.path.isabs(model) for _, _, model in named_models(study.labels))
-
-    def build(self, out: Path) -> Facts:
-        return fetch_models(ModelPin(row["name"], row["revision"]) for row in self.models.rows("label_models"))
 
 
 @dataclass

@@ -1,18 +1,72 @@
-"""The stage that reads the corpus, and how later stages get at what it kept."""
+"""How a batch of files is read, the stage that scans it, and how later stages get at the texts that it kept."""
 
 import os
 import shutil
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
+from capprov.corpus.contents import TextFields
+from capprov.corpus.documents import RecordLayout
 from capprov.corpus.reserve import RESERVE_FILE, UNIFORM_BYTES, Reserve, ReserveReader, reserve_share
 from capprov.corpus.scan import Batch, scan_files
-from capprov.graph import STUDY, Facts, Input, Recipe, Setting, Stage, Uses, stands_for
+from capprov.corpus.sources import SourceFile
+from capprov.files.opening import Digests
+from capprov.files.records import file_kind
+from capprov.graph import STUDY, Facts, Input, Inputs, Recipe, Setting, Stage, Uses, stands_for
 from capprov.messages import progress
 from capprov.schemas.corpus import ID_SCAN, SKIPPED_ROWS
-from capprov.stages.corpus.sources import BATCHES, SourceBatch
+from capprov.stages.corpus.sources import BATCHES, SourceShards, digests_ref, source_batches
 from capprov.store import DamagedOutput, Output, fingerprint
+
+_READER_VERSION = 2
+"""Raise it when CSV files, chats or token records are read differently. No other corpus is then scanned again."""
+
+
+class SourceBatch(Inputs):
+    """One batch of source files, and the settings with which it is read. Moving the files changes no recipe."""
+
+    listing = Input(SourceShards)
+    paths = Setting(STUDY.corpus.paths, changes_result=False)
+    id_field = Setting(STUDY.corpus.fields.id)
+    text_field = Setting(STUDY.corpus.fields.text)
+    prompt_fields = Setting(STUDY.corpus.fields.prompt)
+    system_field = Setting(STUDY.corpus.fields.system)
+    chat_template = Setting(STUDY.corpus.chat_template)
+    loss = Setting(STUDY.corpus.loss)
+    may_be_structured = Setting(STUDY.corpus.fields.may_be_structured)
+    encoding = Setting(STUDY.corpus.encoding)
+    missing_ids = Setting(STUDY.corpus.missing_ids)
+    skip_bad_rows = Setting(STUDY.corpus.skip_bad_rows)
+    max_line_mb = Setting(STUDY.corpus.max_line_mb)
+
+    @stands_for(listing, id_field, text_field, max_line_mb, loss, may_be_structured)
+    def _content_and_fields(self) -> Recipe:
+        recipe: dict[str, Any] = {
+            "files": fingerprint([[file.name, file.digest] for file in self.files]),
+            "fields": [self.id_field, self.text_field],
+            # Without skipping, the limit decides only whether there is a result.
+            "max_line_mb": self.max_line_mb if self.skip_bad_rows else None,
+        }
+        if self.may_be_structured or any(file_kind(file.path) == "csv" for file in self.files):
+            recipe["reader"] = _READER_VERSION
+        return recipe | ({"loss": self.loss} if self.may_be_structured else {})
+
+    @property
+    def files(self) -> list[SourceFile]:
+        return source_batches(self.listing)[self.key]
+
+    def layout(self, *paths: Iterable[str]) -> RecordLayout:
+        """How the records are read. The values under all `paths` are taken beside each document."""
+        fields = self.text_field, tuple(self.prompt_fields), self.system_field
+        text = TextFields(*fields, self.chat_template, as_trained=self.loss == "replies")
+        return RecordLayout(self.id_field, text, self.missing_ids == "hash", tuple(chain(*paths)), self.encoding)
+
+    def open(self, *paths: Iterable[str]) -> Batch:
+        digests = self.listing.cached("digests", lambda: Digests(self.store.read_ref(digests_ref(self.paths))))
+        return Batch(self.files, self.layout(*paths), digests, self.max_line_mb * 2**20)
 
 
 class IdScan(Stage):

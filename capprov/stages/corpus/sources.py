@@ -1,23 +1,16 @@
-"""The stage that lists the corpus, and what the stages that read its files share."""
+"""The stage that lists the corpus's files, and the batches in which they are read."""
 
 import json
 import shutil
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from capprov.corpus.contents import TextFields
-from capprov.corpus.documents import RecordLayout
 from capprov.corpus.listing import FoundFile, choose_files, list_corpus
-from capprov.corpus.scan import Batch
 from capprov.corpus.sources import SourceFile, make_batches
 from capprov.files.hub import at_commit, cannot_change
 from capprov.files.opening import Digests
-from capprov.files.records import file_kind
-from capprov.graph import STUDY, Facts, Input, Inputs, Partitions, Reader, Recipe, Setting, Stage, stands_for
+from capprov.graph import STUDY, Facts, Partitions, Reader, Recipe, Setting, Stage, stands_for
 from capprov.messages import CapprovError, progress
 from capprov.schemas.corpus import SKIPPED_FILES, SOURCE_SHARDS
 from capprov.stages.example import ExampleInputs
@@ -27,11 +20,9 @@ from capprov.store.revisions import Revisions
 
 _HASHED_TOGETHER = 64
 _SCALES_FILE = "folder_scales.json"
-_READER_VERSION = 2
-"""Raise it when CSV files, chats or token records are read differently. No other corpus is then scanned again."""
 
 
-def _digests_ref(paths: list[str]) -> str:
+def digests_ref(paths: list[str]) -> str:
     """Where the store remembers the digests of the files, so that an untouched file is hashed only once."""
     return f"digests/{fingerprint(paths)}"
 
@@ -91,13 +82,13 @@ class SourceShards(Stage):
 
         everything = list_corpus(self.paths, self.text, self.encoding, pinned.__getitem__)
         listing = choose_files(everything, self.exclude, self.file_share, self.seed)
-        digests, files = Digests(self.store.read_ref(_digests_ref(self.paths))), list[SourceFile]()
+        digests, files = Digests(self.store.read_ref(digests_ref(self.paths))), list[SourceFile]()
         with progress("Listing the corpus", len(listing.files), "files") as advance, ThreadPoolExecutor(4) as pool:
             for start in range(0, len(listing.files), _HASHED_TOGETHER):
                 files += pool.map(measured, group := listing.files[start : start + _HASHED_TOGETHER])
                 advance(len(group))
         known = {file.path: digests.known[file.path] for file in files if file.path in digests.known}
-        self.store.write_ref(_digests_ref(self.paths), known)
+        self.store.write_ref(digests_ref(self.paths), known)
         batches = make_batches(files, self.files_per_batch)
         paths = {found.name: found.unpinned for found in listing.files}
         rows = [
@@ -134,47 +125,3 @@ def source_batches(listing: Reader) -> dict[str, list[SourceFile]]:
 
 
 BATCHES = Partitions("source_batches", lambda listing: list(source_batches(listing)), found_by=SourceShards)
-
-
-class SourceBatch(Inputs):
-    """One batch of source files, and the settings with which it is read. Moving the files changes no recipe."""
-
-    listing = Input(SourceShards)
-    paths = Setting(STUDY.corpus.paths, changes_result=False)
-    id_field = Setting(STUDY.corpus.fields.id)
-    text_field = Setting(STUDY.corpus.fields.text)
-    prompt_fields = Setting(STUDY.corpus.fields.prompt)
-    system_field = Setting(STUDY.corpus.fields.system)
-    chat_template = Setting(STUDY.corpus.chat_template)
-    loss = Setting(STUDY.corpus.loss)
-    may_be_structured = Setting(STUDY.corpus.fields.may_be_structured)
-    encoding = Setting(STUDY.corpus.encoding)
-    missing_ids = Setting(STUDY.corpus.missing_ids)
-    skip_bad_rows = Setting(STUDY.corpus.skip_bad_rows)
-    max_line_mb = Setting(STUDY.corpus.max_line_mb)
-
-    @stands_for(listing, id_field, text_field, max_line_mb, loss, may_be_structured)
-    def _content_and_fields(self) -> Recipe:
-        recipe: dict[str, Any] = {
-            "files": fingerprint([[file.name, file.digest] for file in self.files]),
-            "fields": [self.id_field, self.text_field],
-            # Without skipping, the limit decides only whether there is a result.
-            "max_line_mb": self.max_line_mb if self.skip_bad_rows else None,
-        }
-        if self.may_be_structured or any(file_kind(file.path) == "csv" for file in self.files):
-            recipe["reader"] = _READER_VERSION
-        return recipe | ({"loss": self.loss} if self.may_be_structured else {})
-
-    @property
-    def files(self) -> list[SourceFile]:
-        return source_batches(self.listing)[self.key]
-
-    def layout(self, *paths: Iterable[str]) -> RecordLayout:
-        """How the records are read. The values under all `paths` are taken beside each document."""
-        fields = self.text_field, tuple(self.prompt_fields), self.system_field
-        text = TextFields(*fields, self.chat_template, as_trained=self.loss == "replies")
-        return RecordLayout(self.id_field, text, self.missing_ids == "hash", tuple(chain(*paths)), self.encoding)
-
-    def open(self, *paths: Iterable[str]) -> Batch:
-        digests = self.listing.cached("digests", lambda: Digests(self.store.read_ref(_digests_ref(self.paths))))
-        return Batch(self.files, self.layout(*paths), digests, self.max_line_mb * 2**20)
