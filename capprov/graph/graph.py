@@ -39,7 +39,7 @@ class Graph(Lineage):
         file: Path | None = None,
         refusal: CapprovError | None = None,
     ) -> None:
-        """`refusal` is an error that leaves the study's results readable, and is raised before any GPU work."""
+        """`refusal` is an error from opening the study. It is held until GPU work, so old results can still be read."""
         super().__init__(study, stages)
         self.store, self.file, self.refusal = store, file, refusal
         self.runs_checks = True

@@ -92,7 +92,7 @@ class Walk:
             result.failures += [Failure(name, "", str(cause)) for name, cause in result.blocked.items()][:1]
 
     def _reopen_outgrown(self, loop: list[str]) -> list[str]:
-        """The stages of a loop to build in another round. There are none unless one has gained partitions."""
+        """If a stage in `loop` has gained partitions, marks all its stages unfinished and gives them to build again."""
         if all(keys == self.graph.keys(name) for name in loop if (keys := self._walked_keys.get(name))):
             return []
         for name in loop:
@@ -197,7 +197,7 @@ class Pipeline(Graph):
         return Reader(graph, self.stage(name), whole=True)
 
     def with_results_of(self, name: str) -> Graph:
-        """The graph to read a stage from: this one, or the study as an earlier release left it if only that has it."""
+        """Gives this graph, or a view of an earlier capprov release's outputs if only those hold the whole stage."""
         if _has_all(self, name):
             return self
         earlier = self.cached("earlier", partial(_AsReleased, self.study, self.store, self.known_stages, self.file))

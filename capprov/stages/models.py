@@ -96,7 +96,7 @@ class ModelPins(Stage):
 
 
 def model_revisions(stage: Stage) -> Revisions:
-    """The Hub commits that the store remembers. The stage's table of its own name lists those that it last used."""
+    """Gives the store's pinned Hub commits, together with those that this stage's last output recorded."""
     last: set[tuple[str, str]] = set()
     with suppress(CapprovError):  # it has never looked
         last = {(row["name"], row["revision"]) for row in stage.own.table(stage.name).to_pylist()}
@@ -164,7 +164,7 @@ class ModelShapes(_ModelCheck):
 
     @stands_for(max_query_tokens)
     def _query_length(self) -> Recipe:
-        """A limit that only holds queries to `max_tokens` stays out of the recipe, as it was once the default."""
+        """The recipe has None for a small `max_query_tokens` that equals `max_tokens`, to keep older addresses."""
         is_repeated = self.max_query_tokens == self.max_tokens < choices_of(self.method).least_query_tokens
         return {"max_query_tokens": None if is_repeated else self.max_query_tokens}
 

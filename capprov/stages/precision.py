@@ -74,7 +74,7 @@ class AutoPrecision(Inputs):
 
     @stands_for(trial, shapes)
     def _nothing(self) -> Recipe:
-        """The trial is in no recipe. A stage puts what `resolve` gives there, so `auto` shares that one's outputs."""
+        """Recipes name the chosen precision and not the trial, so `auto` reuses the outputs of that same precision."""
         return {}
 
     def resolve(self, written: PrecisionSetting) -> Precision:

@@ -135,7 +135,7 @@ class Report(Stage):
 
     @stands_for(study, sources)
     def _everything(self) -> Recipe:
-        """Lists every earlier output and setting. Stages that look outside are left out, since they hold paths."""
+        """The recipe lists all settings and earlier outputs, except those of observing stages, which hold paths."""
         assets = [
             [stage.name, str(stage.version), str(len(own)), fingerprint(own) if stage.partitions else own[0]]
             for stage, own in self.upstream_addresses()

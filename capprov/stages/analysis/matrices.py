@@ -59,7 +59,7 @@ class Captions(Inputs):
 
 
 def repeats_array(rows: list[Row], bins: int) -> Array:
-    """How often a document's text was read in each bin, on average. It is 1 for a bin that has no row."""
+    """Turns the rows of `ScoredShards.repeats` into an array over the bins, with 1 for a bin that repeats nothing."""
     repeats = np.ones(bins)
     repeats[[row["bin_id"] - 1 for row in rows]] = [row["repeats"] for row in rows]
     return repeats

@@ -67,8 +67,8 @@ class LexicalProfiles(Stage):
 class Consensus(Stage):
     """The bins that support several benchmarks.
 
-    One row for each bin, in order of how many benchmarks and probes it supports. Other tables group the maps that
-    are alike, and list the documents that strongly support several of them.
+    One row for each bin, in order of how many of the query sets in `analysis.consensus` it supports. Other tables
+    group the maps that are alike, and list the documents that strongly support several of those query sets.
     """
 
     name = "consensus"

@@ -75,7 +75,7 @@ class WaveReliability(Stage):
         return min(most_waves(study.sample), _MOST_ROUNDS)
 
     def needed_keys(self, keys: list[str]) -> list[str]:
-        """The partitions that the study needs so far: up to the first wave that is unjudged, or judged the last."""
+        """Keeps the keys up to the first wave whose reliability is not yet measured, or after which scoring stops."""
         for key in _wave_keys(self.manifest):
             try:
                 if self.sibling(key).facts["decision"] != "go_on":

@@ -82,7 +82,7 @@ class Controls(Stage):
         return {"benchmarks": len(rows), "templates": len(templates)}
 
     def _fillers(self, name: str, tokenizer: Any) -> list[Example]:
-        """The benchmark's prompts without their content. Plain texts have none, and a margin cancels them."""
+        """Encodes the prompt's template without content. Gives nothing for plain texts or the objective `margin`."""
         benchmark, style = self.benchmarks[name], following_documents(self.benchmarks.sets[name].queries, self.pins)
         if benchmark.items[0].is_text or style.objective == "margin":
             return []

@@ -67,7 +67,7 @@ class ShardScores(Stage):
 
     @stands_for(keep_index)
     def _index(self) -> Recipe:
-        """Only `keep_index: true` changes the recipe. The default index is not worth scoring a shard again."""
+        """An unset `keep_index` counts as false in the recipe, so only an explicit `true` has a shard scored again."""
         return {"keep_index": bool(self.keep_index)}
 
     def usable(self, missing: list[str]) -> list[str]:
@@ -128,7 +128,7 @@ class ScoredShards(Inputs):
         return documents.append_column("scored_tokens", scored["scored_tokens"])
 
     def repeats(self, keys: list[str], left_out: pa.ChunkedArray | None = None) -> list[dict[str, Any]]:
-        """Gives a row for each bin that repeats a text, with how often its documents' texts were read on average."""
+        """Gives each bin whose passages recur in its topic or format, with the mean number of copies of a passage."""
         parts = []
         for key in keys:
             with safe_open(self.shards[key].file("scores.safetensors"), "np") as file:

@@ -101,7 +101,7 @@ class WhitenedSketch(Sketch):
 
 
 class Kronecker(Method):
-    """A score is the sum of the whitened layers' cosines. `MethodChoices` has what sets its subclasses apart."""
+    """Scores by whitened gradients, with each of a document's layers normalized. Variants differ in `MethodChoices`."""
 
     name = "kronecker"
     sketch = WhitenedSketch

@@ -69,7 +69,7 @@ class Sketch(Inputs):
         return beside_model(key, lambda: Engine(model, self.settings(), self.fitted_projections(model)))
 
     def fitted_projections(self, model: Any) -> Projections | None:
-        """The projections that a stage has fitted. With None, every linear layer gets Bergson's random ones."""
+        """Gives the projections that a stage has fitted, or None to use the Bergson library's random ones."""
         return None
 
     def side(self, modules: list[Module]) -> int:

@@ -64,8 +64,8 @@ class _AgainstStoredVectors(Stage):
 class QueryBinScores(_AgainstStoredVectors):
     """Each bin's influence on each question.
 
-    One row for each bin: a query set's mean score, from the stored gradient sums. The table `query_bin_scores` has it
-    for each query.
+    One row of `bin_sum_scores` for each bin: a query set's mean score, from the stored bin sums. The table
+    `query_bin_scores` has it for each query.
     """
 
     name = "query_bin_scores"

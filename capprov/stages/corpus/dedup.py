@@ -33,7 +33,7 @@ def part_count(batches: int) -> int:
 
 
 def slice_count(batches: int) -> int:
-    """Into how many slices the Bloom filter is cut. They are fewer than the parts, since each reads every id."""
+    """How many jobs share the Bloom filter. It is a quarter of `part_count`, since each job must read every id."""
     return math.ceil(part_count(batches) / 4)
 
 
@@ -181,7 +181,7 @@ class DedupManifest(Stage):
 
     @check("No id has two rows.")
     def ids_are_unique(self) -> CheckResult:
-        """Grouping by a hash is cheaper than by the id, and only ids whose hashes meet need a closer look."""
+        """Checks that no id has two rows. To save work, it compares only the ids that share their hash with another."""
         met = "SELECT hash(doc_id) FROM ids GROUP BY ALL HAVING count(*) > 1"
         query = f"SELECT doc_id FROM ids WHERE hash(doc_id) IN ({met}) GROUP BY ALL HAVING count(*) > 1"
         if repeated := _first_value(self.store, query, ids=self.own.table_files("dedup_manifest")):

@@ -124,7 +124,7 @@ class LabelSlices(Stage):
 
     @stands_for(candidates)
     def _place(self) -> Recipe:
-        """The earlier slices decide which bins are full, but they follow from the same inputs and so need no entry."""
+        """The recipe names this slice and the candidates, but not earlier slices, which have the same inputs."""
         candidates = self.candidates.cached("addresses", lambda: fingerprint(self.candidates.outputs))
         return {"candidates": candidates, "cap": self.order.reach.documents, "slice": self.key}
 
@@ -134,7 +134,7 @@ class LabelSlices(Stage):
 
     @classmethod
     def most_rounds(cls, study: Study) -> int:
-        """How many rounds labelling can take at most. It counts the slices twice, since each may be half full."""
+        """The most rounds that labelling can take. It allows for twice the slices, as each may be only half full."""
         return len(list(rounds(2 * slice_count(study.labels.max_docs or MAX_DOCS))))
 
     def _rounds(self) -> list[range]:

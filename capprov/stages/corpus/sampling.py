@@ -184,7 +184,7 @@ def most_waves(sample: SampleSettings) -> int:
 
 
 def _planned_shards(study: Study) -> list[str]:
-    """The shards that the study file allows. Where only the draw can tell how many waves there are, just the topics."""
+    """Lists shard keys for the UI before the sample is drawn, or only topics if the waves are unknown or too many."""
     sample, topics = study.sample, list(enumerate(study.taxonomy.topics.labels))
     waves = range(most_waves(sample))
     if sample.tokens_per_bin or sample.proportional_docs or len(waves) > _MOST_PLANNED_WAVES:

@@ -59,7 +59,7 @@ class SourceBatch(Inputs):
         return source_batches(self.listing)[self.key]
 
     def layout(self, *paths: Iterable[str]) -> RecordLayout:
-        """How the records are read. The values under all `paths` are taken beside each document."""
+        """Says where a record holds its id and text. `paths` names further fields to read, such as labels or a URL."""
         fields = self.text_field, tuple(self.prompt_fields), self.system_field
         text = TextFields(*fields, self.chat_template, as_trained=self.loss == "replies")
         return RecordLayout(self.id_field, text, self.missing_ids == "hash", tuple(chain(*paths)), self.encoding)
@@ -88,7 +88,7 @@ class IdScan(Stage):
 
     @stands_for(reserve, seed, labels, preset, url_fields)
     def _stated_reserve(self) -> Recipe:
-        """A reserve that the study asks for is renewed by a new scan when it changes. The default one is not."""
+        """The reserve is in the recipe only if the study sets it, so a change in the default one causes no new scan."""
         return {"reserve": [self.reserve, self.seed, self._paths]} if self.reserve else {}
 
     @property

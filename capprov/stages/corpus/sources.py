@@ -28,7 +28,7 @@ def digests_ref(paths: list[str]) -> str:
 
 
 def _commits_ref(content: str) -> str:
-    """Where the store keeps a listing's Hub commits: apart from it, so a commit with no new data redoes nothing."""
+    """Names the ref with the Hub commits of a file list. No output holds them, so a commit alone rebuilds nothing."""
     return f"listed-at/{content}"
 
 

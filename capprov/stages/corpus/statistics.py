@@ -77,7 +77,7 @@ def _bin_columns(taxonomy: Taxonomy) -> dict[str, Any]:
 class CorpusStatistics(Stage):
     """How the corpus divides among the bins.
 
-    One row for each bin, with its documents and tokens in the corpus and its fill under each kind of draw.
+    One row for each bin: its documents and tokens, and how many documents an equal or a proportional sample would take.
     """
 
     name = "corpus_statistics"
@@ -93,7 +93,7 @@ class CorpusStatistics(Stage):
 
     @stands_for(plan)
     def _draw(self) -> Recipe:
-        """The part of the draw's recipe that decides how full the bins are. Waves and the preconditioner do not."""
+        """The recipe is that of `working_set_manifest` without its wave size or uniform sample, which fill no bin."""
         recipe = plain(self.plan.recipe(without=[WorkingSetManifest.uniform_sample]))
         del recipe["sample"]["wave_size"], recipe["code"]
         return recipe | {"folder_scales": folder_scales(self.listing)}

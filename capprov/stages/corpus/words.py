@@ -132,7 +132,7 @@ class WordCounts(Stage):
 
 
 class StoredCounts:
-    """Reads an output of `word_counts`, and fits models of word frequencies to it. `tokens` is [bins, regions]."""
+    """Reads an output of `word_counts`. Its `model` fits word frequencies, given each bin's tokens in each region."""
 
     def __init__(self, output: Output) -> None:
         arrays, self._output = load_file(output.file(_ARRAYS_FILE)), output

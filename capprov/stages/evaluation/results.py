@@ -29,7 +29,7 @@ _NOT_SAMPLED = (
 
 
 def _reasons(benchmark: Benchmark, settings: BenchmarkSettings) -> bool:
-    """Whether the model must write its own reasoning, because a query has none or an answer is judged after it."""
+    """Whether `instruct_cot` makes the model write reasoning: to be evaluated, or for an item without a rationale."""
     evaluated = runs_evaluator(benchmark)
     wanted = (item.needs_reasoning and (evaluated or not item.rationale) for item in benchmark.items)
     return settings.variant == "instruct_cot" and any(wanted)
@@ -138,7 +138,7 @@ class BenchmarkResults(Stage):
 
 
 def _store_query_details(out: Path, queries: list[dict[str, Any]]) -> Facts:
-    """Writes what the table of queries lacks. Its facts hold a digest of all that decides their gradients."""
+    """Writes the queries' wrong answers and which are chats as JSON. Gives facts with a digest of the whole queries."""
     distractors = [query["distractors"] for query in queries if "distractors" in query]
     prompts = {query["query_id"]: query["distractor_prompts"] for query in queries if "distractor_prompts" in query}
     chats = [query["query_id"] for query in queries if isinstance(query["prompt"], Templated)]

@@ -71,7 +71,7 @@ class FollowupPlan(UnlearningPlan):
 
     @stands_for(first)
     def _ranking(self) -> Recipe:
-        """The first round adds nothing to the recipe, which already has its null controls and its order of topics."""
+        """The first runs stay out of the recipe, which already holds their null controls and the topics' ranking."""
         return {}
 
     def _experiments(self) -> list[str]:
