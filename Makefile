@@ -10,6 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
 demo: .venv/installed
 	@$(BIN)/capprov run
+	@echo "To type capprov commands, such as those above, first run: . $(BIN)/activate" >&2
 
 ui: .venv/installed
 	@$(BIN)/capprov ui

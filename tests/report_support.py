@@ -29,13 +29,14 @@ def planted(seed, sizes=None, **design):
     return simulate(np.random.default_rng(seed), truth, **design)
 
 
-def report_of(scores, sample=None, labels=None, **more):
+def report_of(scores, sample=None, labels=None, evaluation=None, **more):
     study = Study.model_validate(
         {
             "name": "simulated",
             "corpus": {"paths": ["corpus.jsonl"]},
             "model": {"documents": "owner/model"},
             "labels": labels or {},
+            "evaluation": evaluation or {},
             "sample": sample or {},
             "attribution": {"projections": next(iter(scores.values())).shape[1]},
             "benchmarks": {name: {"kind": "jsonl", "path": "items.jsonl"} for name in scores},

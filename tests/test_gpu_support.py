@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from gpu_support import CARD_BYTES, DEVICE, FakeGpu, MixedDevices
 
-from capprov.models.memory import free_bytes, tokens_that_fit, upload
+from capprov.models.memory import tokens_that_fit, upload
 
 MODES = pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
 SYNCS = {
@@ -98,7 +98,7 @@ def test_memory_counts_weights_and_what_autograd_keeps_but_no_views():
         assert weights == pytest.approx(2 * model.num_parameters(), rel=1e-6) == pytest.approx(14.6e9, rel=0.01)
         start = torch.ones(10**9, device=DEVICE, requires_grad=True)
         loss = start.view(10, -1).exp().sum()
-        assert free_bytes(DEVICE) == CARD_BYTES - weights - 8 * 10**9 - 4
+        assert torch.cuda.mem_get_info(DEVICE)[0] == CARD_BYTES - weights - 8 * 10**9 - 4
         del start, loss
         assert (gpu.live, gpu.peak) == (weights, weights + 8 * 10**9 + 4)
         with pytest.raises(torch.OutOfMemoryError):

@@ -199,6 +199,8 @@ def confounds_section(inputs: ReportInputs) -> Section:
     if not named and (lengths := known(inputs.rows("score_summaries"), "bin_length_r")):
         chance = f"Scores and lengths correlate over bins at r = {span(lengths, '+.2f')}"
         findings.append(f"{chance}, which is too weak, or over too few bins, to show that length confounds a map.")
+    if strong := [r for r in known(inputs.rows("score_summaries"), "length_r") if abs(r) > _CONFOUNDING_R]:
+        findings.append(f"Single documents' scores do follow their length, at r = {span(strong, '+.2f')}.")
     templated, template_blocks = _template_check(inputs)
     blocks = [_gate_table(inputs), *_subset_table(inputs), *template_blocks, *_score_blocks(inputs)]
     findings += [clear] * (not (left_out or inputs.warnings)) + templated

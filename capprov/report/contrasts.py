@@ -173,27 +173,21 @@ def _leverage_table(inputs: ReportInputs) -> Table:
 
 
 def _design_blocks(inputs: ReportInputs) -> list[Block]:
-    """A difference that is mostly noise is drawn only for the bins that one of its maps names."""
+    """Dots follow the verdicts. The test of a difference is weakest in the strong bins, whose scores vary most."""
     main, others = list[Block](), list[Block]()
+    caption = (
+        "In each bin, the difference between the mean z of the two sides. A dot marks a bin that is clear of the noise "
+        "in one of their maps. The table design_differences tests each difference."
+    )
     for position, contrast in enumerate(inputs.rows("design_contrasts"), 1):
         kind, title, names = contrast["kind"], contrast["contrast"], contrast["benchmarks"]
-        rows = inputs.rows("design_differences", contrast=title)
-        marked = {row["bin_id"] for row in rows if significant(row)}
-        key = f"A dot marks one that is not 0 at a false discovery rate of 5%. {_FLATTER}"
-        if is_noise := contrast["verdict"] == "mostly_noise":
-            marked = {row["bin_id"] for one in names for row in inputs.rows("bin_intervals", benchmark=one, named=True)}
-            key = "A dot marks a bin that is clear of the noise in one of their maps. The others are faded."
-        if marked or not is_noise:
-            cells = [row | {"marked": row["bin_id"] in marked} for row in rows]
-            figure = Figure(
-                f"design-{position}-{kind}",
-                title if kind == "pair" else title[0].upper() + title[1:],
-                f"In each bin, the difference between the mean z of the two sides. {key}",
-                difference_heatmap(inputs.taxonomy, cells, "difference in z", is_noise),
-                names,
-                notes=[f"As a whole, this difference is {short_verdict(contrast)}."]
-                * (contrast["verdict"] != "reliable"),
-            )
+        named = {row["bin_id"] for one in names for row in inputs.rows("bin_intervals", benchmark=one, named=True)}
+        cells = [row | {"marked": row["bin_id"] in named} for row in inputs.rows("design_differences", contrast=title)]
+        if named or contrast["verdict"] != "mostly_noise":
+            chart = difference_heatmap(inputs.taxonomy, cells, "difference in z", contrast["verdict"] == "mostly_noise")
+            notes = [f"As a whole, this difference is {short_verdict(contrast)}."] * (contrast["verdict"] != "reliable")
+            title = title if kind == "pair" else title[0].upper() + title[1:]
+            figure = Figure(f"design-{position}-{kind}", title, caption, chart, names, notes=notes)
             (main if kind in ("domain", "capability") else others).append(figure)
     return [*main, Folded("The interaction and single pairs", others)]
 
@@ -218,10 +212,8 @@ def _pattern_table(inputs: ReportInputs) -> Table:
 def contrasts_section(inputs: ReportInputs) -> Section:
     names = list(inputs.study.benchmarks)
     register = Folded("Does a benchmark favour formal or personal formats?", _register_blocks(inputs))
-    leverage = Folded("How much rests on one bin?", [_leverage_table(inputs)])
     if len(names) == 1:
-        alone = "Correlations, Δ, gaps and design differences need more than one benchmark."
-        return Section("contrasts", "What sets this benchmark apart?", [], [alone, register, leverage])
+        return Section("contrasts", "What sets this benchmark apart?", [], [register])
     patterns = [_pattern_table(inputs)] if inputs.has_order(names) else []
     blocks: list[Block] = [
         correlation_figure(inputs, names, notes=inputs.noise_notes(names)),
@@ -233,6 +225,6 @@ def contrasts_section(inputs: ReportInputs) -> Section:
         register,
         Folded("Do they differ by domain, or by capability?", _design_blocks(inputs)),
         Folded("Which bins serve all benchmarks, and which only one?", patterns),
-        leverage,
+        Folded("How much rests on one bin?", [_leverage_table(inputs)]),
     ]
     return Section("contrasts", "Do the benchmarks draw on the same regions?", _finding(inputs, names), blocks)

@@ -70,9 +70,10 @@ def _short_bins_table(inputs: ReportInputs) -> list[Block]:
         [inputs.bin_name(row), f"{row['doc_count']:,}", f"{row['token_count']:,}", f"{row['wanted']:,} {row['unit']}"]
         for row in short[:_SHORT_BINS_SHOWN]
     ]
+    is_uneven = 0 < len(short) < inputs.taxonomy.size  # a quota that no bin fills only means "take everything"
     note = "They stay in every analysis, with wider intervals. The table underfilled_bins lists them all."
     title = f"{count(len(short), 'bin')} with fewer documents than were asked for"
-    return [Table(title, ["Bin", "Documents", "Tokens", "Wanted"], rows, note, folded=True)] if short else []
+    return [Table(title, ["Bin", "Documents", "Tokens", "Wanted"], rows, note, folded=True)] if is_uneven else []
 
 
 def _read_share(inputs: ReportInputs) -> str:

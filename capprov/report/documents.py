@@ -7,7 +7,7 @@ from scipy import stats
 
 from capprov.messages.secrets import masked, masked_url
 from capprov.report.regions import LISTED, in_items, unlearnt
-from capprov.report.sections import Block, Columns, Folded, Marked, ReportInputs, Section, tabulate
+from capprov.report.sections import Block, Columns, Folded, Marked, ReportInputs, Section, Table, tabulate
 from capprov.report.wording import clustering, listing, number, span, unread_text
 from capprov.schemas import Row, grouped
 
@@ -115,6 +115,22 @@ def named_documents(inputs: ReportInputs, name: str) -> list[Row]:
     top = [row for row in rows[: inputs.study.attribution.top_k] if row["score"] > max(median + lead, 0)]
     top = [row for row in top if (in_items(inputs, name, row["score"]) or 1) >= _LEAST_EFFECT]
     return top if top and (is_behaviour or _lie_together(inputs, top)) else []
+
+
+def culprits_table(inputs: ReportInputs, name: str) -> Table | None:
+    """For a terminal: the documents that a behaviour's verdict names, if they may be shown."""
+    is_shown = inputs.study.benchmarks[name].behaviour and inputs.study.report.include_documents
+    rows = [
+        [
+            f"{place}",
+            masked(row["doc_id"]),
+            inputs.bin_name(row),
+            number(row["score"], "+.2g"),
+            _cut(row["excerpt"], 90),
+        ]
+        for place, row in enumerate(named_documents(inputs, name)[:_STRONGEST] if is_shown else [], 1)
+    ]
+    return Table(name, ["rank", "document", inputs.say("bin"), "score", "it starts"], rows) if rows else None
 
 
 def partly_read(inputs: ReportInputs, name: str) -> str:

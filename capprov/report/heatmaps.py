@@ -86,7 +86,8 @@ def difference_heatmap(taxonomy: Taxonomy, rows: Sequence[Row], legend: str, fad
         | {"detail": with_interval(row["difference"], row["low"], row["high"]), "interval": (row["low"], row["high"])}
         for row in rows
     ]
-    return bin_heatmap(taxonomy, cells, "difference", legend, faded=faded)
+    limit = max(Z_LIMIT, *(abs(row["difference"] or 0) // 1 for row in rows))
+    return bin_heatmap(taxonomy, cells, "difference", legend, limit, faded=faded)
 
 
 def matrix_heatmap(values: Mapping[tuple[str, str], float | None], legend: str, limit: float, form: str = ".2f") -> Any:
@@ -98,7 +99,7 @@ def matrix_heatmap(values: Mapping[tuple[str, str], float | None], legend: str, 
     rows, columns = (list(dict.fromkeys(key[side] for key in values)) for side in (0, 1))
     base = _grid(cells, rows, columns)
     numbers = base.mark_text().encode(text="detail:N", color=_ink(limit))
-    chart = alt.layer(*_cells(base, legend, diverging_scale(limit)), numbers)
+    chart = alt.layer(*_cells(base, legend, diverging_scale(limit), clamp=limit), numbers)
     return chart.properties(width=alt.Step(min(max(240 // len(columns), 36), 56)), height=alt.Step(20))
 
 

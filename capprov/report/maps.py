@@ -110,7 +110,10 @@ def _strongest_table(inputs: ReportInputs, name: str) -> Table:
         ("q against zero", probability_cell("q_value")),
         ("Draws in the top", "{top_share:.0%}"),
     ]
-    note = "Brackets hold 95% intervals. q is the share of false alarms to expect among bins at least as clear."
+    note = (
+        "Brackets hold 95% intervals. q is the share of false alarms to expect among bins at least as clear. The last "
+        "column is how often resampling keeps it among the leading bins, under the worst kind of noise."
+    )
     return tabulate("Which bins are highest and lowest?", columns, shown, note, folded=True)
 
 

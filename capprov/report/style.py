@@ -44,7 +44,8 @@ _CONFIG = {
     "axisY": {"maxExtent": 2000},
     "axisQuantitative": {"labelOverlap": "greedy", "labelSeparation": 5, "labelFlush": False},
     "legend": _TEXT
-    | {"orient": "bottom", "titleOrient": "left", "offset": 10, "symbolLimit": 0, "gradientThickness": 10},
+    | {"orient": "bottom", "titleOrient": "left", "offset": 10, "symbolLimit": 0, "gradientThickness": 10}
+    | {"labelOverlap": "greedy", "labelSeparation": 6},
     "header": {"labelFontSize": FONT, "labelFontWeight": "bold", "labelLimit": 0, "title": None},
 }
 

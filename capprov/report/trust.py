@@ -129,8 +129,8 @@ def reliability_figure(inputs: ReportInputs) -> Figure:
     )
     caption = (
         "Reliability is the share of the variance between bins that is not noise, and so the correlation to expect "
-        "with a repeat of the study that draws that source afresh. Below 0.5 a map is mostly noise; from 0.8 it is "
-        "reliable. A source with no mark could not be estimated."
+        "with a repeat of the study that draws that source afresh. A map needs 0.5 to be more than noise, and 0.8 to "
+        "be reliable. A source with no mark could not be estimated."
     )
     return Figure(
         "reliability", "Reliability against each kind of noise", caption, panels(chart, rows, columns=3), names
@@ -158,8 +158,10 @@ def _reliability_finding(inputs: ReportInputs) -> list[str]:
         for (level,), own in grouped(rows, "level").items()
         if (values := known(own, "reliability"))
     ]
-    meaning = "Reliability is the correlation to expect with a repeat of the study: under 0.5 is mostly noise."
-    return [f"{meaning} Here it is {listing(spans)}."] * bool(spans)
+    return [
+        f"Reliability is the correlation to expect with a repeat of the study. Here it is {listing(spans)}. A map with "
+        "0.5 or more is still called mostly noise if noise alone can reach that, or if its named bins make the figure."
+    ] * bool(spans)
 
 
 def trust_section(inputs: ReportInputs) -> Section:
@@ -167,6 +169,7 @@ def trust_section(inputs: ReportInputs) -> Section:
         ("", "{benchmark}"),
         ("", lambda row: inputs.say(LEVELS[row["level"]])),
         ("Verdict", lambda row: VERDICTS[row["verdict"]].removeprefix("of ")),
+        ("Without the named", lambda row: VERDICTS.get(row["rest"], "").removeprefix("of ")),
         ("Together", "{reliability:.2f}"),
         *((source.capitalize(), f"{{{source}:.2f}}") for source in _SOURCES),
         ("Needs more", "{limited_by}"),

@@ -269,7 +269,7 @@ def _pooled(inputs: ReportInputs) -> Iterator[Block]:
         return
     marks = [row | {"panel": row["benchmark"], "value": row["gamma_net"]} for row in rows]
     caption = (
-        "Net γ of each forgotten topic. The line is a 95% interval over seeds and subtasks. The pale bar "
+        "Net γ of each forgotten topic. With two seeds or more, a line is a 95% interval. The pale bar, the paper's, "
         "takes the subtasks of one adapter as independent, and is too narrow."
     )
     chart = interval_panels(marks, "net γ")
@@ -310,7 +310,8 @@ def _agreement(inputs: ReportInputs) -> Iterator[Block]:
         charts.append(interval_plot(points, f"γ of {test['benchmark']} (ρ = {signed(test['spearman'])})", 200))
     caption = (
         "Each topic that was forgotten singly, from the highest mean z down. Where attribution and damage agree, the "
-        "first have the lowest γ, and the rank correlation ρ is positive."
+        "first have the lowest γ, and the rank correlation ρ is positive. A topic can hold one strong bin and still "
+        "have a low mean."
     )
     title = "Each topic's attribution against the damage of forgetting it"
     yield Figure("unlearning_agreement", title, caption, alt.vconcat(*charts), distinct(tests, "benchmark"))

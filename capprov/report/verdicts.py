@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from capprov.messages.advice import fitting_budget
 from capprov.report.confounds import length_confound, template_share
-from capprov.report.documents import documents_effect, documents_text, named_documents, partly_read
+from capprov.report.documents import culprits_table, documents_effect, documents_text, named_documents, partly_read
 from capprov.report.forgetting import Ruling, ruling
 from capprov.report.regions import (
     Region,
@@ -23,6 +23,9 @@ from capprov.report.sections import ReportInputs, markdown_text
 from capprov.report.trust import LEVELS, blind_spots, level_rows, remedy, rest_text, unmeasured_text
 from capprov.report.wording import grade, listing, printable, text_table
 from capprov.schemas import Row
+from capprov.study.benchmarks import IMPORT_KINDS
+
+_LEAST_LEAD = 0.02
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,10 @@ def _with_documents(inputs: ReportInputs, verdict: Verdict) -> Verdict:
     (scores,) = inputs.rows("score_summaries", benchmark=name)
     drop = min(2 * (len(top) or inputs.study.attribution.top_k), scores["doc_count"] // 2)
     command = _command("select", name, "--drop", f"{drop}", "--out", f"without-{inputs.stem(name)}")
-    study, data = unread or "Read the top documents in the report.", "Train again without the top:"
+    study, data = (
+        unread or "Read the top documents in the report.",
+        "Train again without the top. Some culprits rank lower, so this drops twice as many:",
+    )
     return replace(
         verdict, next_study=study, next_data=data, command=command, unlearning=replace(verdict.unlearning, edit="")
     )
@@ -162,20 +168,33 @@ def _why_none(inputs: ReportInputs, grid: Row) -> str:
     return "Noise alone could give this map, so even its highest bins may be luck."
 
 
+def _how_to_show_ability(inputs: ReportInputs, gate: Row) -> str:
+    """A lead over chance needs enough items to be clear. Without a lead, more items would not help."""
+    lead, chance = gate["accuracy"] - gate["chance"], gate["chance"]
+    if lead > _LEAST_LEAD:
+        items = max(4 * chance * (1 - chance) / lead**2, 1.5 * gate["items"])
+        return f"First show that the model can do it: at this accuracy, that takes about {round(items, -1):,.0f} items."
+    own = inputs.study.query_sets[gate["benchmark"]]
+    is_cloze = own.evaluation.over(inputs.study.evaluation).form == "cloze" or own.kind in IMPORT_KINDS
+    if gate["metric"] == "acc_raw" and not is_cloze:  # the metric of letters
+        return "First see if the model only fails at letters: give the benchmark `evaluation: {form: cloze}`."
+    return "This model does no better than chance, so choose another model or benchmark."
+
+
 def _next_study(inputs: ReportInputs, grid: Row, regions: Sequence[Region], tested: Ruling) -> str:
     name, more = grid["benchmark"], remedy(inputs, grid)
     unable = inputs.rows("benchmark_gate", benchmark=name, above_chance=False)
     if not regions and unable:
-        return "First show that the model can do it, with more items or a stronger model."
+        return _how_to_show_ability(inputs, unable[0])
     if not regions:
         within_reach = [row for row in level_rows(inputs, "map_reliability", benchmark=name) if row["growth"]]
         if nearest := min(within_reach, key=lambda row: row["growth"], default=None):
             return f"To rank {LEVELS[nearest['level']]}, use {remedy(inputs, nearest)}."
         return f"Use {more}." if more else "Give the study more regions that have documents."
-    steps = ["Use a model that can do it."] if unable else [tested.next_step] * bool(tested.next_step)
+    steps = [_how_to_show_ability(inputs, unable[0])] if unable else [tested.next_step] * bool(tested.next_step)
     if more and (regions[0].level != "bin" or not steps):
         steps.insert(0, f"To {'name bins' if regions[0].level != 'bin' else 'see weaker regions'}, use {more}.")
-    return " ".join(steps) or "Nothing more is needed."
+    return " ".join(steps) or "A larger study would add little."
 
 
 def _next_data(
@@ -187,7 +206,7 @@ def _next_data(
         return "Do not reweight on this map alone.", ""
     by = ["--by", regions[0].level] * (regions[0].level != "bin")
     budget = fitting_budget(sum(row["token_count"] for row in inputs.rows("corpus_supply")))
-    command = _command("mix", name, *by, "--tokens", budget)
+    command = _command("mix", name, *by, "--tokens", budget, "--out", f"mixture-{inputs.stem(name)}.csv")
     if trust == "firm" and tested.verdict == "confirmed":
         return "Keep this source, and give it more weight:", command
     return "Try more of it in a small run:", command
@@ -197,7 +216,7 @@ def verdicts_text(inputs: ReportInputs, verdicts: Sequence[Verdict]) -> str:
     """For a terminal. Each verdict follows its ranked table, and a command has a line of its own."""
     lines = [*map(printable, inputs.notices)]
     for verdict in verdicts:
-        table = ranking_table(inputs, verdict.benchmark)
+        table = culprits_table(inputs, verdict.benchmark) or ranking_table(inputs, verdict.benchmark)
         lines += ["", text_table(printable(table.title), table.columns, table.rows), ""]
         for title, text in verdict.answers.items():
             first, *more = (printable(line).replace("−", "-") for line in text.split("\n"))

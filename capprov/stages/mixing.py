@@ -194,7 +194,7 @@ class MapMixer(Mixer):
                     outcome += ", and its share of the targets' weight holds the mixture nearer the natural one"
                 yield (
                     f"The map of {name} is too noisy to act on: no {settings.by} is clear of its noise, so "
-                    f"{outcome}. The report says which setting to raise."
+                    f"{outcome}. Its verdict says what to do next."
                 )
             elif settings.role(name) == "target" and not maps[name].lead.max() > 0:
                 yield f"No region clearly leads for {name}, so it only cuts those that clearly trail."

@@ -10,7 +10,7 @@ import pyarrow as pa
 import typer
 from pydantic_core import to_jsonable_python
 
-from capprov.messages import CapprovError, suggest
+from capprov.messages import CapprovError, console, suggest
 from capprov.schemas.requests import ASKED, FORECAST_LOSSES, NEW_SCORES, SELECTED, WEIGHTS
 from capprov.stages import all_stages
 from capprov.study import Study
@@ -33,6 +33,7 @@ def reference(
     if name is None:
         for title, names in ("Study keys", Study.model_fields), ("Tables", sorted(tables)), ("Commands", commands):
             print(f"{title}\n{_indented(', '.join(names))}\n")
+        console.print("Give one of these names, or a key such as sample.seed, to have it described.")
         return
     found = [text for key, text in keys.items() if f"{key}.".replace(".NAME", "").startswith(f"{name}.")]
     if stage := tables.get(name):

@@ -72,7 +72,10 @@ def study(folder, printed):
 def test_the_manuals_page_names_the_culprits_and_drops_them(folder, printed, study):
     assert len(study.table("document_scores")) == 90 and study.study.attribution.method == "behaviour"
     assert re.search(r"Documents: support-\d+, .* 6 of the top 6 are in support", printed["run"])
-    assert "capprov select STUDY --target pitch" in printed["run"] and "are in support" in printed["ask"]
+    assert "are in support" in printed["ask"] and re.search(rf"1 +support-\d+ +support .*{HABIT}", printed["run"])
+    (advised,) = re.findall(r"capprov (select study.yaml .*)", printed["run"])
+    command(*shlex.split(advised), cwd=folder)
+    assert HABIT not in (folder / "without-pitch/train.jsonl").read_text()
     (gate,) = study.table("benchmark_gate").to_pylist()
     assert (gate["warning"], gate["accuracy"], gate["chance"]) == (None, None, None)
     with (folder / "cleaned/left_out.csv").open() as file:

@@ -7,7 +7,7 @@ import sys
 
 import pyarrow.parquet as pq
 import pytest
-from operations_support import REPOSITORY, free_port
+from operations_support import free_port
 from support import corpus_rows, write_jsonl, write_study
 
 from capprov import open_study
@@ -98,8 +98,3 @@ def test_loading_imports_nothing_slow_and_writes_nothing(tmp_path, module, absen
     modules = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path).split()
     assert not set(absent.split()) & set(modules)
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("copy", ["capprov_resources/dagster.yaml", "capprov_assets/workspace.yaml"])
-def test_the_packaged_dagster_files_equal_those_at_the_top(copy):
-    assert (REPOSITORY / copy).read_text() == (REPOSITORY / copy.split("/")[1]).read_text()

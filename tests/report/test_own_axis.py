@@ -68,7 +68,10 @@ def test_a_run_ends_with_a_ranked_table_in_the_users_word(study, printed):
 def test_each_printed_mixture_gives_more_weight_to_what_the_verdict_names(printed, folder):
     commands = re.findall(r"^ +(capprov mix .*)", printed, re.MULTILINE)
     for command, source in zip(commands, ("rivers", "gardens"), strict=True):
-        rows = [row for row in csv.DictReader(typed(command, folder).splitlines()) if source in row["topic"]]
+        for _ in range(2):  # it can be typed again
+            typed(command, folder)
+        lines = (folder / shlex.split(command)[-1]).read_text().splitlines()
+        rows = [row for row in csv.DictReader(lines) if source in row["topic"]]
         assert sum(float(row["weight"]) for row in rows) > 1.3 * sum(float(row["natural_weight"]) for row in rows)
 
 

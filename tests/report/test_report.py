@@ -226,7 +226,7 @@ def test_the_barest_study_says_what_it_could_not_estimate(study):
         "Noise from documents and projections cannot be estimated with one document a topic and one projection" in page
     )
     assert "the queries were not evaluated" in page
-    assert "need more than one benchmark" in page
+    assert 'id="contrasts"' not in page
     assert not re.search(r"\b(None|nan)\b", " ".join(pipeline.table("findings")["finding"].to_pylist()))
 
 

@@ -9,6 +9,7 @@ import pytest
 import yaml
 from analysis_support import evidence_of, simulate
 from report_support import BINS, BLOG, TUTORIAL, planted, report_of
+from scipy import stats
 
 from benchmarks.nulls import run as nulls
 from benchmarks.nulls import verdicts as null_verdicts
@@ -27,7 +28,14 @@ from capprov.report.verdicts import verdict_of
 from capprov.report.wording import own_words
 from capprov.study.taxonomy import WEB_ORGANIZER
 
-AT_CHANCE = {"above_chance": False, "accuracy": 0.3, "chance": 0.25, "direct_answer": True}
+AT_CHANCE = {
+    "above_chance": False,
+    "accuracy": 0.3,
+    "chance": 0.25,
+    "direct_answer": True,
+    "items": 100,
+    "metric": "acc_raw",
+}
 
 
 def test_a_strong_bin_is_named_alone_and_the_rest_is_called_noise():
@@ -36,7 +44,7 @@ def test_a_strong_bin_is_named_alone_and_the_rest_is_called_noise():
     assert verdict.row["regions"] == ["Social Life × Personal Blog"]  # and not the topic and format that it lifts
     assert verdict.answers["Trust"] == "Firm. Too strong to be noise. The other bins are mostly noise."
     assert report.rows("map_reliability", level="grid")[0]["reliability"] > 0.5  # which that one bin makes
-    assert verdict.command == "capprov mix STUDY --target social --tokens 20M"
+    assert verdict.command == "capprov mix STUDY --target social --tokens 20M --out mixture-social.csv"
     assert "about 2 million tokens" in verdict.next_study  # five runs of 100 steps, each of 32 texts of 128 tokens
     first, *controls = yaml.safe_load(verdict.unlearning.edit)["unlearning"]["topics"]
     assert first == "social_life" and len(set(controls) - {first}) == 3
@@ -155,21 +163,27 @@ def test_a_format_is_told_apart_from_its_noisy_bins_and_can_be_tested():
     assert "Test it" in verdict.next_study and "experiments: global_top" in verdict.unlearning.edit
 
 
-def test_no_more_documents_are_asked_for_while_the_model_is_at_chance():
-    gate = [AT_CHANCE | {"benchmark": "a"}]
-    verdict = verdict_of(report_of({"a": planted(0)}, benchmark_gate=gate), "a")
-    assert verdict.next_study.startswith("First show that the model can do it")
-    assert verdict.unlearning.evidence == "There is no region to test."
+@pytest.mark.parametrize(
+    ("accuracy", "form", "advice"),
+    [(0.3, "cloze", "about 300 items"), (0.24, None, "form: cloze"), (0.24, "cloze", "another model")],
+)
+def test_the_advice_for_a_model_at_chance_follows_from_its_accuracy(accuracy, form, advice):
+    gate = [AT_CHANCE | {"benchmark": "a", "accuracy": accuracy}]
+    verdict = verdict_of(report_of({"a": planted(0)}, evaluation={"form": form}, benchmark_gate=gate), "a")
+    assert advice in verdict.next_study and verdict.unlearning.evidence == "There is no region to test."
+    assert stats.binomtest(90, 300).proportion_ci(method="wilson").low > 0.25  # so 300 items would do
 
 
-def test_a_difference_that_is_noise_marks_the_planted_bin_and_no_other():
-    contrast = {"contrast": "a − b", "kind": "pair", "benchmarks": ["a", "b"], "verdict": "mostly_noise"}
+@pytest.mark.parametrize("verdict", ["mostly_noise", "partly_noise"])
+def test_a_difference_marks_the_planted_bin_and_no_other(verdict):
+    contrast = {"contrast": "a − b", "kind": "pair", "benchmarks": ["a", "b"], "verdict": verdict}
     lucky = np.where(np.arange(len(BINS)) == TUTORIAL, 0.01, 0.9)
     differences = BINS.rows({"q_value": lucky}, contrast="a − b", difference=1.0, low=0.0, high=2.0)
     tables = {"design_contrasts": [contrast | {"reliability": 0.1}], "design_differences": differences}
     (figure,) = flattened(_design_blocks(report_of({"a": planted(1, {BLOG: 25}), "b": planted(0)}, **tables)))
     assert {cell["bin"] - 1 for cell in figure.chart.to_dict()["datasets"].popitem()[1] if cell["marked"]} == {BLOG}
-    assert not list(flattened(_design_blocks(report_of({"a": planted(0), "b": planted(0)}, **tables))))
+    flat = list(flattened(_design_blocks(report_of({"a": planted(0), "b": planted(0)}, **tables))))
+    assert len(flat) == (verdict != "mostly_noise")
 
 
 def test_a_correlation_with_length_is_stated_even_where_few_regions_could_give_it():
