@@ -99,7 +99,7 @@ def matrix_heatmap(values: Mapping[tuple[str, str], float | None], legend: str, 
     rows, columns = (list(dict.fromkeys(key[side] for key in values)) for side in (0, 1))
     base = _grid(cells, rows, columns)
     numbers = base.mark_text().encode(text="detail:N", color=_ink(limit))
-    chart = alt.layer(*_cells(base, legend, diverging_scale(limit), clamp=limit), numbers)
+    chart = alt.layer(*_cells(base, legend, diverging_scale(limit), [-limit, 0, limit]), numbers)
     return chart.properties(width=alt.Step(min(max(240 // len(columns), 36), 56)), height=alt.Step(20))
 
 
