@@ -13,13 +13,12 @@ from capprov_assets.layout import Asset
 from capprov_assets.metadata import asset_metadata, column_metadata
 from capprov_assets.steps import Steps
 from capprov_resources import ComputeResource, StudyResource
-from capprov_resources.pods import op_options
 
 _PARTITION_TAGS = ("dagster/partition", "dagster/asset_partition_range_start")
 
 
 def build_source(steps: Steps, asset: Asset) -> dg.SourceAsset:
-    tags = op_options(steps.pipeline.study.compute, asset.main)["tags"]
+    tags = steps.options(asset.main)["tags"]
 
     @dg.observable_source_asset(name=asset.name, description=asset.description, op_tags=tags)
     def observe(context: dg.OpExecutionContext, study: StudyResource, compute: ComputeResource) -> dg.DataVersion:
@@ -32,7 +31,7 @@ def build_source(steps: Steps, asset: Asset) -> dg.SourceAsset:
 def finishing_op(steps: Steps, asset: Asset) -> dg.OpDefinition:
     ins, out = {name: dg.In(dg.Nothing) for name in asset.stages}, dg.Out(dg.Nothing, is_required=False)
 
-    @dg.op(name=f"finish_{asset.name}", ins=ins, out=out, **op_options(steps.pipeline.study.compute))
+    @dg.op(name=f"finish_{asset.name}", ins=ins, out=out, **steps.options())
     def finish(context: dg.OpExecutionContext, study: StudyResource) -> Iterator[Any]:
         """Makes sure that the store has all of the asset, and records it."""
         pipeline, selection = study.pipeline, context.run.asset_selection or ()
@@ -88,7 +87,7 @@ def _following_backfills(steps: Steps, asset: Asset) -> dg.AutomationCondition |
 
 
 def build_checks(steps: Steps, asset: Asset) -> dg.AssetsDefinition:
-    options = op_options(steps.pipeline.study.compute)
+    options = steps.options()
     specs = [dg.AssetCheckSpec(records.UP_TO_DATE, asset=asset.name, description="The store has it for today's study.")]
     for name, (_, check) in records.stage_checks(steps.pipeline, asset).items():
         specs.append(dg.AssetCheckSpec(name, asset=asset.name, description=check.description))

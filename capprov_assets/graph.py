@@ -11,7 +11,6 @@ from capprov_assets.automation import build_schedule, build_sensor, frozen_stage
 from capprov_assets.records import StudySurvey
 from capprov_assets.steps import Steps
 from capprov_resources import ComputeResource, StudyResource
-from capprov_resources.pods import op_options
 
 # Browsers remember a launchpad's config, so with plain values they would go on launching a study served earlier.
 _DEPLOYED = StudyResource(path=dg.EnvVar("CAPPROV_STUDY"), root=dg.EnvVar("CAPPROV_ROOT"))
@@ -21,7 +20,7 @@ def build_definitions(
     pipeline: Pipeline, pods: dg.ExecutorDefinition | None = None, study: StudyResource = _DEPLOYED
 ) -> dg.Definitions:
     """`pods` is the executor of a cluster. Without it a run's steps share one process, and so a loaded model."""
-    steps, schedule = Steps(pipeline), pipeline.study.schedule
+    steps, schedule = Steps(pipeline, on_cluster=pods is not None), pipeline.study.schedule
     sources = [build_source(steps, asset) for asset in steps.assets.values() if asset.is_source]
     built = [asset for asset in steps.assets.values() if not asset.is_source]
     finishers = {asset.name: finishing_op(steps, asset) for asset in built}
@@ -55,7 +54,7 @@ def build_jobs(steps: Steps, finishers: Mapping[str, dg.OpDefinition]) -> dict[s
         for name, finish in finishers.items():
             finish(**{stage: ends[stage] for stage in steps.assets[name].stages})
 
-    @dg.op(**op_options(pods, largest))
+    @dg.op(**steps.options(largest))
     def aggregate_scores(context: dg.OpExecutionContext, study: StudyResource) -> None:
         result = Walk(study.pipeline, frozen_stages(study.pipeline), print_stage).build()
         context.log.info("\n".join([tally(result), *closing_words(study.pipeline, result.complete)]))
@@ -67,7 +66,7 @@ def build_jobs(steps: Steps, finishers: Mapping[str, dg.OpDefinition]) -> dict[s
         """Rebuilds the matrices and the report from the scores that exist. It starts no GPU step."""
         aggregate_scores()
 
-    @dg.op(**op_options(pods))
+    @dg.op(**steps.options())
     def survey_study(context: dg.OpExecutionContext, study: StudyResource, compute: ComputeResource) -> None:
         StudySurvey(compute.recalling_checks(study), context.instance, look_at=study.pipeline.stages).record()
 

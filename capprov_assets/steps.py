@@ -24,12 +24,17 @@ UPSTREAM = "upstream"
 class Steps:
     """The ops of a study. The assets and the job `run_study` are wired from the same ones."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline, self.assets = pipeline, lay_out(pipeline)
+    def __init__(self, pipeline: Pipeline, on_cluster: bool) -> None:
+        self.pipeline, self.assets, self._on_cluster = pipeline, lay_out(pipeline), on_cluster
         ancestors = {name: pipeline.ancestors(name) for name in pipeline.stages}
         self._deps = {name: nearest(pipeline.deps(name), ancestors) for name in pipeline.stages}
         self._finders = {name: self._finder(name) for name in pipeline.stages if self._fans_out(name)}
         self._builders = {name: self._builder(name) for name in pipeline.stages}
+
+    def options(self, stage: str = "", on_gpu: bool = False) -> dict[str, Any]:
+        """An op's pod, pool and retries. A local op has no retries, under which it would survive being terminated."""
+        options = op_options(self.pipeline.study.compute, stage, on_gpu)
+        return options if self._on_cluster else options | {"retry_policy": None}
 
     def wire(self, names: Sequence[str], upstream: list[Any]) -> dict[str, Any]:
         """Inside a graph or a job, calls the ops of these stages. It gives what to wait for to follow each stage."""
@@ -67,7 +72,7 @@ class Steps:
         stage, compute = self.pipeline.stage(name), self.pipeline.study.compute
         most = compute.pod(name, stage.uses_gpu(self.pipeline.study)).partitions_per_pod
 
-        @dg.op(name=f"find_{name}", ins=self._waits(name), out=dg.DynamicOut(list[str]), **op_options(compute))
+        @dg.op(name=f"find_{name}", ins=self._waits(name), out=dg.DynamicOut(list[str]), **self.options())
         def find(context: dg.OpExecutionContext, study: StudyResource) -> Iterator[dg.DynamicOutput[list[str]]]:
             """Lists the partitions that the store lacks, and splits them among pods."""
             internals.retry_from_the_start(context)
@@ -88,7 +93,7 @@ class Steps:
 
     def _builder(self, name: str) -> dg.OpDefinition:
         stage, settings = self.pipeline.stage(name), self.pipeline.study
-        on_gpu, options = stage.uses_gpu(settings), op_options(settings.compute, name, stage.uses_gpu(settings))
+        on_gpu, options = stage.uses_gpu(settings), self.options(name, stage.uses_gpu(settings))
         ins = {"keys": dg.In(list[str])} if self._fans_out(name) else self._waits(name)
 
         @dg.op(name=f"build_{name}", description=inspect.getdoc(stage), ins=ins, out=dg.Out(dg.Nothing), **options)

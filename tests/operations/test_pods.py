@@ -9,7 +9,7 @@ import kubernetes_validate
 import pytest
 import yaml
 from dagster._config import process_config
-from dagster_k8s import K8sRunLauncher
+from dagster_k8s import K8sRunLauncher, k8s_job_executor
 from dagster_k8s.container_context import K8sContainerContext
 from dagster_k8s.job import (
     DagsterK8sJobConfig,
@@ -43,7 +43,8 @@ def assert_restricted(pod):
 
 
 def op_of(pipeline, name):
-    return definitions(pipeline).resolve_job_def("run_study").graph.node_named(name).definition
+    on_cluster = definitions(pipeline, pods=k8s_job_executor)
+    return on_cluster.resolve_job_def("run_study").graph.node_named(name).definition
 
 
 def step_job(pipeline, name):

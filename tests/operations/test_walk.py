@@ -1,5 +1,6 @@
 import asyncio
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import dagster as dg
@@ -162,6 +163,24 @@ def test_materializing_the_report_renews_its_copy(tmp_path):
     pipeline.run(until="total")
     assert materialize(pipeline, "report").success
     assert (tmp_path / "root/reports/tiny/report.html").read_text() == "<p>6</p>"
+
+
+def test_a_terminated_local_run_starts_no_other_step(tmp_path):
+    class Aside(Stage):
+        name = "aside"
+        words = Input(Words)
+
+        def build(self, out):
+            started.append(self.name)
+            raise dg.DagsterExecutionInterruptedError
+
+    class Beside(Aside):
+        name = "beside"
+
+    started = []
+    with suppress(dg.DagsterExecutionInterruptedError):
+        execute(toy(tmp_path, more=(Aside, Beside)), "run_study")
+    assert len(started) == 1
 
 
 def through_dagster(pipeline):
