@@ -117,8 +117,12 @@ def test_ctrl_c_ends_the_run_even_if_a_library_wraps_it(tmp_path, monkeypatch):
             raise RuntimeError("Query interrupted") from interrupt
 
     monkeypatch.setattr(ShardScores, "build", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        run_locally(toy(tmp_path))
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores Ctrl-C
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run_locally(toy(tmp_path))
+    finally:
+        signal.signal(signal.SIGINT, earlier)
 
 
 def test_reaggregation_uses_new_scores_and_never_makes_any(tmp_path):
