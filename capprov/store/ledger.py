@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from capprov.messages import console
-from capprov.store.store import Output, Store, fingerprint
+from capprov.store.recipes import fingerprint
+from capprov.store.store import Output, Store
 
 _UNPARTITIONED = "@"
 Address = tuple[str, str]

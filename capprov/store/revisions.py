@@ -6,7 +6,8 @@ from urllib.parse import unquote
 
 from capprov.files.hub import HubPath, is_commit, use_patient_client
 from capprov.files.opening import explaining
-from capprov.store.store import Store, fingerprint
+from capprov.store.recipes import fingerprint
+from capprov.store.store import Store
 
 
 class Revisions:

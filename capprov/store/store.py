@@ -12,7 +12,6 @@ A bucket has no atomic rename. There each writer uploads to a subfolder of its o
 names that subfolder. Stages see local copies under `Store.root`, which also holds the last line's folders.
 """
 
-import hashlib
 import json
 import os
 import re
@@ -20,9 +19,8 @@ import shutil
 import socket
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, is_dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from threading import Event, Thread
@@ -30,43 +28,20 @@ from typing import Any
 
 import pyarrow as pa
 from filelock import FileLock, Timeout
-from pydantic import BaseModel
 
 from capprov.files.opening import Digests, file_digest
-from capprov.files.storage import Bucket, Folder, atomic_file, sync
+from capprov.files.storage import Bucket, Folder, sync
 from capprov.messages import CapprovError, NotBuilt, WiringError, console, suggest
 from capprov.schemas import read_columns
 from capprov.store.cache import Cache
+from capprov.store.checkpoints import Checkpoints
+from capprov.store.recipes import fingerprint
 
 FORMAT_VERSION = 1
 RECEIPT = "receipt.json"
 _SMALL_FILE_BYTES = 16 * 2**20
 _HEARTBEAT_SECONDS = 60
 _DEAD_SECONDS = 15 * 60
-
-Recipe = Mapping[str, Any]
-"""JSON values, settings sections, dataclasses, and anything with a `fingerprint`, such as an output or a model."""
-
-
-def _encode(value: Any) -> Any:
-    if hasattr(value, "fingerprint"):
-        return value.fingerprint
-    if isinstance(value, BaseModel):
-        return value.model_dump(mode="json")
-    if is_dataclass(value) and not isinstance(value, type):
-        return asdict(value)
-    raise TypeError(f"a recipe cannot hold a {type(value).__name__}")
-
-
-def plain(recipe: Any) -> Any:
-    """Turns a recipe into plain JSON values."""
-    return json.loads(json.dumps(recipe, default=_encode))
-
-
-def fingerprint(recipe: Any) -> str:
-    """A short hash of a recipe. The order of a dict's keys does not count, so put what is ordered in a list."""
-    text = json.dumps(recipe, default=_encode, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 class DamagedOutput(CapprovError):
@@ -259,49 +234,6 @@ class Store:
 
     def set_aside(self, output: "Output") -> None:
         self.files.move(output.prefix, f"damaged/{output.stage}-{output.fingerprint}-{uuid.uuid4().hex[:8]}")
-
-
-@dataclass(frozen=True)
-class Checkpoints:
-    """Named files that outlive a killed job and go when its output is published."""
-
-    folder: Path
-    bucket: Bucket | None = None
-    """With one, `folder` only holds local copies of the files under `prefix` there."""
-    prefix: str = "."
-
-    @property
-    def _files(self) -> Folder | Bucket:
-        return self.bucket or Folder(self.folder)
-
-    def _digests(self, name: str) -> list[bytes]:
-        return (self._files.read(f"{self.prefix}/{name}.sha256") or b"").split()
-
-    @contextmanager
-    def saving(self, name: str) -> Iterator[Path]:
-        """Gives a local path to write; the checkpoint is replaced atomically when the block ends."""
-        with atomic_file(self.folder / name) as temporary:
-            yield temporary
-            # Earlier digests stay valid, so a kill between the two writes keeps the checkpoint before this one.
-            digests = [file_digest(temporary).encode(), *self._digests(name)[:7]]
-            self._files.write(f"{self.prefix}/{name}.sha256", b"\n".join(digests))
-            if self.bucket:
-                self.bucket.upload(temporary, f"{self.prefix}/{name}")
-
-    def load(self, name: str) -> Path | None:
-        """A local path to the checkpoint, or None if there is none or it is damaged."""
-        path = self.folder / name
-        if not (self.bucket.download(f"{self.prefix}/{name}", path) if self.bucket else path.exists()):
-            return None
-        if file_digest(path).encode() not in self._digests(name):
-            console.print(f"The checkpoint {path} is damaged, so its work is done again.")
-            return None
-        return path
-
-    def clear(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
-        if self.bucket:
-            self.bucket.remove(self.prefix)
 
 
 class Output:
