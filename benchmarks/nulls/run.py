@@ -216,6 +216,14 @@ def show(title: str, columns: Mapping[str, Mapping[str, float]]) -> None:
         print(f"{test:56}", *(f"{found[test]:12.1%}" for found in columns.values()), flush=True)
 
 
+def show_all(found, as_json):
+    if as_json:
+        print(json.dumps(found))
+        return
+    for title, columns in found.items():
+        show(title, columns)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", type=int, default=200)
@@ -238,11 +246,7 @@ def main() -> None:
             name: rates(unlearning_study(study, shared, seeds) for study in studies)
             for name, shared in (("independent", 0), ("shared", 1))
         }
-    if arguments.json:
-        print(json.dumps(found))
-        return
-    for title, columns in found.items():
-        show(title, columns)
+    show_all(found, arguments.json)
 
 
 if __name__ == "__main__":

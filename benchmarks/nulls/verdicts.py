@@ -9,14 +9,13 @@ keeps their tails and leaves nothing to find. `--untrained` runs a study with ne
 """
 
 import argparse
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.nulls.run import Alarms, rates, show
+from benchmarks.nulls.run import Alarms, rates, show_all
 from benchmarks.nulls.studies import SCENARIOS, Scenario, grid, noise_evidence
 from capprov import open_study
 from capprov.analysis.maps import AXES, Array, Bins, standardize
@@ -142,11 +141,7 @@ def main() -> None:
         }
         tested = {f"{n} topics": rates(unlearning_study(seed, n) for seed in range(2000)) for n in (2, 4, 24)}
         found = {"maps": maps, "unlearning, 2,000 studies": tested}
-    if options.json:
-        print(json.dumps(found))
-        return
-    for title, columns in found.items():
-        show(title, columns)
+    show_all(found, options.json)
 
 
 if __name__ == "__main__":

@@ -42,15 +42,14 @@ def weak_topics(regions: Sequence[Region]) -> set[str]:
     return {one.topic for one in regions if one.topic and one.topic not in strong}
 
 
-def ranked_bins(inputs: ReportInputs, name: str) -> list[Row]:
-    return sorted(inputs.rows("bin_intervals", benchmark=name), key=lambda row: row["rank"])
+def ranked_bins(inputs: ReportInputs, name: str, **equal: bool) -> list[Row]:
+    return sorted(inputs.rows("bin_intervals", benchmark=name, **equal), key=lambda row: row["rank"])
 
 
 def ranked_regions(inputs: ReportInputs, name: str, level: str, **equal: bool) -> list[Region]:
     """All bins, topics or formats whose rows have the given values, the highest first."""
     if level == "bin":
-        rows = sorted(inputs.rows("bin_intervals", benchmark=name, **equal), key=lambda row: row["rank"])
-        found = [(row, row["zscore"], row["z_low"], row["z_high"]) for row in rows]
+        found = [(row, row["zscore"], row["z_low"], row["z_high"]) for row in ranked_bins(inputs, name, **equal)]
     else:
         strongest = {row[level]: row["bin_id"] for row in ranked_bins(inputs, name)[::-1]}
         rows = sorted(inputs.rows("marginals", benchmark=name, axis=level, **equal), key=lambda row: -row["mean_z"])
